@@ -29,7 +29,7 @@ pub const JSON_LIST: &str = "/api/v1/services?limit=500";
 pub const SLOW: &str = "/api/v1/namespaces/default/configmaps/slow";
 /// One event, and then silence.
 pub const QUIET_WATCH: &str = "/api/v1/nodes?watch=true";
-pub const BUSY_WATCH: &str = "/api/v1/events?watch=true";
+pub const BUSY_WATCH: &str = "/api/v1/events?watch=true&resourceVersion=1";
 pub const BUSY_EVENTS: usize = 60;
 const EVENT_PAUSE: Duration = Duration::from_millis(10);
 

@@ -10,7 +10,7 @@ use crate::rig::Rig;
 use crate::samples::Samples;
 
 const ROUNDS: usize = 11;
-const WATCH: &str = "/api/v1/pods?watch=true";
+const WATCH: &str = "/api/v1/pods?watch=true&resourceVersion=1";
 
 pub async fn run(rig: &Rig) {
     let (management, ns) = (&rig.management, rig.management.namespace("propagation").await);

@@ -15,7 +15,7 @@ use http::HeaderMap;
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
 pub use authorize::Grant;
 pub use caller::Caller;
-pub use request::ApiRequest;
+pub use request::{ApiRequest, WatchStart};
 pub use token_file::StaticTokens;
 
 use crate::config::Config;

@@ -3,7 +3,11 @@
 use bytes::{Bytes, BytesMut};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Response, StatusCode};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
+
+use crate::access::WatchStart;
+use crate::wire::Broken;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
@@ -24,6 +28,14 @@ pub struct Events {
     limit: usize,
     /// Part of the current event has been let through, because it is over the limit.
     mid_event: bool,
+    /// All that was relayed may be the initial ADDED events, which are not in the order of their
+    /// versions. A caller that resumed from one of them would skip the rest.
+    is_in_initial_events: bool,
+}
+
+#[derive(Deserialize)]
+struct EventType<'a> {
+    r#type: &'a str,
 }
 
 impl Framing {
@@ -40,6 +52,37 @@ impl Framing {
             "application/vnd.kubernetes.protobuf" => Some(Self::PROTOBUF),
             _ => None,
         }
+    }
+
+    /// Whether any of these events shows that the initial ones are over. This is client-go's test.
+    fn has_later_event(self, mut events: &[u8]) -> bool {
+        let is_later = |kind: &[u8]| matches!(kind, b"MODIFIED" | b"DELETED" | b"BOOKMARK");
+        if self == Self::JsonLines {
+            while let Some(end) = memchr::memchr(b'\n', events) {
+                let line = &events[..end];
+                // The API server writes the type first, which spares parsing each initial event.
+                if !line.starts_with(br#"{"type":"ADDED""#)
+                    && let Ok(event) = serde_json::from_slice::<EventType<'_>>(line)
+                    && is_later(event.r#type.as_bytes())
+                {
+                    return true;
+                }
+                events = &events[end + 1..];
+            }
+            return false;
+        }
+        while let Some((length, rest)) = events.split_first_chunk()
+            && let Some((event, rest)) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)
+        {
+            // The type is field 1, a string.
+            if let [0x0a, length, rest @ ..] = event
+                && rest.get(..usize::from(*length)).is_some_and(is_later)
+            {
+                return true;
+            }
+            events = rest;
+        }
+        false
     }
 
     /// The offset just past the last event that ends in `chunk`.
@@ -67,12 +110,27 @@ impl Framing {
 }
 
 impl Events {
-    pub fn new(framing: Framing, limit: usize) -> Self {
-        Self { framing, partial: BytesMut::new(), limit, mid_event: false }
+    pub fn new(framing: Framing, limit: usize, start: WatchStart) -> Self {
+        Self {
+            framing,
+            partial: BytesMut::new(),
+            limit,
+            mid_event: false,
+            is_in_initial_events: start == WatchStart::CurrentState,
+        }
     }
 
     /// What can be relayed now that `chunk` has come.
-    pub fn push(&mut self, mut chunk: Bytes) -> Option<Bytes> {
+    pub fn push(&mut self, chunk: Bytes) -> Option<Bytes> {
+        let starts_an_event = !self.mid_event;
+        let ready = self.take_ready(chunk)?;
+        if self.is_in_initial_events && starts_an_event {
+            self.is_in_initial_events = !self.framing.has_later_event(&ready);
+        }
+        Some(ready)
+    }
+
+    fn take_ready(&mut self, mut chunk: Bytes) -> Option<Bytes> {
         let rest = match self.framing.last_boundary(&chunk) {
             Some(boundary) if boundary == chunk.len() && self.partial.is_empty() => {
                 self.mid_event = false;
@@ -99,12 +157,20 @@ impl Events {
         Some(partial.freeze())
     }
 
-    /// After a clean end: a last event that lacks only its newline.
-    pub fn finish(&mut self) -> Option<Bytes> {
+    /// After a clean end: a last event that lacks only its newline. Half an event is an error.
+    pub fn finish(&mut self) -> Result<Option<Bytes>, Broken> {
         let rest = std::mem::take(&mut self.partial).freeze();
+        if rest.is_empty() {
+            return Ok(None);
+        }
         let is_whole = self.framing == Framing::JsonLines
             && serde_json::from_slice::<IgnoredAny>(&rest).is_ok();
-        is_whole.then_some(rest)
+        if is_whole { Ok(Some(rest)) } else { Err(Broken) }
+    }
+
+    /// Whether a caller that resumes from the last relayed event would miss nothing.
+    pub fn can_resume(&self) -> bool {
+        !self.mid_event && !self.is_in_initial_events
     }
 
     /// Whether all that was relayed is whole events.
@@ -139,7 +205,7 @@ mod tests {
             let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
             let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
             let stream = encoded.concat();
-            let mut events = Events::new(framing, 1024);
+            let mut events = Events::new(framing, 1024, WatchStart::AfterVersion);
             let (mut fed, mut relayed) = (0, Vec::new());
             for chunk in stream.chunks(chunk_size) {
                 fed += chunk.len();
@@ -151,8 +217,39 @@ mod tests {
     }
 
     #[test]
+    fn a_watch_from_the_current_state_can_resume_only_after_its_initial_events() {
+        type Encoder = fn(&str) -> Vec<u8>;
+        let encoders: [(Framing, Encoder); 3] = [
+            (Framing::JsonLines, |kind| {
+                format!("{{\"type\":\"{kind}\",\"object\":{{}}}}\n").into()
+            }),
+            (Framing::JsonLines, |kind| {
+                format!("{{\"object\":{{\"type\":\"DELETED\"}}, \"type\": \"{kind}\"}}\n").into()
+            }),
+            (Framing::PROTOBUF, |kind| {
+                let length = kind.len() as u8;
+                [&[0, 0, 0, length + 2, 0x0a, length], kind.as_bytes()].concat()
+            }),
+        ];
+        for (framing, encode) in encoders {
+            for (last, expected) in [
+                ("ADDED", false),
+                ("ERROR", false),
+                ("MODIFIED", true),
+                ("DELETED", true),
+                ("BOOKMARK", true),
+            ] {
+                let mut events = Events::new(framing, 1024, WatchStart::CurrentState);
+                assert!(!events.can_resume());
+                events.push(["ADDED", last, "ADDED"].map(encode).concat().into());
+                assert_eq!(events.can_resume(), expected, "{framing:?} {last}");
+            }
+        }
+    }
+
+    #[test]
     fn an_event_over_the_limit_passes_in_pieces() {
-        let mut events = Events::new(Framing::JsonLines, 4);
+        let mut events = Events::new(Framing::JsonLines, 4, WatchStart::AfterVersion);
         assert_eq!(events.push("abc".into()), None);
         assert_eq!(events.push("def".into()).unwrap(), "abcdef");
         assert!(!events.is_at_boundary());

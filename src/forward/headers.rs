@@ -6,7 +6,7 @@ use http::{Response, StatusCode};
 
 use crate::access::{ApiRequest, BEARER_SUBPROTOCOL};
 use crate::credential::Impersonation;
-use crate::model::{Failure, Refusal};
+use crate::model::{Failure, Refusal, Verb};
 use crate::registry::Cluster;
 
 pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
@@ -29,6 +29,10 @@ pub fn for_cluster(
             || prefixes.iter().any(|prefix| name.starts_with(prefix))
     });
     strip_bearer_subprotocol(&mut headers);
+    // A compressed watch cannot be ended between two events.
+    if request.verb == Verb::Watch {
+        headers.remove(header::ACCEPT_ENCODING);
+    }
 
     let inject = |headers: &mut HeaderMap| {
         if let Some(protocol) = &request.upgrade {

@@ -28,7 +28,7 @@ use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal, Verb};
 use crate::registry::Cluster;
 use crate::wire::{Incoming, Order};
-use events::Framing;
+use events::{Events, Framing};
 use send::Outbound;
 use upload::{Budget, Upload};
 
@@ -91,12 +91,19 @@ impl Forwarder {
         let mut guard = self.streams.admit(grant, cluster, began)?;
 
         let open = guard.open();
-        let (mut reply, pool) = tokio::select! {
-            biased;
-            outcome = self.send(open, &outbound, &mut upload) => outcome?,
-            () = open.interrupt.given(Order::Finish) => return Err(open.why_ended()),
-        };
         let (api, cluster) = (open.grant.request(), &open.cluster);
+        let mut may_be_applied = false;
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.send(open, &outbound, &mut upload, &mut may_be_applied) => outcome,
+            () = open.interrupt.given(Order::Finish) => Err(open.why_ended()),
+        };
+        let (mut reply, pool) = match outcome {
+            Err(refusal) if may_be_applied && api.is_write() => {
+                return Err(unknown_outcome(&refusal));
+            }
+            outcome => outcome?,
+        };
         if reply.status() == StatusCode::FORBIDDEN && cluster.mode == IdentityMode::Impersonate {
             cluster.forbidden_caller.store(acts_as.map(Arc::new));
         }
@@ -116,6 +123,8 @@ impl Forwarder {
         self.metrics.observe(api.verb, began.elapsed());
 
         let framing = (api.verb == Verb::Watch).then(|| Framing::of(&reply)).flatten();
+        let max_event = self.limits.max_watch_event_size.get();
+        let events = framing.map(|framing| Events::new(framing, max_event, api.watch_start));
         if let Some(entry) = audit {
             entry.set_reply(&reply, None);
             if api.is_stream() {
@@ -128,9 +137,18 @@ impl Forwarder {
                 tokio::spawn(tunnel::run(caller_side, cluster_side, guard));
                 Relay::empty()
             }
-            None => Relay::new(body, framing, self.limits.max_watch_event_size.get(), guard),
+            None => Relay::new(body, events, guard),
         }))
     }
+}
+
+/// Whatever ended it, a write that the cluster may have seen must not look like one to repeat.
+fn unknown_outcome(cause: &Refusal) -> Refusal {
+    Failure::OutcomeUnknown.because(format!(
+        "the request was sent, and may or may not have been carried out, so check before you \
+         repeat it: {}",
+        cause.message
+    ))
 }
 
 /// As whom the request reaches the cluster, if not as the stored credential.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::events::{Events, Framing};
+use super::events::Events;
 use super::streams::Guard;
 use crate::upstream::ReplyBody;
 use crate::wire::{Broken, Interrupt, Order};
@@ -24,8 +24,10 @@ pub struct Relay {
 enum State {
     Bytes(ReplyBody),
     Watch(ReplyBody, Box<Watch>),
-    /// A watch was cut between events. Ended cleanly, it resumes without a new list.
+    /// A watch was cut where it can be resumed. Ended cleanly, it resumes without a new list.
     Ending(Pin<Box<Sleep>>),
+    /// The reply was cut off, and the caller is about to be told.
+    Breaking,
     Done,
 }
 
@@ -37,17 +39,9 @@ struct Watch {
 type Chunk = Option<Result<Bytes, Broken>>;
 
 impl Relay {
-    pub(super) fn new(
-        body: ReplyBody,
-        framing: Option<Framing>,
-        max_event: usize,
-        guard: Guard,
-    ) -> Self {
-        let state = match framing {
-            Some(framing) => {
-                let events = Events::new(framing, max_event);
-                State::Watch(body, Box::new(Watch { events, began: Instant::now() }))
-            }
+    pub(super) fn new(body: ReplyBody, events: Option<Events>, guard: Guard) -> Self {
+        let state = match events {
+            Some(events) => State::Watch(body, Box::new(Watch { events, began: Instant::now() })),
             None => State::Bytes(body),
         };
         Self { state, guard: Some(guard) }
@@ -64,7 +58,7 @@ impl Relay {
     pub fn is_end(&self) -> bool {
         match &self.state {
             State::Bytes(body) => body.is_end(),
-            State::Watch(..) | State::Ending(_) => false,
+            State::Watch(..) | State::Ending(_) | State::Breaking => false,
             State::Done => true,
         }
     }
@@ -83,32 +77,50 @@ impl State {
     fn poll(&mut self, interrupt: &Interrupt, cx: &mut Context<'_>) -> Poll<Chunk> {
         loop {
             *self = match self {
-                Self::Bytes(body) => return next(body, interrupt, Order::Finish, cx),
+                Self::Bytes(body) => match ready!(next(body, interrupt, Order::Finish, cx)) {
+                    Some(Err(Broken)) => Self::Breaking,
+                    chunk => return Poll::Ready(chunk),
+                },
                 Self::Watch(body, watch) => {
-                    let whole = watch.events.is_at_boundary();
-                    let heeded = if whole { Order::Finish } else { Order::Abort };
+                    let is_at_boundary = watch.events.is_at_boundary();
+                    let heeded = if is_at_boundary { Order::Finish } else { Order::Abort };
                     match ready!(next(body, interrupt, heeded, cx)) {
                         Some(Ok(chunk)) => match watch.events.push(chunk) {
                             Some(events) => return Poll::Ready(Some(Ok(events))),
                             None => continue,
                         },
-                        Some(Err(Broken)) if whole => {
-                            Self::Ending(Box::pin(sleep_until(watch.began + SHORTEST_WATCH)))
-                        }
-                        Some(Err(Broken)) => return Poll::Ready(Some(Err(Broken))),
-                        None => {
-                            let last = watch.events.finish();
-                            *self = Self::Done;
-                            return Poll::Ready(last.map(Ok));
-                        }
+                        Some(Err(Broken)) => watch.after_break(),
+                        None => match watch.events.finish() {
+                            Ok(last) => {
+                                *self = Self::Done;
+                                return Poll::Ready(last.map(Ok));
+                            }
+                            Err(Broken) => watch.after_break(),
+                        },
                     }
                 }
                 Self::Ending(pause) => {
                     ready!(pause.as_mut().poll(cx));
                     Self::Done
                 }
+                Self::Breaking => return Poll::Ready(Some(Err(Broken))),
                 Self::Done => return Poll::Ready(None),
+            };
+            // A reset discards what is still unwritten, the status included. So the connection
+            // gets a turn to write first.
+            if matches!(self, Self::Breaking) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
+        }
+    }
+}
+
+impl Watch {
+    fn after_break(&self) -> State {
+        match self.events.can_resume() {
+            true => State::Ending(Box::pin(sleep_until(self.began + SHORTEST_WATCH))),
+            false => State::Breaking,
         }
     }
 }

@@ -13,7 +13,7 @@ use super::upload::Upload;
 use crate::metrics::ReplayCause;
 use crate::model::{Failure, Refusal, Stage, Verb};
 use crate::registry::Generation;
-use crate::upstream::{Lane, Pool, ReplyBody, SendError};
+use crate::upstream::{Lane, Pool, ReplyBody, SendError, size_on_http2};
 use crate::wire::Via;
 
 /// A busy connection that draws a GOAWAY turns many requests back at once, some of them repeatedly.
@@ -23,6 +23,10 @@ const EAGER_UNPROCESSED: u32 = 8;
 const SHEDDING_PAUSE: Duration = Duration::from_millis(25);
 const MAX_LOST: u32 = 2;
 const MAX_CREDENTIALS: usize = 16;
+/// The most that a request on a shared connection has. A field leaves room for a server's base path.
+const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
+const MAX_SHARED_HEAD: usize = 16 << 10;
+const MAX_SHARED_FIELDS: usize = 90;
 
 /// A request without its credential.
 pub struct Outbound {
@@ -33,22 +37,30 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    /// nginx, in front of a cluster, closes an HTTP/2 connection over a field of 8 KiB, or four.
+    /// nginx, in front of a cluster, closes an HTTP/2 connection over a field that takes more than
+    /// 8 KiB on the wire, or four such.
     fn is_outsize(&self) -> bool {
-        let fields = self.headers.iter().map(|(name, value)| name.as_str().len() + value.len());
-        let sizes = fields.chain([self.target.as_str().len()]);
-        let (largest, total) =
-            sizes.fold((0, 0), |(largest, total), size| (size.max(largest), total + size));
-        largest > 7 << 10 || total > 16 << 10 || self.headers.len() > 90
+        let fields = self.headers.iter().map(|(name, value)| (name.as_ref(), value.as_bytes()));
+        let mut total = 0;
+        for (name, value) in fields.chain([(&b""[..], self.target.as_str().as_bytes())]) {
+            total += name.len() + value.len();
+            if size_on_http2(name).max(size_on_http2(value)) > MAX_SHARED_FIELD {
+                return true;
+            }
+        }
+        total > MAX_SHARED_HEAD || self.headers.len() > MAX_SHARED_FIELDS
     }
 }
 
 impl Forwarder {
+    /// Keeps `may_be_applied` true exactly while the cluster may have acted on the request, so that
+    /// it still holds if this future is dropped.
     pub(super) async fn send(
         &self,
         open: &Open,
         outbound: &Outbound,
         upload: &mut Upload,
+        may_be_applied: &mut bool,
     ) -> Result<(Response<ReplyBody>, Arc<Pool>), Refusal> {
         let (api, cluster) = (open.grant.request(), &open.cluster);
         let lane = match api.is_stream() {
@@ -57,8 +69,9 @@ impl Forwarder {
             true => Lane::Workload,
             false => Lane::Short,
         };
-        let is_safe =
-            matches!(outbound.method, Method::GET | Method::HEAD) && api.upgrade.is_none();
+        let is_safe = matches!(outbound.method, Method::GET | Method::HEAD)
+            && api.upgrade.is_none()
+            && !api.is_write();
         let (mut refused, mut refused_at) = (Vec::new(), None);
         let (mut unprocessed, mut lost) = (0, 0);
         loop {
@@ -69,7 +82,10 @@ impl Forwarder {
                     cluster.id
                 )));
             }
-            let cause = match attempt(&generation, lane, outbound, upload).await? {
+            let outcome = attempt(&generation, lane, outbound, upload, may_be_applied).await;
+            // A reply speaks for itself, and a body that the caller failed to send is never whole.
+            *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
+            let cause = match outcome? {
                 Ok(reply) if Via::came_back(&reply) => {
                     return Err(Failure::Loop.because(format!(
                         "cluster {}: {}",
@@ -122,6 +138,7 @@ async fn attempt(
     lane: Lane,
     outbound: &Outbound,
     upload: &mut Upload,
+    is_sent: &mut bool,
 ) -> Result<Result<Response<ReplyBody>, SendError>, Refusal> {
     let head = generation.sign(&outbound.method, &outbound.target, &outbound.headers);
     let mut head = head
@@ -131,6 +148,7 @@ async fn attempt(
         Ok(exchange) => exchange,
         Err(error) => return Ok(Err(error)),
     };
+    *is_sent = true;
     let Some(sink) = exchange.sink.take() else {
         return Ok(exchange.await);
     };

@@ -23,6 +23,7 @@ pub enum Failure {
     AuthUnavailable,
     CredentialRejected,
     BadUpstream,
+    OutcomeUnknown,
     Loop,
     TooManyRequests,
     BodyTooLarge,
@@ -30,7 +31,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::Unauthenticated,
         Self::Forbidden,
         Self::MissingClusterPrefix,
@@ -43,6 +44,7 @@ impl Failure {
         Self::AuthUnavailable,
         Self::CredentialRejected,
         Self::BadUpstream,
+        Self::OutcomeUnknown,
         Self::Loop,
         Self::TooManyRequests,
         Self::BodyTooLarge,
@@ -90,6 +92,8 @@ impl Failure {
             Self::AuthUnavailable => ("AuthUnavailable", Code::SERVICE_UNAVAILABLE),
             Self::CredentialRejected => ("CredentialRejected", Code::BAD_GATEWAY),
             Self::BadUpstream => ("BadUpstream", Code::BAD_GATEWAY),
+            // Not 503: kube-rs repeats any method on that.
+            Self::OutcomeUnknown => ("OutcomeUnknown", Code::BAD_GATEWAY),
             Self::Loop => ("Loop", Code::BAD_GATEWAY),
             Self::TooManyRequests => ("TooManyRequests", Code::TOO_MANY_REQUESTS),
             Self::BodyTooLarge => ("TooLarge", Code::PAYLOAD_TOO_LARGE),

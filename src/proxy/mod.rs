@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use tracing::debug;
 
-use crate::access::{Access, ApiRequest};
+use crate::access::{Access, ApiRequest, WatchStart};
 use crate::audit;
 use crate::fleet::{self, Asker, Fleet};
 use crate::forward::{Authorized, Forwarder};
@@ -44,6 +44,8 @@ pub struct Parts {
 #[derive(Default)]
 struct Progress {
     verb: Option<Verb>,
+    /// It is a watch, and not a streaming list, which has no place to keep.
+    is_resumed_watch: bool,
     /// Set only after authorization, so that no caller can invent a metric label.
     cluster: Option<Arc<Cluster>>,
     audit: Option<Box<audit::Entry>>,
@@ -106,6 +108,8 @@ impl Parts {
         let query = target.query().unwrap_or_default();
         let api = ApiRequest::parse(request.method(), target.path(), query, request.headers())?;
         progress.verb = Some(api.verb);
+        progress.is_resumed_watch =
+            api.verb == Verb::Watch && api.watch_start != WatchStart::StreamingList;
         progress.note(|entry| entry.set_request(&api));
 
         let caller = self.access.authenticate(request.headers(), &peer).await?;
@@ -167,8 +171,7 @@ impl Parts {
     fn refuse(&self, refusal: &Refusal, progress: &mut Progress) -> Response<Reply> {
         debug!(reason = refusal.failure.reason(), cause = refusal.message, "request refused");
         self.metrics.count_error(refusal.failure);
-        let is_watch = progress.verb == Some(Verb::Watch);
-        let reply = reply::refusal(refusal, is_watch, progress.cluster.as_deref());
+        let reply = reply::refusal(refusal, progress.is_resumed_watch, progress.cluster.as_deref());
         progress.note(|entry| entry.set_reply(&reply, Some(refusal.failure)));
         reply
     }

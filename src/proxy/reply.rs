@@ -23,11 +23,15 @@ pub enum Reply {
     Fleet(Produced),
 }
 
-pub fn refusal(refusal: &Refusal, is_watch: bool, cluster: Option<&Cluster>) -> Response<Reply> {
+pub fn refusal(
+    refusal: &Refusal,
+    is_resumed_watch: bool,
+    cluster: Option<&Cluster>,
+) -> Response<Reply> {
     let failure = refusal.failure;
     // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
     // else gets Retry-After: client-go would try ten more times before it reported the fault.
-    let code = match is_watch && failure.is_outage() {
+    let code = match is_resumed_watch && failure.is_outage() {
         true => StatusCode::TOO_MANY_REQUESTS,
         false => failure.code(),
     };

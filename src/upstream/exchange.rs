@@ -62,11 +62,20 @@ pub enum SendError {
     /// Never sent, refused, or above a GOAWAY's last stream: safe to send again.
     #[error("the cluster did not take the request: {0}")]
     Unprocessed(String),
+    /// Never sent, and another attempt would fare no better.
+    #[error("the request was not sent: {0}")]
+    Unsendable(&'static str),
     /// It may or may not have been carried out.
     #[error("the connection failed before the cluster answered: {0}")]
     Lost(String),
     #[error("the cluster's reply is not valid HTTP: {0}")]
     Malformed(String),
+}
+
+impl SendError {
+    pub fn may_have_been_applied(&self) -> bool {
+        matches!(self, Self::Lost(_) | Self::Malformed(_))
+    }
 }
 
 impl Head<'_> {

@@ -52,7 +52,7 @@ impl Connection {
         let (name, host) = (HOST, HeaderValue::from_str(authority.as_str()).ok());
         for (name, value) in head.fields().chain(host.iter().map(|host| (&name, host))) {
             let added = request.headers_mut().try_append(name, value.clone());
-            added.map_err(|_| SendError::Lost("the request has too many headers".into()))?;
+            added.map_err(|_| SendError::Unsendable("it has too many headers"))?;
         }
 
         let reply = self.0.try_send_request(request);

@@ -14,6 +14,7 @@ pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
 pub use exchange::{Head, ReplyBody, SendError, Sink};
 #[cfg(any(test, fuzzing))]
 pub use http2::simulation;
+pub use http2::size_on_http2;
 pub use pool::{Lane, Pool};
 
 /// The `User-Agent` of the proxy's own calls.

@@ -121,7 +121,10 @@ async fn a_new_expectation_ends_open_watches_and_its_removal_restores_traffic() 
     tenant.apply(&secret).await;
     let (proxy, id) = (tenant.proxy().start().await, tenant.id("secret", "c"));
     let client = proxy.operator(&id);
-    let mut watch = client.get(&format!("{}?watch=1", config_maps("none"))).open().await.ok();
+    let list = client.get(&config_maps("none")).await.ok().json();
+    let version = list["metadata"]["resourceVersion"].as_str().unwrap();
+    let path = format!("{}?watch=1&resourceVersion={version}", config_maps("none"));
+    let mut watch = client.get(&path).open().await.ok();
 
     tenant.apply(&annotated(secret.clone(), EXPECTED_UID, "another")).await;
     assert_eq!(watch.event().await, None);

@@ -23,6 +23,7 @@ mod isolation;
 mod kubeconfigs;
 mod local;
 mod monitoring;
+mod outcomes;
 mod plugins;
 mod pointers;
 mod pooling;

@@ -89,11 +89,14 @@ async fn an_old_connection_takes_no_new_requests_and_keeps_its_watch() {
 async fn an_outsize_request_goes_on_a_connection_of_its_own() {
     let server = Scripted::plain().await;
     let (_proxy, client) = proxy_for(&server, json!({})).await;
-    let long = format!("/api/v1/pods?labelSelector={}", "x".repeat(9000));
-    for path in ["/api/v1/pods", &long, &long, "/api/v1/pods"] {
+    let long = format!("/api/v1/pods?labelSelector={}", "x".repeat(11_000));
+    // Huffman-coded, this one is under nginx's limit.
+    let fitting = format!("/api/v1/pods?labelSelector={}", "a".repeat(9000));
+    for path in ["/api/v1/pods", &long, &long, &fitting] {
         client.get(path).await.ok();
     }
     let [first, a, b, last] = server.requests().try_into().unwrap();
     assert_eq!((first.connection, &a.target), (last.connection, &long));
+    assert_eq!(last.target, fitting);
     assert!(a.connection != first.connection && b.connection != a.connection);
 }

@@ -5,7 +5,7 @@ use lab::fixtures::{sveltos_cluster, sveltos_secret};
 use lab::{Scripted, eventually, reply, until};
 use serde_json::json;
 
-use crate::support::{ONLY, Tenant, assert_contains, proxy_for};
+use crate::support::{ONLY, Tenant, WATCH, assert_contains, proxy_for};
 
 #[tokio::test]
 async fn a_thousand_401s_cause_one_read_and_then_fail_fast_until_the_secret_is_mended() {
@@ -26,7 +26,7 @@ async fn a_thousand_401s_cause_one_read_and_then_fail_fast_until_the_secret_is_m
     for _ in 0..200 {
         client.get("/api/v1/pods").await.refused(502, "CredentialRejected");
     }
-    client.get("/api/v1/pods?watch=1").await.refused(429, "CredentialRejected");
+    client.get(WATCH).await.refused(429, "CredentialRejected");
     assert_eq!(server.requests().len(), sent, "a known-bad credential was sent");
     // Tests of the dead credential back off, so two more take seconds, and read no Secret.
     let (probes, began) = (server.received().len(), std::time::Instant::now());
@@ -119,7 +119,7 @@ async fn the_last_good_secret_serves_for_a_bounded_time_and_only_while_it_works(
         let id = tenant.enrol(name, &server.kubeconfig()).await;
         let settings = json!({"upstream": {"keepLastGoodFor": keep, "refreshWait": 0}});
         let proxy = tenant.proxy().with(&settings).start().await;
-        let mut watch = proxy.operator(&id).get("/api/v1/pods?watch=1").open().await;
+        let mut watch = proxy.operator(&id).get(WATCH).open().await;
 
         tenant.enrol(name, &"clusters: {{ oops").await;
         if name == "rejected" {

@@ -11,7 +11,7 @@ use lab::fixtures::config_map;
 use lab::{Cluster, Relay, Scripted, eventually, reply};
 use serde_json::json;
 
-use crate::support::{ONLY, assert_contains, config_maps, proxy, proxy_for};
+use crate::support::{ONLY, WATCH, assert_contains, config_maps, proxy, proxy_for};
 
 /// Reads each body, resets the first `failures` streams with `reason`, and then echoes.
 async fn failing(failures: usize, reason: Reason) -> Scripted {
@@ -65,7 +65,7 @@ async fn a_refused_stream_is_sent_again_with_its_whole_body_but_not_for_ever() {
 #[tokio::test]
 async fn a_request_that_may_have_been_applied_is_sent_again_only_if_it_is_a_read() {
     for (method, sent, code) in
-        [("GET", 2, 200), ("HEAD", 2, 200), ("POST", 1, 503), ("PUT", 1, 503), ("DELETE", 1, 503)]
+        [("GET", 2, 200), ("HEAD", 2, 200), ("POST", 1, 502), ("PUT", 1, 502), ("DELETE", 1, 502)]
     {
         let server = failing(1, Reason::INTERNAL_ERROR).await;
         let (_proxy, client) = proxy_for(&server, json!({})).await;
@@ -83,12 +83,12 @@ async fn a_silent_connection_is_found_dead_and_the_cluster_recovers_by_itself() 
         json!({"upstream": {"pingInterval": "500ms", "pingTimeout": "2s", "connectTimeout": "2s"}});
     let proxy = proxy().file("only", &kubeconfig).with(&settings).start().await;
     let client = proxy.operator(ONLY);
-    let mut watch = client.get("/api/v1/pods?watch=1").open().await;
+    let mut watch = client.get(WATCH).open().await;
     client.get("/api").open().await.ok();
 
     link.freeze();
     assert_contains(
-        client.post("/api/v1/pods", &config_map("a", "b")).await.refused(503, "Unreachable"),
+        client.post("/api/v1/pods", &config_map("a", "b")).await.refused(502, "OutcomeUnknown"),
         "before the cluster answered",
     );
     assert_eq!(watch.event().await, None);
@@ -126,8 +126,7 @@ async fn only_the_wait_for_headers_has_a_deadline() {
     let short =
         json!({"upstream": {"responseTimeout": "2s"}, "timeouts": {"idle": "1s", "stall": "1s"}});
     let (_proxy, client) = proxy_for(&server, short).await;
-    let (mut watch, feed) =
-        (client.get("/api/v1/pods?watch=1").open().await, opened.recv().await.unwrap());
+    let (mut watch, feed) = (client.get(WATCH).open().await, opened.recv().await.unwrap());
 
     assert_contains(
         client.apart().get("/hang").await.refused(503, "Unreachable"),
@@ -151,7 +150,7 @@ async fn a_late_answer_to_a_ping_does_not_kill_a_connection_that_is_alive() {
     let kubeconfig = server.client().via(link.address).with_token(Scripted::TOKEN).kubeconfig();
     let settings = json!({"upstream": {"pingInterval": "200ms", "pingTimeout": "2s"}});
     let proxy = proxy().file("only", &kubeconfig).with(&settings).start().await;
-    let mut watch = proxy.operator(ONLY).get("/api/v1/pods?watch=1").open().await;
+    let mut watch = proxy.operator(ONLY).get(WATCH).open().await;
     let feed = feeds.recv().await.unwrap();
 
     // The pauses are the subject here. The PING is held up past its timeout while events still

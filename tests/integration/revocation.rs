@@ -7,10 +7,8 @@ use lab::{Management, Scripted, eventually, within};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
-use crate::support::{ONLY, Tenant, everything, proxy, proxy_for};
+use crate::support::{ONLY, Tenant, WATCH, everything, proxy, proxy_for};
 use crate::upgrades::{EXEC, shell, switched, upgrade};
-
-const WATCH: &str = "/api/v1/pods?watch=1";
 
 fn short_memory() -> Value {
     json!({

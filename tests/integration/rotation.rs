@@ -12,7 +12,7 @@ use lab::{Authority, Client, Proxy, Scripted, reply, until};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, config_maps};
+use crate::support::{Tenant, WATCH, config_maps};
 
 /// A managed cluster that revokes a credential at once, which no real one does, and that
 /// remembers each write.
@@ -278,7 +278,7 @@ async fn a_new_certificate_ends_watches_cleanly_and_spares_other_streams() {
     };
     let id = enrol().await;
     let proxy = tenant.proxy().with(&json!({"upstream": {"retireOver": "100ms"}})).start().await;
-    let mut watch = proxy.operator(&id).get("/api/v1/pods?watch=1").open().await;
+    let mut watch = proxy.operator(&id).get(WATCH).open().await;
     let mut log = proxy.operator(&id).get("/api/v1/namespaces/a/pods/p/log?follow=1").open().await;
     let (_events, lines) = (feeds.recv().await, feeds.recv().await.unwrap());
 

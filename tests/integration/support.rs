@@ -12,6 +12,8 @@ use tokio::sync::OnceCell;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_fleetgate");
 /// The id that [`proxy_for`] gives its cluster.
 pub const ONLY: &str = "file/default/only";
+/// A watch that a caller can resume from any of its events.
+pub const WATCH: &str = "/api/v1/pods?watch=true&resourceVersion=1";
 
 pub struct Fleet {
     pub management: Management,

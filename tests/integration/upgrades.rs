@@ -129,3 +129,13 @@ async fn a_session_ends_when_its_caller_dies_even_if_the_far_end_stays_silent() 
     drop(socket);
     proxy.metric_when("fleetgate_open_streams", |open| open == 0.0).await;
 }
+
+#[tokio::test]
+async fn a_subresource_of_an_aggregated_api_can_be_upgraded() {
+    let (_proxy, client) = proxy_for(&shell().await, json!({})).await;
+    let console =
+        "/apis/subresources.kubevirt.io/v1/namespaces/a/virtualmachineinstances/m/console";
+    let mut session = switched(upgrade(&client, "GET", console, "websocket")).await;
+    session.write_all(b"!").await.unwrap();
+    assert_eq!(within("the echo", session.read_u8()).await.unwrap(), b'!');
+}

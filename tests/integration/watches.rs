@@ -3,13 +3,11 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use lab::fixtures::object;
+use lab::fixtures::{config_map, object};
 use lab::{Cluster, Kubectl, Process, Relay, Scripted, reply, streamed, until};
 use serde_json::{Value, json};
 
-use crate::support::{ONLY, fleet, proxy, proxy_for};
-
-const WATCH: &str = "/api/v1/pods?watch=true";
+use crate::support::{ONLY, WATCH, config_maps, fleet, proxy, proxy_for};
 
 #[tokio::test]
 async fn a_broken_watch_ends_cleanly_between_events_and_not_within_its_first_second() {
@@ -39,16 +37,22 @@ async fn a_real_protobuf_watch_ends_cleanly_and_the_next_is_told_to_retry() {
     let cluster = &fleet().await.a;
     let link = Relay::to(cluster.address).await;
     let proxy = proxy().file("only", &cluster.admin().via(link.address).kubeconfig()).start().await;
+    let ns = cluster.namespace("protobuf").await;
     let call = || {
-        let call =
-            proxy.operator(ONLY).get("/apis/rbac.authorization.k8s.io/v1/clusterroles?watch=true");
+        let call = proxy.operator(ONLY).get(&format!("{}?watch=true", config_maps(&ns)));
         call.header("accept", "application/vnd.kubernetes.protobuf")
     };
     let mut watch = call().open().await.ok();
-    let first = watch.chunk().await.unwrap().unwrap();
+    // The deletion shows that the initial events are over.
+    cluster.apply(&config_map(&ns, "brief")).await;
+    let mut all = watch.chunk().await.unwrap().unwrap().to_vec();
+    cluster.delete(&config_map(&ns, "brief")).await;
+    while !all.windows(7).any(|word| word == b"DELETED") {
+        all.extend(watch.chunk().await.unwrap().unwrap());
+    }
     link.cut();
 
-    let all = [first, watch.finish().await.unwrap().body].concat();
+    all.extend(watch.finish().await.unwrap().body);
     let mut rest = &all[..];
     while let Some((length, after)) = rest.split_first_chunk() {
         rest = after.get(u32::from_be_bytes(*length) as usize..).expect("half an event");
@@ -65,7 +69,7 @@ async fn a_watch_that_cannot_be_cut_between_events_passes_as_bytes_and_is_reset(
     let server = Scripted::start(move |request| {
         let (feed, body) = streamed();
         let mut answer = reply(200, "").map(|_| body);
-        if let Some(encoding) = request.headers().get("accept-encoding") {
+        if let Some(encoding) = request.headers().get("x-encoding") {
             answer.headers_mut().insert("content-encoding", encoding.clone());
         }
         let _ = feeds.send(feed);
@@ -75,7 +79,7 @@ async fn a_watch_that_cannot_be_cut_between_events_passes_as_bytes_and_is_reset(
     let (_proxy, client) = proxy_for(&server, json!({"limits": {"maxWatchEventSize": 16}})).await;
 
     for (call, chunk) in [
-        (client.get(WATCH).header("accept-encoding", "gzip"), "gzip"),
+        (client.get(WATCH).header("x-encoding", "gzip"), "gzip"),
         (client.get(WATCH), "more than sixteen bytes"),
     ] {
         let (mut watch, feed) = (call.open().await, opened.recv().await.unwrap());

@@ -21,10 +21,23 @@ pub struct ApiRequest {
     pub namespace: String,
     pub name: String,
     class: Class,
+    /// Where a watch starts. It means nothing for other verbs.
+    pub watch_start: WatchStart,
     /// The protocol that the caller asks to switch to.
     pub upgrade: Option<HeaderValue>,
     /// The caller's own `Impersonate-*` headers.
     pub acts_as: Option<Impersonation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WatchStart {
+    /// After a given `resourceVersion`, so every event is one that the caller can resume from.
+    AfterVersion,
+    /// With an ADDED event for each object that exists, in the order of their keys.
+    CurrentState,
+    /// The same, with `sendInitialEvents=true`. Such a caller starts over unless it has seen the
+    /// bookmark that follows the initial events.
+    StreamingList,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +48,9 @@ enum Class {
     Log {
         follow: bool,
     },
-    /// `exec`, `attach` and `portforward`.
+    /// Any other subresource outside the core group, such as KubeVirt's `console`.
+    Extension,
+    /// `exec`, `attach`, `portforward`, or an upgraded [`Self::Extension`].
     Session,
     Proxy,
 }
@@ -50,6 +65,9 @@ impl ApiRequest {
     ) -> Result<Self, Refusal> {
         let request = Self::parse_target(method, path, query).and_then(|mut request| {
             request.upgrade = request.permitted_upgrade(headers)?;
+            if request.class == Class::Extension && request.upgrade.is_some() {
+                request.class = Class::Session;
+            }
             request.acts_as = Impersonation::requested(headers);
             let is_known =
                 |headers: &Impersonation| headers.names().all(|n| impersonated(n).is_some());
@@ -85,6 +103,13 @@ impl ApiRequest {
         self.verb == Verb::Watch
             || self.upgrade.is_some()
             || matches!(self.class, Class::Log { follow: true } | Class::Session | Class::Proxy)
+    }
+
+    /// Whether the cluster may change something because of it, so that it must not be repeated.
+    pub fn is_write(&self) -> bool {
+        let is_read =
+            matches!(self.verb, Verb::Get | Verb::List | Verb::Watch | Verb::Head | Verb::Options);
+        !is_read || self.class == Class::Session || (self.is_proxied() && self.upgrade.is_some())
     }
 
     /// Whether a workload, and not the API server, may be the one that answers.
@@ -162,6 +187,7 @@ impl ApiRequest {
             Some("proxy") => Class::Proxy,
             Some("exec" | "attach" | "portforward") => Class::Session,
             Some("log") => Class::Log { follow: query::flag(query, "follow")? },
+            Some(_) if group.is_some() && verb != Verb::Watch => Class::Extension,
             _ => Class::Ordinary,
         };
         let mut resource = resource.into_owned();
@@ -174,6 +200,10 @@ impl ApiRequest {
         Ok(Self {
             namespace: namespace.unwrap_or_default().into_owned(),
             name: name.unwrap_or_default().into_owned(),
+            watch_start: match verb {
+                Verb::Watch => query::watch_start(query),
+                _ => WatchStart::CurrentState,
+            },
             ..Self::new(verb, resource, class)
         })
     }
@@ -185,6 +215,7 @@ impl ApiRequest {
             namespace: String::new(),
             name: String::new(),
             class,
+            watch_start: WatchStart::CurrentState,
             upgrade: None,
             acts_as: None,
         }
@@ -201,12 +232,13 @@ impl ApiRequest {
         };
         let is_websocket = protocol.as_bytes().eq_ignore_ascii_case(b"websocket");
         match (self.class, self.verb) {
-            (Class::Session | Class::Proxy, _) => Ok(Some(protocol.clone())),
+            (Class::Session | Class::Proxy | Class::Extension, _) => Ok(Some(protocol.clone())),
             (Class::Log { .. }, Verb::Get) | (_, Verb::Watch) if is_websocket => {
                 Ok(Some(protocol.clone()))
             }
             _ => Err(
-                "only exec, attach, portforward and proxy, and WebSocket watches and logs, can be upgraded",
+                "only exec, attach, portforward, proxy, subresources outside the core group, and \
+                 WebSocket watches and logs can be upgraded",
             ),
         }
     }

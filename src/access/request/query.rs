@@ -1,5 +1,6 @@
-//! Boolean query parameters.
+//! The query parameters that change what kind of request it is.
 
+use super::WatchStart;
 use super::segments::has_valid_escapes;
 
 /// Go discards a whole query that has very many parameters, and with it `watch`.
@@ -28,4 +29,23 @@ pub fn flag(query: &str, name: &str) -> Result<bool, &'static str> {
         }
     }
     Ok(flag.unwrap_or(false))
+}
+
+/// A query that Go might read differently counts as [`WatchStart::CurrentState`], which promises
+/// the least.
+pub fn watch_start(query: &str) -> WatchStart {
+    if flag(query, "sendInitialEvents") == Ok(true) {
+        return WatchStart::StreamingList;
+    }
+    let is_plain = !query.contains(';')
+        && has_valid_escapes(query)
+        && query.split('&').nth(MAX_PARAMETERS).is_none();
+    let version =
+        form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "resourceVersion");
+    match version {
+        Some((_, version)) if is_plain && version.bytes().any(|digit| digit != b'0') => {
+            WatchStart::AfterVersion
+        }
+        _ => WatchStart::CurrentState,
+    }
 }

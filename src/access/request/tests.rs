@@ -114,3 +114,37 @@ fn upgrades_are_for_sessions_and_websocket_reads_only() {
     assert!(!upgrades("GET /api/v1/pods", "websocket"));
     assert!(!upgrades("GET /apis/metrics.k8s.io/v1beta1", "websocket"));
 }
+
+#[test]
+fn upgrading_an_aggregated_subresource_needs_create_as_exec_does() {
+    let console =
+        "GET /apis/subresources.kubevirt.io/v1/namespaces/a/virtualmachineinstances/m/vnc";
+    let resource = "virtualmachineinstances.subresources.kubevirt.io/vnc";
+    let upgrade = [("connection", "Upgrade"), ("upgrade", "websocket")];
+    assert_eq!(needs(console, &[]), format!("get {resource}"));
+    assert_eq!(needs(console, &upgrade), format!("get {resource}, create {resource}"));
+    assert!(parse("GET /api/v1/namespaces/a/pods/p/status", &upgrade).is_err());
+    assert!(parse("GET /apis/apps/v1/namespaces/a/deployments/d", &upgrade).is_err());
+}
+
+#[test]
+fn a_watch_resumes_from_any_event_only_if_it_surely_names_a_version() {
+    for (query, expected) in [
+        ("resourceVersion=17", WatchStart::AfterVersion),
+        ("resourceVersion=10&sendInitialEvents=false", WatchStart::AfterVersion),
+        ("", WatchStart::CurrentState),
+        ("resourceVersion=", WatchStart::CurrentState),
+        ("resourceVersion=0", WatchStart::CurrentState),
+        ("resourceVersion=%300", WatchStart::CurrentState),
+        ("resourceVersion=0&resourceVersion=17", WatchStart::CurrentState),
+        ("resourceVersion=17;a=b", WatchStart::CurrentState),
+        ("resourceVersion=17%zz", WatchStart::CurrentState),
+        ("sendInitialEvents=false", WatchStart::CurrentState),
+        ("sendInitialEvents=true&resourceVersion=17", WatchStart::StreamingList),
+    ] {
+        for path in ["/api/v1/pods?watch=1&", "/api/v1/watch/pods?"] {
+            let request = parse(&format!("GET {path}{query}"), &[]).unwrap();
+            assert_eq!(request.watch_start, expected, "{path}{query}");
+        }
+    }
+}

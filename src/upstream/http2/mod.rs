@@ -20,6 +20,8 @@ use bytes::Bytes;
 use http::Response;
 use parking_lot::Mutex;
 
+pub use hpack::size_on_wire as size_on_http2;
+
 use super::dial;
 use super::exchange::{Head, SendError};
 use crate::wire::Broken;

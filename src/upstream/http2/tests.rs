@@ -206,3 +206,13 @@ fn the_credential_is_sent_once_unless_the_server_keeps_no_table() {
     assert_eq!(lengths(Simulation::start()), [928, 11]);
     assert_eq!(lengths(after(&[(SETTINGS, 0, 0, &[0, 1, 0, 0, 0, 0])])), [929, 928]);
 }
+
+#[test]
+fn a_token_of_nine_kib_fits_in_the_eight_that_nginx_allows() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let token: String = std::iter::repeat_with(|| random.alphanumeric()).take(9 << 10).collect();
+    let headers = HeaderMap::from_iter([(http::header::AUTHORIZATION, token.try_into().unwrap())]);
+    let mut simulation = Simulation::start();
+    simulation.open(&Method::GET, &headers).unwrap();
+    assert!(matches!(sent(&mut simulation)[0], (HEADERS, _, ..8192)));
+}

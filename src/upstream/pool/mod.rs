@@ -137,7 +137,7 @@ impl Pool {
                 return Ok(place);
             }
         }
-        Err(SendError::Lost("new connections keep closing".into()))
+        Err(SendError::Unsendable("new connections keep closing"))
     }
 
     /// Joins a dial that has fewer than `share` requests waiting for it, or starts one.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use http::{HeaderName, HeaderValue, Method, header};
 
-use super::{FIELD_OVERHEAD, FIRST_DYNAMIC, TABLE_SIZE};
+use super::{FIELD_OVERHEAD, FIRST_DYNAMIC, TABLE_SIZE, huffman};
 use crate::upstream::Head;
 
 // How a field begins: the bits that mark it, and how many of the rest hold a number.
@@ -14,6 +14,11 @@ const REMEMBERED: Prefix = (0x40, 6);
 const RESIZE: Prefix = (0x20, 5);
 const LITERAL: Prefix = (0x00, 4);
 const STRING: Prefix = (0x00, 7);
+const CODED_STRING: Prefix = (0x80, 7);
+
+/// Up to this length a string goes as it is, since the CPU is worth more than the bytes. A longer
+/// one is Huffman-coded as Go would, since nginx's limit of 8 KiB applies to the coded length.
+const LONGEST_PLAIN: usize = 7 << 10;
 
 // Indices in the static table.
 const AUTHORITY: usize = 1;
@@ -99,9 +104,23 @@ fn pseudo(name: usize, value: &str, out: &mut Vec<u8>) {
     string(value.as_bytes(), out);
 }
 
+/// The bytes that a name or a value takes in a request.
+pub fn size_on_wire(bytes: &[u8]) -> usize {
+    match bytes.len() {
+        length @ ..=LONGEST_PLAIN => length,
+        length => length.min(huffman::coded_length(bytes)),
+    }
+}
+
 fn string(bytes: &[u8], out: &mut Vec<u8>) {
-    integer(STRING, bytes.len(), out);
-    out.extend_from_slice(bytes);
+    let size = size_on_wire(bytes);
+    if size < bytes.len() {
+        integer(CODED_STRING, size, out);
+        huffman::encode(bytes, out);
+    } else {
+        integer(STRING, size, out);
+        out.extend_from_slice(bytes);
+    }
 }
 
 fn integer((mark, bits): Prefix, value: usize, out: &mut Vec<u8>) {

@@ -1,4 +1,4 @@
-//! Reading HPACK's Huffman code. Nothing is ever written in it: the CPU is worth more than the bytes.
+//! HPACK's Huffman code.
 
 /// RFC 7541, appendix B. The code is canonical, so each length and its symbols in order define it.
 const CODE: [(u32, &[u8]); 21] = [
@@ -49,6 +49,46 @@ const SHORT: [Option<(u8, u32)>; 256] = {
     }
     table
 };
+
+/// Each symbol's code, and that code's length.
+const BY_SYMBOL: [(u32, u32); 256] = {
+    let mut table = [(0, 0); 256];
+    // The next code, at the top of the word.
+    let (mut next, mut group) = (0u32, 0);
+    while group < CODE.len() {
+        let (length, symbols) = CODE[group];
+        let mut index = 0;
+        while index < symbols.len() {
+            table[symbols[index] as usize] = (next >> (32 - length), length);
+            next += 1 << (32 - length);
+            index += 1;
+        }
+        group += 1;
+    }
+    table
+};
+
+pub fn coded_length(plain: &[u8]) -> usize {
+    let bits = plain.iter().map(|symbol| BY_SYMBOL[usize::from(*symbol)].1 as usize);
+    bits.sum::<usize>().div_ceil(8)
+}
+
+pub fn encode(plain: &[u8], out: &mut Vec<u8>) {
+    // The unwritten bits, at the bottom of `bits`.
+    let (mut bits, mut count) = (0u64, 0);
+    for symbol in plain {
+        let (code, length) = BY_SYMBOL[usize::from(*symbol)];
+        bits = bits << length | u64::from(code);
+        count += length;
+        while count >= 8 {
+            count -= 8;
+            out.push((bits >> count) as u8);
+        }
+    }
+    if count > 0 {
+        out.push((bits << (8 - count)) as u8 | 0xff >> count);
+    }
+}
 
 /// `None` if `coded` holds the end-of-string symbol, or is wrongly padded.
 pub fn decode(coded: &[u8]) -> Option<Vec<u8>> {
@@ -101,6 +141,19 @@ mod tests {
         assert_eq!(symbols, Vec::from_iter(0..=255));
         let share = |(length, symbols): &(u32, &[u8])| symbols.len() << (30 - length);
         assert_eq!(CODE.iter().map(share).sum::<usize>(), (1 << 30) - 1);
+    }
+
+    #[test]
+    fn what_is_encoded_is_the_rfcs_code_and_decodes_again() {
+        let coded = |plain: &[u8]| {
+            let mut out = Vec::new();
+            encode(plain, &mut out);
+            assert_eq!(out.len(), coded_length(plain));
+            out
+        };
+        assert_eq!(coded(b"www.example.com"), b"\xf1\xe3\xc2\xe5\xf2\x3a\x6b\xa0\xab\x90\xf4\xff");
+        let all = Vec::from_iter(0..=255);
+        assert_eq!(decode(&coded(&all)), Some(all));
     }
 
     #[test]

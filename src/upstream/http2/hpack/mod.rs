@@ -5,7 +5,7 @@ mod encode;
 mod huffman;
 
 pub use decode::{Decoder, Undecodable};
-pub use encode::Encoder;
+pub use encode::{Encoder, size_on_wire};
 
 /// The protocol's initial size of each dynamic table. Neither side is asked for more.
 const TABLE_SIZE: usize = 4096;
