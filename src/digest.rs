@@ -28,7 +28,13 @@ pub fn hex(bytes: &[u8]) -> String {
 pub struct Memo(Mutex<Option<(SecretSlice<u8>, Digest)>>);
 
 impl Memo {
+    /// A longer input is not kept, since each connection has a memo.
+    const LONGEST: usize = 4 << 10;
+
     pub fn sha256(&self, bytes: &[u8]) -> Digest {
+        if bytes.len() > Self::LONGEST {
+            return sha256([bytes]);
+        }
         let mut last = self.0.lock();
         match &*last {
             Some((seen, digest)) if is_same(seen.expose_secret(), bytes) => *digest,

@@ -40,6 +40,7 @@ mod wire;
 
 // Vocabulary.
 mod backoff;
+mod budget;
 mod config;
 mod digest;
 mod model;

@@ -13,14 +13,17 @@ use rustls::pki_types::CertificateDer;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use super::cache::{Cache, Verdict};
+use super::Rejection;
+use super::cache::{Age, Backend, Cache, Verdict};
 use super::caller::{Caller, Proof};
-use super::review::{Purpose, Reviewer, Unavailable};
+use super::queue::Lane;
+use super::review::{Reviewer, Ticket, Unavailable};
 use super::token_file::StaticTokens;
+use crate::budget::Budget;
 use crate::config::{Config, TokenReview};
 use crate::credential::{jwt_claims, token_expiry};
 use crate::digest::{Digest, sha256};
-use crate::listener::Peer;
+use crate::listener::{Holdings, Peer};
 use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal};
 use crate::text::root_cause;
@@ -30,6 +33,8 @@ use crate::tls::CallerRoots;
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 const OWN_AUDIENCE: &str = "fleetgate";
 const MAX_CACHED_CERTIFICATES: usize = 4096;
+/// What a remembered caller takes, apart from its token.
+const CALLER_SIZE: usize = 1 << 10;
 
 pub struct Authenticator {
     static_tokens: ArcSwap<StaticTokens>,
@@ -39,6 +44,13 @@ pub struct Authenticator {
     settings: Arc<TokenReview>,
 }
 
+/// Who pays for a token's review.
+#[derive(Clone, Copy)]
+enum Payer<'a> {
+    Connection(&'a Holdings),
+    Caller(&'a Caller),
+}
+
 /// Replaced as a whole, so that no verdict outlives the CA that gave it.
 struct Certificates {
     roots: CallerRoots,
@@ -46,13 +58,19 @@ struct Certificates {
 }
 
 impl Authenticator {
-    pub(super) fn new(config: &Config, reviewer: Option<Arc<Reviewer>>, metrics: &Metrics) -> Self {
+    pub(super) fn new(
+        config: &Config,
+        reviewer: Option<Arc<Reviewer>>,
+        budget: &Budget,
+        metrics: &Metrics,
+    ) -> Self {
         Self {
             static_tokens: ArcSwap::default(),
             certificates: ArcSwapOption::empty(),
             reviewer,
             reviewed: Cache::new(
                 config.limits.max_cached_tokens,
+                budget.token_cache_bytes,
                 config.management.stale_answers_for.get(),
                 metrics.token_cache.clone(),
             ),
@@ -74,32 +92,33 @@ impl Authenticator {
         &self,
         headers: &HeaderMap,
         peer: &Peer,
-    ) -> Result<Arc<Caller>, Refusal> {
+    ) -> Result<Arc<Caller>, Rejection> {
         let untrusted = match peer.certificates.as_ref().map(|chain| self.by_certificate(chain)) {
             Some(Ok(caller)) => return Ok(caller),
             Some(Err(refusal)) => Some(refusal),
             None => None,
         };
+        let payer = Payer::Connection(&peer.holdings);
         if let Some(token) = bearer(headers)? {
-            return self.by_token(token, peer.last_token.sha256(token)).await;
+            return Ok(self.by_token(token, peer.last_token.sha256(token), payer).await?.0);
         }
         match subprotocol_bearer(headers) {
-            Some(token) => self.by_token(&token, sha256([&token[..]])).await,
-            None => Err(untrusted.unwrap_or_else(|| {
+            Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer).await?.0),
+            None => Err(Rejection::Refused(untrusted.unwrap_or_else(|| {
                 Failure::Unauthenticated.because(
                     "the request has no bearer token; send the caller's own ServiceAccount token",
                 )
-            })),
+            }))),
         }
     }
 
-    pub(super) async fn recheck(&self, caller: &Caller) -> Result<Arc<Caller>, Refusal> {
+    pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), Rejection> {
         match &caller.proof {
             Proof::Token(token) => {
                 let token = token.expose_secret().as_bytes();
-                self.by_token(token, sha256([token])).await
+                self.by_token(token, sha256([token]), Payer::Caller(caller)).await
             }
-            Proof::Certificates(chain) => self.by_certificate(chain),
+            Proof::Certificates(chain) => Ok((self.by_certificate(chain)?, Age::Fresh)),
         }
     }
 
@@ -127,35 +146,59 @@ impl Authenticator {
         }
     }
 
-    async fn by_token(&self, token: &[u8], key: Digest) -> Result<Arc<Caller>, Refusal> {
+    async fn by_token(
+        &self,
+        token: &[u8],
+        key: Digest,
+        payer: Payer<'_>,
+    ) -> Result<(Arc<Caller>, Age), Rejection> {
+        let refuse = |why: &str| Rejection::Refused(Failure::Unauthenticated.because(why));
         if let Some(caller) = self.static_tokens.load().get(&key) {
-            return Ok(caller);
+            return Ok((caller, Age::Fresh));
         }
         let Some(reviewer) = &self.reviewer else {
-            return Err(
-                Failure::Unauthenticated.because("the token is not in fleetgate's token file")
-            );
+            return Err(refuse("the token is not in fleetgate's token file"));
         };
-        let caller = match (self.reviewed.peek(&key, Instant::now()), str::from_utf8(token)) {
-            (Some(remembered), _) => remembered,
-            (None, Ok(token)) => {
-                let ask = |previous: Option<&Option<_>>| {
-                    let purpose = match previous {
-                        Some(Some(_)) => Purpose::KnownToken,
-                        _ => Purpose::NewToken,
-                    };
-                    review(reviewer.clone(), self.settings.clone(), token.into(), purpose)
-                };
-                Box::pin(self.reviewed.get(key, reviewer, ask)).await?
-            }
-            (None, Err(_)) => None,
+        let (caller, age) = match self.reviewed.peek(&key, Instant::now()) {
+            Some(remembered) => (remembered, Age::Fresh),
+            None => Box::pin(self.by_review(reviewer, token, key, payer)).await?,
         };
-        caller.ok_or_else(|| {
-            Failure::Unauthenticated.because(
+        match caller {
+            Some(caller) => Ok((caller, age)),
+            None => Err(refuse(
                 "the management cluster does not accept this token; it may have expired, or be for \
                  another cluster or audience",
-            )
-        })
+            )),
+        }
+    }
+
+    async fn by_review(
+        &self,
+        reviewer: &Arc<Reviewer>,
+        token: &[u8],
+        key: Digest,
+        payer: Payer<'_>,
+    ) -> Result<(Option<Arc<Caller>>, Age), Unavailable> {
+        let Ok(token) = str::from_utf8(token) else {
+            return Ok((None, Age::Fresh));
+        };
+        let ask = |previous: Option<&Option<Arc<Caller>>>, sent_at| {
+            // A known token is renewed at its own user's expense, whichever connection shows it.
+            let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
+            let (lane, user, account) = match payer {
+                Payer::Connection(holdings) => {
+                    (Lane::NewToken, holdings.owner().copied(), holdings.account().clone())
+                }
+                Payer::Caller(caller) => {
+                    (Lane::KnownToken, Some(*caller.account()), reviewer.account_of(caller))
+                }
+            };
+            let ticket = Ticket::new(lane, user, &account, token.len(), sent_at);
+            review(reviewer.clone(), self.settings.clone(), token.into(), ticket)
+        };
+        let backend =
+            Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.are_tokens_failing() };
+        self.reviewed.get(key, CALLER_SIZE + token.len(), backend, ask).await
     }
 }
 
@@ -163,7 +206,7 @@ async fn review(
     reviewer: Arc<Reviewer>,
     settings: Arc<TokenReview>,
     token: SecretString,
-    purpose: Purpose,
+    ticket: Result<Ticket, Unavailable>,
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
     // One review cannot ask for "your own audience or ours", so the token's claim picks which.
@@ -172,7 +215,7 @@ async fn review(
         [] if claims_audience(text, OWN_AUDIENCE) => &own,
         configured => configured,
     };
-    let identity = reviewer.token(text, audiences, purpose).await?;
+    let identity = reviewer.token(text, audiences, ticket?).await?;
     let caller = identity.and_then(|identity| Caller::new(identity, Proof::Token(token.clone())));
     let life_left = |expiry: Timestamp| {
         Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()

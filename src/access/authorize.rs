@@ -7,15 +7,21 @@ use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use quick_cache::Equivalent;
 use tokio::time::Instant;
 
-use super::cache::{Cache, Verdict};
+use super::Rejection;
+use super::cache::{Age, Backend, Cache, Verdict};
 use super::caller::Caller;
+use super::queue::Lane;
 use super::request::ApiRequest;
-use super::review::{Reviewer, Unavailable};
+use super::review::{Reviewer, Ticket, Unavailable};
+use crate::budget::Budget;
 use crate::config::{Authorization, Config};
 use crate::digest::Digest;
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, Failure, Refusal, SourceKind, Verb};
 use crate::text::excerpt;
+
+/// What a remembered decision takes, apart from the names in its question.
+const DECISION_SIZE: usize = 320;
 
 /// Proof that a caller may make a request of a cluster. Only this module can make one.
 pub struct Grant {
@@ -60,11 +66,17 @@ impl Grant {
 }
 
 impl Authorizer {
-    pub fn new(config: &Config, reviewer: Option<Arc<Reviewer>>, metrics: &Metrics) -> Self {
+    pub fn new(
+        config: &Config,
+        reviewer: Option<Arc<Reviewer>>,
+        budget: &Budget,
+        metrics: &Metrics,
+    ) -> Self {
         Self {
             reviewer,
             decisions: Cache::new(
                 config.limits.max_cached_decisions,
+                budget.decision_cache_bytes,
                 config.management.stale_answers_for.get(),
                 metrics.access_cache.clone(),
             ),
@@ -78,37 +90,41 @@ impl Authorizer {
         cluster: ClusterId,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
-        self.check(&caller, &cluster, &request).await?;
+        self.check(&caller, &cluster, &request, Lane::NewAccess).await?;
         Ok(Grant { caller, cluster, request })
     }
 
     /// Never looks the cluster up, so that a real and an absent one are refused alike.
+    /// `lane` is for the questions that have not been answered with a yes before.
     pub async fn check(
         &self,
         caller: &Arc<Caller>,
         cluster: &ClusterId,
         request: &ApiRequest,
-    ) -> Result<(), Refusal> {
+        lane: Lane,
+    ) -> Result<Age, Rejection> {
         let groups = &caller.identity().groups;
         if self.settings.allow_groups.iter().any(|group| groups.contains(group)) {
-            return Ok(());
+            return Ok(Age::Fresh);
         }
         let Some(reviewer) = &self.reviewer else {
             return Err(Failure::Forbidden.because(format!(
                 "user \"{}\" is in none of authorization.allowGroups, and there is no management \
                  cluster whose RBAC could allow it",
                 excerpt(&caller.identity().user, 253)
-            )));
+            )).into());
         };
-        let now = Instant::now();
+        let (now, mut oldest) = (Instant::now(), Age::Fresh);
         for (verb, resource) in request.needs() {
             let ladder = self.ladder(caller, cluster, verb, resource);
             let remembered = ladder.clone().any(|q| self.decisions.peek(&q, now) == Some(true));
-            if !remembered && !Box::pin(self.climb(reviewer, caller, ladder)).await? {
-                return Err(forbidden(caller, cluster, verb, resource));
+            if !remembered {
+                let allowed = Box::pin(self.climb(reviewer, caller, ladder, lane)).await?;
+                let age = allowed.ok_or_else(|| forbidden(caller, cluster, verb, resource))?;
+                oldest = oldest.max(age);
             }
         }
-        Ok(())
+        Ok(oldest)
     }
 
     /// The questions of which any one may say yes. A controller with a fleet-wide role costs a
@@ -139,35 +155,55 @@ impl Authorizer {
         })
     }
 
+    /// The age of the answer that says yes, if one does.
     async fn climb<'a>(
         &self,
         reviewer: &Arc<Reviewer>,
         caller: &Arc<Caller>,
         ladder: impl Iterator<Item = Question<'a>>,
-    ) -> Result<bool, Unavailable> {
+        lane: Lane,
+    ) -> Result<Option<Age>, Unavailable> {
         // What said yes last time is renewed first, so that a narrow grant waits for no broad no.
         let mut ladder: Vec<_> = ladder.collect();
         ladder.sort_by_cached_key(|question| self.decisions.last_answer(question) != Some(true));
+        let mut inconclusive = None;
         for question in ladder {
-            let ask = |_: Option<&bool>| {
-                let (reviewer, caller, what) =
-                    (reviewer.clone(), caller.clone(), question.attributes());
-                let (allowed_for, denied_for) =
-                    (self.settings.cache_allowed_for.get(), self.settings.cache_denied_for.get());
-                async move {
-                    let allowed = reviewer.access(&caller, what).await?;
-                    Ok(Verdict {
-                        value: allowed,
-                        fresh_for: if allowed { allowed_for } else { denied_for },
-                        at_most: None,
-                    })
-                }
-            };
-            if self.decisions.get(question.stored(), reviewer, ask).await? {
-                return Ok(true);
+            match self.ask(reviewer, caller, &question, lane).await {
+                Ok((true, age)) => return Ok(Some(age)),
+                Ok((false, _)) => {}
+                // Another authorizer may still allow a narrower question.
+                Err(why @ Unavailable::Inconclusive(_)) => inconclusive = Some(why),
+                Err(why) => return Err(why),
             }
         }
-        Ok(false)
+        inconclusive.map_or(Ok(None), Err)
+    }
+
+    async fn ask(
+        &self,
+        reviewer: &Arc<Reviewer>,
+        caller: &Arc<Caller>,
+        question: &Question<'_>,
+        lane: Lane,
+    ) -> Result<(bool, Age), Unavailable> {
+        let text = question.resource.len() + question.namespace.len() + question.name.len();
+        let review = |previous: Option<&bool>, sent_at| {
+            let lane = if previous == Some(&true) { Lane::KnownAccess } else { lane };
+            let account = reviewer.account_of(caller);
+            let ticket = Ticket::new(lane, Some(*caller.account()), &account, text, sent_at);
+            let (reviewer, caller, what) =
+                (reviewer.clone(), caller.clone(), question.attributes());
+            let (allowed_for, denied_for) =
+                (self.settings.cache_allowed_for.get(), self.settings.cache_denied_for.get());
+            async move {
+                let allowed = reviewer.access(&caller, what, ticket?).await?;
+                let fresh_for = if allowed { allowed_for } else { denied_for };
+                Ok(Verdict { value: allowed, fresh_for, at_most: None })
+            }
+        };
+        let backend =
+            Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.is_access_failing() };
+        self.decisions.get(question.stored(), DECISION_SIZE + text, backend, review).await
     }
 }
 
@@ -228,4 +264,14 @@ fn forbidden(caller: &Caller, cluster: &ClusterId, verb: Verb, resource: &str) -
         cluster.name(),
         verb.as_str(),
     ))
+}
+
+#[cfg(test)]
+impl Grant {
+    /// A grant that nobody was asked for.
+    pub fn assumed(user: &str, cluster: ClusterId, request: ApiRequest) -> Self {
+        let identity = crate::model::Identity { user: user.into(), ..Default::default() };
+        let caller = Caller::new(identity, super::caller::Proof::Token(user.into())).unwrap();
+        Self { caller, cluster, request }
+    }
 }

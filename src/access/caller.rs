@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
-use crate::credential::Impersonation;
+use crate::credential::{Impersonation, token_expiry};
 use crate::digest::{Digest, sha256};
 use crate::model::Identity;
 
@@ -54,6 +55,14 @@ impl Caller {
     /// The same for all of one user's tokens, so that a new token brings no new quota.
     pub fn account(&self) -> &Digest {
         &self.user_digest
+    }
+
+    /// Whether its token says of itself that it has expired.
+    pub(super) fn has_expired(&self) -> bool {
+        let Proof::Token(token) = &self.proof else {
+            return false;
+        };
+        token_expiry(token.expose_secret()).is_some_and(|expiry| expiry <= Timestamp::now())
     }
 
     /// `None` if the caller's names cannot stand in a header.

@@ -4,6 +4,7 @@ mod authenticate;
 mod authorize;
 mod cache;
 mod caller;
+mod queue;
 mod request;
 mod review;
 mod token_file;
@@ -18,25 +19,53 @@ pub use caller::Caller;
 pub use request::{ApiRequest, WatchStart};
 pub use token_file::StaticTokens;
 
+use crate::budget::Budget;
 use crate::config::Config;
 use crate::listener::Peer;
 use crate::management::Management;
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, Refusal};
 use authorize::Authorizer;
-use review::Reviewer;
+use cache::Age;
+use queue::Lane;
+use review::{Reviewer, Unavailable};
 
 pub struct Access {
     pub authenticator: Authenticator,
     authorizer: Authorizer,
+    reviewer: Option<Arc<Reviewer>>,
+}
+
+/// Whether an open stream's request would still be let through.
+#[derive(Debug)]
+pub enum Recheck {
+    Confirmed,
+    /// By an expired answer, since the management cluster gave no new one.
+    Stale,
+    /// The management cluster gave no answer, and none is remembered.
+    Unanswered(Refusal),
+    Refused(Refusal),
+}
+
+/// Why a caller or a request is not let through.
+enum Rejection {
+    Refused(Refusal),
+    Unavailable(Unavailable),
 }
 
 impl Access {
-    pub fn new(config: &Config, management: Option<Management>, metrics: &Metrics) -> Self {
-        let reviewer = management.map(|management| Arc::new(Reviewer::new(management)));
+    pub fn new(
+        config: &Config,
+        management: Option<Management>,
+        budget: &Arc<Budget>,
+        metrics: &Metrics,
+    ) -> Self {
+        let reviewer =
+            management.map(|management| Arc::new(Reviewer::new(management, budget.clone())));
         Self {
-            authenticator: Authenticator::new(config, reviewer.clone(), metrics),
-            authorizer: Authorizer::new(config, reviewer, metrics),
+            authenticator: Authenticator::new(config, reviewer.clone(), budget, metrics),
+            authorizer: Authorizer::new(config, reviewer.clone(), budget, metrics),
+            reviewer,
         }
     }
 
@@ -45,7 +74,7 @@ impl Access {
         headers: &HeaderMap,
         peer: &Peer,
     ) -> Result<Arc<Caller>, Refusal> {
-        self.authenticator.authenticate(headers, peer).await
+        Ok(self.authenticator.authenticate(headers, peer).await?)
     }
 
     pub async fn authorize(
@@ -59,17 +88,58 @@ impl Access {
 
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
     pub async fn may_use(&self, caller: &Arc<Caller>, cluster: &ClusterId) -> Result<(), Refusal> {
-        self.authorizer.check(caller, cluster, &ApiRequest::public()).await
+        self.authorizer.check(caller, cluster, &ApiRequest::public(), Lane::NewAccess).await?;
+        Ok(())
     }
 
     /// The caller, if its proof is still good.
     pub async fn reauthenticate(&self, caller: &Caller) -> Result<Arc<Caller>, Refusal> {
-        self.authenticator.recheck(caller).await
+        Ok(self.authenticator.recheck(caller).await?.0)
     }
 
-    /// Whether the same request would still be let through.
-    pub async fn recheck(&self, grant: &Grant) -> Result<(), Refusal> {
-        let caller = self.reauthenticate(grant.caller()).await?;
-        self.authorizer.check(&caller, grant.cluster(), grant.request()).await
+    pub async fn recheck(&self, grant: &Grant) -> Recheck {
+        let age = async {
+            let (caller, token_age) = self.authenticator.recheck(grant.caller()).await?;
+            let (cluster, request) = (grant.cluster(), grant.request());
+            let access_age = self.authorizer.check(&caller, cluster, request, Lane::KnownAccess);
+            Ok(token_age.max(access_age.await?))
+        };
+        match age.await {
+            Ok(Age::Fresh) => Recheck::Confirmed,
+            Ok(Age::Stale) => Recheck::Stale,
+            Err(Rejection::Unavailable(why))
+                if (why != Unavailable::Busy || self.are_reviews_failing())
+                    && !grant.caller().has_expired() =>
+            {
+                Recheck::Unanswered(why.into())
+            }
+            Err(rejection) => Recheck::Refused(rejection.into()),
+        }
+    }
+
+    pub fn are_reviews_failing(&self) -> bool {
+        let is_failing = |of: &Arc<Reviewer>| of.are_tokens_failing() || of.is_access_failing();
+        self.reviewer.as_ref().is_some_and(is_failing)
+    }
+}
+
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Unavailable> for Rejection {
+    fn from(unavailable: Unavailable) -> Self {
+        Self::Unavailable(unavailable)
+    }
+}
+
+impl From<Rejection> for Refusal {
+    fn from(rejection: Rejection) -> Self {
+        match rejection {
+            Rejection::Refused(refusal) => refusal,
+            Rejection::Unavailable(unavailable) => unavailable.into(),
+        }
     }
 }

@@ -3,9 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
-use dashmap::DashMap;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
@@ -14,50 +12,80 @@ use kube::api::{Api, PostParams};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::caller::Caller;
+use super::queue::{Lane, Queues};
+use crate::budget::{Account, Budget, Charge, Need};
 use crate::digest::Digest;
-use crate::management::{Management, describe};
+use crate::management::Management;
 use crate::model::{Failure, Identity, Refusal};
+use crate::text::excerpt;
 
-/// Reviews that may wait for each one in flight.
-const QUEUE_PER_CALL: usize = 1024;
+/// What a review's task takes, apart from the text that it asks about.
+const REVIEW_COST: usize = 4 << 10;
+/// That text is in the task, in the review, and in the request's body.
+const COPIES: usize = 3;
 
 pub struct Reviewer {
     management: Management,
-    queues: [Queue; 3],
-    /// Each caller waits in a queue of its own first, so that none can fill the shared one.
-    by_caller: DashMap<Digest, Arc<Queue>>,
-    failing: AtomicBool,
+    budget: Arc<Budget>,
+    queues: Queues,
+    /// Apart, so that no stranger's token bears on how access is judged.
+    tokens_failing: AtomicBool,
+    access_failing: AtomicBool,
 }
 
-/// Each kind of review waits apart, so that a flood of invented tokens delays no known caller.
-#[derive(Clone, Copy)]
-pub enum Purpose {
-    NewToken,
-    KnownToken,
-    Access,
+/// Set when a review has had its turn and goes to the management cluster.
+pub type SentAt = Arc<SetOnce<Instant>>;
+
+/// A review that is paid for, and so may wait for its turn.
+pub struct Ticket {
+    pub lane: Lane,
+    /// Whose own queue it waits in first. An anonymous connection has only one review at a time.
+    pub user: Option<Digest>,
+    pub sent_at: SentAt,
+    pub _charge: Charge,
 }
 
-struct Queue {
-    places: Semaphore,
-    turns: Semaphore,
+/// A review gave no answer, which says nothing about the caller.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unavailable {
+    /// It never had its turn, which says nothing about the management cluster either.
+    #[error("too many reviews are waiting")]
+    Busy,
+    #[error("{0}")]
+    Failed(Arc<str>),
+    /// An authorizer failed, and no other allowed or denied the request.
+    #[error("an authorizer failed: {0}")]
+    Inconclusive(Arc<str>),
 }
 
-/// The management cluster gave no answer, which says nothing about the caller.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Unavailable(pub Arc<str>);
+impl Ticket {
+    /// `text` is the length of what is asked about. A review outlives a request that is cancelled,
+    /// so it has a charge of its own.
+    pub fn new(
+        lane: Lane,
+        user: Option<Digest>,
+        account: &Arc<Account>,
+        text: usize,
+        sent_at: SentAt,
+    ) -> Result<Self, Unavailable> {
+        let charge = account.charge(REVIEW_COST + COPIES * text, Need::OpenRequest);
+        Ok(Self { lane, user, sent_at, _charge: charge.map_err(|_| Unavailable::Busy)? })
+    }
+}
 
 impl Reviewer {
-    pub fn new(management: Management) -> Self {
+    pub fn new(management: Management, budget: Arc<Budget>) -> Self {
         Self {
-            queues: [management.max_concurrent_calls; 3].map(Queue::new),
-            by_caller: DashMap::new(),
+            queues: Queues::new(management.max_concurrent_calls, management.timeout),
             management,
-            failing: AtomicBool::new(false),
+            budget,
+            tokens_failing: AtomicBool::new(false),
+            access_failing: AtomicBool::new(false),
         }
     }
 
@@ -65,9 +93,18 @@ impl Reviewer {
         &self.management.runtime
     }
 
-    /// Whether the last review failed.
-    pub fn is_failing(&self) -> bool {
-        self.failing.load(Relaxed)
+    pub fn account_of(&self, caller: &Caller) -> Arc<Account> {
+        self.budget.caller(caller.account())
+    }
+
+    /// Whether the last token review got no answer.
+    pub fn are_tokens_failing(&self) -> bool {
+        self.tokens_failing.load(Relaxed)
+    }
+
+    /// Whether the last access review got no answer.
+    pub fn is_access_failing(&self) -> bool {
+        self.access_failing.load(Relaxed)
     }
 
     /// No audiences means the management cluster's own.
@@ -75,16 +112,17 @@ impl Reviewer {
         &self,
         token: &str,
         audiences: &[String],
-        purpose: Purpose,
+        ticket: Ticket,
     ) -> Result<Option<Identity>, Unavailable> {
-        let review = TokenReview {
+        let review = || TokenReview {
             spec: TokenReviewSpec {
                 token: Some(token.into()),
                 audiences: (!audiences.is_empty()).then(|| audiences.into()),
             },
             ..TokenReview::default()
         };
-        let status = self.create(review, purpose).await?.status.unwrap_or_default();
+        let status = self.create(review, ticket, &self.tokens_failing).await?.status;
+        let status = status.unwrap_or_default();
         // An authenticator that knows nothing of audiences accepts a token and confirms none.
         let mut confirmed = status.audiences.iter().flatten();
         let meant_for_us = audiences.is_empty() || confirmed.any(|a| audiences.contains(a));
@@ -101,9 +139,10 @@ impl Reviewer {
         &self,
         caller: &Caller,
         what: ResourceAttributes,
+        ticket: Ticket,
     ) -> Result<bool, Unavailable> {
         let who = caller.identity();
-        let review = SubjectAccessReview {
+        let review = || SubjectAccessReview {
             spec: SubjectAccessReviewSpec {
                 user: Some(who.user.clone()),
                 uid: Some(who.uid.clone()),
@@ -114,59 +153,45 @@ impl Reviewer {
             },
             ..SubjectAccessReview::default()
         };
-        let share = || Arc::new(Queue::new(self.management.max_concurrent_calls.div_ceil(4)));
-        let own = self.by_caller.entry(*caller.account()).or_insert_with(share).clone();
-        let outcome = own.run(self.management.timeout, self.create(review, Purpose::Access)).await;
-        drop(own);
-        self.by_caller.remove_if(caller.account(), |_, queue| Arc::strong_count(queue) == 1);
-        Ok(outcome?.status.is_some_and(|status| status.allowed))
+        let status = self.create(review, ticket, &self.access_failing).await?.status;
+        let status = status.unwrap_or_default();
+        let is_decided = status.allowed || status.denied == Some(true);
+        match status.evaluation_error {
+            Some(error) if !is_decided && !error.is_empty() => {
+                Err(Unavailable::Inconclusive(excerpt(&error, 400).into()))
+            }
+            _ => Ok(status.allowed),
+        }
     }
 
-    async fn create<K>(&self, review: K, purpose: Purpose) -> Result<K, Unavailable>
+    async fn create<K>(
+        &self,
+        review: impl FnOnce() -> K,
+        ticket: Ticket,
+        is_failing: &AtomicBool,
+    ) -> Result<K, Unavailable>
     where
         K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let patience = self.management.timeout;
-        let call = async {
-            let api = Api::<K>::all(self.management.client.clone());
-            let outcome = match timeout(patience, api.create(&PostParams::default(), &review)).await
-            {
-                Ok(outcome) => outcome.map_err(|error| describe(&error)),
-                Err(_) => Err(format!("no answer within {patience:?}")),
-            };
-            match (self.failing.swap(outcome.is_err(), Relaxed), &outcome) {
-                (false, Err(error)) => {
-                    warn!(error, "reviews on the management cluster are failing")
-                }
-                (true, Ok(_)) => info!("reviews on the management cluster work again"),
-                _ => {}
+        let _turn = self.queues.turn(ticket.lane, ticket.user).await.ok_or(Unavailable::Busy)?;
+        let _ = ticket.sent_at.set(Instant::now());
+        let api = Api::<K>::all(self.management.client.clone());
+        // Boxed, so that a review that waits does not carry this future's size.
+        let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
+        let outcome = self.management.call(call).await;
+        match (is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
+            (false, Err(error)) => {
+                warn!(error = error.to_string(), "reviews on the management cluster are failing")
             }
-            outcome.map_err(|error| Unavailable(error.into()))
-        };
-        self.queues[purpose as usize].run(patience, call).await
-    }
-}
-
-impl Queue {
-    fn new(calls: usize) -> Self {
-        Self { places: Semaphore::new(calls * QUEUE_PER_CALL), turns: Semaphore::new(calls) }
-    }
-
-    /// `patience` is for the wait alone. A full queue says nothing about the management cluster.
-    async fn run<T>(
-        &self,
-        patience: Duration,
-        call: impl Future<Output = Result<T, Unavailable>>,
-    ) -> Result<T, Unavailable> {
-        let busy = || Unavailable("too many reviews are waiting".into());
-        let _place = self.places.try_acquire().map_err(|_| busy())?;
-        let _turn = timeout(patience, self.turns.acquire()).await.map_err(|_| busy())?;
-        call.await
+            (true, Ok(_)) => info!("reviews on the management cluster work again"),
+            _ => {}
+        }
+        outcome.map_err(|error| Unavailable::Failed(error.to_string().into()))
     }
 }
 
 impl From<Unavailable> for Refusal {
-    fn from(Unavailable(cause): Unavailable) -> Self {
+    fn from(cause: Unavailable) -> Self {
         Failure::AuthUnavailable.because(format!(
             "the management cluster could not review this request ({cause}); try again shortly"
         ))

@@ -1,4 +1,4 @@
-//! The series of each cluster, read from the registry at every scrape.
+//! The series that are read from the registry and the budget at every scrape.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,6 +7,7 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::{self, MetricFamily, MetricType};
 use tokio::runtime::Handle;
 
+use crate::budget::Budget;
 use crate::listener::Workers;
 use crate::metrics::Gauge;
 use crate::model::State;
@@ -15,7 +16,9 @@ use crate::registry::Registry;
 pub struct FleetCollector {
     pub registry: Arc<Registry>,
     pub caller_connections: Gauge,
+    pub budget: Arc<Budget>,
     pub workers: Workers,
+    pub probes: Workers,
     pub control: Handle,
 }
 
@@ -27,6 +30,70 @@ impl Collector for FleetCollector {
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
+        let all = [self.of_clusters(), self.of_sources(), self.of_process()];
+        all.into_iter().flatten().map(|Family(family)| family).collect()
+    }
+}
+
+impl FleetCollector {
+    fn of_sources(&self) -> Vec<Family> {
+        let coverage = &self.registry.shared.coverage;
+        let mut sources = Family::new(
+            "fleetgate_source_up",
+            "1 while the source's objects are read and watched.",
+        );
+        for status in coverage.sources() {
+            sources.add(
+                &[("namespace", &status.namespace), ("source", status.source.as_str())],
+                status.up.into(),
+            );
+        }
+        let mut management =
+            Family::new("fleetgate_management_up", "1 while the management cluster answers.");
+        if let Some(status) = coverage.management() {
+            management.add(&[], status.up.into());
+        }
+        vec![sources, management]
+    }
+
+    fn of_process(&self) -> Vec<Family> {
+        let mut callers =
+            Family::new("fleetgate_caller_connections", "Open connections from callers.");
+        callers.add(&[], self.caller_connections.get() as f64);
+
+        let mut tasks = Family::new("fleetgate_tasks", "Asynchronous tasks alive.");
+        tasks.add(&[("thread", "data")], self.workers.tasks() as f64);
+        tasks.add(&[("thread", "probe")], self.probes.tasks() as f64);
+        tasks.add(&[("thread", "control")], self.control.metrics().num_alive_tasks() as f64);
+
+        let budget = &self.budget;
+        let mut limit = Family::new(
+            "fleetgate_memory_budget_bytes",
+            "The size of this part of limits.memoryBudget.",
+        );
+        let mut held = Family::new("fleetgate_memory_held_bytes", "What is charged to this part.");
+        let mut dropped = Family::new(
+            "fleetgate_memory_drops_total",
+            "Watches and connections that were ended for lack of room in this part.",
+        );
+        for (part, pool, evicted) in
+            [("shared", &budget.shared, 0), ("anonymous", &budget.anonymous, budget.evictions())]
+        {
+            limit.add(&[("part", part)], pool.limit as f64);
+            held.add(&[("part", part)], pool.used() as f64);
+            dropped.add(&[("part", part)], (pool.dropped() + evicted) as f64);
+        }
+        let mut socket_limit = Family::new(
+            "fleetgate_socket_budget",
+            "The sockets that authenticated callers and clusters share.",
+        );
+        socket_limit.add(&[], budget.sockets.limit as f64);
+        let mut sockets = Family::new("fleetgate_sockets_held", "How many of those are open.");
+        sockets.add(&[], budget.sockets.used() as f64);
+        vec![callers, tasks, limit, held, dropped, socket_limit, sockets]
+    }
+
+    fn of_clusters(&self) -> Vec<Family> {
         let mut requests =
             Family::new("fleetgate_requests_total", "Authorized requests, by their reply's code.");
         let mut rotations = Family::new(
@@ -46,14 +113,6 @@ impl Collector for FleetCollector {
             Family::new("fleetgate_upstream_connections", "Open connections to the cluster.");
         let mut streams =
             Family::new("fleetgate_open_streams", "Open watches, followed logs and sessions.");
-        let mut callers =
-            Family::new("fleetgate_caller_connections", "Open connections from callers.");
-
-        let mut tasks = Family::new("fleetgate_tasks", "Asynchronous tasks alive.");
-
-        tasks.add(&[("thread", "data")], self.workers.tasks() as f64);
-        tasks.add(&[("thread", "control")], self.control.metrics().num_alive_tasks() as f64);
-        callers.add(&[], self.caller_connections.get() as f64);
         for cluster in self.registry.all() {
             let (status, counters) = (cluster.status(), &cluster.counters);
             let id = ("cluster", cluster.id.as_str());
@@ -73,19 +132,7 @@ impl Collector for FleetCollector {
             connections.add(&[id], counters.connections.get() as f64);
             streams.add(&[id], counters.streams.get() as f64);
         }
-        let all = [
-            requests,
-            rotations,
-            up,
-            state,
-            warnings,
-            expiry,
-            connections,
-            streams,
-            callers,
-            tasks,
-        ];
-        all.map(|Family(family)| family).into()
+        vec![requests, rotations, up, state, warnings, expiry, connections, streams]
     }
 }
 

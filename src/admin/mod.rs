@@ -3,32 +3,40 @@
 mod collector;
 mod page;
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{
     ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS,
 };
 use http::uri::Authority;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::Full;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::Serialize;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::sync::Mutex;
+use tokio::task::{AbortHandle, JoinError};
 use tokio_util::sync::CancellationToken;
 
 pub use collector::FleetCollector;
 
+use crate::budget::{Account, Charge, Need};
 use crate::listener;
 use crate::metrics::Metrics;
-use crate::model::{State, Status, StatusList};
-use crate::registry::{Cluster, Registry};
+use crate::model::{State, Status};
+use crate::registry::Registry;
 
-const MAX_CONNECTIONS: usize = 512;
+/// Bounds a request's head.
+const BUFFER: usize = 32 << 10;
+/// A reply up to this size needs no charge, so that the health checks are always answered.
+const SMALL_REPLY: usize = 16 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Bounds a client that does not read its reply. Scrapers simply connect again.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
@@ -41,28 +49,59 @@ pub struct Admin {
     /// Cancelled at SIGTERM.
     pub stopping: CancellationToken,
     /// Replies about the whole fleet are made one at a time, off the control thread.
-    pub rendering: Semaphore,
+    pub rendering: Arc<Mutex<()>>,
+    /// Pays for large replies until they have been read.
+    pub account: Arc<Account>,
+    pub max_connections: usize,
+}
+
+struct Charged {
+    text: String,
+    _charge: Charge,
 }
 
 impl Admin {
     pub async fn run(self, socket: TcpListener) {
         let admin = Arc::new(self);
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = places.clone().acquire_owned().await {
+        let mut connections = VecDeque::<AbortHandle>::new();
+        loop {
             let (stream, peer) = listener::accept(&socket).await;
+            connections.retain(|connection| !connection.is_finished());
+            // The oldest makes way, so that idle connections cannot keep a health check out.
+            if connections.len() >= admin.max_connections
+                && let Some(oldest) = connections.pop_front()
+            {
+                oldest.abort();
+                tokio::task::yield_now().await;
+            }
             let admin = admin.clone();
             let service = service_fn(move |request: Request<_>| {
                 let admin = admin.clone();
-                async move { Ok::<_, Infallible>(admin.answer(request.map(drop), peer).await) }
+                async move {
+                    let reply = admin.clone().answer(request.map(drop), peer).await;
+                    Ok::<_, Infallible>(admin.charged(reply).map(Full::new))
+                }
             });
             let connection = hyper::server::conn::http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEADER_TIMEOUT)
+                .max_buf_size(BUFFER)
                 .serve_connection(TokioIo::new(stream), service);
-            tokio::spawn(async move {
-                let _ = tokio::time::timeout(MAX_CONNECTION_AGE, connection).await;
-                drop(place);
-            });
+            let task = tokio::spawn(tokio::time::timeout(MAX_CONNECTION_AGE, connection));
+            connections.push_back(task.abort_handle());
+        }
+    }
+
+    fn charged(&self, answer: Response<String>) -> Response<Bytes> {
+        match self
+            .account
+            .charge(answer.body().len().saturating_sub(SMALL_REPLY), Need::OpenConnection)
+        {
+            Ok(charge) => answer.map(|text| Bytes::from_owner(Charged { text, _charge: charge })),
+            Err(_) => {
+                let why = "unread replies hold this listener's share of limits.memoryBudget\n";
+                reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, why).map(Bytes::from)
+            }
         }
     }
 
@@ -74,12 +113,10 @@ impl Admin {
             return reply;
         }
         let details = self.details_for_all || is_local(&request, peer);
-        let status = move |cluster: &Cluster| match details {
-            true => cluster.status(),
-            false => cluster.status().without_details(),
+        let all = move |admin: &Self| match details {
+            true => admin.registry.statuses(),
+            false => admin.registry.statuses().without_details(),
         };
-        let all =
-            move |admin: &Self| Vec::from_iter(admin.registry.all().iter().map(|c| status(c)));
         match request.uri().path() {
             "/livez" => reply(StatusCode::OK, PLAIN, "ok\n"),
             "/readyz" => self.readiness(),
@@ -96,11 +133,11 @@ impl Admin {
                 .await
             }
             "/health" | "/health/" => {
-                self.render(move |admin| json(StatusCode::OK, &StatusList { items: all(admin) }))
-                    .await
+                self.render(move |admin| json(StatusCode::OK, &all(admin))).await
             }
             path => match path.strip_prefix("/health/").map(|id| self.registry.get(id)) {
-                Some(Some(cluster)) => health(&status(&cluster)),
+                Some(Some(cluster)) if details => health(&cluster.status()),
+                Some(Some(cluster)) => health(&cluster.status().without_details()),
                 Some(None) => reply(StatusCode::NOT_FOUND, PLAIN, "no such cluster\n"),
                 None => reply(
                     StatusCode::NOT_FOUND,
@@ -135,11 +172,28 @@ impl Admin {
         self: Arc<Self>,
         make: impl FnOnce(&Self) -> Response<String> + Send + 'static,
     ) -> Response<String> {
-        let _turn = self.rendering.acquire().await;
-        let admin = self.clone();
-        let rendered = tokio::task::spawn_blocking(move || make(&admin)).await;
+        let rendered = one_at_a_time(self.rendering.clone(), move || make(&self)).await;
         rendered.unwrap_or_else(|error| internal_error(&error))
     }
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+}
+
+/// The blocking task keeps the turn, since it goes on even if its client has left.
+async fn one_at_a_time<T: Send + 'static>(
+    turns: Arc<Mutex<()>>,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, JoinError> {
+    let turn = turns.lock_owned().await;
+    tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
 }
 
 /// The `Host` must be local too, or a web page could reach a port-forward by DNS rebinding.
@@ -186,7 +240,18 @@ fn reply(
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_render_keeps_its_turn_after_its_client_has_left() {
+        let (turns, (finish, finished)) = (Arc::<Mutex<()>>::default(), std::sync::mpsc::channel());
+        assert!(one_at_a_time(turns.clone(), move || finished.recv()).now_or_never().is_none());
+        assert!(turns.try_lock().is_err());
+        finish.send(()).unwrap();
+        one_at_a_time(turns, || ()).await.unwrap();
+    }
 
     #[test]
     fn details_are_for_a_peer_on_loopback_that_asked_for_a_local_host() {

@@ -7,7 +7,7 @@ use http::HeaderValue;
 use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::model::{State, Status};
+use crate::model::{State, Status, StatusList};
 use crate::text::relative;
 
 const STYLE: &str = include_str!("page.css");
@@ -25,7 +25,9 @@ pub fn policy() -> Option<HeaderValue> {
     policy.try_into().ok()
 }
 
-pub fn render(mut statuses: Vec<Status>, has_details: bool, is_synced: bool) -> String {
+pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
+    let own_faults = list.own_faults();
+    let mut statuses = list.items;
     statuses.sort_by_key(Status::urgency);
     let now = Timestamp::now();
     let count = |name| statuses.iter().filter(|status| class(status) == name).count();
@@ -56,6 +58,12 @@ pub fn render(mut statuses: Vec<Status>, has_details: bool, is_synced: bool) -> 
                     @if !is_synced { strong { "The sources have not synced; see the log. " } }
                     @if !has_details { "Messages are shown only through a port-forward, or with adminDetails." }
                 }
+                @if !own_faults.is_empty() {
+                    .unhealthy #faults role="alert" {
+                        strong { "This replica cannot see the whole fleet." }
+                        @for fault in &own_faults { p { (fault) } }
+                    }
+                }
                 main role="table" aria-label="Clusters" {
                     .heading role="row" {
                         @for name in ["Cluster", "State", "Version", "Expires", "Cause and remedy"] {
@@ -83,6 +91,7 @@ fn row(status: &Status, now: Timestamp) -> Markup {
             div role="cell" {
                 span.badge.(class(status)) { (status.state) } " "
                 @if let Some(stage) = status.stage { small { (stage) " " } }
+                @if let Some(at) = status.since { small { time datetime=(at) title=(at) { (relative(at, now)) } " " } }
             }
             div role="cell" { (status.version.as_deref().unwrap_or_default()) " " }
             div role="cell" {
@@ -92,6 +101,9 @@ fn row(status: &Status, now: Timestamp) -> Markup {
             }
             div role="cell" {
                 @if status.state != State::Healthy { p { (status.message) " " } }
+                @if let Some(fault) = &status.previous_fault {
+                    small title=(fault.message) { "Last " (fault.state) " " (relative(fault.until, now)) " " }
+                }
                 @for warning in &status.warnings {
                     p { strong { "Warning: " (warning.reason) } " " (warning.message) " " }
                 }

@@ -1,6 +1,7 @@
 //! Wiring, signals, and the order of shutdown.
 
 mod logging;
+mod panics;
 mod reload;
 
 use std::io;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -22,16 +23,19 @@ pub use reload::check_files;
 
 use crate::access::Access;
 use crate::admin::{Admin, FleetCollector};
+use crate::budget::{Budget, Capacity};
 use crate::config::{Config, Shutdown};
+use crate::digest::sha256;
 use crate::fleet::Fleet;
 use crate::forward::Forwarder;
 use crate::health::{Monitor, Reporter};
-use crate::listener::{self, Listener, Workers};
+use crate::listener::{self, DATA_THREAD, Listener, Workers};
 use crate::management::{self, Management};
 use crate::metrics::Metrics;
 use crate::proxy::{self, Proxy};
-use crate::registry::Registry;
+use crate::registry::{Coverage, Registry};
 use crate::renewal::{Minter, Renewal};
+use crate::tls::ServingCertificate;
 use crate::wire::Via;
 use crate::{audit, source, tls};
 
@@ -54,12 +58,16 @@ pub enum Error {
     Metrics(#[from] prometheus::Error),
     #[error("cannot start: {0}")]
     Start(#[from] io::Error),
+    #[error("cannot tell how much memory there is; set limits.memoryBudget")]
+    Memory,
     #[error("an essential task stopped")]
     Stopped,
+    #[error("a background task panicked on thread {0}")]
+    Panicked(String),
 }
 
 /// Serves until SIGTERM or SIGINT. The calling thread becomes the control thread: it runs the
-/// sources, reviews, probes and admin listener, and none of the data path.
+/// sources, reviews and admin listener, and neither the data path nor the probes.
 pub fn serve(
     config: Config,
     on_listening: impl FnOnce(Addresses) -> io::Result<()>,
@@ -67,7 +75,7 @@ pub fn serve(
     logging::init(config.log);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(run(Arc::new(config), on_listening));
-    // A DNS look-up cannot be cancelled, and is not worth waiting for.
+    // The loop that reloads files never ends.
     runtime.shutdown_background();
     outcome
 }
@@ -84,11 +92,12 @@ async fn run(
             _ = interrupt.recv() => {}
         }
     };
+    let panic = panics::in_background();
     let mut app = App::start(config.clone()).await?;
     on_listening(app.addresses)?;
     tokio::select! {
         () = signalled() => {}
-        // Serving on without the sources or the sweep would hand out access that was revoked.
+        Some(thread) = panic => return Err(Error::Panicked(thread)),
         _ = app.tasks.join_next() => return Err(Error::Stopped),
     }
     tokio::select! {
@@ -107,7 +116,7 @@ pub struct Addresses {
 struct App {
     addresses: Addresses,
     proxy: Proxy,
-    /// None of these ever ends.
+    /// None of these ends before the shutdown.
     tasks: JoinSet<()>,
     stopping: CancellationToken,
     closing: CancellationToken,
@@ -119,22 +128,30 @@ impl App {
         raise_file_limit();
         let management = Management::connect(&config).await?;
         let metrics = Arc::new(Metrics::new()?);
-        let access = Arc::new(Access::new(&config, management.clone(), &metrics));
+        let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
+        let budget = Arc::new(Budget::new(capacity, &config.limits));
+        let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
         let (certificate, reloading) = reload::start(&config, &access)?;
+        let via = via(&config, management.as_ref(), &certificate);
+        let coverage = Coverage::new(&config, management.as_ref().map(|m| m.heartbeat.clone()));
         let registry =
-            Arc::new(Registry::new(config.upstream.clone(), Via::new(&certificate.lineage)));
+            Arc::new(Registry::new(config.upstream.clone(), budget.clone(), via, coverage));
         let threads = match config.threads {
             Some(threads) => threads.into(),
             None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
         };
-        let workers = Workers::start(threads)?;
+        let workers = Workers::start(DATA_THREAD, threads)?;
+        let probes = Workers::start("probe", NonZeroUsize::MIN)?;
         metrics.registry.register(Box::new(FleetCollector {
             workers: workers.clone(),
+            probes: probes.clone(),
+            budget: budget.clone(),
             control: tokio::runtime::Handle::current(),
             registry: registry.clone(),
             caller_connections: metrics.caller_connections.clone(),
         }))?;
-        let proxy = request_path(&config, access, registry.clone(), metrics.clone())?;
+        let proxy =
+            request_path(&config, access, budget.clone(), registry.clone(), metrics.clone())?;
         let bind = |address| listener::bind(address).map_err(|error| Error::Listen(address, error));
         let (socket, admin_socket) = (bind(config.listen)?, bind(config.admin_listen)?);
         let addresses =
@@ -151,6 +168,7 @@ impl App {
         let listener = Listener {
             handler: proxy.clone(),
             tls: Arc::new(certificate.config(config.tls.client_ca_file.is_some())?),
+            budget: budget.clone(),
             limits: config.limits.clone(),
             timeouts: config.timeouts.clone(),
             open_connections: metrics.caller_connections.clone(),
@@ -163,18 +181,22 @@ impl App {
             metrics,
             details_for_all: config.admin_details,
             stopping: app.stopping.clone(),
-            rendering: Semaphore::new(1),
+            rendering: Arc::default(),
+            account: budget.admin_listener(),
+            max_connections: budget.max_admin_connections,
         };
         info!(
             version = env!("CARGO_PKG_VERSION"),
             proxy = %addresses.proxy,
             admin = %addresses.admin,
             threads,
+            memory_budget = capacity.memory,
             "listening"
         );
 
         let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
         if let Some(management) = management.clone() {
+            app.tasks.spawn(management.clone().keep_heartbeat());
             let shared = registry.shared.clone();
             tokio::spawn(async move { shared.management_uid.set(management.uid().await) });
         }
@@ -184,22 +206,23 @@ impl App {
         let (rejections, rejected) = mpsc::unbounded_channel();
         app.tasks.spawn(Renewal::run(minter, unfilled, rejected, filled));
         let (refresher, sources) = source::follow(config.clone(), management, updates);
-        let monitor = Monitor::new(config.health.clone(), refresher, rejections, reporter);
+        let monitor = Monitor::new(config.health.clone(), refresher, rejections, reporter, probes);
         app.tasks.spawn(sources);
         app.tasks
             .spawn(async move { registry.apply(incoming, |cluster| monitor.watch(cluster)).await });
-        app.tasks.spawn(async move { proxy.0.forwarder.streams.supervise(&proxy.0.access).await });
+        app.tasks.spawn(async move { proxy.0.forwarder.streams.supervise(&*proxy.0.access).await });
         app.tasks.spawn(reloading);
         app.tasks.spawn(admin.run(admin_socket));
 
         // Accepting is data-path work: it must not wait while the control thread reads a fleet.
         let socket = socket.into_std()?;
-        workers.clone().spawn(async move {
+        let accepting = workers.clone().spawn(async move {
             match TcpListener::from_std(socket) {
                 Ok(socket) => listener.run(socket, workers).await,
                 Err(error) => tracing::error!(%error, "cannot accept connections"),
             }
         });
+        app.tasks.spawn(async { drop(accepting.await) });
         Ok(app)
     }
 
@@ -229,17 +252,31 @@ impl App {
     }
 }
 
+/// Two management clusters may well have installations of the same name, so the ID counts only
+/// within one.
+fn via(config: &Config, management: Option<&Management>, certificate: &ServingCertificate) -> Via {
+    match &config.installation_id {
+        Some(id) => {
+            let authority = management.map(|management| management.authority).unwrap_or_default();
+            Via::new(&sha256([id.as_bytes(), &authority]))
+        }
+        None => Via::new(&certificate.lineage),
+    }
+}
+
 fn request_path(
     config: &Config,
     access: Arc<Access>,
+    budget: Arc<Budget>,
     registry: Arc<Registry>,
     metrics: Arc<Metrics>,
 ) -> Result<Proxy, Error> {
     let open_audit = |settings| audit::Log::open(settings, metrics.audit_dropped.clone());
     let audit = config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?;
-    let forwarder = Arc::new(Forwarder::new(config, metrics.clone()));
+    let forwarder = Arc::new(Forwarder::new(config, budget.clone(), metrics.clone()));
     let fleet = Arc::new(Fleet {
         access: access.clone(),
+        budget: budget.clone(),
         registry: registry.clone(),
         forwarder: forwarder.clone(),
         metrics: metrics.clone(),
@@ -252,12 +289,14 @@ fn request_path(
         (config.limits.max_header_size.get(), config.host_domain());
     let parts = proxy::Parts {
         access,
+        budget,
         fleet,
         registry,
         forwarder,
         metrics,
         audit,
         max_header_size,
+        stall_timeout: config.timeouts.stall.get(),
         host_domain,
     };
     Ok(Proxy(Arc::new(parts)))

@@ -130,7 +130,11 @@ impl<T> Watched<T> {
 
     fn load(&mut self) -> Result<T, Error> {
         let (contents, digest) = self.read()?;
-        let parsed = (self.parse)(&contents).map_err(|cause| self.error(cause))?;
+        self.install(&contents, digest)
+    }
+
+    fn install(&mut self, contents: &[Vec<u8>], digest: Digest) -> Result<T, Error> {
+        let parsed = (self.parse)(contents).map_err(|cause| self.error(cause))?;
         self.loaded = Some(digest);
         Ok(parsed)
     }
@@ -138,12 +142,12 @@ impl<T> Watched<T> {
     fn changed(&mut self) -> Option<T> {
         let outcome = match self.read() {
             Ok((_, digest)) if Some(digest) == self.loaded => return None,
-            Ok((_, digest)) => {
+            Ok((contents, digest)) => {
                 // A file that is being rewritten in place is empty or cut short for a moment,
                 // and a short token file is a valid one.
                 std::thread::sleep(std::time::Duration::from_millis(50));
                 self.read().ok().filter(|(_, again)| *again == digest)?;
-                self.load()
+                self.install(&contents, digest)
             }
             Err(error) => Err(error),
         };
@@ -177,5 +181,36 @@ impl<T> Watched<T> {
     fn error(&self, cause: String) -> Error {
         let paths: Vec<_> = self.paths.iter().map(|path| path.to_string_lossy()).collect();
         Error { setting: self.setting, paths: paths.join(", "), cause }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    /// A pipe gives each reader what the next writer sends, so each read can get another version.
+    #[test]
+    fn only_the_bytes_that_two_reads_agreed_on_are_installed() {
+        let folder = lab::Folder::new();
+        let (path, pipes) = (folder.join("tokens"), ["1", "2", "3"].map(|name| folder.join(name)));
+        for pipe in &pipes {
+            assert!(std::process::Command::new("mkfifo").arg(pipe).status().unwrap().success());
+        }
+        std::fs::hard_link(&pipes[0], &path).unwrap();
+        let mut file = Watched::new("test", &[&path], |files| Ok(files[0].clone()));
+        std::thread::spawn(move || {
+            for (index, version) in ["whole", "whole", "cut"].into_iter().enumerate() {
+                let mut pipe = std::fs::File::create(&pipes[index]).unwrap();
+                pipe.write_all(version.as_bytes()).unwrap();
+                // Before this read can end, so that the next one finds the next pipe.
+                if let Some(next) = pipes.get(index + 1) {
+                    std::fs::hard_link(next, path.with_extension("next")).unwrap();
+                    std::fs::rename(path.with_extension("next"), &path).unwrap();
+                }
+            }
+        });
+        assert_eq!(file.changed().unwrap(), b"whole");
     }
 }

@@ -10,12 +10,12 @@ use jiff::Timestamp;
 
 use super::output::{complain, print};
 use super::{Outcome, describe};
-use crate::app;
 use crate::config::{Config, Sources};
 use crate::model::{State, Status, StatusList};
 use crate::renewal::{Minter, mint_once};
 use crate::source::{self, Manifests, Rules};
 use crate::text;
+use crate::{app, management};
 
 pub const EXAMPLES: &str = "\
 Exits 1 if the configuration or any cluster is invalid, or if it finds nothing it understands.
@@ -99,7 +99,10 @@ impl Check {
             |item: &Status| item.state != State::Pending || item.credential.renewal_error.is_some();
         let failed = !errors.is_empty() || items.iter().any(is_bad);
         match self.output {
-            Format::Json => print(&serde_json::to_string_pretty(&StatusList { items })?)?,
+            Format::Json => print(&serde_json::to_string_pretty(&StatusList {
+                items,
+                ..StatusList::default()
+            })?)?,
             Format::Text => items.iter().try_for_each(|item| {
                 // Offline, that is as good as it gets.
                 let verdict = match item.state {
@@ -118,11 +121,19 @@ impl Check {
 }
 
 fn check_own_files(config: &Config) -> Vec<String> {
-    let (faults, missing) = app::check_files(config);
+    let (faults, mut missing) = app::check_files(config);
+    let mut faults = Vec::from_iter(faults.iter().map(ToString::to_string));
+    match &config.management.kubeconfig {
+        Some(path) if path.exists() => {
+            let checked = management::check_kubeconfig(path, config.management.context.as_deref());
+            faults.extend(checked.err().map(|error| error.to_string()));
+        }
+        path => missing.extend(path.clone()),
+    }
     for path in missing {
         complain("note", &format!("{} is not here to check; serve will need it", path.display()));
     }
-    faults.iter().map(ToString::to_string).collect()
+    faults
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

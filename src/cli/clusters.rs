@@ -8,11 +8,12 @@ use jiff::Timestamp;
 use super::connection::{Client, Connection};
 use super::output::{Format, complain, table, yaml};
 use super::{Fallible, Outcome, describe, succeed_with};
-use crate::model::{ClusterId, Selector, State, Status, StatusList};
+use crate::model::{ClusterId, Selector, SourceKind, State, Status, StatusList};
 use crate::text::{excerpt, relative};
 
 pub const EXAMPLES: &str = "\
 Lists the clusters that you may use. Through the admin listener, it lists them all.
+Exits 1 if the management cluster or a source is down, since the list may then be wrong.
 
 Examples:
   fleetgate clusters --server https://fleetgate.example:8443 --certificate-authority ca.crt --token \"$TOKEN\"
@@ -50,6 +51,9 @@ pub struct Filter {
     /// Only the clusters of this namespace.
     #[arg(long, short)]
     pub namespace: Option<String>,
+    /// Only the clusters of this source, such as capi.
+    #[arg(long, value_parser = SourceKind::parse)]
+    pub source: Option<SourceKind>,
     /// Only the clusters with these labels, such as env=prod,tier!=edge.
     #[arg(long, short = 'l')]
     pub selector: Option<Selector>,
@@ -62,25 +66,36 @@ impl Clusters {
             false => Connection::to(&format!("http://{url}")),
         });
         let client = admin.as_ref().unwrap_or(&self.connection).client().await?;
-        let items = match &self.id {
-            Some(id) => vec![self.filter.one(&client, id).await?],
-            None => self.filter.all(&client).await?,
+        let list = match &self.id {
+            Some(id) => StatusList {
+                items: vec![self.filter.one(&client, id).await?],
+                ..StatusList::default()
+            },
+            None => self.filter.list(&client).await?,
         };
-        let now = Timestamp::now();
+        let code = self.print(&list)?;
+        // After the table, where they are seen.
+        let faults = list.own_faults();
+        faults.iter().for_each(|fault| complain("error", fault));
+        Ok(if faults.is_empty() { code } else { ExitCode::FAILURE })
+    }
+
+    fn print(&self, list: &StatusList) -> Outcome {
+        let (items, now) = (&list.items, Timestamp::now());
         let text = match (self.output, self.id.is_some().then(|| &items[0])) {
             (Some(Format::Json), Some(one)) => serde_json::to_string_pretty(one)?,
-            (Some(Format::Json), None) => serde_json::to_string_pretty(&StatusList { items })?,
+            (Some(Format::Json), None) => serde_json::to_string_pretty(list)?,
             (Some(Format::Yaml), Some(one)) => yaml(one)?,
-            (Some(Format::Yaml), None) => yaml(&StatusList { items })?,
+            (Some(Format::Yaml), None) => yaml(list)?,
             (None, Some(one)) => describe::status(one, &one.state.to_string(), now),
             _ if items.is_empty() => {
                 complain("note", "no cluster that you may use matches");
                 return Ok(ExitCode::SUCCESS);
             }
             (Some(Format::Name), _) => {
-                table(&Vec::from_iter(items.into_iter().map(|status| vec![status.id])))
+                table(&Vec::from_iter(items.iter().map(|status| vec![status.id.clone()])))
             }
-            (format, _) => table(&rows(&items, format.is_some(), now)[self.no_headers.into()..]),
+            (format, _) => table(&rows(items, format.is_some(), now)[self.no_headers.into()..]),
         };
         succeed_with(text.trim_end())
     }
@@ -88,25 +103,35 @@ impl Clusters {
 
 impl Filter {
     pub async fn all(&self, client: &Client) -> Fallible<Vec<Status>> {
+        Ok(self.list(client).await?.items)
+    }
+
+    async fn list(&self, client: &Client) -> Fallible<StatusList> {
         let selector = self.selector.clone().unwrap_or_default();
         let path = match client.is_admin_listener() {
             true => "/health".into(),
-            false => format!("/fleet/v1/clusters?labelSelector={}", encode(&selector.to_string())),
+            false => format!(
+                "/fleet/v1/clusters?labelSelector={}&source={}&namespace={}",
+                encode(&selector.to_string()),
+                self.source.map_or("", SourceKind::as_str),
+                encode(self.namespace.as_deref().unwrap_or_default()),
+            ),
         };
-        let mut items = client.get::<StatusList>(&path).await?.items;
-        if self.selector.is_some() && items.iter().any(|status| status.url.is_none()) {
+        let mut list = client.get::<StatusList>(&path).await?;
+        if self.selector.is_some() && list.items.iter().any(|status| status.url.is_none()) {
             return Err(
                 "the admin listener shows labels only through a port-forward, or with adminDetails"
                     .into(),
             );
         }
         let is_within = |status: &Status| {
-            self.namespace
-                .as_deref()
-                .is_none_or(|wanted| status.id.split('/').nth(1) == Some(wanted))
+            let part = |index| status.id.split('/').nth(index);
+            self.source.is_none_or(|wanted| part(0) == Some(wanted.as_str()))
+                && self.namespace.as_deref().is_none_or(|wanted| part(1) == Some(wanted))
         };
-        items.retain(|status| is_within(status) && selector.matches(&status.labels));
-        Ok(items)
+        list.items.retain(|status| is_within(status) && selector.matches(&status.labels));
+        list.sources.retain(|status| status.overlaps(self.source, self.namespace.as_deref()));
+        Ok(list)
     }
 
     /// By its id, or by a name that only it has.
@@ -114,10 +139,14 @@ impl Filter {
         if name.contains('/') && !client.is_admin_listener() {
             return client.get(&format!("/fleet/v1/clusters/{}", ClusterId::parse(name)?)).await;
         }
-        let mut items = self.all(client).await?;
+        let list = self.list(client).await?;
+        let (faults, mut items) = (list.own_faults(), list.items);
         items.retain(|status| status.id == name || status.id.rsplit('/').next() == Some(name));
         match <[Status; 1]>::try_from(items) {
             Ok([only]) => Ok(only),
+            Err(items) if items.is_empty() && !faults.is_empty() => {
+                Err(format!("cluster {name} is not known, but {}", faults.join("; ")).into())
+            }
             Err(items) if items.is_empty() => Err(format!("you may use no cluster {name}").into()),
             Err(items) => {
                 let ids = Vec::from_iter(items.into_iter().take(10).map(|status| status.id));

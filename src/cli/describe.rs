@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::model::Status;
+use crate::model::{PastFault, Status};
 use crate::text::{printable, relative};
 
 pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
@@ -16,6 +16,13 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     if let Some(stage) = status.stage {
         field("stage", &stage.to_string());
         field("fault", &status.message);
+    }
+    if let Some(since) = status.since {
+        field("since", &format!("{since:.0} ({})", relative(since, now)));
+    }
+    if let Some(PastFault { state, message, since, until, .. }) = &status.previous_fault {
+        let cause = if message.is_empty() { String::new() } else { format!(": {message}") };
+        field("last fault", &format!("{state} from {since:.0} to {until:.0}{cause}"));
     }
     let labels = Vec::from_iter(status.labels.iter().map(|(key, value)| format!("{key}={value}")));
     field("labels", &labels.join(","));

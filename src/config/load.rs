@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use serde_saphyr::Error as YamlError;
 
-use super::Config;
+use super::{Config, Limits, Upstream};
 use crate::model::{ClusterId, SourceKind};
 use crate::text::{self, excerpt, yaml};
 
@@ -181,6 +181,12 @@ fn validate(config: &Config) -> Result<(), String> {
     }
     if config.shutdown.drain.get() > config.shutdown.timeout.get() {
         return Err("shutdown.drain is longer than shutdown.timeout".into());
+    }
+    if config.limits.memory_budget.is_some_and(|size| size.get() < Limits::MIN_MEMORY_BUDGET) {
+        return Err("limits.memoryBudget is under 16Mi; write it with a unit, such as 512Mi".into());
+    }
+    if config.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
+        return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
     }
     if config.management.context.is_some() && config.management.kubeconfig.is_none() {
         return Err("management.context needs management.kubeconfig".into());

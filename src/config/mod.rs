@@ -41,6 +41,9 @@ pub struct Config {
     /// Show full statuses on the admin listener to peers that are not on loopback.
     #[serde(default)]
     pub admin_details: bool,
+    /// The same for all replicas, and for no other installation of the same management cluster. It
+    /// lets a request that comes back be refused. The default comes from the serving certificate.
+    pub installation_id: Option<String>,
     /// Data-path threads. The default is the number of CPUs available.
     pub threads: Option<NonZeroU8>,
     pub tls: Tls,
@@ -106,7 +109,7 @@ pub struct Management {
     pub kubeconfig: Option<PathBuf>,
     /// The default is the kubeconfig's current context.
     pub context: Option<String>,
-    /// Deadline of one review or one read of a Secret, and of a review's wait for its turn.
+    /// Deadline of one call, and of a review's wait for its turn. A list's doubles with each try.
     pub timeout: Timeout,
     /// Calls in flight at once, each for token reviews, access reviews and reads of Secrets.
     pub max_concurrent_calls: NonZeroU8,
@@ -114,6 +117,12 @@ pub struct Management {
     pub stale_answers_for: Grace,
     /// How often to look for a source's missing CRD.
     pub discovery_interval: Timeout,
+    /// How long a source or a Secret that cannot be read keeps a new replica unready.
+    pub sync_timeout: Timeout,
+    /// How long each watch lasts before it is renewed. A silent connection is noticed after that.
+    pub watch_timeout: Timeout,
+    /// How long clusters are served while their source cannot be watched. Unlimited by default.
+    pub serve_unwatched_for: Option<Grace>,
 }
 
 /// For clients that drop the path of a server's URL.
@@ -210,6 +219,9 @@ impl Default for Management {
             max_concurrent_calls: const { NonZeroU8::new(32).unwrap() },
             stale_answers_for: Grace::secs(300),
             discovery_interval: Timeout::secs(10),
+            sync_timeout: Timeout::secs(30),
+            watch_timeout: Timeout::secs(30),
+            serve_unwatched_for: None,
         }
     }
 }

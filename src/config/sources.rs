@@ -141,6 +141,32 @@ impl Sources {
         namespaces
     }
 
+    /// Each source that reads Secrets, with each of its namespaces. An empty one stands for all.
+    pub fn scopes(&self) -> Vec<(SourceKind, String)> {
+        let kubermatic = self.kubermatic.as_ref().map(|source| &source.namespaces);
+        let single = [
+            (SourceKind::Capi, self.capi.as_ref().map(|scope| &scope.namespaces)),
+            (SourceKind::Sveltos, self.sveltos.as_ref().map(|scope| &scope.namespaces)),
+            (SourceKind::Kubermatic, kubermatic),
+            (SourceKind::KubermaticSeed, kubermatic),
+            (SourceKind::Argocd, self.argocd.as_ref().map(|scope| &scope.namespaces)),
+        ];
+        let entries = self.secret.iter().map(|entry| (SourceKind::Secret, Some(&entry.namespaces)));
+        let mut scopes = Vec::new();
+        for (source, namespaces) in single.into_iter().chain(entries) {
+            match namespaces.map(Vec::as_slice) {
+                Some([]) => scopes.push((source, String::new())),
+                listed => {
+                    scopes.extend(listed.into_iter().flatten().map(|one| (source, one.clone())))
+                }
+            }
+        }
+        scopes.sort();
+        // A source's scope for all namespaces sorts first, and makes its others needless.
+        scopes.dedup_by(|next, kept| next.0 == kept.0 && (kept.1.is_empty() || next.1 == kept.1));
+        scopes
+    }
+
     pub(super) fn namespace_lists(&self) -> impl Iterator<Item = &Vec<String>> {
         let scopes = [&self.capi, &self.sveltos, &self.argocd];
         (scopes.into_iter().flatten().map(|scope| &scope.namespaces))

@@ -35,12 +35,17 @@ pub struct Upstream {
     pub keep_last_good_for: Grace,
     /// The period over which watches move off a replaced certificate, CA or server.
     pub retire_over: Grace,
+    /// A reply's headers, at most 256Ki. Some clients drop their whole connection over 64Ki.
+    pub max_reply_header_size: Size,
 }
 
 /// Sizes, counts and rates. Each replica counts on its own.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
+    /// All that callers and clusters can make the process hold, at least 16Mi. The default is half
+    /// of the container's memory limit, or else of the machine's memory.
+    pub memory_budget: Option<Size<1024>>,
     /// For each user name, across all clusters.
     pub per_caller: Quota<10_000, 200_000>,
     /// For each cluster, across all callers.
@@ -49,6 +54,8 @@ pub struct Limits {
     pub per_caller_and_cluster: Quota<2_000, 15_000>,
     /// Open connections to the proxy listener.
     pub max_connections: NonZeroU32,
+    /// Open connections to one cluster. A request that finds none free waits for a second.
+    pub max_connections_per_cluster: NonZeroU32,
     /// Concurrent HTTP/2 streams on one caller's connection.
     pub max_streams_per_connection: NonZeroU32,
     /// Requests under /fleet that one user name has in flight.
@@ -153,17 +160,28 @@ impl Default for Upstream {
             refresh_wait: Grace::secs(2),
             keep_last_good_for: Grace::secs(900),
             retire_over: Grace::secs(10),
+            max_reply_header_size: Size::kib(32),
         }
     }
+}
+
+impl Upstream {
+    pub const LARGEST_REPLY_HEADER_SIZE: usize = 256 << 10;
+}
+
+impl Limits {
+    pub const MIN_MEMORY_BUDGET: usize = 16 << 20;
 }
 
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            memory_budget: None,
             per_caller: Quota::default(),
             per_cluster: Quota::default(),
             per_caller_and_cluster: Quota::default(),
             max_connections: count::<50_000>(),
+            max_connections_per_cluster: count::<2048>(),
             max_streams_per_connection: count::<10_000>(),
             max_fleet_requests_per_caller: count::<16>(),
             max_query_concurrency: count::<64>(),

@@ -20,7 +20,7 @@ pub struct Span<const MIN_MILLIS: u64>(Duration);
 /// `4096`, `64Ki`, `3MiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Size(usize);
+pub struct Size<const MAX_GIB: usize = 2>(usize);
 
 impl<const MIN_MILLIS: u64> Span<MIN_MILLIS> {
     const MAX: Duration = Duration::from_hours(720);
@@ -77,10 +77,9 @@ impl<const MIN_MILLIS: u64> JsonSchema for Span<MIN_MILLIS> {
     }
 }
 
-impl Size {
-    const UNITS: [(&str, usize); 3] = [("Gi", 1 << 30), ("Mi", 1 << 20), ("Ki", 1 << 10)];
-    const MAX: usize = 1 << 31;
+const SIZE_UNITS: [(&str, usize); 3] = [("Gi", 1 << 30), ("Mi", 1 << 20), ("Ki", 1 << 10)];
 
+impl<const MAX_GIB: usize> Size<MAX_GIB> {
     pub const fn kib(count: usize) -> Self {
         Self(count << 10)
     }
@@ -94,35 +93,38 @@ impl Size {
     }
 }
 
-impl TryFrom<String> for Size {
+impl<const MAX_GIB: usize> TryFrom<String> for Size<MAX_GIB> {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let bare = text.strip_suffix('B').unwrap_or(&text);
-        let (count, unit) = Self::UNITS
+        let (count, unit) = SIZE_UNITS
             .iter()
             .find_map(|(suffix, unit)| Some((bare.strip_suffix(suffix)?, *unit)))
             .unwrap_or((bare, 1));
         let bytes = count.trim().parse().ok().and_then(|n| unit.checked_mul(n));
-        bytes
-            .filter(|bytes| (1..=Self::MAX).contains(bytes))
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a size from 1 to 2Gi, such as 4096 or 3Mi"))
+        bytes.filter(|bytes| (1..=MAX_GIB << 30).contains(bytes)).map(Self).ok_or_else(|| {
+            format!("{text:?} is not a size from 1 to {MAX_GIB}Gi, such as 4096 or 3Mi")
+        })
     }
 }
 
-impl From<Size> for String {
-    fn from(Size(bytes): Size) -> Self {
-        match Size::UNITS.iter().find(|(_, unit)| bytes % unit == 0) {
+impl<const MAX_GIB: usize> From<Size<MAX_GIB>> for String {
+    fn from(Size(bytes): Size<MAX_GIB>) -> Self {
+        match SIZE_UNITS.iter().find(|(_, unit)| bytes % unit == 0) {
             Some((suffix, unit)) => format!("{}{suffix}", bytes / unit),
             None => bytes.to_string(),
         }
     }
 }
 
-impl JsonSchema for Size {
+impl<const MAX_GIB: usize> JsonSchema for Size<MAX_GIB> {
     fn schema_name() -> Cow<'static, str> {
         "Size".into()
+    }
+
+    fn schema_id() -> Cow<'static, str> {
+        Self::schema_name()
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
@@ -147,10 +149,10 @@ mod tests {
 
     #[test]
     fn sizes_take_binary_units() {
-        let size = |text: &str| Size::try_from(text.to_owned()).ok();
+        let size = |text: &str| <Size>::try_from(text.to_owned()).ok();
         assert_eq!(size("3MiB"), Some(Size::mib(3)));
         assert_eq!(size("4096"), Some(Size::kib(4)));
-        assert_eq!(String::from(Size::kib(2048)), "2Mi");
+        assert_eq!(String::from(<Size>::kib(2048)), "2Mi");
         for text in ["0", "3M", "3Gi", "99999999999999999999Ki", ""] {
             assert_eq!(size(text), None, "{text}");
         }

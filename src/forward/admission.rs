@@ -7,6 +7,7 @@ use dashmap::DashMap;
 use tokio::time::Instant;
 
 use crate::access::Grant;
+use crate::budget::{self, Budget};
 use crate::config::{Limits, Quota, Rate};
 use crate::digest::Digest;
 use crate::model::{ClusterId, Failure, Refusal};
@@ -19,6 +20,7 @@ pub struct Admission {
     /// In the order of [`Account::usages`].
     ceilings: [Ceiling; 3],
     epoch: Instant,
+    budget: Arc<Budget>,
 }
 
 /// Holds a request's place until it is dropped.
@@ -31,6 +33,7 @@ struct Account {
     own: Usage,
     caller: Arc<Usage>,
     cluster: Arc<Usage>,
+    memory: Arc<budget::Account>,
 }
 
 #[derive(Default)]
@@ -48,7 +51,7 @@ struct Ceiling {
 }
 
 impl Admission {
-    pub fn new(limits: &Limits) -> Self {
+    pub fn new(limits: &Limits, budget: Arc<Budget>) -> Self {
         Self {
             accounts: DashMap::new(),
             callers: DashMap::new(),
@@ -59,6 +62,7 @@ impl Admission {
                 Ceiling::new("perCluster", &limits.per_cluster),
             ],
             epoch: Instant::now(),
+            budget,
         }
     }
 
@@ -95,9 +99,13 @@ impl Admission {
     pub fn prune(&self) {
         let now = self.nanos(Instant::now());
         let owes = |usage: &Usage| usage.paid_until.load(Relaxed) > now;
-        self.accounts.retain(|_, account| Arc::strong_count(account) > 1 || owes(&account.own));
+        self.accounts.retain(|_, account| {
+            let is_used = Arc::strong_count(account) > 1 || Arc::strong_count(&account.memory) > 1;
+            is_used || owes(&account.own)
+        });
         self.callers.retain(|_, usage| Arc::strong_count(usage) > 1 || owes(usage));
         self.clusters.retain(|_, usage| Arc::strong_count(usage) > 1 || owes(usage));
+        self.budget.prune();
     }
 
     fn account(&self, grant: &Grant) -> Arc<Account> {
@@ -109,6 +117,7 @@ impl Admission {
             own: Usage::default(),
             caller: self.callers.entry(key.0).or_default().clone(),
             cluster: self.clusters.entry(key.1.clone()).or_default().clone(),
+            memory: self.budget.caller_on_cluster(&key.0, &key.1),
         };
         self.accounts.entry(key).or_insert(Arc::new(account)).clone()
     }
@@ -139,6 +148,12 @@ impl Usage {
 impl Ceiling {
     fn new<const R: u32, const S: u32>(setting: &'static str, quota: &Quota<R, S>) -> Self {
         Self { setting, open: [quota.requests.get(), quota.streams.get()], rate: quota.rate }
+    }
+}
+
+impl Permit {
+    pub fn memory(&self) -> &Arc<budget::Account> {
+        &self.account.memory
     }
 }
 

@@ -1,13 +1,17 @@
 //! Cutting a watch into whole events, so that it can be ended between two of them.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Response, StatusCode};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::access::WatchStart;
+use crate::budget::{Charge, Need};
 use crate::wire::Broken;
+
+/// Holding a longer part of an event is worth it only while there is room to spare.
+const USUAL_EVENT: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
@@ -24,9 +28,11 @@ pub enum Framing {
 pub struct Events {
     framing: Framing,
     /// The start of an event whose end has yet to come.
-    partial: BytesMut,
-    limit: usize,
-    /// Part of the current event has been let through, because it is over the limit.
+    partial: Vec<u8>,
+    /// For `partial`, and for an event that was put together from it until that has been passed on.
+    charge: Charge,
+    limit: u32,
+    /// Part of the current event has been let through, because it is too large to hold.
     mid_event: bool,
     /// All that was relayed may be the initial ADDED events, which are not in the order of their
     /// versions. A caller that resumed from one of them would skip the rest.
@@ -110,14 +116,20 @@ impl Framing {
 }
 
 impl Events {
-    pub fn new(framing: Framing, limit: usize, start: WatchStart) -> Self {
+    pub fn new(framing: Framing, limit: usize, start: WatchStart, charge: Charge) -> Self {
         Self {
             framing,
-            partial: BytesMut::new(),
-            limit,
+            partial: Vec::new(),
+            charge,
+            limit: limit.try_into().unwrap_or(u32::MAX),
             mid_event: false,
             is_in_initial_events: start == WatchStart::CurrentState,
         }
+    }
+
+    /// To be called when all that was returned so far has been passed on.
+    pub fn release_relayed(&mut self) {
+        self.charge.shrink_to(self.partial.len());
     }
 
     /// What can be relayed now that `chunk` has come.
@@ -131,22 +143,27 @@ impl Events {
     }
 
     fn take_ready(&mut self, mut chunk: Bytes) -> Option<Bytes> {
-        let rest = match self.framing.last_boundary(&chunk) {
-            Some(boundary) if boundary == chunk.len() && self.partial.is_empty() => {
-                self.mid_event = false;
-                return Some(chunk);
-            }
-            Some(boundary) => {
+        let boundary = self.framing.last_boundary(&chunk);
+        let is_whole = boundary == Some(chunk.len());
+        if is_whole && self.partial.is_empty() {
+            self.mid_event = false;
+            return Some(chunk);
+        }
+        let held = self.partial.len() + chunk.len();
+        let need = if held <= USUAL_EVENT { Need::OpenRequest } else { Need::Optional };
+        let has_room = self.charge.resize(held, need).is_ok();
+        let rest = match boundary {
+            Some(boundary) if has_room || is_whole => {
                 self.mid_event = false;
                 chunk.split_off(boundary)
             }
-            None if self.mid_event || self.partial.len() + chunk.len() > self.limit => {
-                self.mid_event = true;
-                Bytes::new()
-            }
-            None => {
+            None if has_room && !self.mid_event && held <= self.limit as usize => {
                 self.partial.extend_from_slice(&chunk);
                 return None;
+            }
+            _ => {
+                self.mid_event = true;
+                Bytes::new()
             }
         };
         let mut partial = std::mem::replace(&mut self.partial, rest[..].into());
@@ -154,12 +171,12 @@ impl Events {
             return Some(chunk);
         }
         partial.extend_from_slice(&chunk);
-        Some(partial.freeze())
+        Some(partial.into())
     }
 
     /// After a clean end: a last event that lacks only its newline. Half an event is an error.
     pub fn finish(&mut self) -> Result<Option<Bytes>, Broken> {
-        let rest = std::mem::take(&mut self.partial).freeze();
+        let rest = Bytes::from(std::mem::take(&mut self.partial));
         if rest.is_empty() {
             return Ok(None);
         }
@@ -186,6 +203,10 @@ mod tests {
 
     use super::*;
 
+    fn events(framing: Framing, limit: usize, start: WatchStart) -> Events {
+        Events::new(framing, limit, start, crate::budget::Account::unlimited().empty_charge())
+    }
+
     fn encode(framing: Framing, size: usize) -> Vec<u8> {
         match framing {
             Framing::JsonLines => [vec![b'x'; size], vec![b'\n']].concat(),
@@ -205,7 +226,7 @@ mod tests {
             let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
             let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
             let stream = encoded.concat();
-            let mut events = Events::new(framing, 1024, WatchStart::AfterVersion);
+            let mut events = events(framing, 1024, WatchStart::AfterVersion);
             let (mut fed, mut relayed) = (0, Vec::new());
             for chunk in stream.chunks(chunk_size) {
                 fed += chunk.len();
@@ -239,7 +260,7 @@ mod tests {
                 ("DELETED", true),
                 ("BOOKMARK", true),
             ] {
-                let mut events = Events::new(framing, 1024, WatchStart::CurrentState);
+                let mut events = events(framing, 1024, WatchStart::CurrentState);
                 assert!(!events.can_resume());
                 events.push(["ADDED", last, "ADDED"].map(encode).concat().into());
                 assert_eq!(events.can_resume(), expected, "{framing:?} {last}");
@@ -249,7 +270,7 @@ mod tests {
 
     #[test]
     fn an_event_over_the_limit_passes_in_pieces() {
-        let mut events = Events::new(Framing::JsonLines, 4, WatchStart::AfterVersion);
+        let mut events = events(Framing::JsonLines, 4, WatchStart::AfterVersion);
         assert_eq!(events.push("abc".into()), None);
         assert_eq!(events.push("def".into()).unwrap(), "abcdef");
         assert!(!events.is_at_boundary());

@@ -6,8 +6,10 @@ use http::{Response, StatusCode};
 
 use crate::access::{ApiRequest, BEARER_SUBPROTOCOL};
 use crate::credential::Impersonation;
-use crate::model::{Failure, Refusal, Verb};
+use crate::model::{ClusterId, Failure, Refusal, Verb};
 use crate::registry::Cluster;
+use crate::upstream::huffman_length;
+use crate::wire::headers_size;
 
 pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -46,6 +48,24 @@ pub fn for_cluster(
     inject(&mut headers)
         .map_err(|_| Failure::HeadersTooLarge.because("the request has too many headers"))?;
     Ok(headers)
+}
+
+/// The size of a reply's headers, unless they are over `limit`. Some clients close their whole
+/// connection over large ones, and it may carry requests to other clusters.
+pub fn check_reply_size(
+    headers: &HeaderMap,
+    limit: usize,
+    id: &ClusterId,
+) -> Result<usize, Refusal> {
+    let size = headers_size(headers);
+    // h2 Huffman-codes every value, which makes bytes outside ASCII almost four times as long.
+    let coded = || headers.values().map(|value| huffman_length(value.as_bytes())).sum::<usize>();
+    if size > limit || (size > limit / 4 && coded() > limit) {
+        return Err(Failure::BadUpstream.because(format!(
+            "cluster {id}: the headers of its reply are over upstream.maxReplyHeaderSize"
+        )));
+    }
+    Ok(size)
 }
 
 pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {

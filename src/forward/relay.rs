@@ -10,6 +10,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::events::Events;
 use super::streams::Guard;
+use crate::budget::Account;
 use crate::upstream::ReplyBody;
 use crate::wire::{Broken, Interrupt, Order};
 
@@ -55,6 +56,11 @@ impl Relay {
         self.guard.as_ref().map(|guard| &guard.open().interrupt)
     }
 
+    /// The account of the request's caller on its cluster.
+    pub fn account(&self) -> Option<&Arc<Account>> {
+        self.guard.as_ref().map(Guard::account)
+    }
+
     pub fn is_end(&self) -> bool {
         match &self.state {
             State::Bytes(body) => body.is_end(),
@@ -82,6 +88,7 @@ impl State {
                     chunk => return Poll::Ready(chunk),
                 },
                 Self::Watch(body, watch) => {
+                    watch.events.release_relayed();
                     let is_at_boundary = watch.events.is_at_boundary();
                     let heeded = if is_at_boundary { Order::Finish } else { Order::Abort };
                     match ready!(next(body, interrupt, heeded, cx)) {

@@ -8,8 +8,9 @@ use http::{HeaderMap, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::Forwarder;
-use super::streams::Open;
+use super::streams::{Guard, Open};
 use super::upload::Upload;
+use crate::budget::Account;
 use crate::metrics::ReplayCause;
 use crate::model::{Failure, Refusal, Stage, Verb};
 use crate::registry::Generation;
@@ -57,11 +58,12 @@ impl Forwarder {
     /// it still holds if this future is dropped.
     pub(super) async fn send(
         &self,
-        open: &Open,
+        guard: &Guard,
         outbound: &Outbound,
         upload: &mut Upload,
         may_be_applied: &mut bool,
     ) -> Result<(Response<ReplyBody>, Arc<Pool>), Refusal> {
+        let open = guard.open();
         let (api, cluster) = (open.grant.request(), &open.cluster);
         let lane = match api.is_stream() {
             _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Alone,
@@ -82,7 +84,8 @@ impl Forwarder {
                     cluster.id
                 )));
             }
-            let outcome = attempt(&generation, lane, outbound, upload, may_be_applied).await;
+            let outcome =
+                attempt(&generation, lane, guard.account(), outbound, upload, may_be_applied).await;
             // A reply speaks for itself, and a body that the caller failed to send is never whole.
             *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
             let cause = match outcome? {
@@ -104,7 +107,7 @@ impl Forwarder {
                     if !upload.rewind() || refused.len() == MAX_CREDENTIALS {
                         return Err(Failure::CredentialRejected.because(format!(
                             "cluster {} answered 401, and the request's body could not be kept \
-                             for another credential (limits.maxReplayBodySize, limits.replayBudget); try again",
+                             for another credential (limits.maxReplayBodySize, limits.replayBudget, limits.memoryBudget); try again",
                             cluster.id
                         )));
                     }
@@ -136,6 +139,7 @@ impl Forwarder {
 async fn attempt(
     generation: &Generation,
     lane: Lane,
+    account: &Arc<Account>,
     outbound: &Outbound,
     upload: &mut Upload,
     is_sent: &mut bool,
@@ -144,7 +148,7 @@ async fn attempt(
     let mut head = head
         .ok_or_else(|| Failure::HeadersTooLarge.because("the request is too large to forward"))?;
     head.has_body = upload.has_body();
-    let mut exchange = match generation.pool.send(lane, &head).await {
+    let mut exchange = match generation.pool.send(lane, &head, account).await {
         Ok(exchange) => exchange,
         Err(error) => return Ok(Err(error)),
     };
@@ -173,6 +177,7 @@ fn refusal(error: &SendError, open: &Open) -> Refusal {
         SendError::Dial(dial) if dial.stage == Stage::Resolve => {
             Failure::InvalidCluster.because(format!("cluster {id} cannot be used: {error}"))
         }
+        SendError::OverBudget(over) => (*over).into(),
         SendError::Malformed(_) => Failure::BadUpstream.because(format!("cluster {id}: {error}")),
         _ => Failure::Unreachable.because(format!(
             "cluster {id} is unreachable: {error}; see /health/{id} on fleetgate's admin listener"

@@ -8,17 +8,19 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::budget::{Account, Charge, Need};
 use crate::config::Limits;
+use crate::listener::BODY_WINDOW;
 use crate::model::{Failure, Refusal};
 use crate::upstream::Sink;
 use crate::wire::Incoming;
 
-/// Each body keeps this much outside the budget, so that nobody's large writes can take replay away
-/// from everybody's ordinary ones. The quotas on requests bound it.
+/// Each body keeps this much as part of its request's charge, so that nobody's large writes can take
+/// replay away from everybody's ordinary ones.
 const FREE: usize = 64 << 10;
 
-/// The memory that all kept bodies share.
-pub struct Budget {
+/// The limits on bodies, and what is left of `limits.replayBudget`.
+pub struct BodyLimits {
     left: AtomicUsize,
     per_body: usize,
     max_body: Option<usize>,
@@ -33,19 +35,22 @@ struct Body {
     received: usize,
     /// All that `source` has yielded, unless that outgrew the budget.
     copy: Option<Kept>,
+    /// How much of `copy` this attempt has taken.
+    replayed: usize,
     /// Taken from `source` or from `copy`, but not yet accepted by the sink.
     unsent: Bytes,
     sink: Option<Sink>,
-    budget: Arc<Budget>,
+    budget: Arc<BodyLimits>,
 }
 
 struct Kept {
     /// Copied, since a slice would pin the whole buffer that it was read into.
     bytes: BytesMut,
-    budget: Arc<Budget>,
+    charge: Charge,
+    budget: Arc<BodyLimits>,
 }
 
-impl Budget {
+impl BodyLimits {
     pub fn new(limits: &Limits) -> Self {
         Self {
             left: AtomicUsize::new(limits.replay_budget.get()),
@@ -64,22 +69,35 @@ impl Budget {
 }
 
 impl Upload {
+    /// The most that a request's body takes without a further charge.
+    pub fn size_of(source: &Incoming, headers: &HeaderMap) -> usize {
+        if matches!(source, Incoming::Empty) || source.is_end() {
+            return 0;
+        }
+        let length = declared_length(headers).unwrap_or(usize::MAX);
+        length.min(BODY_WINDOW as usize) + length.min(FREE)
+    }
+
     pub fn new(
         source: Incoming,
         headers: &HeaderMap,
-        budget: &Arc<Budget>,
+        budget: &Arc<BodyLimits>,
+        account: &Arc<Account>,
     ) -> Result<Self, Refusal> {
         if source.is_end() {
             return Ok(Self(None));
         }
-        let declared =
-            headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        budget.check(declared.unwrap_or(0))?;
+        budget.check(declared_length(headers).unwrap_or(0))?;
         Ok(Self(Some(Box::new(Body {
             source,
             source_ended: false,
             received: 0,
-            copy: Some(Kept { bytes: BytesMut::new(), budget: budget.clone() }),
+            copy: Some(Kept {
+                bytes: BytesMut::new(),
+                charge: account.empty_charge(),
+                budget: budget.clone(),
+            }),
+            replayed: 0,
             unsent: Bytes::new(),
             sink: None,
             budget: budget.clone(),
@@ -110,17 +128,18 @@ impl Upload {
             return true;
         };
         body.sink = None;
-        let Some(copy) = &body.copy else {
-            return false;
-        };
-        body.unsent = Bytes::copy_from_slice(&copy.bytes);
-        true
+        body.unsent = Bytes::new();
+        body.replayed = 0;
+        body.copy.is_some()
     }
 
     /// Lets go of the copy. If the cluster answered early, the rest streams until the result drops.
     pub fn finish_in_background(self) -> Option<AbortOnDropHandle<()>> {
         let mut body = self.0.filter(|body| body.sink.is_some())?;
-        body.copy = None;
+        // The part of the copy that this attempt has yet to send is still needed.
+        if body.unreplayed().is_empty() {
+            body.copy = None;
+        }
         Some(AbortOnDropHandle::new(tokio::spawn(async move { drop(body.pump().await) })))
     }
 }
@@ -133,7 +152,14 @@ impl Body {
     }
 
     async fn copy_to_sink(&mut self) -> Result<(), Refusal> {
-        while let Some(sink) = &mut self.sink {
+        loop {
+            if self.unsent.is_empty() {
+                let next = self.unreplayed();
+                self.unsent = Bytes::copy_from_slice(&next[..next.len().min(FREE)]);
+                self.replayed += self.unsent.len();
+            }
+            let is_last = self.source_ended && self.unreplayed().is_empty();
+            let Some(sink) = &mut self.sink else { break };
             if self.unsent.is_empty() && !self.source_ended {
                 let chunk = tokio::select! {
                     biased;
@@ -144,12 +170,16 @@ impl Body {
                 self.receive(chunk.transpose().map_err(broken)?)?;
                 continue;
             }
-            let sent = sink.send(&mut self.unsent, self.source_ended).await;
-            if self.source_ended || sent.is_err() {
+            let sent = sink.send(&mut self.unsent, is_last).await;
+            if is_last || sent.is_err() {
                 break;
             }
         }
         Ok(())
+    }
+
+    fn unreplayed(&self) -> &[u8] {
+        self.copy.as_ref().map_or(&[], |copy| &copy.bytes[self.replayed..])
     }
 
     fn receive(&mut self, chunk: Option<Bytes>) -> Result<(), Refusal> {
@@ -158,6 +188,7 @@ impl Body {
             self.received += chunk.len();
             self.budget.check(self.received)?;
             self.copy = self.copy.take().and_then(|copy| copy.with(chunk));
+            self.replayed += chunk.len();
         }
         self.unsent = chunk.unwrap_or_default();
         Ok(())
@@ -172,6 +203,7 @@ impl Kept {
         }
         let price = cost(length) - cost(self.bytes.len());
         if price > 0 {
+            self.charge.resize(cost(length), Need::Optional).ok()?;
             self.budget.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(price)).ok()?;
         }
         self.bytes.extend_from_slice(chunk);
@@ -185,6 +217,10 @@ impl Drop for Kept {
             self.budget.left.fetch_add(refund, Relaxed);
         }
     }
+}
+
+fn declared_length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
 fn cost(length: usize) -> usize {

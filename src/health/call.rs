@@ -2,18 +2,22 @@
 
 use std::time::Duration;
 
-use http::header::{ACCEPT, USER_AGENT};
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use serde_json::Value;
 
+use crate::budget::Need;
 use crate::credential::Impersonation;
 use crate::model::Stage;
 use crate::registry::Generation;
 use crate::text::excerpt;
 use crate::upstream::{AGENT, Lane, SendError};
-use crate::wire::Via;
+use crate::wire::{Broken, Via};
 
+/// More is read only if the cluster's account has room.
+const USUAL_BODY: usize = 32 << 10;
 /// The rest of a longer reply is not read.
 const MAX_BODY: usize = 1 << 20;
 const ATTEMPTS: usize = 4;
@@ -34,13 +38,22 @@ pub type Failed = (Stage, String);
 
 impl Call<'_> {
     pub async fn get(&self, path: &str) -> Result<Answer, Failed> {
+        self.send(path, None).await
+    }
+
+    /// Only for a review, which stores nothing and so may be sent again.
+    pub async fn post(&self, path: &str, review: &Value) -> Result<Answer, Failed> {
+        self.send(path, Some(review.to_string().into())).await
+    }
+
+    async fn send(&self, path: &str, body: Option<Bytes>) -> Result<Answer, Failed> {
         let target =
             path.try_into().map_err(|_| (Stage::Ready, format!("{path} is not a path")))?;
         let attempts = async {
-            let mut outcome = self.attempt(&target).await;
+            let mut outcome = self.attempt(&target, body.clone()).await;
             for _ in 1..ATTEMPTS {
                 if let Err(SendError::Unprocessed(_) | SendError::Lost(_)) = outcome {
-                    outcome = self.attempt(&target).await;
+                    outcome = self.attempt(&target, body.clone()).await;
                 }
             }
             outcome
@@ -55,20 +68,39 @@ impl Call<'_> {
         }
     }
 
-    async fn attempt(&self, target: &PathAndQuery) -> Result<Answer, SendError> {
+    async fn attempt(
+        &self,
+        target: &PathAndQuery,
+        body: Option<Bytes>,
+    ) -> Result<Answer, SendError> {
         let mut headers = HeaderMap::new();
         headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
         let added = self.acts_as.map_or(Ok(()), |other| other.add_to(&mut headers)).ok();
-        let method = Method::GET;
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        headers.extend(
+            body.is_some().then_some((CONTENT_TYPE, HeaderValue::from_static("application/json"))),
+        );
         let head = added.and_then(|()| self.generation.sign(&method, target, &headers));
-        let head = head.ok_or_else(|| SendError::Unprocessed("it is too large".into()))?;
+        let mut head = head.ok_or(SendError::Unsendable("it is too large"))?;
+        head.has_body = body.is_some();
 
-        let reply = self.generation.pool.send(Lane::Short, &head).await?.await?;
+        let pool = &self.generation.pool;
+        let mut exchange = pool.send(Lane::Probe, &head, pool.account()).await?;
+        if let (Some(sink), Some(mut body)) = (&mut exchange.sink, body) {
+            // If the cluster will not take it, its reply says why.
+            let _ = sink.send(&mut body, true).await;
+        }
+        let reply = exchange.await?;
         let came_back = Via::came_back(&reply);
         let (head, mut reply) = reply.into_parts();
-        let body = reply.read_up_to(MAX_BODY).await;
-        let body = body.map_err(|broken| SendError::Lost(broken.to_string()))?;
+        let lost = |broken: Broken| SendError::Lost(broken.to_string());
+        let mut body = reply.read_up_to(USUAL_BODY).await.map_err(lost)?;
+        if body.len() >= USUAL_BODY
+            && let Ok(_charge) = pool.account().charge(MAX_BODY, Need::Optional)
+        {
+            body.extend(reply.read_up_to(MAX_BODY - USUAL_BODY).await.map_err(lost)?);
+        }
         Ok(Answer { code: head.status, body, came_back })
     }
 }

@@ -16,7 +16,7 @@ use tracing::warn;
 
 use crate::backoff::jitter;
 use crate::digest::{hex, sha256};
-use crate::management::{Management, describe, status_code};
+use crate::management::{CallError, Management};
 use crate::model::{Stage, State, Status, WarningReason};
 use crate::registry::Cluster;
 use crate::text::excerpt;
@@ -25,7 +25,7 @@ use crate::text::excerpt;
 const SETTLE: Duration = Duration::from_secs(2);
 /// Some warnings come with time alone, and a failed write is tried again.
 const REVIEW: Duration = Duration::from_mins(1);
-/// However a cluster flaps, each of its conditions gets one Event in this many seconds.
+/// However a cluster flaps, it gets at most [`PER_WINDOW`] Events in this many seconds.
 const WINDOW: i64 = 300;
 const PER_WINDOW: usize = 6;
 /// The API server forgets an Event after an hour, so a lasting fault is told again.
@@ -54,6 +54,9 @@ struct Told {
     last: Option<(Condition, i64)>,
     /// All that was told in the last one's window.
     in_window: Vec<Condition>,
+    was_ever_well: bool,
+    /// The name was taken before this replica knew the cluster, so a later Event may say otherwise.
+    may_be_outdated: bool,
 }
 
 impl Reporter {
@@ -65,7 +68,11 @@ impl Reporter {
         let mut told = Told::default();
         loop {
             let changed = cluster.changed();
-            if told.due(&cluster.status(), Timestamp::now()).is_some() {
+            let status = cluster.status();
+            told.was_ever_well |= Condition::of(&status).is_well();
+            let is_due = told.due(&status, Timestamp::now()).is_some();
+            drop(status);
+            if is_due {
                 sleep(SETTLE).await;
                 Box::pin(self.report(cluster, &mut told)).await;
             }
@@ -77,26 +84,49 @@ impl Reporter {
         let _turn = self.turn.lock().await;
         let (status, now) = (cluster.status(), Timestamp::now());
         let window = told.due(&status, now)?;
-        let event = event(cluster.spec().about.object.clone()?, &status, window, now);
-        let namespace = event.metadata.namespace.as_deref()?;
-        let events = Api::namespaced(self.management.client.clone(), namespace);
-        let outcome =
-            timeout(self.management.timeout, events.create(&PostParams::default(), &event)).await;
-        let error = match outcome {
-            Ok(Err(error)) if status_code(&error) != Some(409) => Some(describe(&error)),
-            Ok(_) => None,
-            Err(_) => Some("no answer".into()),
-        };
-        match (self.is_failing.swap(error.is_some(), Relaxed), error) {
-            (_, None) => told.note(&status, window),
-            (false, Some(error)) => {
-                warn!(error, "cannot write Events; allow it, or turn events off")
+        let event = event(
+            cluster.spec().about.object.clone()?,
+            &status,
+            window,
+            told.repeats(&status, window),
+            now,
+        );
+        // On the control thread, where the client's connections must live: reviews share them.
+        let management = self.management.clone();
+        let outcome = self.management.runtime.spawn(write(management, event)).await.ok()?;
+        match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
+            (_, Ok(was_taken)) => told.note(&status, window, was_taken),
+            (false, Err(error)) => {
+                warn!(
+                    error = error.to_string(),
+                    "cannot write Events; allow it, or turn events off"
+                )
             }
-            (true, Some(_)) => {}
+            (true, Err(_)) => {}
         }
         sleep(PACE).await;
         Some(())
     }
+}
+
+/// Returns whether the Event's name was taken.
+async fn write(management: Management, event: Event) -> Result<bool, CallError> {
+    let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
+    let events = Api::namespaced(management.client.clone(), namespace);
+    let create = async {
+        match events.create(&PostParams::default(), &event).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(true),
+            // There is nowhere left to tell it.
+            Err(kube::Error::Api(status)) if is_namespace_going(&status) => Ok(false),
+            outcome => outcome.map(|_| false),
+        }
+    };
+    management.call(create).await
+}
+
+fn is_namespace_going(refusal: &kube::core::Status) -> bool {
+    let mut causes = refusal.details.iter().flat_map(|details| &details.causes);
+    refusal.code == 404 || causes.any(|cause| cause.reason == "NamespaceTerminating")
 }
 
 impl Condition {
@@ -123,17 +153,28 @@ impl Told {
             // A restart says nothing of the clusters that are well.
             None => (!condition.is_well()).then(|| start(WINDOW)),
             Some((last, at)) if *last == condition => {
-                Some(start(REMINDER)).filter(|start| start > at && !condition.is_well())
+                let period = if self.may_be_outdated { WINDOW } else { REMINDER };
+                Some(start(period)).filter(|start| start > at && !condition.is_well())
             }
             Some((_, at)) => {
-                let is_new =
-                    !self.in_window.contains(&condition) && self.in_window.len() < PER_WINDOW;
-                Some(start(WINDOW)).filter(|start| start > at || is_new)
+                // A window's last place is for a fault, so no Event says that all is well for long
+                // after it has stopped being so.
+                let has_place =
+                    self.in_window.len() + usize::from(condition.is_well()) < PER_WINDOW;
+                Some(start(WINDOW)).filter(|start| start > at || has_place)
             }
         }
     }
 
-    fn note(&mut self, status: &Status, window: i64) {
+    /// How often the same has been told in this window. Replicas that saw the same count the same.
+    fn repeats(&self, status: &Status, window: i64) -> usize {
+        let (condition, is_same_window) =
+            (Condition::of(status), self.last.as_ref().is_some_and(|(_, at)| *at == window));
+        self.in_window.iter().filter(|told| is_same_window && **told == condition).count()
+    }
+
+    fn note(&mut self, status: &Status, window: i64, was_taken: bool) {
+        self.may_be_outdated = was_taken && self.last.is_none() && !self.was_ever_well;
         if self.last.replace((Condition::of(status), window)).is_none_or(|(_, at)| at != window) {
             self.in_window.clear();
         }
@@ -141,7 +182,13 @@ impl Told {
     }
 }
 
-fn event(object: ObjectReference, status: &Status, window: i64, now: Timestamp) -> Event {
+fn event(
+    object: ObjectReference,
+    status: &Status,
+    window: i64,
+    repeats: usize,
+    now: Timestamp,
+) -> Event {
     let condition = Condition::of(status);
     let (reason, mut lines) = match (status.state, status.stage, status.warnings.first()) {
         (State::Invalid, ..) => ("ClusterInvalid".into(), vec![status.message.clone()]),
@@ -152,7 +199,8 @@ fn event(object: ObjectReference, status: &Status, window: i64, now: Timestamp) 
         _ => ("ClusterHealthy".into(), vec![status.message.clone()]),
     };
     lines.extend(status.warnings.iter().map(|warning| warning.message.clone()));
-    let key = format!("{} {:?} {condition:?} {window}", status.id, object.uid);
+    let key =
+        format!("{} {:?} {condition:?} {window}{}", status.id, object.uid, "+".repeat(repeats));
     Event {
         metadata: ObjectMeta {
             name: Some(format!("fleetgate.{}", hex(&sha256([key.as_bytes()])[..16]))),
@@ -183,7 +231,7 @@ mod tests {
             let state = if is_up(now) { State::Healthy } else { State::Unhealthy };
             let status = Status { state, ..Status::default() };
             let window = told.due(&status, Timestamp::from_second(now).unwrap())?;
-            told.note(&status, window);
+            told.note(&status, window, false);
             Some((now, is_up(now)))
         };
         (0..seconds).step_by(10).filter_map(look).collect()
@@ -198,6 +246,20 @@ mod tests {
     #[test]
     fn flapping_gives_few_events_and_the_last_one_ends_up_true() {
         let flapping = |now| now < 200 && now % 20 == 0;
-        assert_eq!(events(900, flapping), [(10, false), (20, true), (300, false)]);
+        let first = [(10, false), (20, true), (30, false), (40, true), (50, false)];
+        assert_eq!(events(900, flapping), first);
+        let recovering = |now| now >= 200 || now % 20 == 0;
+        assert_eq!(events(900, recovering), [&first[..], &[(300, true)]].concat());
+    }
+
+    #[test]
+    fn a_new_replica_whose_event_exists_already_tells_it_once_more() {
+        let (mut told, status) =
+            (Told::default(), Status { state: State::Invalid, ..Status::default() });
+        let due = |told: &Told, now| told.due(&status, Timestamp::from_second(now).unwrap());
+        told.note(&status, 0, true);
+        assert_eq!([299, 300].map(|now| due(&told, now)), [None, Some(300)]);
+        told.note(&status, 300, true);
+        assert_eq!(due(&told, 600), None);
     }
 }

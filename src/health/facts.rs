@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+use serde_json::{Value, json};
 
 use super::call::Call;
 use crate::credential::Impersonation;
@@ -19,7 +20,12 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
     let sighting = match call.get("/api/v1/namespaces/kube-system").await {
         Ok(answer) => match answer.code.as_u16() {
             200 => answer.text("/metadata/uid", 64).map_or(Sighting::Unreadable, Sighting::Uid),
-            403 | 404 => Sighting::Unreadable,
+            403 => {
+                let mut findings = cluster.findings.lock();
+                findings.has_lost_access = findings.has_read_uid();
+                Sighting::Unreadable
+            }
+            404 => Sighting::Unreadable,
             // The inquiry will settle it, and another credential may follow at once.
             401 => return,
             _ => Sighting::Unanswered,
@@ -61,10 +67,36 @@ pub async fn try_impersonation(cluster: &Cluster, call: Call<'_>) {
         ..Identity::default()
     });
     let caller = cluster.forbidden_caller.load_full();
-    let call = Call { acts_as: caller.as_deref().or(stand_in.as_ref()), ..call };
-    if let Ok(answer) = call.get("/version").await {
-        let message = answer.text("/message", 400).filter(|_| answer.code == StatusCode::FORBIDDEN);
-        cluster.findings.lock().impersonation_refusal =
-            message.filter(|text| text.contains("impersonate"));
+    let acts_as = caller.as_deref().or(stand_in.as_ref());
+    let Ok(answer) = (Call { acts_as, ..call }).get("/version").await else {
+        return;
+    };
+    let message = answer.text("/message", 400).filter(|_| answer.code == StatusCode::FORBIDDEN);
+    let mut refusal = message.filter(|text| text.contains("impersonate"));
+    if refusal.is_some() {
+        match may_impersonate_with_constraints(&call, acts_as.and_then(Impersonation::user)).await {
+            Some(false) => {}
+            Some(true) => refusal = None,
+            None => return,
+        }
     }
+    cluster.findings.lock().impersonation_refusal = refusal;
+}
+
+/// Constrained impersonation is granted for each kind of request, so a refusal of `/version` does
+/// not show that it is missing. `None` if the cluster does not say.
+async fn may_impersonate_with_constraints(call: &Call<'_>, user: Option<String>) -> Option<bool> {
+    let review = json!({
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectAccessReview",
+        "spec": {"resourceAttributes": {
+            "group": "authentication.k8s.io",
+            "resource": "users",
+            "name": user,
+            "verb": "impersonate:user-info",
+        }},
+    });
+    let answer = call.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await;
+    let answer: Value = serde_json::from_slice(&answer.ok()?.body).ok()?;
+    answer["status"]["allowed"].as_bool()
 }

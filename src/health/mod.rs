@@ -14,6 +14,7 @@ use tokio::sync::{Semaphore, mpsc};
 pub use events::Reporter;
 
 use crate::config;
+use crate::listener::Workers;
 use crate::model::ClusterId;
 use crate::registry::Cluster;
 use crate::source::Refresher;
@@ -25,6 +26,8 @@ pub struct Monitor {
     rejections: mpsc::UnboundedSender<ClusterId>,
     probes: Semaphore,
     reporter: Option<Reporter>,
+    /// A thread of its own, since what a probe costs is up to a tenant's server.
+    thread: Workers,
 }
 
 impl Monitor {
@@ -33,15 +36,16 @@ impl Monitor {
         refresher: Refresher,
         rejections: mpsc::UnboundedSender<ClusterId>,
         reporter: Option<Reporter>,
+        thread: Workers,
     ) -> Arc<Self> {
         let probes = Semaphore::new(settings.max_concurrent_probes.get() as usize);
-        Arc::new(Self { settings, refresher, rejections, probes, reporter })
+        Arc::new(Self { settings, refresher, rejections, probes, reporter, thread })
     }
 
     /// Starts a task that lasts as long as the cluster.
     pub fn watch(self: &Arc<Self>, cluster: Arc<Cluster>) {
         let monitor = self.clone();
-        tokio::spawn(async move {
+        self.thread.spawn(async move {
             let reporter =
                 monitor.reporter.as_ref().filter(|_| cluster.spec().about.object.is_some());
             tokio::select! {

@@ -1,6 +1,7 @@
 //! Each cluster's periodic probe. It uses the credential: `/readyz` says 200 to no token at all.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -18,12 +19,16 @@ use crate::text::excerpt;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// How often the version and identity are read again while nothing else changes.
 const FACTS_LAST: Duration = Duration::from_mins(5);
+/// While a fallback key serves, the better ones are tested ever more slowly, down to this.
+const LONGEST_RETEST: Duration = Duration::from_mins(5);
 
 impl Monitor {
     pub(super) async fn probe_forever(&self, cluster: &Cluster) {
         let interval = self.settings.interval.get();
         let mut retries = Backoff::new(FIRST_RETRY, interval);
         let mut facts_due = Instant::now();
+        let (mut retests, mut retest_due) =
+            (Backoff::new(interval, LONGEST_RETEST), Instant::now());
         loop {
             let (probed, spec) = (active(cluster), cluster.spec());
             let is_ready = match &probed {
@@ -38,8 +43,16 @@ impl Monitor {
                 false => retries.step(),
             };
             tokio::select! {
-                () = sleep(pause) => Box::pin(self.give_another_chance(cluster)).await,
-                () = replaced(cluster, probed.as_ref(), &spec.about.expectations) => facts_due = Instant::now(),
+                () = sleep(pause) => {}
+                () = replaced(cluster, probed.as_ref(), &spec.about.expectations) => {
+                    (facts_due, retest_due) = (Instant::now(), Instant::now());
+                    retests.reset();
+                    continue;
+                }
+            }
+            if probed.is_none() || retest_due <= Instant::now() {
+                Box::pin(self.give_another_chance(cluster)).await;
+                retest_due = Instant::now() + retests.step();
             }
         }
     }
@@ -71,7 +84,9 @@ impl Monitor {
         let expected = &spec.about.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
         // A server may fail a readiness check and still serve requests, which wait for its UID.
-        if are_facts_due || (has_answered && expected.uid.is_some()) {
+        let doubts_access =
+            cluster.met_forbidden.swap(false, Relaxed) || cluster.findings.lock().has_lost_access;
+        if are_facts_due || (has_answered && (expected.uid.is_some() || doubts_access)) {
             facts::read_identity(cluster, &call).await;
         } else if !has_answered {
             cluster.sighted(generation, Sighting::Unanswered);
@@ -92,13 +107,12 @@ impl Monitor {
         is_ready
     }
 
-    /// A rejected credential may work again, as when its ServiceAccount's issuer is back.
+    /// Tests the rejected credentials that rank above the one in use. One may work again, as when
+    /// its ServiceAccount's issuer is back.
     async fn give_another_chance(&self, cluster: &Cluster) {
-        if active(cluster).is_some() {
-            return;
-        }
-        let _turn = self.probes.acquire().await;
-        for generation in cluster.generations() {
+        let better = cluster.generations().into_iter().take_while(|g| g.rejected_at().is_some());
+        for generation in better {
+            let _turn = self.probes.acquire().await;
             match self.is_accepted(&generation).await {
                 Some(true) => cluster.settle(&generation, true),
                 // A plugin or a metadata server may have given the same token again.

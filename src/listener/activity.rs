@@ -28,6 +28,10 @@ impl Activity {
         self.open.count()
     }
 
+    pub fn open(&self) -> usize {
+        self.open.get()
+    }
+
     /// Resolves when the connection should take no more requests.
     pub async fn expired(&self, timeouts: &Timeouts, draining: &CancellationToken) {
         let life = timeout(jitter(timeouts.max_connection_age.get()), self.idle(timeouts));
@@ -65,5 +69,37 @@ impl Activity {
         let was_busy = self.open.get() > 0;
         sleep(period).await;
         !(self.began.swap(false, Relaxed) || was_busy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+
+    /// The second at which the connection expires, and whether that was for idleness. It has a
+    /// request open for the first `busy_for` seconds.
+    async fn expiry(timeouts: serde_json::Value, busy_for: Option<u64>) -> (u64, bool) {
+        let (timeouts, activity) = (serde_json::from_value(timeouts).unwrap(), Activity::default());
+        if let Some(seconds) = busy_for {
+            let request = activity.begin();
+            tokio::spawn(async move {
+                sleep(Duration::from_secs(seconds)).await;
+                drop(request);
+            });
+        }
+        let began = Instant::now();
+        activity.expired(&timeouts, &CancellationToken::new()).await;
+        (began.elapsed().as_secs(), activity.was_idle())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_expires_with_no_first_request_when_idle_and_with_age() {
+        let timeouts =
+            || serde_json::json!({"headers": "3s", "idle": "40s", "maxConnectionAge": "1000s"});
+        assert_eq!(expiry(timeouts(), None).await, (3, true));
+        assert!(matches!(expiry(timeouts(), Some(100)).await, (140..=150, true)));
+        assert!(matches!(expiry(timeouts(), Some(5000)).await, (800..=1000, false)));
     }
 }

@@ -5,14 +5,14 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, TryFutureExt};
 use http::header::CONNECTION;
 use http::{HeaderValue, Request, StatusCode};
-use hyper::body::{Body, Frame, SizeHint};
+use hyper::body::{Body, Frame};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -20,6 +20,8 @@ use tokio::time::sleep;
 use tokio_rustls::server::TlsStream;
 
 use super::activity::Activity;
+use super::meter::Metered;
+use super::outbox::{Outbox, Piece, Turn};
 use super::{Handler, Inbound, Listener, Peer, ReplyBody};
 use crate::metrics::Counted;
 use crate::wire::{Broken, Incoming, Interrupt, Order, Socket};
@@ -35,13 +37,16 @@ pub async fn serve<H: Handler>(
     stream: TlsStream<Socket>,
     peer: Arc<Peer>,
 ) -> io::Result<()> {
-    let activity = Activity::default();
+    let (activity, outbox) = (Activity::default(), Outbox::new(peer.holdings.clone()));
+    let (stream, meter) = Metered::new(stream);
     // The reply in progress can only be aborted by closing the connection.
     let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);
-    let is_last_call = AtomicBool::new(false);
+    let (is_last_call, has_begun) = (AtomicBool::new(false), AtomicBool::new(false));
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let (counted, current, is_last_call) = (activity.begin(), &current, &is_last_call);
+        let outbox = outbox.clone();
         *current.lock() = None;
+        has_begun.store(true, Relaxed);
         let reply = listener
             .handler
             .clone()
@@ -51,7 +56,13 @@ pub async fn serve<H: Handler>(
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             *current.lock() = reply.body().interrupt().cloned();
-            reply.map(|body| CountedBody { body, _counted: counted })
+            reply.map(|body| PacedBody {
+                body,
+                held: Bytes::new(),
+                outbox,
+                turn: Turn::default(),
+                _counted: counted,
+            })
         })
     });
     let connection = hyper::server::conn::http1::Builder::new()
@@ -71,7 +82,9 @@ pub async fn serve<H: Handler>(
     let mut expired = pin!(expired.fuse());
     let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
     let mut closing = false;
+    let (mut head, mut largest_head) = (0, 0);
     poll_fn(|cx| {
+        let awaits_request = activity.open() == 0;
         if expired.as_mut().poll(cx).is_ready() {
             connection.as_mut().graceful_shutdown();
             closing = true;
@@ -79,6 +92,18 @@ pub async fn serve<H: Handler>(
         if let Poll::Ready(end) = connection.as_mut().poll(cx) {
             return Poll::Ready(end.map_err(io::Error::other));
         }
+        // hyper's buffer doubles until it holds a request's head, and then keeps that size.
+        let read = meter.take_read();
+        head = if awaits_request { head + read } else { 0 };
+        largest_head = head.max(largest_head);
+        if has_begun.swap(false, Relaxed) {
+            head = 0;
+        }
+        let read_buffer = (2 * largest_head).min(2 * listener.max_header_bytes());
+        peer.set_buffered(
+            read_buffer.saturating_sub(MIN_BUFFER) + meter.unwritten() + outbox.queued(),
+        )?;
+
         let aborted = current.lock().as_ref().is_some_and(|i| i.poll(Order::Abort, cx).is_ready());
         match aborted || (closing && abandoned.as_mut().poll(cx).is_ready()) {
             true => Poll::Ready(Ok(())),
@@ -88,28 +113,36 @@ pub async fn serve<H: Handler>(
     .await
 }
 
-/// Keeps the connection busy until the reply has been written.
-struct CountedBody<B> {
+/// Gives hyper a reply as the outbox has room, and keeps the connection busy until it has it all.
+struct PacedBody<B> {
     body: B,
+    /// What is left of a chunk that is waiting for room.
+    held: Bytes,
+    outbox: Arc<Outbox>,
+    turn: Turn,
     _counted: Counted,
 }
 
-impl<B: ReplyBody> Body for CountedBody<B> {
-    type Data = Bytes;
+impl<B: ReplyBody> Body for PacedBody<B> {
+    type Data = Piece;
     type Error = Broken;
 
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+    ) -> Poll<Option<Result<Frame<Piece>, Broken>>> {
+        let this = self.get_mut();
+        if this.held.is_empty() {
+            let Some(frame) = ready!(Pin::new(&mut this.body).poll_frame(cx)?) else {
+                return Poll::Ready(None);
+            };
+            this.held = frame.into_data().unwrap_or_default();
+        }
+        let ticket = ready!(this.outbox.poll_ticket(&mut this.turn, this.held.len(), 0, cx));
+        Poll::Ready(Some(Ok(Frame::data(ticket.take_from(&mut this.held)))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.held.is_empty() && self.body.is_end_stream()
     }
 }

@@ -1,12 +1,16 @@
-//! The data-path threads. Each has a runtime of its own, so no task ever changes threads.
+//! Threads that each have a runtime of their own, so that no task ever changes threads.
 
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinHandle;
 
 use crate::metrics::Gauge;
+
+/// What the names of the threads that serve callers start with.
+pub const DATA_THREAD: &str = "data";
 
 #[derive(Clone)]
 pub struct Workers(Arc<[Worker]>);
@@ -18,11 +22,14 @@ struct Worker {
 
 impl Workers {
     /// The threads last as long as the process.
-    pub fn start(count: NonZeroUsize) -> io::Result<Self> {
+    pub fn start(name: &str, count: NonZeroUsize) -> io::Result<Self> {
         let start = |number| {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
+            let runtime = Builder::new_current_thread()
+                .thread_name(format!("{name}-blocking"))
+                .enable_all()
+                .build()?;
             let worker = Worker { runtime: runtime.handle().clone(), load: Gauge::default() };
-            let thread = std::thread::Builder::new().name(format!("data-{number}"));
+            let thread = std::thread::Builder::new().name(format!("{name}-{number}"));
             thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
             Ok(worker)
         };
@@ -35,13 +42,12 @@ impl Workers {
     }
 
     /// Runs `task` on the thread that has the fewest.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(worker) = self.0.iter().min_by_key(|worker| worker.load.get()) {
-            let counted = worker.load.count();
-            worker.runtime.spawn(async move {
-                task.await;
-                drop(counted);
-            });
-        }
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        let worker = self.0.iter().min_by_key(|worker| worker.load.get()).unwrap_or(&self.0[0]);
+        let counted = worker.load.count();
+        worker.runtime.spawn(async move {
+            task.await;
+            drop(counted);
+        })
     }
 }

@@ -54,8 +54,7 @@ impl ClusterId {
     pub fn parse(text: &str) -> Result<Self, InvalidId> {
         let (source, rest) = text.split_once('/').ok_or(InvalidId::Shape)?;
         let (namespace, name) = rest.split_once('/').ok_or(InvalidId::Shape)?;
-        let mut kinds = SourceKind::ALL.into_iter();
-        let source = kinds.find(|kind| kind.as_str() == source).ok_or(InvalidId::Source)?;
+        let source = SourceKind::parse(source)?;
         if namespace.len() > 63 || !is_label(namespace) {
             return Err(InvalidId::Namespace);
         }
@@ -130,6 +129,10 @@ impl SourceKind {
         Self::Secret,
         Self::File,
     ];
+
+    pub fn parse(text: &str) -> Result<Self, InvalidId> {
+        Self::ALL.into_iter().find(|kind| kind.as_str() == text).ok_or(InvalidId::Source)
+    }
 
     pub fn as_str(self) -> &'static str {
         match self {

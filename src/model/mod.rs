@@ -3,6 +3,7 @@
 mod domain;
 mod expectations;
 mod failure;
+mod health;
 mod id;
 mod identity;
 mod pattern;
@@ -15,13 +16,14 @@ use std::collections::BTreeMap;
 pub use domain::Domain;
 pub use expectations::{Api, Expectations};
 pub use failure::{Failure, Refusal};
+pub use health::{ManagementStatus, SourceStatus};
 pub use id::{ClusterId, SourceKind, is_label};
 pub use identity::Identity;
 pub use pattern::ServerPattern;
 pub use selector::Selector;
 pub use status::{
-    CredentialKind, CredentialStatus, KeyVerdict, Stage, State, Status, StatusList, Warning,
-    WarningReason,
+    CredentialKind, CredentialStatus, KeyVerdict, PastFault, Stage, State, Status, StatusList,
+    Warning, WarningReason,
 };
 pub use verb::Verb;
 

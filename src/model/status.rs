@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Labels;
+use super::{Labels, ManagementStatus, SourceStatus};
 
 /// A cluster's status. No field can hold credential material.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -12,8 +12,12 @@ pub struct Status {
     pub id: String,
     pub labels: Labels,
     pub state: State,
+    /// When this replica saw it enter that state.
+    pub since: Option<Timestamp>,
     pub stage: Option<Stage>,
     pub message: String,
+    /// The last fault that has ended.
+    pub previous_fault: Option<PastFault>,
     pub warnings: Vec<Warning>,
     /// The cluster's path at the proxy.
     pub url: Option<String>,
@@ -26,9 +30,22 @@ pub struct Status {
     pub keys: Vec<KeyVerdict>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct PastFault {
+    pub state: State,
+    pub stage: Option<Stage>,
+    pub message: String,
+    pub since: Timestamp,
+    pub until: Timestamp,
+}
+
+#[derive(Default, Deserialize, Serialize)]
 pub struct StatusList {
     pub items: Vec<Status>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<SourceStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub management: Option<ManagementStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -82,6 +99,10 @@ pub enum WarningReason {
     /// A UID is expected, and the credential may not read it.
     IdentityUnverified,
     BadRequiredApis,
+    /// Changes to the cluster's object or Secret are not being seen.
+    SourceDown,
+    /// The credential could read `kube-system`, and no longer can.
+    AccessLost,
     /// `check` read a Secret that no configured source would pick up.
     NotSelected,
     /// From a proxy that is newer than this client.
@@ -143,7 +164,11 @@ impl Status {
         Self {
             id: self.id,
             state: self.state,
+            since: self.since,
             stage: self.stage,
+            previous_fault: self
+                .previous_fault
+                .map(|fault| PastFault { message: String::new(), ..fault }),
             warnings: self.warnings.into_iter().map(reason_only).collect(),
             credential: CredentialStatus {
                 expires_at: self.credential.expires_at,
@@ -151,6 +176,36 @@ impl Status {
             },
             ..Self::default()
         }
+    }
+}
+
+impl StatusList {
+    /// Only what the metrics show as well, for a reader who has not authenticated.
+    pub fn without_details(mut self) -> Self {
+        self.items = self.items.into_iter().map(Status::without_details).collect();
+        self.sources.iter_mut().for_each(|source| source.message.clear());
+        self.management.iter_mut().for_each(|management| management.message.clear());
+        self
+    }
+
+    /// A sentence for the management cluster and for each source, if it is not up.
+    pub fn own_faults(&self) -> Vec<String> {
+        let line = |what: &str, since: Timestamp, cause: &str| match cause {
+            "" => format!("{what} since {since:.0}"),
+            cause => format!("{what} since {since:.0}: {cause}"),
+        };
+        let management = self.management.iter().filter(|management| !management.up);
+        let management = management.map(|status| {
+            line("the management cluster has not answered", status.since, &status.message)
+        });
+        let sources = self.sources.iter().filter(|source| !source.up).map(|source| {
+            line(
+                &format!("{} has not been up to date", source.name()),
+                source.since,
+                &source.message,
+            )
+        });
+        management.chain(sources).collect()
     }
 }
 

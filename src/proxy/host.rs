@@ -24,6 +24,11 @@ impl Parts {
                 _ => self.registry.synced().await?,
             }
         }
+        if self.registry.shared.coverage.gap(None, None).is_some() {
+            return Err(Failure::NotReady.because(
+                "this host may belong to a cluster of a source that cannot be read; try again shortly",
+            ));
+        }
         Err(Failure::Forbidden.because(format!(
             "either no cluster has this host, or user \"{}\" lacks a grant for it; check the host \
              in the cluster's status, and that a Role in the cluster's namespace has the rule \

@@ -7,37 +7,58 @@ mod route;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use tracing::debug;
 
-use crate::access::{Access, ApiRequest, WatchStart};
+use crate::access::{Access, ApiRequest, Caller, WatchStart};
 use crate::audit;
+use crate::budget::{Budget, Charge, Need};
 use crate::fleet::{self, Asker, Fleet};
-use crate::forward::{Authorized, Forwarder};
-use crate::listener::{Handler, Inbound, Peer};
+use crate::forward::{Authorized, Forwarder, Upload};
+use crate::listener::{Handler, Inbound, Peer, UnderReview};
 use crate::metrics::Metrics;
 use crate::model::{Domain, Failure, Refusal, Verb};
 use crate::registry::{Cluster, Registry};
+use crate::wire::{Incoming, headers_size};
 use reply::Reply;
 pub use route::{Name, Route};
 
-/// What HTTP/2 charges for each header beyond its name and value.
-const HEADER_OVERHEAD: usize = 32;
+/// What a request takes beyond its headers and body, until it has its reply.
+const REQUEST_COST: usize = 6 << 10;
+/// What a header takes in a map, beyond its text.
+const FIELD_COST: usize = 64;
 
 #[derive(Clone)]
 pub struct Proxy(pub Arc<Parts>);
 
 pub struct Parts {
     pub access: Arc<Access>,
+    pub budget: Arc<Budget>,
     pub fleet: Arc<Fleet>,
     pub registry: Arc<Registry>,
     pub forwarder: Arc<Forwarder>,
     pub metrics: Arc<Metrics>,
     pub audit: Option<Arc<audit::Log>>,
     pub max_header_size: usize,
+    pub stall_timeout: Duration,
     pub host_domain: Option<Domain>,
+}
+
+/// A request that its connection's account has room for.
+struct Accepted {
+    request: Request<Incoming>,
+    held: Held,
+}
+
+struct Held {
+    charge: Charge,
+    /// What the body will take. On an anonymous connection none is read, so it is not yet charged.
+    body_size: usize,
+    review: Option<UnderReview>,
 }
 
 /// What has been learnt about a request, for whatever becomes of it.
@@ -65,19 +86,20 @@ impl tower::Service<Inbound> for Proxy {
     }
 
     fn call(&mut self, inbound: Inbound) -> Self::Future {
-        let parts = self.0.clone();
+        let (parts, Inbound { request, peer }) = (self.0.clone(), inbound);
+        let is_head = request.method() == Method::HEAD;
+        // Before the future first runs, since many more requests may be read by then.
+        let accepted = parts.accept(request, &peer);
         Box::pin(async move {
             let mut progress = Progress {
-                audit: parts.audit.as_ref().map(|log| log.begin(inbound.peer.address.ip())),
+                audit: parts.audit.as_ref().map(|log| log.begin(peer.address.ip())),
                 ..Progress::default()
             };
-            let is_head = inbound.request.method() == Method::HEAD;
-            let reply = match parts.handle(inbound, &mut progress).await {
+            let reply = match parts.handle(accepted, peer, &mut progress).await {
                 Ok(reply) => reply,
-                Err(refusal) if is_head => {
-                    parts.refuse(&refusal, &mut progress).map(|_| Reply::Own(None))
-                }
-                Err(refusal) => parts.refuse(&refusal, &mut progress),
+                Err(refusal) => parts
+                    .refuse(&refusal, &mut progress)
+                    .map(|body| Reply::own((!is_head).then_some(body), parts.stall_timeout)),
             };
             if let (Some(cluster), Some(verb)) = (progress.cluster, progress.verb) {
                 cluster.counters.count_request(verb, reply.status());
@@ -90,16 +112,17 @@ impl tower::Service<Inbound> for Proxy {
 impl Parts {
     async fn handle(
         &self,
-        inbound: Inbound,
+        accepted: Result<Accepted, Refusal>,
+        peer: Arc<Peer>,
         progress: &mut Progress,
     ) -> Result<Response<Reply>, Refusal> {
-        let Inbound { request, peer } = inbound;
-        self.check_size(&request)?;
+        let Accepted { request, mut held } = accepted?;
         self.registry.shared.via.check(request.headers())?;
         let (name, target) = match Route::of(&request, self.host_domain.as_ref())? {
             Route::Cluster(name, target) => (name, target),
             Route::Fleet(route) => {
-                return Box::pin(self.handle_fleet(route, request.map(drop), peer, progress)).await;
+                return Box::pin(self.handle_fleet(route, request.map(drop), held, peer, progress))
+                    .await;
             }
         };
         if let Name::Id(id) = &name {
@@ -114,6 +137,7 @@ impl Parts {
 
         let caller = self.access.authenticate(request.headers(), &peer).await?;
         progress.note(|entry| entry.set_caller(&caller));
+        self.adopt_connection(&peer, &caller, &mut held)?;
         let (id, by_host) = match name {
             Name::Id(id) => (id, false),
             Name::HostLabel(label) => {
@@ -127,7 +151,15 @@ impl Parts {
         let cluster = self.registry.look_up(grant.cluster()).await?;
         progress.cluster = Some(cluster.clone());
         let forwarded_for = peer.forwarded_for.clone();
-        let authorized = Authorized { grant, cluster, request, target, by_host, forwarded_for };
+        let authorized = Authorized {
+            grant,
+            cluster,
+            request,
+            target,
+            by_host,
+            forwarded_for,
+            charge: held.charge,
+        };
         let reply = self.forwarder.forward(authorized, &mut progress.audit).await?;
         Ok(reply.map(Reply::Relayed))
     }
@@ -136,6 +168,7 @@ impl Parts {
         &self,
         route: fleet::Route,
         request: Request<()>,
+        mut held: Held,
         peer: Arc<Peer>,
         progress: &mut Progress,
     ) -> Result<Response<Reply>, Refusal> {
@@ -149,26 +182,47 @@ impl Parts {
         });
         let caller = self.access.authenticate(request.headers(), &peer).await?;
         progress.note(|entry| entry.set_caller(&caller));
+        self.adopt_connection(&peer, &caller, &mut held)?;
         let reply = self.fleet.clone().answer(route, &request, Asker { caller, peer }).await?;
         progress.note(|entry| entry.set_reply(&reply, None));
         Ok(reply.map(Reply::Fleet))
     }
 
-    fn check_size<B>(&self, request: &Request<B>) -> Result<(), Refusal> {
+    fn accept(&self, request: Request<Incoming>, peer: &Peer) -> Result<Accepted, Refusal> {
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
-        let headers = request.headers().iter();
-        let headers =
-            headers.map(|(name, value)| name.as_str().len() + value.len() + HEADER_OVERHEAD);
-        match target + headers.sum::<usize>() {
-            size if size > self.max_header_size => Err(Failure::HeadersTooLarge.because(format!(
+        let size = target + headers_size(request.headers());
+        if size > self.max_header_size {
+            return Err(Failure::HeadersTooLarge.because(format!(
                 "the request's path and headers are {size} bytes, over limits.maxHeaderSize of {}",
                 self.max_header_size
-            ))),
-            _ => Ok(()),
+            )));
         }
+        // The text is there twice: as it was read, and as it was decoded.
+        let head_size = REQUEST_COST + 2 * size + FIELD_COST * request.headers().len();
+        let body_size = Upload::size_of(request.body(), request.headers());
+        let review = peer.holdings.begin_review();
+        let charged = if review.is_some() { head_size } else { head_size + body_size };
+        let charge = peer.holdings.account().charge(charged, Need::NewWork)?;
+        Ok(Accepted { request, held: Held { charge, body_size, review } })
     }
 
-    fn refuse(&self, refusal: &Refusal, progress: &mut Progress) -> Response<Reply> {
+    /// Moves an anonymous connection and its request to the account of the caller that has just
+    /// authenticated, and lets reading go on.
+    fn adopt_connection(
+        &self,
+        peer: &Peer,
+        caller: &Caller,
+        held: &mut Held,
+    ) -> Result<(), Refusal> {
+        if let Some(_review) = held.review.take() {
+            peer.holdings.adopt(*caller.account(), &self.budget)?;
+            let size = held.charge.bytes() + held.body_size;
+            held.charge = peer.holdings.account().charge(size, Need::NewWork)?;
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, refusal: &Refusal, progress: &mut Progress) -> Response<Bytes> {
         debug!(reason = refusal.failure.reason(), cause = refusal.message, "request refused");
         self.metrics.count_error(refusal.failure);
         let reply = reply::refusal(refusal, progress.is_resumed_watch, progress.cluster.as_deref());

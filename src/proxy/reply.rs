@@ -3,22 +3,24 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WARNING, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Body, Frame};
 use serde_json::json;
+use tokio::time::{Sleep, sleep};
 
 use crate::fleet::Produced;
 use crate::forward::{CLUSTER_HEADER, Relay};
 use crate::listener::ReplyBody;
 use crate::model::{Failure, Refusal};
 use crate::registry::Cluster;
-use crate::wire::{Broken, ERROR_HEADER, Interrupt};
+use crate::wire::{Broken, ERROR_HEADER, Interrupt, Order};
 
 pub enum Reply {
-    Own(Option<Bytes>),
+    Own { body: Option<Bytes>, stall_timeout: Duration, stall: Option<Pin<Box<Sleep>>> },
     Relayed(Relay),
     Fleet(Produced),
 }
@@ -27,7 +29,7 @@ pub fn refusal(
     refusal: &Refusal,
     is_resumed_watch: bool,
     cluster: Option<&Cluster>,
-) -> Response<Reply> {
+) -> Response<Bytes> {
     let failure = refusal.failure;
     // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
     // else gets Retry-After: client-go would try ten more times before it reported the fault.
@@ -49,7 +51,7 @@ pub fn refusal(
     });
     let body = Bytes::from(format!("{body}\n"));
 
-    let mut reply = Response::new(Reply::Own(Some(body.clone())));
+    let mut reply = Response::new(body.clone());
     *reply.status_mut() = code;
     let headers = reply.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -87,6 +89,12 @@ fn warning(message: &str) -> Option<HeaderValue> {
     format!("299 - \"{quoted}\"").try_into().ok()
 }
 
+impl Reply {
+    pub fn own(body: Option<Bytes>, stall_timeout: Duration) -> Self {
+        Self::Own { body, stall_timeout, stall: None }
+    }
+}
+
 impl Body for Reply {
     type Data = Bytes;
     type Error = Broken;
@@ -96,7 +104,7 @@ impl Body for Reply {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
         match self.get_mut() {
-            Self::Own(body) => Poll::Ready(body.take().map(Ok)),
+            Self::Own { body, .. } => Poll::Ready(body.take().map(Ok)),
             Self::Relayed(relay) => relay.poll_chunk(cx),
             Self::Fleet(body) => body.poll_chunk(cx),
         }
@@ -105,7 +113,7 @@ impl Body for Reply {
 
     fn is_end_stream(&self) -> bool {
         match self {
-            Self::Own(body) => body.is_none(),
+            Self::Own { body, .. } => body.is_none(),
             Self::Relayed(relay) => relay.is_end(),
             Self::Fleet(_) => false,
         }
@@ -115,9 +123,16 @@ impl Body for Reply {
 impl ReplyBody for Reply {
     fn interrupt(&self) -> Option<&Arc<Interrupt>> {
         match self {
-            Self::Own(_) => None,
+            Self::Own { .. } => None,
             Self::Relayed(relay) => relay.interrupt(),
             Self::Fleet(body) => Some(&body.interrupt),
         }
+    }
+
+    fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Self::Own { stall_timeout, stall, .. } = self {
+            return stall.get_or_insert_with(|| Box::pin(sleep(*stall_timeout))).as_mut().poll(cx);
+        }
+        self.interrupt().map_or(Poll::Pending, |interrupt| interrupt.poll(Order::Abort, cx))
     }
 }

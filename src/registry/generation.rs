@@ -13,6 +13,7 @@ use super::Shared;
 use super::identity::Sighting;
 use crate::credential::Credential;
 use crate::metrics::Gauge;
+use crate::model::ClusterId;
 use crate::source::Candidate;
 use crate::upstream::{Head, Pool};
 
@@ -32,13 +33,21 @@ pub struct Generation {
 impl Generation {
     /// `sibling` is a generation with the same endpoint, if there is one.
     pub(super) fn new(
+        cluster: &ClusterId,
         candidate: &Candidate,
         sibling: Option<&Self>,
         shared: &Shared,
         connections: &Gauge,
     ) -> Self {
-        let new_pool =
-            || Pool::new(candidate.endpoint.clone(), shared.upstream.clone(), connections.clone());
+        let new_pool = || {
+            let account = shared.budget.cluster_itself(cluster);
+            Pool::new(
+                candidate.endpoint.clone(),
+                shared.upstream.clone(),
+                connections.clone(),
+                account,
+            )
+        };
         Self {
             credential: candidate.credential.clone(),
             is_renewable: candidate.mint.is_some(),

@@ -1,7 +1,11 @@
 //! The clusters being served. One task writes, and requests read without waiting for it.
 
 mod cluster;
+mod coverage;
+#[cfg(test)]
+pub mod fixtures;
 mod generation;
+mod history;
 mod identity;
 mod status;
 
@@ -17,13 +21,15 @@ use tokio::time::timeout;
 use tracing::info;
 
 pub use cluster::Cluster;
+pub use coverage::Coverage;
 pub use generation::Generation;
 pub use identity::Sighting;
 pub use status::Outcome;
 
+use crate::budget::Budget;
 use crate::config::Upstream;
-use crate::model::{ClusterId, Failure, Refusal};
-use crate::source::Update;
+use crate::model::{ClusterId, Failure, Refusal, StatusList};
+use crate::source::{ScopeState, Update};
 use crate::wire::Via;
 
 /// How long a request waits for a cluster that a new replica may be about to read.
@@ -42,19 +48,27 @@ pub struct Registry {
 /// What is the same for every cluster.
 pub struct Shared {
     upstream: Arc<Upstream>,
+    budget: Arc<Budget>,
     pub via: Via,
+    pub coverage: Coverage,
     pub management_uid: OnceLock<String>,
 }
 
 impl Registry {
-    pub fn new(upstream: Upstream, via: Via) -> Self {
+    pub fn new(upstream: Upstream, budget: Arc<Budget>, via: Via, coverage: Coverage) -> Self {
         let management_uid = OnceLock::new();
         Self {
             clusters: DashMap::new(),
             labels: DashMap::new(),
             synced: AtomicBool::new(false),
             progress: Notify::new(),
-            shared: Arc::new(Shared { upstream: Arc::new(upstream), via, management_uid }),
+            shared: Arc::new(Shared {
+                upstream: Arc::new(upstream),
+                budget,
+                via,
+                coverage,
+                management_uid,
+            }),
         }
     }
 
@@ -63,14 +77,25 @@ impl Registry {
     }
 
     pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<Cluster>, Refusal> {
-        self.find(|| self.get(id.as_str())).await?.ok_or_else(|| unknown(id))
+        let coverage = &self.shared.coverage;
+        match self.find(|| self.get(id.as_str())).await? {
+            Some(cluster) => coverage.check_served(id).map(|()| cluster),
+            None => Err(match coverage.down_scope(id) {
+                Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(
+                    "cluster {id} is not known, and {} is down: {}",
+                    status.name(),
+                    status.message
+                )),
+                None => unknown(id),
+            }),
+        }
     }
 
     pub async fn look_up_label(&self, label: &str) -> Result<Option<ClusterId>, Refusal> {
         self.find(|| self.labels.get(label).map(|id| id.clone())).await
     }
 
-    /// Resolves once [`Self::all`] is the whole fleet.
+    /// Resolves once [`Self::all`] is the whole fleet, but for any [`Coverage::gap`].
     pub async fn synced(&self) -> Result<(), Refusal> {
         self.find(|| None::<()>).await.map(drop)
     }
@@ -99,6 +124,15 @@ impl Registry {
         let mut all: Vec<_> = self.clusters.iter().map(|cluster| cluster.clone()).collect();
         all.sort_unstable_by(|a, b| a.id.cmp(&b.id));
         all
+    }
+
+    /// Every cluster's status, and this replica's own.
+    pub fn statuses(&self) -> StatusList {
+        StatusList {
+            items: self.all().iter().map(|cluster| cluster.status()).collect(),
+            sources: self.shared.coverage.sources(),
+            management: self.shared.coverage.management(),
+        }
     }
 
     pub fn is_synced(&self) -> bool {
@@ -143,6 +177,7 @@ impl Registry {
                         cluster.close();
                     }
                 }
+                Update::Scopes(scopes) => self.shared.coverage.set(scopes),
                 Update::Synced => {
                     self.synced.store(true, Ordering::Release);
                     self.progress.notify_waiters();

@@ -18,6 +18,8 @@ pub struct Findings {
     pub missing_apis: Vec<Api>,
     /// What the cluster said when it refused to let the credential impersonate a caller.
     pub impersonation_refusal: Option<String>,
+    /// The credential could read `kube-system`, and now gets 403.
+    pub has_lost_access: bool,
     uid: Option<String>,
     former_uid: Option<(String, Instant)>,
 }
@@ -33,7 +35,12 @@ pub enum Outcome {
 type Verdict = (State, Option<Stage>, String);
 
 impl Findings {
+    pub fn has_read_uid(&self) -> bool {
+        self.uid.is_some()
+    }
+
     pub(super) fn note_uid(&mut self, uid: &str) {
+        self.has_lost_access = false;
         if let Some(former) = self.uid.replace(uid.into()).filter(|former| former != uid) {
             self.former_uid = Some((former, Instant::now()));
         }
@@ -42,9 +49,25 @@ impl Findings {
 
 impl Cluster {
     pub fn status(&self) -> Status {
-        let (view, findings) = (self.view.load_full(), self.findings.lock().clone());
+        let locked = self.findings.lock();
+        let (view, findings) = (self.view.load_full(), locked.clone());
+        let verdict = self.observe(&view, &locked);
+        drop(locked);
         let mut status = view.serving.status(view.active().unwrap_or(0), Timestamp::now());
-        (status.state, status.stage, status.message) = verdict(&view, &findings);
+        (status.state, status.stage, status.message) = verdict;
+        let history = self.history.lock();
+        status.since = Some(history.since);
+        status.previous_fault = history.previous_fault.as_deref().cloned();
+        drop(history);
+        if !status.warnings.iter().any(|warning| warning.reason == WarningReason::SourceDown) {
+            status.warnings.extend(self.source_warning());
+        }
+        status.warnings.extend(findings.has_lost_access.then(|| {
+            WarningReason::AccessLost.because(
+                "the credential could get the namespace kube-system, and now gets 403; check its \
+                 RBAC in the managed cluster",
+            )
+        }));
         status.warnings.extend(last_good_warning(&view));
         status.warnings.extend(self.identity_warnings(&view, &findings).into_iter().flatten());
         status.warnings.extend(findings.impersonation_refusal.map(|refusal| {
@@ -62,6 +85,26 @@ impl Cluster {
         status.uid = findings.uid;
         status.credential.rotated_at = self.rotation.lock().at;
         status
+    }
+
+    /// The state, stage and message, which also go into the history. Called under the lock on
+    /// `findings`, so that the history sees them in order.
+    pub(super) fn observe(&self, view: &View, findings: &Findings) -> Verdict {
+        let (state, stage, message) = match self.shared.coverage.check_served(&self.id) {
+            Ok(()) => verdict(view, findings),
+            Err(unwatched) => (State::Unhealthy, Some(Stage::Resolve), unwatched.message),
+        };
+        self.history.lock().observe(state, stage, &message, Timestamp::now());
+        (state, stage, message)
+    }
+
+    fn source_warning(&self) -> Option<Warning> {
+        let scope = self.shared.coverage.down_scope(&self.id).filter(|scope| scope.has_failed)?;
+        Some(WarningReason::SourceDown.because(format!(
+            "a rotation or a deletion would not be seen, since {} is down: {}",
+            scope.status.name(),
+            scope.status.message
+        )))
     }
 
     fn identity_warnings(&self, view: &View, findings: &Findings) -> [Option<Warning>; 3] {

@@ -19,6 +19,7 @@ use super::minter::{Failed, bearer};
 use crate::credential::Minted;
 use crate::text::root_cause;
 use crate::tls::{self, Trust};
+use crate::upstream::resolve;
 
 const LONGEST_RETRY_AFTER: u64 = 300;
 
@@ -65,7 +66,7 @@ impl Http {
         let (host, is_plain) =
             (authority.host().trim_matches(['[', ']']), uri.scheme_str() == Some("http"));
         let port = authority.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
-        let socket = TcpStream::connect((host, port)).await?;
+        let socket = TcpStream::connect(&resolve(host, port).await?[..]).await?;
         if is_plain {
             return self.send(socket, request).await;
         }

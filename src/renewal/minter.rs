@@ -30,7 +30,7 @@ pub struct Minter {
     management: Option<Management>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
     Due,
     /// A cluster answered 401, so what the last one was made from may be bad too.

@@ -7,6 +7,7 @@ mod aws;
 mod azure;
 mod exec;
 mod fill;
+mod forcing;
 mod gcp;
 mod http;
 mod minter;
@@ -16,7 +17,10 @@ mod schedule;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tokio::sync::{Notify, mpsc};
+use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
@@ -27,6 +31,7 @@ use crate::credential::{Mint, Minted};
 use crate::model::ClusterId;
 use crate::source::{Candidate, ClusterSpec, Update};
 use fill::Progress;
+use forcing::Forcings;
 
 type Attempt = (Arc<Mint>, Result<Minted, String>);
 
@@ -35,6 +40,7 @@ pub struct Renewal {
     /// As the sources sent them. Only those with a mint are kept.
     specs: HashMap<ClusterId, ClusterSpec>,
     jobs: HashMap<Arc<Mint>, Job>,
+    forcings: Forcings,
     attempts: mpsc::UnboundedSender<Attempt>,
     registry: mpsc::UnboundedSender<Update>,
 }
@@ -56,12 +62,20 @@ impl Renewal {
         registry: mpsc::UnboundedSender<Update>,
     ) {
         let (attempts, mut outcomes) = mpsc::unbounded_channel();
-        let (specs, jobs) = Default::default();
-        let mut this = Self { minter: Arc::new(minter), specs, jobs, attempts, registry };
+        let (specs, jobs, forcings) = Default::default();
+        let mut this = Self { minter: Arc::new(minter), specs, jobs, forcings, attempts, registry };
+        let mut forced = FuturesUnordered::new();
         loop {
             tokio::select! {
                 Some(update) = sources.recv() => this.apply(update),
-                Some(id) = rejections.recv() => this.force(&id),
+                Some(id) = rejections.recv() => {
+                    let due = this.forcings.schedule(&id, Instant::now());
+                    forced.extend(due.map(|due| async move {
+                        sleep_until(due).await;
+                        id
+                    }));
+                }
+                Some(id) = forced.next() => this.force(&id),
                 Some((mint, outcome)) = outcomes.recv() => this.record(&mint, outcome),
                 else => return,
             }
@@ -72,8 +86,11 @@ impl Renewal {
         let (id, wanted) = match &update {
             Update::Upsert(spec) => (spec.id.clone(), Vec::from_iter(mints(spec).cloned())),
             Update::Remove(id) => (id.clone(), Vec::new()),
-            Update::Synced => return self.send(update),
+            Update::Scopes(_) | Update::Synced => return self.send(update),
         };
+        if wanted.is_empty() {
+            self.forcings.forget(&id);
+        }
         for mint in self.specs.remove(&id).iter().flat_map(mints).filter(|m| !wanted.contains(m)) {
             if self
                 .jobs
@@ -99,7 +116,13 @@ impl Renewal {
             let (force, attempts, key) =
                 (Arc::<Notify>::default(), self.attempts.clone(), mint.clone());
             let report = move |outcome| drop(attempts.send((key.clone(), outcome)));
-            let task = schedule::run(self.minter.clone(), candidate.clone(), force.clone(), report);
+            let (minter, candidate, mint) = (self.minter.clone(), candidate.clone(), mint.clone());
+            let (within, forced) = (minter.renew_within, force.clone());
+            let task = async move {
+                let attempt = |occasion| minter.mint(&mint, &candidate, occasion);
+                let first_rest = schedule::stored_rest(&candidate, within);
+                schedule::run(attempt, first_rest, within, &forced, report).await;
+            };
             let _task = AbortOnDropHandle::new(tokio::spawn(task));
             Job { users: HashSet::new(), progress: Progress::default(), force, _task }
         };

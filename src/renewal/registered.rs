@@ -16,6 +16,7 @@ use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 
 use super::minter::{Failed, bearer};
+use crate::budget::Account;
 use crate::config::Upstream;
 use crate::credential::{Minted, Registration};
 use crate::management::{Management, describe, status_code};
@@ -84,8 +85,13 @@ async fn request_token(
     let mut body = Bytes::from(
         json!({"spec": {"expirationSeconds": registration.lifetime.as_secs()}}).to_string(),
     );
-    let pool = Arc::new(Pool::new(candidate.endpoint.clone(), upstream.clone(), Gauge::default()));
-    let mut exchange = pool.send(Lane::Short, &head).await.map_err(|error| error.to_string())?;
+    let account = Account::unlimited();
+    let pool =
+        Pool::new(candidate.endpoint.clone(), upstream.clone(), Gauge::default(), account.clone());
+    let mut exchange = Arc::new(pool)
+        .send(Lane::Probe, &head, &account)
+        .await
+        .map_err(|error| error.to_string())?;
     if let Some(sink) = &mut exchange.sink {
         // If the cluster will not take it, its reply says why.
         let _ = sink.send(&mut body, true).await;

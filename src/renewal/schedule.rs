@@ -1,13 +1,12 @@
 //! When a credential is renewed: early, with jitter, and one attempt at a time.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::minter::{Minter, Occasion};
+use super::minter::{Failed, Occasion};
 use crate::backoff::{Backoff, jitter};
 use crate::credential::{Minted, jwt_claims};
 use crate::source::Candidate;
@@ -16,31 +15,24 @@ const SHORTEST: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_mins(1);
 /// Each version of a registered Secret starts afresh, so this bounds how fast one is rewritten.
 const SHORTEST_FOR_STORED: Duration = Duration::from_secs(10);
-/// A cluster that does not know the identity rejects every new token, so those come ever more slowly.
-const LONGEST_FORCED: Duration = Duration::from_mins(5);
 
-pub async fn run(
-    minter: Arc<Minter>,
-    candidate: Candidate,
-    force: Arc<Notify>,
+/// `rest` is the time until the first attempt, and `within` is `credentials.renewWithin`.
+pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
+    mint: impl Fn(Occasion) -> F,
+    mut rest: Duration,
+    within: Duration,
+    force: &Notify,
     report: impl Fn(Result<Minted, String>),
 ) {
-    let Some(mint) = &candidate.mint else { return };
-    let within = minter.renew_within;
     let mut retries = Backoff::new(SHORTEST, LONGEST_RETRY);
-    let mut forcings = Backoff::new(SHORTEST, LONGEST_FORCED);
-    let mut rest = stored_rest(&candidate, within);
     loop {
         let (began, mut occasion) = (Instant::now(), Occasion::Due);
         if !rest.is_zero() && timeout(rest, force.notified()).await.is_ok() {
             occasion = Occasion::Rejected;
-            if began.elapsed() > LONGEST_FORCED {
-                forcings.reset();
-            }
-            sleep_until(began + forcings.step().min(rest)).await;
+            sleep_until(began + SHORTEST.min(rest)).await;
         }
         let minted = loop {
-            match minter.mint(mint, &candidate, occasion).await {
+            match mint(occasion).await {
                 Ok(minted) => break minted,
                 Err(failed) => {
                     report(Err(failed.why));
@@ -55,7 +47,7 @@ pub async fn run(
 }
 
 /// Counted from the token's issue, so that a restart neither hastens nor postpones its renewal.
-fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
+pub fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
     let Some(token) = candidate.credential.bearer_token() else {
         return Duration::ZERO;
     };
@@ -75,7 +67,66 @@ fn rest_after(issued: Timestamp, expires_at: Option<Timestamp>, within: Duration
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+
+    use jiff::SignedDuration;
+
     use super::*;
+
+    const HOUR: Duration = Duration::from_hours(1);
+
+    /// The second and occasion of each attempt in the first hour, with a 401 at each of `rejections`.
+    /// `outcome` gives an attempt's result by its number. Each token lasts for 20 minutes.
+    async fn attempts(
+        first_rest: Duration,
+        rejections: &[u64],
+        outcome: impl Fn(usize) -> Result<(), Failed>,
+    ) -> Vec<(u64, Occasion)> {
+        let (began, force, attempts) = (Instant::now(), Notify::new(), RefCell::new(Vec::new()));
+        let mint = |occasion| {
+            let number = attempts.borrow().len();
+            attempts.borrow_mut().push((began.elapsed().as_secs(), occasion));
+            let expiry = Timestamp::now() + SignedDuration::from_mins(20);
+            let minted = Minted::new(Some("token"), None, Some(expiry)).unwrap();
+            std::future::ready(outcome(number).map(|()| minted))
+        };
+        let reject = async {
+            for second in rejections {
+                sleep_until(began + Duration::from_secs(*second)).await;
+                force.notify_waiters();
+            }
+        };
+        let _ = tokio::join!(timeout(HOUR, run(mint, first_rest, 12 * HOUR, &force, drop)), reject);
+        attempts.into_inner()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_credential_is_minted_at_once_unless_one_is_stored_and_again_after_half_its_life() {
+        let all = attempts(Duration::ZERO, &[], |_| Ok(())).await;
+        assert_eq!((all[0], all.len() >= 5), ((0, Occasion::Due), true));
+        assert!(all.windows(2).all(|pair| (599..=751).contains(&(pair[1].0 - pair[0].0))));
+        assert_eq!(attempts(HOUR / 2, &[], |_| Ok(())).await[0].0, 1800);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn failures_are_retried_ever_more_slowly_and_no_sooner_than_the_service_asks() {
+        let all = attempts(Duration::ZERO, &[], |_| Err("down".into())).await;
+        let pauses = Vec::from_iter(all.windows(2).map(|pair| pair[1].0 - pair[0].0));
+        assert!(pauses[0] == 0 && pauses[8..].iter().all(|pause| (47..=61).contains(pause)));
+
+        let throttled = || Failed { why: "429".into(), retry_after: Duration::from_secs(200) };
+        let all = attempts(Duration::ZERO, &[], |n| if n == 0 { Err(throttled()) } else { Ok(()) });
+        assert_eq!(all.await[1].0, 200);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_rejection_renews_at_once_and_its_retries_are_for_a_rejection_too() {
+        let fails_once = |n| if n == 1 { Err("down".into()) } else { Ok(()) };
+        let all = attempts(Duration::ZERO, &[100, 110], fails_once).await;
+        let rejected = |second| (second, Occasion::Rejected);
+        assert_eq!(all[1..4], [rejected(100), rejected(100), rejected(110)]);
+        assert_eq!(all[4].1, Occasion::Due);
+    }
 
     #[test]
     fn renewal_is_early_spread_out_and_never_later_than_the_setting() {

@@ -75,8 +75,8 @@ pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<
 }
 
 impl<R: Fn(Update) + Send + 'static> Files<R> {
-    /// Reports every file once.
-    pub async fn start(config: &Config, rules: Arc<Rules>, report: R) -> Self {
+    /// Reports every file once. Here and below, `None` means that reading them panicked.
+    pub async fn start(config: &Config, rules: Arc<Rules>, report: R) -> Option<Self> {
         let follow = |source: &FileSource| Followed {
             source: source.clone(),
             seen: None,
@@ -88,34 +88,35 @@ impl<R: Fn(Update) + Send + 'static> Files<R> {
             poll: config.timeouts.file_poll.get(),
             report,
         };
-        files.look(None).await;
-        files
+        files.look(None).await?;
+        Some(files)
     }
 
-    pub async fn follow(mut self, mut requests: mpsc::UnboundedReceiver<ClusterId>) {
+    pub async fn follow(mut self, mut requests: mpsc::UnboundedReceiver<ClusterId>) -> Option<()> {
         let mut poll = tokio::time::interval(self.poll);
         poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         while !self.followed.is_empty() {
             tokio::select! {
-                _ = poll.tick() => self.look(None).await,
-                Some(id) = requests.recv() => self.look(Some(id)).await,
+                _ = poll.tick() => self.look(None).await?,
+                Some(id) = requests.recv() => self.look(Some(id)).await?,
             }
         }
+        std::future::pending().await
     }
 
-    async fn look(&mut self, only: Option<ClusterId>) {
+    async fn look(&mut self, only: Option<ClusterId>) -> Option<()> {
         let (mut followed, rules) = (std::mem::take(&mut self.followed), self.rules.clone());
         let scan = tokio::task::spawn_blocking(move || {
             let asked = |f: &&mut Followed| only.as_ref().is_none_or(|id| *id == f.source.id);
             let changed = followed.iter_mut().filter(asked).filter_map(|f| f.look(&rules));
             (changed.collect::<Vec<_>>(), followed)
         });
-        // The task fails only when the runtime shuts down.
-        let (changed, followed) = scan.await.unwrap_or_default();
+        let (changed, followed) = scan.await.ok()?;
         self.followed = followed;
         for spec in changed {
             (self.report)(Update::Upsert(Box::new(spec)));
         }
+        Some(())
     }
 }
 

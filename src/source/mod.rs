@@ -16,24 +16,38 @@ mod spec;
 
 use std::sync::Arc;
 
-use futures_util::future::join;
 use tokio::sync::mpsc;
 
 pub use file::resolve_once as resolve_file;
 pub use offline::Manifests;
 pub use rules::Rules;
+#[cfg(test)]
+pub use spec::Resolution;
 pub use spec::{Candidate, ClusterSpec, Fault, FaultKind};
 
 use crate::config::Config;
 use crate::management::Management;
-use crate::model::{ClusterId, SourceKind};
+use crate::model::{ClusterId, SourceKind, SourceStatus};
 
 /// What the sources tell the registry.
 pub enum Update {
     Upsert(Box<ClusterSpec>),
     Remove(ClusterId),
-    /// Every cluster that existed at the start has been reported.
+    /// The state of every source that reads Secrets.
+    Scopes(Vec<ScopeState>),
+    /// Every cluster that existed at the start has been reported, but for those of scopes that say
+    /// otherwise.
     Synced,
+}
+
+/// One source, in one namespace or in all.
+#[derive(Clone)]
+pub struct ScopeState {
+    pub status: SourceStatus,
+    /// Whether all of its clusters have been reported at some time.
+    pub has_synced: bool,
+    /// Whether it is down for a fault, and not merely still being read.
+    pub has_failed: bool,
 }
 
 /// Asks a cluster's source to read its Secret again, ahead of any watch or poll.
@@ -54,7 +68,7 @@ impl Refresher {
     }
 }
 
-/// Returns the future that follows every configured source for ever.
+/// Returns the future that follows every configured source. It ends only if a part has panicked.
 pub fn follow(
     config: Arc<Config>,
     management: Option<Management>,
@@ -66,16 +80,24 @@ pub fn follow(
         let rules = Arc::new(Rules::new(&config));
         let report = move |update| drop(updates.send(update));
         // Files are read first, so that the catalog's word on syncing covers both.
-        let files = file::Files::start(&config, rules.clone(), report.clone()).await;
+        let Some(files) = file::Files::start(&config, rules.clone(), report.clone()).await else {
+            return;
+        };
         let secrets = async {
             match management.filter(|_| config.sources.reads_secrets()) {
                 Some(management) => {
                     catalog::run(management, &config, rules, secret_requests, report).await;
                 }
-                None => report(Update::Synced),
+                None => {
+                    report(Update::Synced);
+                    std::future::pending().await
+                }
             }
         };
-        join(files.follow(file_requests), secrets).await;
+        tokio::select! {
+            _ = files.follow(file_requests) => {}
+            () = secrets => {}
+        }
     };
     (Refresher { files, secrets }, task)
 }

@@ -77,6 +77,8 @@ pub enum FaultKind {
     Botched,
     /// The Secret was taken away, so no earlier version may stand in.
     Withdrawn,
+    /// The management cluster keeps failing to give the Secret, so nothing is known of it.
+    Unread,
     /// The Secret is fine, and its first credential is on its way.
     Minting,
     /// The Secret is fine, and no credential could be had yet.
@@ -149,7 +151,9 @@ impl Fault {
     /// The state, stage and message of a cluster that has this fault.
     pub fn verdict(&self) -> (State, Option<Stage>, String) {
         let (state, stage) = match self.kind {
-            FaultKind::Botched | FaultKind::Withdrawn => (State::Invalid, Some(self.stage)),
+            FaultKind::Botched | FaultKind::Withdrawn | FaultKind::Unread => {
+                (State::Invalid, Some(self.stage))
+            }
             FaultKind::Minting => (State::Pending, None),
             FaultKind::Unminted => (State::Unhealthy, Some(self.stage)),
         };

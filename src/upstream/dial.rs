@@ -1,5 +1,6 @@
 //! The one way to a cluster: DNS, the address policy, TCP, any proxy, and TLS.
 
+use std::any::Any;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,17 +17,20 @@ use tokio_rustls::client::TlsStream;
 
 use super::address::AddressPolicy;
 use super::endpoint::{Endpoint, HostPort};
-use super::tunnel;
+use super::{resolve, tunnel};
+use crate::budget::Descriptor;
 use crate::config::Upstream;
 use crate::model::Stage;
 use crate::text::root_cause;
+use crate::tls::ALPN_H2;
 use crate::wire::Socket;
 
 /// How long one address has before the next is tried beside it, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+/// A socket, or a tunnel through a proxy.
+pub trait Io: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub type Stream = TlsStream<Box<dyn Io>>;
 
@@ -42,23 +46,28 @@ pub async fn dial(
     endpoint: &Endpoint,
     alpn: &[&[u8]],
     settings: &Upstream,
+    descriptor: Descriptor,
     deadline: Instant,
 ) -> Result<Stream, DialError> {
     let server = &endpoint.server.address;
     let first_hop = endpoint.proxy.as_ref().map_or(server, |proxy| &proxy.address);
 
-    let found = async {
-        let addresses = tokio::net::lookup_host((first_hop.host.as_str(), first_hop.port)).await?;
-        Ok(addresses.collect())
-    };
+    let found = resolve(&first_hop.host, first_hop.port);
     let found = step(Stage::Dns, "look up", first_hop, deadline, found).await?;
     let addresses = permitted(first_hop, found, endpoint.policy)?;
 
     let connected = async {
-        let stream = first_to_connect(addresses, TcpStream::connect).await?;
+        let first = addresses.first().copied();
+        let attempt = async |address| {
+            // An attempt that runs beside the first needs a descriptor of its own.
+            let beside = (Some(address) != first).then(|| descriptor.another());
+            let _beside = beside.transpose().map_err(io::Error::other)?;
+            TcpStream::connect(address).await
+        };
+        let stream = first_to_connect(addresses, attempt).await?;
         let socket =
             Socket::new(stream, settings.ping_interval.get(), settings.ping_timeout.get())?;
-        Ok(Box::new(socket) as Box<dyn Io>)
+        Ok(Box::new(socket.counted_by(descriptor)) as Box<dyn Io>)
     };
     let mut io = step(Stage::Connect, "connect to", first_hop, deadline, connected).await?;
     if let Some(proxy) = &endpoint.proxy {
@@ -70,7 +79,15 @@ pub async fn dial(
     let connector = TlsConnector::from(endpoint.tls.clone());
     let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
     let handshake = connector.with_alpn(alpn).connect(endpoint.tls_name.clone(), io);
-    step(Stage::Tls, "set up TLS with", server, deadline, handshake).await
+    let mut stream = step(Stage::Tls, "set up TLS with", server, deadline, handshake).await?;
+    let (io, session) = stream.get_mut();
+    // The HTTP/2 driver reads all that there is, so a larger buffer is never left full.
+    if session.alpn_protocol() == Some(ALPN_H2)
+        && let Some(socket) = (&mut **io as &mut dyn Any).downcast_mut::<Socket>()
+    {
+        socket.read_eagerly();
+    }
+    Ok(stream)
 }
 
 pub async fn step<T>(
@@ -80,10 +97,15 @@ pub async fn step<T>(
     deadline: Instant,
     work: impl Future<Output = io::Result<T>>,
 ) -> Result<T, DialError> {
-    let cause = match timeout_at(deadline, work).await {
+    let (stage, cause) = match timeout_at(deadline, work).await {
         Ok(Ok(done)) => return Ok(done),
-        Ok(Err(error)) => explain(stage, &error),
-        Err(_) => explain(stage, &io::Error::other("no answer within upstream.connectTimeout")),
+        Ok(Err(error)) => (stage, explain(stage, &error)),
+        // Nothing is known to be wrong with TLS. The kernel accepts for a server that is frozen.
+        Err(_) if stage == Stage::Tls => (
+            Stage::Connect,
+            "it accepts connections and does not answer within upstream.connectTimeout".into(),
+        ),
+        Err(_) => (stage, "no answer within upstream.connectTimeout".into()),
     };
     Err(DialError { stage, message: format!("cannot {action} {peer}: {cause}").into() })
 }

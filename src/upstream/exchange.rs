@@ -12,7 +12,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
 use tokio::sync::mpsc;
 
 use super::dial::DialError;
-use super::http2;
+use super::{http1, http2};
+use crate::budget::OverBudget;
 use crate::wire::{Broken, Incoming};
 
 /// Borrowed, since a request is kept in case it must be sent again.
@@ -51,7 +52,7 @@ pub struct ReplyBody(pub(super) BodyKind);
 
 pub(super) enum BodyKind {
     Http2(http2::Receiver),
-    Http1(Incoming),
+    Http1(Box<(Incoming, http1::Claim)>),
 }
 
 /// Says, above all, whether the cluster may have acted on the request.
@@ -59,6 +60,9 @@ pub(super) enum BodyKind {
 pub enum SendError {
     #[error(transparent)]
     Dial(#[from] DialError),
+    /// Never sent, for lack of room.
+    #[error(transparent)]
+    OverBudget(#[from] OverBudget),
     /// Never sent, refused, or above a GOAWAY's last stream: safe to send again.
     #[error("the cluster did not take the request: {0}")]
     Unprocessed(String),
@@ -68,7 +72,7 @@ pub enum SendError {
     /// It may or may not have been carried out.
     #[error("the connection failed before the cluster answered: {0}")]
     Lost(String),
-    #[error("the cluster's reply is not valid HTTP: {0}")]
+    #[error("the cluster's reply cannot be used: {0}")]
     Malformed(String),
 }
 
@@ -89,8 +93,9 @@ impl Exchange {
         lease: http2::Lease,
         head: &Head<'_>,
         authority: &str,
+        window: http2::Window,
     ) -> Result<Self, SendError> {
-        let (receiver, sender) = lease.send(head, authority)?;
+        let (receiver, sender) = lease.send(head, authority, window)?;
         let sink = sender.map(|sender| Sink(SinkKind::Http2(sender)));
         Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
     }
@@ -121,7 +126,7 @@ impl ReplyBody {
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {
             BodyKind::Http2(body) => body.poll_chunk(cx),
-            BodyKind::Http1(body) => body.poll_chunk(cx),
+            BodyKind::Http1(body) => body.0.poll_chunk(cx),
         }
     }
 
@@ -139,7 +144,7 @@ impl ReplyBody {
     pub fn is_end(&self) -> bool {
         match &self.0 {
             BodyKind::Http2(body) => body.is_end(),
-            BodyKind::Http1(body) => body.is_end(),
+            BodyKind::Http1(body) => body.0.is_end(),
         }
     }
 }

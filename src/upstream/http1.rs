@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -17,20 +18,46 @@ use super::dial::Stream;
 use super::exchange::{
     BodyKind, Exchange, Head, PendingReply, ReplyBody, SendError, Sink, SinkKind,
 };
+use crate::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
 use crate::text::root_cause;
 use crate::wire::{Broken, Incoming};
 
+/// hyper's buffer, unless a reply's headers may be larger.
+const BUFFER: usize = 64 << 10;
+/// That buffer, the socket's and the TLS session's, and for an upgrade the caller's side too.
+const BUSY_COST: usize = 128 << 10;
+
 pub struct Connection(SendRequest<Upload>);
+
+/// What a request holds while it has a connection to itself.
+pub struct Claim {
+    _held: Option<(Charge, ExclusiveUse)>,
+}
 
 /// `None` once the last chunk has passed.
 struct Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
 
 /// Returns the connection, and the future that drives it.
-pub async fn handshake(stream: Stream) -> io::Result<(Connection, impl Future<Output = ()>)> {
-    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await;
+pub async fn handshake(
+    stream: Stream,
+    max_head: usize,
+) -> io::Result<(Connection, impl Future<Output = ()>)> {
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    let handshake =
+        builder.max_buf_size(BUFFER.max(max_head)).handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
     // Its errors reach the request in flight.
     Ok((Connection(sender), async { drop(io.with_upgrades().await) }))
+}
+
+impl Claim {
+    /// For a probe, of which each cluster has its own.
+    pub const FREE: Self = Self { _held: None };
+
+    pub fn new(account: &Arc<Account>) -> Result<Self, OverBudget> {
+        let exclusive = account.use_exclusively()?;
+        Ok(Self { _held: Some((account.charge(BUSY_COST, Need::NewWork)?, exclusive)) })
+    }
 }
 
 impl Connection {
@@ -43,6 +70,7 @@ impl Connection {
         mut self,
         head: &Head<'_>,
         authority: &Authority,
+        claim: Claim,
         reuse: Option<impl FnOnce(Self) + Send + 'static>,
     ) -> Result<Exchange, SendError> {
         let (sink, chunks) = head.has_body.then(|| mpsc::channel(1)).unzip();
@@ -72,7 +100,8 @@ impl Connection {
                     }
                 });
             }
-            Ok(reply.map(|body| ReplyBody(BodyKind::Http1(Incoming::Http1(body)))))
+            Ok(reply
+                .map(|body| ReplyBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))))
         };
         Ok(Exchange {
             reply: PendingReply::Http1(Box::pin(reply)),

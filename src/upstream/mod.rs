@@ -7,6 +7,7 @@ mod exchange;
 mod http1;
 mod http2;
 mod pool;
+mod resolver;
 mod tunnel;
 
 pub use address::AddressPolicy;
@@ -14,8 +15,9 @@ pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
 pub use exchange::{Head, ReplyBody, SendError, Sink};
 #[cfg(any(test, fuzzing))]
 pub use http2::simulation;
-pub use http2::size_on_http2;
+pub use http2::{huffman_length, size_on_http2};
 pub use pool::{Lane, Pool};
+pub use resolver::resolve;
 
 /// The `User-Agent` of the proxy's own calls.
 pub const AGENT: &str = concat!("fleetgate/", env!("CARGO_PKG_VERSION"));

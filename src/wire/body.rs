@@ -7,15 +7,17 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use hyper::body::Body;
 
+use super::Http2Body;
+
 /// A request's or a reply's body. Trailers are dropped: the Kubernetes API has none.
 pub enum Incoming {
     Empty,
-    Http2(h2::RecvStream),
+    Http2(Http2Body),
     Http1(hyper::body::Incoming),
 }
 
 /// A body was cut off.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the stream was cut off")]
 pub struct Broken;
 
@@ -25,13 +27,7 @@ impl Incoming {
         loop {
             let chunk = match self {
                 Self::Empty => None,
-                Self::Http2(stream) => ready!(stream.poll_data(cx)).map(|chunk| {
-                    let chunk = chunk.map_err(|_| Broken)?;
-                    // The next chunk is asked for only when this one has found room, so the
-                    // window still bounds what is buffered.
-                    let _ = stream.flow_control().release_capacity(chunk.len());
-                    Ok(chunk)
-                }),
+                Self::Http2(body) => ready!(body.poll_chunk(cx)),
                 Self::Http1(body) => ready!(Pin::new(body).poll_frame(cx))
                     .map(|frame| Ok(frame.map_err(|_| Broken)?.into_data().unwrap_or_default())),
             };
@@ -48,7 +44,7 @@ impl Incoming {
     pub fn is_end(&self) -> bool {
         match self {
             Self::Empty => true,
-            Self::Http2(stream) => stream.is_end_stream(),
+            Self::Http2(body) => body.is_end(),
             Self::Http1(body) => body.is_end_stream(),
         }
     }

@@ -1,11 +1,15 @@
 //! Plumbing that the listener and the pool both use.
 
 mod body;
+mod head;
+mod http2_body;
 mod interrupt;
 mod socket;
 mod via;
 
 pub use body::{Broken, Incoming};
+pub use head::headers_size;
+pub use http2_body::{BodyCollector, Http2Body};
 pub use interrupt::{Interrupt, Order};
 pub use socket::Socket;
 pub use via::{ERROR_HEADER, Via};

@@ -9,7 +9,11 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-const READ_AHEAD: usize = 128 << 10;
+use crate::budget::Descriptor;
+
+/// For a reader that may pause, and so leave the buffer full.
+const READ_AHEAD: usize = 32 << 10;
+const EAGER_READ_AHEAD: usize = 128 << 10;
 
 /// rustls reads 4 KiB at a time. This reads ahead for it, into a buffer that exists only while it
 /// holds something, so that an idle connection costs nothing.
@@ -17,6 +21,8 @@ pub struct Socket {
     stream: TcpStream,
     ahead: Vec<u8>,
     taken: usize,
+    read_ahead: usize,
+    _descriptor: Option<Descriptor>,
 }
 
 impl Socket {
@@ -29,7 +35,17 @@ impl Socket {
             TcpKeepalive::new().with_time(quiet).with_interval(interval).with_retries(3);
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
         stream.set_nodelay(true)?;
-        Ok(Self { stream, ahead: Vec::new(), taken: 0 })
+        Ok(Self { stream, ahead: Vec::new(), taken: 0, read_ahead: READ_AHEAD, _descriptor: None })
+    }
+
+    /// Keeps `descriptor` for as long as the socket is open, whoever comes to own it.
+    pub fn counted_by(self, descriptor: Descriptor) -> Self {
+        Self { _descriptor: Some(descriptor), ..self }
+    }
+
+    /// Reads more at a time, for a reader that never pauses.
+    pub fn read_eagerly(&mut self) {
+        self.read_ahead = EAGER_READ_AHEAD;
     }
 
     /// Has the kernel close the connection once the peer has accepted nothing for this long.
@@ -51,7 +67,7 @@ impl AsyncRead for Socket {
         let this = self.get_mut();
         if this.ahead.is_empty() {
             ready!(this.stream.poll_read_ready(cx))?;
-            let mut ahead = Vec::with_capacity(READ_AHEAD);
+            let mut ahead = Vec::with_capacity(this.read_ahead);
             ready!(tokio_util::io::poll_read_buf(Pin::new(&mut this.stream), cx, &mut ahead))?;
             (this.ahead, this.taken) = (ahead, 0);
         }

@@ -439,3 +439,15 @@ async fn cert_manager_is_asked_for_a_certificate_under_a_separate_ca() {
     assert_eq!(find(&objects, "Certificate", "fleetgate")["spec"]["issuerRef"], own);
     assert!(objects.iter().all(|object| object["kind"] != "Issuer"));
 }
+
+#[tokio::test]
+async fn each_release_has_an_installation_id_unless_its_values_give_one() {
+    for (config, expected) in
+        [(json!({}), "proxies/fleetgate"), (json!({"installationId": "eu"}), "eu")]
+    {
+        let objects = rendered(&json!({"config": config})).await;
+        let file = &find(&objects, "ConfigMap", "fleetgate")["data"]["fleetgate.yaml"];
+        let config: Value = serde_saphyr::from_str(text(file)).unwrap();
+        assert_eq!(config["installationId"], expected);
+    }
+}

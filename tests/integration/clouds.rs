@@ -345,6 +345,17 @@ async fn a_paused_eks_cluster_falls_back_to_a_minted_token_while_its_secret_exis
         (setting.proxy(&[Way::StaticKeys]).start().await, tenant.proxy().start().await);
     assert_eq!(allowed.healthy(&id).await["credential"]["kind"], "token");
 
+    // The standby does not keep the last good version from standing in.
+    let has_standby = |status: &Value| status["keys"].to_string().contains("it stands by");
+    allowed.status_when(&id, has_standby).await;
+    tenant.apply(&secret(&tenant.ns, "c-kubeconfig", &[("value", &"{{ oops")])).await;
+    allowed.warning(&id, "LastGoodSecret").await;
+    allowed.operator(&id).get("/api").await.ok();
+    tenant.apply(&stored).await;
+    for proxy in [&allowed, &unlisted] {
+        proxy.status_when(&id, |status| !status["warnings"].to_string().contains("LastGood")).await;
+    }
+
     server.revoke(Scripted::TOKEN);
     allowed.operator(&id).post("/api/v1/pods", &json!({})).await.ok();
     assert_contains(allowed.warning(&id, "FallbackKey").await, "c-user-kubeconfig in place of");

@@ -138,3 +138,44 @@ async fn the_published_schema_is_the_one_that_the_types_give() {
     let published = std::fs::read_to_string(repository().join("config/schema.json")).unwrap();
     assert!(fleetgate(&["schema"], "").await.ok() == published, "run `make schema`");
 }
+
+#[tokio::test]
+async fn check_reads_the_management_kubeconfig_and_runs_none_of_its_plugins() {
+    let folder = Folder::new();
+    let ran = folder.join("ran");
+    let plugin = json!({"exec": {"apiVersion": "client.authentication.k8s.io/v1", "command": "/usr/bin/touch", "args": [ran]}});
+    let good = lab::fixtures::kubeconfig("https://127.0.0.1:1", &Authority::new().pem, &plugin)
+        .to_string();
+    let check = async |kubeconfig: &str, context: &str| {
+        let config = json!({
+            "apiVersion": "fleetgate.dev/v1",
+            "kind": "ProxyConfig",
+            "tls": {"certFile": "absent", "keyFile": "absent"},
+            "sources": {"capi": {}},
+            "management": {"kubeconfig": folder.write("management", kubeconfig), "context": context},
+        });
+        fleetgate(&["check", "-c", &folder.write("config", config.to_string())], "").await
+    };
+    check(&good, "lab").await.ok();
+    assert!(!ran.exists());
+    assert_contains(check(&good, "other").await.failed(), "it has no context \"other\"");
+    assert_contains(check("clusters: {{ oops", "lab").await.failed(), "management.kubeconfig");
+}
+
+#[tokio::test]
+async fn a_local_management_cluster_is_reached_through_its_own_proxy_url_and_no_other() {
+    let management = &crate::support::fleet().await.management;
+    let forward = lab::ForwardProxy::to(management.address, None).await;
+    let login = lab::ForwardProxy::LOGIN.replace('@', "%40");
+    let url = format!("http://{login}@{}", forward.address);
+    for is_named in [false, true] {
+        let mut kubeconfig = management.kubeconfig.clone();
+        if is_named {
+            kubeconfig["clusters"][0]["cluster"]["proxy-url"] = url.as_str().into();
+        }
+        let builder = crate::support::Tenant::new().await.proxy().env("HTTPS_PROXY", &url);
+        builder.folder.write("management", kubeconfig.to_string());
+        let _proxy = builder.start().await;
+        assert_eq!(forward.asked_for().is_empty(), !is_named);
+    }
+}

@@ -72,3 +72,37 @@ async fn an_invalid_secret_and_a_fallback_key_are_told_unless_events_are_off() {
     let path = format!("/api/v1/namespaces/{}/events", quiet.ns);
     assert_eq!(quiet.fleet.management.admin().get(&path).await.json()["items"], json!([]));
 }
+
+#[tokio::test]
+async fn a_fault_that_comes_back_is_told_again_at_once() {
+    let (tenant, server) = (Tenant::new().await, lab::Scripted::plain().await);
+    let stored = eks_secret(&tenant.ns, "c", &server.kubeconfig());
+    tenant.apply(&capi_cluster(&tenant.ns, "c")).await;
+    let _proxy = tenant.proxy().start().await;
+    events_when(&tenant, "ClusterInvalid").await;
+    tenant.apply(&stored).await;
+    events_when(&tenant, "ClusterHealthy").await;
+    tenant.delete(&stored).await;
+    lab::until("the fault to be told again", async || {
+        let events = events_when(&tenant, "ClusterInvalid").await;
+        events.iter().filter(|event| event["reason"] == "ClusterInvalid").count() >= 2
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_namespace_that_is_being_deleted_is_not_blamed_on_rbac() {
+    let (doomed, other) = (Tenant::new().await, Tenant::new().await);
+    doomed.enrol("bad", &"").await;
+    // No controller runs in the lab, so the namespace stays, terminating.
+    doomed.delete(&object("v1", "Namespace", "", &doomed.ns)).await;
+    let management = lab::Interceptor::before(&doomed.fleet.management).await;
+    let sources = json!({"sources": {"secret": [{"namespaces": [doomed.ns, other.ns]}]}});
+    let proxy = crate::support::proxy().through(&management).with(&sources).start().await;
+    lab::until("an Event", async || management.count("/events") > 0).await;
+
+    // Events are written one at a time, so the first has been dealt with by the time of this one.
+    other.enrol("bad", &"").await;
+    events_when(&other, "ClusterInvalid").await;
+    assert!(!proxy.process.log().contains("cannot write Events"), "{}", proxy.process.log());
+}

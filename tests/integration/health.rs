@@ -5,7 +5,7 @@ use lab::fixtures::*;
 use lab::{Authority, Relay, Scripted, free_address};
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, assert_contains, config_maps, proxy};
+use crate::support::{ONLY, Tenant, assert_contains, config_maps, proxy};
 
 const EXPECTED_UID: &str = "fleetgate.dev/expected-uid";
 const REQUIRED_APIS: &str = "fleetgate.dev/required-apis";
@@ -198,4 +198,48 @@ async fn a_remote_peer_sees_details_only_if_the_operator_says_so() {
         assert_eq!(as_remote("/").await.text().contains("it is empty"), details);
         assert_eq!(status["message"] == "", !details);
     }
+}
+
+#[tokio::test]
+async fn a_credential_that_loses_its_rights_draws_a_warning_until_it_has_them_again() {
+    let cluster = &crate::support::fleet().await.a;
+    let ns = cluster.namespace("demoted").await;
+    let own = cluster.anonymous().with_token(&cluster.token(&ns, "proxy", &json!({})).await);
+    let rules = json!([{"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]}]);
+    let binding = cluster.grant("", &format!("system:serviceaccount:{ns}:proxy"), &rules).await;
+    let builder = proxy().file("only", &own.kubeconfig());
+    let proxy = builder.with(&json!({"health": {"interval": "200ms"}})).start().await;
+    assert_eq!(proxy.healthy(ONLY).await["warnings"], json!([]));
+
+    cluster.delete(&binding).await;
+    let client = proxy.operator(ONLY);
+    lab::until("a 403", async || client.get("/api/v1/namespaces/default").await.code == 403).await;
+    assert_contains(proxy.warning(ONLY, "AccessLost").await, "RBAC");
+    cluster.apply(&binding).await;
+    proxy.status_when(ONLY, |status| status["warnings"] == json!([])).await;
+}
+
+#[tokio::test]
+async fn a_frozen_server_is_not_blamed_on_tls_and_its_outage_is_remembered() {
+    let server = Scripted::plain().await;
+    let link = Relay::to(server.address).await;
+    let kubeconfig = server.client().via(link.address).with_token(Scripted::TOKEN).kubeconfig();
+    link.freeze();
+    let settings = json!({"upstream": {"connectTimeout": "1s"}, "health": {"interval": "200ms"}});
+    let proxy = proxy().file("only", &kubeconfig).with(&settings).start().await;
+    let frozen = proxy.in_state(ONLY, "unhealthy").await;
+    assert_eq!((&frozen["stage"], &frozen["previousFault"]), (&json!("connect"), &json!(null)));
+    assert_contains(&frozen["message"], "accepts connections and does not answer");
+
+    // Another cause is the same outage.
+    server.answer_probes(500, "");
+    link.mend();
+    let unready = proxy.status_when(ONLY, |status| status["stage"] == "ready").await;
+    assert_eq!(unready["since"], frozen["since"]);
+    server.answer_probes(200, "{}");
+    let healthy = proxy.healthy(ONLY).await;
+    let fault = &healthy["previousFault"];
+    assert_eq!((&fault["since"], &fault["until"]), (&frozen["since"], &healthy["since"]));
+    assert_contains(&fault["message"], "/readyz answered 500");
+    assert!(healthy["since"].is_string() && healthy["since"] != frozen["since"]);
 }

@@ -106,3 +106,23 @@ async fn a_request_that_comes_back_to_any_replica_is_refused_as_a_loop() {
     eventually("a chain", async || outer.operator(ONLY).get("/api").await.success()).await;
     assert_eq!(server.last().values("via").len(), 2);
 }
+
+#[tokio::test]
+async fn the_installation_id_and_not_the_certificate_says_what_is_a_loop() {
+    let server = Scripted::plain().await;
+    let start = async |id: &str, kubeconfig: serde_json::Value| {
+        proxy().file("only", &kubeconfig).with(&json!({"installationId": id})).start().await
+    };
+    // Each has a CA of its own, as replicas do that started before and after a renewal.
+    let inner = start("eu", server.kubeconfig()).await;
+    let same = start("eu", inner.operator(ONLY).kubeconfig()).await;
+    same.operator(ONLY).get("/api").await.refused(502, "Loop");
+
+    // This one shares the inner one's certificate, as with a wildcard.
+    let other = proxy().file("only", &inner.operator(ONLY).kubeconfig());
+    for file in ["tls.crt", "tls.key"] {
+        other.folder.write(file, std::fs::read(inner.folder().join(file)).unwrap());
+    }
+    let other = other.with(&json!({"installationId": "us"})).start().await;
+    inner.operator(ONLY).via(other.address).get("/api").await.ok();
+}

@@ -122,3 +122,20 @@ async fn a_kubeconfigs_as_cannot_be_overridden_or_combined() {
         "cannot be combined",
     );
 }
+
+/// The lab's API server is too old for constrained impersonation, but answers the review for it.
+#[tokio::test]
+async fn a_credential_that_may_impersonate_with_constraints_draws_no_warning() {
+    let tenant = Tenant::new().await;
+    let cluster = &tenant.fleet.a;
+    let own =
+        cluster.anonymous().with_token(&cluster.token("default", &tenant.ns, &json!({})).await);
+    let id = tenant.enrol("c", &own.kubeconfig()).await;
+    let settings = json!({"identity": {"mode": "impersonate"}, "health": {"interval": "200ms"}});
+    let proxy = tenant.proxy().with(&settings).start().await;
+    proxy.warning(&id, "ImpersonationRefused").await;
+
+    let rules = json!([{"apiGroups": ["authentication.k8s.io"], "resources": ["users"], "verbs": ["impersonate:user-info"]}]);
+    cluster.grant("", &format!("system:serviceaccount:default:{}", tenant.ns), &rules).await;
+    proxy.status_when(&id, |status| status["warnings"] == json!([])).await;
+}

@@ -164,20 +164,29 @@ async fn oversized_headers_and_bodies_are_refused_with_the_limit_named() {
 
 #[tokio::test]
 async fn connections_that_never_make_a_request_are_closed_and_give_up_their_places() {
-    let settings =
-        json!({"timeouts": {"handshake": "6s", "headers": "6s"}, "limits": {"maxConnections": 3}});
-    let (proxy, client) = proxy_for(&Scripted::plain().await, settings).await;
-    let mut no_handshake = tokio::net::TcpStream::connect(proxy.address).await.unwrap();
-    let mut no_preface = client.connect().await.unwrap();
-    let mut half_a_request = client.over_http1().connect().await.unwrap();
-    half_a_request.write_all(b"GET /clusters HTTP/1.1\r\nhost: slow").await.unwrap();
-    assert!(client.connect().await.is_err(), "a fourth connection was let in");
+    let server = Scripted::plain().await;
+    let start = async |deadline: &str| {
+        let timeouts = json!({"handshake": deadline, "headers": deadline});
+        let (proxy, client) =
+            proxy_for(&server, json!({"timeouts": timeouts, "limits": {"maxConnections": 3}}))
+                .await;
+        let no_handshake = tokio::net::TcpStream::connect(proxy.address).await.unwrap();
+        let no_preface = client.connect().await.unwrap();
+        let mut half_a_request = client.over_http1().connect().await.unwrap();
+        half_a_request.write_all(b"GET /clusters HTTP/1.1\r\nhost: slow").await.unwrap();
+        (proxy, client, no_handshake, no_preface, half_a_request)
+    };
+    // Its connections open first, so with a setting ignored they would close first.
+    let patient = start("1h").await;
+    assert!(patient.1.connect().await.is_err(), "a fourth connection was let in");
+    let (proxy, client, mut no_handshake, mut no_preface, mut half_a_request) = start("3s").await;
 
     let _ = within("the handshake deadline", no_handshake.read_to_end(&mut Vec::new())).await;
     let _ = within("the preface deadline", no_preface.read_to_end(&mut Vec::new())).await;
     let _ = within("the header deadline", half_a_request.read_to_end(&mut Vec::new())).await;
     proxy.metric_when("fleetgate_caller_connections", |open| open == 0.0).await;
     client.get("/api").await.ok();
+    assert_eq!(patient.0.metric("fleetgate_caller_connections").await, 3.0);
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use lab::{Folder, Scripted, repository, run, tool};
 use serde_json::{Value, json};
 
 use crate::chart::{find, rendered};
-use crate::support::{ONLY, assert_contains, proxy};
+use crate::support::{ONLY, Tenant, assert_contains};
 
 async fn promtool(arguments: &[&str], input: &str) -> String {
     let mut command = Command::new(tool("promtool"));
@@ -22,8 +22,9 @@ async fn scrape() -> String {
     let soon = jiff::Timestamp::now().as_second() + 150;
     let url = format!("https://{}", server.address);
     let expiring = kubeconfig(&url, &server.ca.pem, &json!({"token": jwt("proxy", soon)}));
+    let builder = Tenant::new().await.proxy();
     let proxy =
-        proxy().file("only", &server.kubeconfig()).file("expiring", &expiring).start().await;
+        builder.file("only", &server.kubeconfig()).file("expiring", &expiring).start().await;
     proxy.operator(ONLY).get("/api").await.ok();
     proxy.metric("fleetgate_cluster_warning").await;
     proxy.admin("/metrics").await.ok().text()
@@ -118,7 +119,14 @@ async fn the_rules_select_what_the_service_monitor_scrapes() {
         assert_eq!(&service["metadata"]["labels"][label], value);
     }
     assert_eq!(monitor["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
-    assert_eq!(strings(monitor, "replacement"), ["gate"]);
+    let endpoint = &monitor["endpoints"][0];
+    assert_eq!(strings(&endpoint["relabelings"], "replacement"), ["gate"]);
+    // A source's own namespace moves aside for the release's.
+    assert_eq!(
+        strings(&endpoint["metricRelabelings"], "targetLabel"),
+        ["exported_namespace", "namespace"]
+    );
+    assert_eq!(strings(&endpoint["metricRelabelings"], "replacement"), ["proxies"]);
 
     let rules = find(&assets, "PrometheusRule", "gate");
     for query in strings(rules, "expr") {

@@ -54,8 +54,14 @@ async fn connections_are_reused_and_close_when_idle_over_either_protocol() {
         if http1 {
             server.speak_only_http1();
         }
-        let settings = json!({"upstream": {"idleTimeout": "2s"}, "health": {"interval": "1h"}});
-        let (proxy, client) = proxy_for(&server, settings).await;
+        let settings =
+            |idle| json!({"upstream": {"idleTimeout": idle}, "health": {"interval": "1h"}});
+        // Its connections fall idle first, so with the setting ignored they would close first.
+        let (patient, client) = proxy_for(&server, settings("1h")).await;
+        client.get("/api").await.ok();
+        patient.healthy(ONLY).await;
+        server.forget();
+        let (proxy, client) = proxy_for(&server, settings("2s")).await;
         for _ in 0..20 {
             client.get("/api/v1/pods").await.ok();
         }
@@ -63,6 +69,7 @@ async fn connections_are_reused_and_close_when_idle_over_either_protocol() {
             server.requests().iter().map(|r| r.connection).collect();
         assert!(connections.len() <= 3, "{connections:?}");
         proxy.metric_when(CONNECTIONS, |open| open == 0.0).await;
+        assert!(patient.metric(CONNECTIONS).await >= 2.0);
         client.get("/api").await.ok();
     }
 }

@@ -64,7 +64,11 @@ async fn another_key_takes_over_at_once_and_health_says_so() {
     tenant
         .apply(&sveltos_cluster(&tenant.ns, "c", &json!({"kubeconfigKeyName": "kubeconfig"})))
         .await;
-    let proxy = tenant.proxy().with(&json!({"upstream": {"refreshWait": 0}})).start().await;
+    let proxy = tenant
+        .proxy()
+        .with(&json!({"upstream": {"refreshWait": 0}, "health": {"interval": "200ms"}}))
+        .start()
+        .await;
     let id = tenant.id("sveltos", "c");
     assert_eq!(proxy.healthy(&id).await["credential"]["key"], "kubeconfig");
 
@@ -72,6 +76,10 @@ async fn another_key_takes_over_at_once_and_health_says_so() {
     proxy.operator(&id).post("/api/v1/pods", &json!({})).await.ok();
     assert_contains(proxy.warning(&id, "FallbackKey").await, "the cluster rejected its credential");
     assert_eq!(proxy.healthy(&id).await["credential"]["key"], "re-kubeconfig");
+
+    server.accept(Scripted::TOKEN);
+    let back = proxy.status_when(&id, |status| status["credential"]["key"] == "kubeconfig").await;
+    assert_eq!(back["warnings"], json!([]));
 }
 
 #[tokio::test]

@@ -31,10 +31,15 @@ async fn a_lost_grant_or_a_deleted_account_ends_only_that_callers_streams() {
         .ok();
     let feed = feeds.recv().await.unwrap();
 
-    for (name, code) in [("unbound", 403), ("deleted", 401)] {
+    // Each differs in one long setting, under which its watch must outlive the others.
+    let long_grant = json!({"authorization": {"cacheAllowedFor": "1h"}});
+    let long_token = json!({"authentication": {"tokenReview": {"cacheAcceptedFor": "1h"}}});
+    for (name, code, long) in [("unbound", 403, long_grant), ("deleted", 401, long_token)] {
+        let patient = tenant.proxy().with(&short_memory()).with(&long).start().await;
         let token = tenant.caller(name, &json!([])).await;
         let binding =
             tenant.fleet.management.grant(&tenant.ns, &tenant.user(name), &everything()).await;
+        let _outliving = patient.client(&token, &id).get(WATCH).open().await.ok();
         let mut watch = proxy.client(&token, &id).get(WATCH).open().await.ok();
         let mut session =
             switched(upgrade(&proxy.client(&token, &with_shell), "POST", EXEC, "SPDY/3.1")).await;
@@ -44,6 +49,7 @@ async fn a_lost_grant_or_a_deleted_account_ends_only_that_callers_streams() {
         assert_eq!(watch.event().await, None);
         let _ = within("the session to end", session.read_to_end(&mut Vec::new())).await;
         assert_eq!(proxy.client(&token, &id).get(WATCH).open().await.reply.status(), code);
+        patient.client(&token, &id).get(WATCH).open().await.ok();
     }
     feed.send("{}\n").await;
     assert_eq!(bystander.event().await, Some(json!({})));
@@ -51,12 +57,20 @@ async fn a_lost_grant_or_a_deleted_account_ends_only_that_callers_streams() {
 
 #[tokio::test]
 async fn removing_a_static_token_ends_its_streams() {
-    let (server, _feeds) = Scripted::streaming().await;
-    let (proxy, client) =
-        proxy_for(&server, json!({"authorization": {"recheckInterval": "200ms"}})).await;
-    let mut watch = client.get(WATCH).open().await.ok();
-    proxy.folder().write("tokens.csv", "");
+    let (server, mut feeds) = Scripted::streaming().await;
+    let revoked = async |interval: &str| {
+        let (proxy, client) =
+            proxy_for(&server, json!({"authorization": {"recheckInterval": interval}})).await;
+        let watch = client.get(WATCH).open().await.ok();
+        proxy.folder().write("tokens.csv", "");
+        (proxy, watch)
+    };
+    // It starts first, so with the setting ignored its watch would end first.
+    let (_patient, mut outliving) = revoked("1h").await;
+    let (_proxy, mut watch) = revoked("200ms").await;
     assert_eq!(watch.event().await, None);
+    feeds.recv().await.unwrap().send("{}\n").await;
+    assert_eq!(outliving.event().await, Some(json!({})));
 }
 
 #[tokio::test]

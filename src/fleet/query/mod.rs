@@ -14,15 +14,15 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::output::Output;
-use super::{Asker, Fleet};
+use super::{Asker, Fleet, Selection};
 use crate::access::ApiRequest;
+use crate::budget::{Account, Charge};
 use crate::credential::Impersonation;
 use crate::model::{Failure, Refusal, Verb};
 use crate::registry::Cluster;
 use crate::wire::Broken;
 use room::{Room, Share};
 
-pub const SELECTOR: &str = "clusterSelector";
 /// kubectl's page size.
 const DEFAULT_LIMIT: &str = "500";
 
@@ -37,6 +37,7 @@ pub struct Question {
 struct Query {
     fleet: Arc<Fleet>,
     asker: Asker,
+    account: Arc<Account>,
     question: Question,
     room: Room,
     lines: mpsc::Sender<Line>,
@@ -45,6 +46,7 @@ struct Query {
 struct Line {
     bytes: Vec<u8>,
     _share: Share,
+    charge: Charge,
 }
 
 impl Question {
@@ -54,7 +56,10 @@ impl Question {
         let passed = headers.iter().filter(|(name, _)| is_passed(name.as_str()));
         let mut this = Self {
             path: target.path().into(),
-            parameters: pairs.into_owned().filter(|(name, _)| name != SELECTOR).collect(),
+            parameters: pairs
+                .into_owned()
+                .filter(|(name, _)| !Selection::OF_QUERY.contains(&name.as_str()))
+                .collect(),
             headers: passed.map(|(name, value)| (name.clone(), value.clone())).collect(),
             is_list: false,
         };
@@ -101,7 +106,8 @@ pub async fn run(
     let (lines, mut ready) = mpsc::channel(1);
     let concurrency = fleet.limits.max_query_concurrency.get() as usize;
     let room = Room::new(fleet.limits.max_query_page_size.get());
-    let query = Arc::new(Query { fleet, asker, question, room, lines });
+    let account = fleet.budget.caller(asker.caller.account());
+    let query = Arc::new(Query { fleet, asker, account, question, room, lines });
     // Each has a task, so that a caller who is slow to read makes no cluster late.
     let (mut waiting, mut reads) = (clusters.into_iter(), JoinSet::new());
     let (mut succeeded, mut failed) = (0, 0);

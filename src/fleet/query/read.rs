@@ -12,10 +12,14 @@ use super::page::{self, Problem};
 use super::room::Share;
 use super::{Line, Query};
 use crate::audit::Entry;
+use crate::budget::Need;
 use crate::forward::{Authorized, Relay};
 use crate::model::{Failure, Refusal};
 use crate::registry::Cluster;
-use crate::wire::Incoming;
+use crate::wire::{Incoming, headers_size};
+
+/// What one read takes until it has its reply.
+const READ_COST: usize = 8 << 10;
 
 /// What is left of a cluster's time. Only waiting for the cluster uses it up.
 struct Patience(Duration);
@@ -27,7 +31,14 @@ impl Query {
             return true;
         };
         let line = format!("{}\n", json!({"cluster": cluster.id.as_str(), "error": problem}));
-        let _ = self.lines.send(Line { bytes: line.into(), _share: Share::default() }).await;
+        let _ = self
+            .lines
+            .send(Line {
+                bytes: line.into(),
+                _share: Share::default(),
+                charge: self.account.empty_charge(),
+            })
+            .await;
         false
     }
 
@@ -45,10 +56,12 @@ impl Query {
             let finish = move || {
                 page::finish(&mut line.bytes, start, &head.headers).map(|next| (line, next))
             };
-            let (line, next) = match is_large {
+            let (mut line, next) = match is_large {
                 true => tokio::task::spawn_blocking(finish).await.map_err(|_| cut_off())??,
                 false => finish()?,
             };
+            // Text that is not JSON has grown by its escapes.
+            line.charge.resize(line.bytes.len(), Need::OpenRequest).map_err(Refusal::from)?;
             self.lines.send(line).await.map_err(|_| cut_off())?;
             token = next.filter(|_| self.question.is_list);
             if token.is_none() {
@@ -66,6 +79,7 @@ impl Query {
         let (fleet, asker) = (&self.fleet, &self.asker);
         let (target, api) = self.question.page(token)?;
         let verb = api.verb;
+        let target_size = target.as_str().len() + headers_size(&self.question.headers);
         let mut audit = fleet.audit.as_ref().map(|log| log.begin(asker.peer.address.ip()));
         note(&mut audit, |entry| {
             entry.set_caller(&asker.caller);
@@ -85,6 +99,7 @@ impl Query {
                 target,
                 by_host: false,
                 forwarded_for,
+                charge: self.account.charge(READ_COST + 2 * target_size, Need::NewWork)?,
             };
             let outcome =
                 patience.wait(fleet.forwarder.forward(authorized, &mut audit)).await.flatten();
@@ -106,6 +121,7 @@ impl Query {
         patience: &mut Patience,
     ) -> Result<Line, Refusal> {
         let (mut bytes, mut share) = (page::prefix(&cluster.id).into_bytes(), Share::default());
+        let mut charge = body.account().unwrap_or(&self.account).empty_charge();
         let limit = self.fleet.limits.max_query_page_size.get();
         while let Some(chunk) = patience.wait(poll_fn(|cx| body.poll_chunk(cx))).await? {
             let chunk = chunk.map_err(|_| cut_off())?;
@@ -115,9 +131,10 @@ impl Query {
                 )));
             }
             self.room.grow(&mut share, bytes.len() + chunk.len()).await;
+            charge.resize(bytes.len() + chunk.len(), Need::OpenRequest)?;
             bytes.extend_from_slice(&chunk);
         }
-        Ok(Line { bytes, _share: share })
+        Ok(Line { bytes, _share: share, charge })
     }
 }
 

@@ -1,6 +1,9 @@
 //! Every request in flight, so that any of them can be ended from outside.
 
+mod recheck;
 mod sweep;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -12,9 +15,12 @@ use thread_local::ThreadLocal;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use recheck::Authority;
+
 use super::admission::{Admission, Permit};
 use crate::access::Grant;
 use crate::audit;
+use crate::budget::{Account, Budget, Charge, Need};
 use crate::config::Config;
 use crate::metrics::Counted;
 use crate::model::Refusal;
@@ -34,6 +40,9 @@ pub struct Streams {
     response_timeout: Duration,
     retire_over: Duration,
     recheck_interval: Duration,
+    /// How long a stream may wait to be checked again while reviews work.
+    recheck_deadline: Duration,
+    stale_answers_for: Duration,
 }
 
 /// What both a request's task and the sweep know of it.
@@ -47,8 +56,15 @@ pub struct Open {
     /// Zero while waiting for the cluster. Otherwise, one more than the sweeps for which the
     /// caller has left the last chunk unread.
     unread_for: AtomicU32,
+    checked: Moment,
+    /// When the management cluster last said that it may go on.
+    confirmed: Moment,
     ended: OnceLock<Box<(Instant, Refusal)>>,
 }
+
+/// A time in a stream's life, in half seconds from its start, since there are many streams.
+#[derive(Default)]
+struct Moment(AtomicU32);
 
 /// Holds all that a request takes, until its reply's body ends.
 pub struct Guard {
@@ -56,31 +72,40 @@ pub struct Guard {
     table: Arc<Table>,
     key: usize,
     _permit: Permit,
+    /// The request's head and body, on the account of its caller on its cluster.
+    pub charge: Charge,
     _counted: Option<Counted>,
     _upload: Option<AbortOnDropHandle<()>>,
     _audit: Option<Box<audit::Entry>>,
 }
 
 impl Streams {
-    pub(super) fn new(config: &Config) -> Self {
+    pub(super) fn new(config: &Config, budget: Arc<Budget>) -> Self {
+        let recheck_interval = config.authorization.recheck_interval.get();
         Self {
             tables: ThreadLocal::new(),
-            admission: Admission::new(&config.limits),
+            admission: Admission::new(&config.limits, budget),
             drain: OnceLock::new(),
             stall_timeout: config.timeouts.stall.get(),
             response_timeout: config.upstream.response_timeout.get(),
             retire_over: config.upstream.retire_over.get(),
-            recheck_interval: config.authorization.recheck_interval.get(),
+            recheck_interval,
+            // A token's review and a grant's may each wait in two queues, and then for the answer.
+            recheck_deadline: recheck_interval + 6 * config.management.timeout.get(),
+            stale_answers_for: config.management.stale_answers_for.get(),
         }
     }
 
+    /// `size` is what the request's head and body take.
     pub(super) fn admit(
         &self,
         grant: Grant,
         cluster: Arc<Cluster>,
+        size: usize,
         now: Instant,
     ) -> Result<Guard, Refusal> {
         let permit = self.admission.admit(&grant, now)?;
+        let charge = permit.memory().charge(size, Need::NewWork)?;
         let counted = grant.request().is_stream().then(|| cluster.counters.streams.count());
         let open = Arc::new(Open {
             grant,
@@ -89,6 +114,8 @@ impl Streams {
             began: now,
             pool: OnceLock::new(),
             unread_for: AtomicU32::new(0),
+            checked: Moment::default(),
+            confirmed: Moment::default(),
             ended: OnceLock::new(),
         });
         let table = self.tables.get_or_default().clone();
@@ -98,6 +125,7 @@ impl Streams {
             table,
             key,
             _permit: permit,
+            charge,
             _counted: counted,
             _upload: None,
             _audit: None,
@@ -139,7 +167,23 @@ impl Open {
     }
 }
 
+impl Moment {
+    const UNIT: Duration = Duration::from_millis(500);
+
+    fn set(&self, open: &Open, now: Instant) {
+        self.0.store((now - open.began).div_duration_f64(Self::UNIT) as u32, Relaxed);
+    }
+
+    fn get(&self, open: &Open) -> Instant {
+        open.began + Self::UNIT * self.0.load(Relaxed)
+    }
+}
+
 impl Guard {
+    pub fn account(&self) -> &Arc<Account> {
+        self.charge.account()
+    }
+
     pub fn open(&self) -> &Open {
         &self.open
     }

@@ -4,12 +4,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
-use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, sleep};
 
-use super::{Open, Streams};
-use crate::access::Access;
+use super::{Authority, Open, Streams};
 use crate::model::{Failure, Refusal, Verb};
 use crate::wire::Order;
 
@@ -18,30 +15,27 @@ const SWEEP: Duration = Duration::from_millis(500);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
-const CONCURRENT_RECHECKS: usize = 32;
 
 impl Streams {
     /// Never returns.
-    pub async fn supervise(&self, access: &Access) {
+    pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {
-            let turns = RandomState::new();
+            let (turns, mut reviews_failed_at) = (RandomState::new(), Instant::now());
             loop {
                 sleep(SWEEP).await;
                 let now = Instant::now();
-                self.snapshot().iter().for_each(|open| self.sweep(open, now, &turns));
+                if authority.are_reviews_failing() {
+                    reviews_failed_at = now;
+                }
+                for open in self.snapshot() {
+                    self.sweep(&open, now, reviews_failed_at, &turns);
+                }
             }
         };
-        let rechecks = async {
-            loop {
-                sleep(self.recheck_interval).await;
-                self.recheck(access).await;
-                self.admission.prune();
-            }
-        };
-        tokio::join!(sweeps, rechecks);
+        tokio::join!(sweeps, self.recheck_forever(authority));
     }
 
-    fn sweep(&self, open: &Open, now: Instant, turns: &RandomState) {
+    fn sweep(&self, open: &Open, now: Instant, reviews_failed_at: Instant, turns: &RandomState) {
         let tick = |sweeps: u32| (sweeps > 0).then(|| sweeps.saturating_add(1));
         let unread_for = open.unread_for.fetch_update(Relaxed, Relaxed, tick).unwrap_or(0);
         let is_stalled = SWEEP * unread_for.saturating_sub(1) >= self.stall_timeout;
@@ -52,16 +46,27 @@ impl Streams {
             None => {
                 // Each watch has a fixed, random turn within any period that watches are spread over.
                 let turn = turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
-                if let Some(why) = self.reason_to_end(open, now, turn) {
+                if let Some(why) = self.reason_to_end(open, now, reviews_failed_at, turn) {
                     open.end(why);
                 }
             }
         }
     }
 
-    fn reason_to_end(&self, open: &Open, now: Instant, turn: f64) -> Option<Refusal> {
+    fn reason_to_end(
+        &self,
+        open: &Open,
+        now: Instant,
+        reviews_failed_at: Instant,
+        turn: f64,
+    ) -> Option<Refusal> {
         if let Some(why) = open.cluster.revocation(open.pool.get()) {
             return Some(why);
+        }
+        // Otherwise a caller could put off its streams' checks by keeping its own reviews slow.
+        if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {
+            let why = "this caller has more reviews waiting than can be answered in time";
+            return Some(Failure::AuthUnavailable.because(why));
         }
         let Some(pool) = open.pool.get() else {
             // A workload may take an upload, or hold a long poll, for as long as it likes.
@@ -83,16 +88,5 @@ impl Streams {
         }
         let is_retired = pool.retired_at().is_some_and(|start| is_due((start, self.retire_over)));
         is_retired.then(|| Failure::Unreachable.because("the cluster's endpoint was replaced"))
-    }
-
-    async fn recheck(&self, access: &Access) {
-        let streams = stream::iter(self.snapshot());
-        let recheck = |open: std::sync::Arc<Open>| async move {
-            consume_budget().await;
-            if let Err(why) = access.recheck(&open.grant).await {
-                open.end(why);
-            }
-        };
-        streams.for_each_concurrent(CONCURRENT_RECHECKS, recheck).await;
     }
 }

@@ -159,7 +159,12 @@ impl Enrolment {
 }
 
 /// The standby adds only an EKS identity for the same server, and never replaces a missing Secret.
-fn behind(first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
+fn behind(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
+    // The last good version of an unusable Secret includes its standby, unless that was withdrawn.
+    if !first.botched.is_empty() {
+        first.botched.extend(standby.botched);
+        first.botched.extend(standby.secret.filter(|_| standby.candidates.is_ok()));
+    }
     let mut minted = standby.candidates.unwrap_or_default();
     minted.retain(|theirs| {
         let is_for = |ours: &Candidate| ours.endpoint.server.is_same(&theirs.endpoint.server);

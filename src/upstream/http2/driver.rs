@@ -14,13 +14,19 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Shared;
 use super::frame::{self, Violation};
+use super::session::Session;
 use crate::backoff::jitter;
+use crate::budget::{Charge, Need};
 use crate::config::Upstream;
 use crate::text::root_cause;
 use crate::upstream::{SendError, dial};
 
 /// After this much, the streams get their turn while the bytes are still in the CPU's cache.
 const READ_PER_TURN: usize = 128 << 10;
+/// What a well-behaved server leaves here: the start of a frame, and request bodies that wait for
+/// the socket, which their requests have paid for. More is charged to the cluster.
+const USUAL_INPUT: usize = 4 << 10;
+const USUAL_OUTPUT: usize = 192 << 10;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub struct Driver {
@@ -30,6 +36,7 @@ pub struct Driver {
     unwritten: Bytes,
     is_flushed: bool,
     last_read: Instant,
+    buffers: Charge,
 }
 
 enum End {
@@ -45,7 +52,7 @@ struct Upkeep {
 }
 
 impl Driver {
-    pub(super) fn new(io: dial::Stream, session: Shared) -> Self {
+    pub(super) fn new(io: dial::Stream, session: Shared, buffers: Charge) -> Self {
         Self {
             io,
             session,
@@ -53,6 +60,7 @@ impl Driver {
             unwritten: Bytes::new(),
             is_flushed: true,
             last_read: Instant::now(),
+            buffers,
         }
     }
 
@@ -78,7 +86,7 @@ impl Driver {
                     return Poll::Ready(end);
                 }
                 ready!(timer.as_mut().poll(cx));
-                match upkeep.round(self, settings) {
+                match upkeep.round(&mut self.session.lock(), self.last_read, settings) {
                     Ok(next) => timer.as_mut().reset(next),
                     Err(end) => return Poll::Ready(end),
                 }
@@ -103,6 +111,14 @@ impl Driver {
             return Poll::Ready(End::Io(error));
         }
         let mut session = self.session.lock();
+        let input = self.reader.buffered() + session.buffered_input();
+        let output = self.unwritten.len() + session.buffered_output();
+        let unusual = input.saturating_sub(USUAL_INPUT) + output.saturating_sub(USUAL_OUTPUT);
+        if self.buffers.resize(unusual, Need::OpenConnection).is_err() {
+            self.buffers.account().count_drop();
+            let why = "its buffers are over the cluster's share of limits.memoryBudget";
+            return Poll::Ready(End::Io(io::Error::other(why)));
+        }
         match session.is_finished() {
             true => Poll::Ready(End::Finished),
             false => session.poll_change(cx),
@@ -158,8 +174,13 @@ impl Driver {
 
 impl Upkeep {
     /// Returns when the next round is due.
-    fn round(&mut self, driver: &Driver, settings: &Upstream) -> Result<Instant, End> {
-        let (now, mut session) = (Instant::now(), driver.session.lock());
+    fn round(
+        &mut self,
+        session: &mut Session,
+        last_read: Instant,
+        settings: &Upstream,
+    ) -> Result<Instant, End> {
+        let now = Instant::now();
         session.renew_allowance();
         if session.take_use() {
             self.idle_since = now;
@@ -169,8 +190,8 @@ impl Upkeep {
             session.retire();
         }
         // Any byte is a sign of life: the answer may be queued behind a large reply.
-        self.pinged_at.take_if(|pinged_at| driver.last_read >= *pinged_at);
-        let ping_at = driver.last_read + settings.ping_interval.get();
+        self.pinged_at.take_if(|pinged_at| last_read >= *pinged_at);
+        let ping_at = last_read + settings.ping_interval.get();
         if self.pinged_at.is_none() && now >= ping_at {
             session.ping();
             self.pinged_at = Some(now);
@@ -190,5 +211,50 @@ impl End {
             Self::Io(error) => (Reason::NO_ERROR, SendError::Lost(root_cause(&error))),
             Self::Violation(Violation(code, why)) => (code, SendError::Malformed(why.into())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// Whether the connection is retired or dead within an hour, and at which second.
+    async fn fate(
+        settings: Value,
+        is_busy: bool,
+        is_answering: bool,
+    ) -> Option<(&'static str, u64)> {
+        let (settings, began): (Upstream, _) =
+            (serde_json::from_value(settings).unwrap(), Instant::now());
+        let mut session = Session::new(0);
+        if is_busy {
+            session.lease();
+        }
+        let too_old_at = began + settings.max_connection_age.get();
+        let mut upkeep = Upkeep { idle_since: began, too_old_at, pinged_at: None };
+        while began.elapsed() < Duration::from_hours(1) {
+            let last_read = if is_answering { Instant::now() } else { began };
+            match upkeep.round(&mut session, last_read, &settings) {
+                Err(_) => return Some(("dead", began.elapsed().as_secs())),
+                Ok(_) if session.is_retired() => {
+                    return Some(("retired", began.elapsed().as_secs()));
+                }
+                Ok(next) => sleep_until(next).await,
+            }
+        }
+        None
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_setting_ends_a_connection_at_its_own_time_and_a_long_one_never() {
+        let long = json!({"idleTimeout": "2h", "maxConnectionAge": "2h"});
+        assert_eq!(fate(long, false, true).await, None);
+        assert_eq!(fate(json!({"idleTimeout": "25s"}), false, true).await, Some(("retired", 25)));
+        let busy = json!({"idleTimeout": "25s", "maxConnectionAge": "333s"});
+        assert_eq!(fate(busy, true, true).await, Some(("retired", 333)));
+        let silent = json!({"pingInterval": "7s", "pingTimeout": "4s"});
+        assert_eq!(fate(silent, true, false).await, Some(("dead", 11)));
     }
 }

@@ -22,7 +22,7 @@ pub const PRIORITY: u8 = 0x20;
 pub const MAX_U31: u32 = u32::MAX >> 1;
 /// Every server takes frames of this size.
 pub const MAX_SENT: usize = 16 << 10;
-/// Large, so that a server sends a list in few writes. It also bounds a reply's headers.
+/// Large, so that a server sends a list in few writes. It also bounds a header block.
 pub const MAX_RECEIVED: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -68,6 +68,10 @@ impl Header {
 }
 
 impl Reader {
+    pub fn buffered(&self) -> usize {
+        self.partial.len()
+    }
+
     /// Calls `deliver` with each whole frame. Unpadded DATA comes as it arrives, as if the server
     /// had sent several shorter frames.
     pub fn read(

@@ -11,6 +11,7 @@ mod session;
 pub mod simulation;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::io;
 use std::sync::Arc;
@@ -20,10 +21,12 @@ use bytes::Bytes;
 use http::Response;
 use parking_lot::Mutex;
 
-pub use hpack::size_on_wire as size_on_http2;
+pub use hpack::{huffman_length, size_on_wire as size_on_http2};
+pub use window::{Window, WindowKind};
 
 use super::dial;
 use super::exchange::{Head, SendError};
+use crate::budget::Charge;
 use crate::wire::Broken;
 use driver::Driver;
 use session::Session;
@@ -54,9 +57,13 @@ pub struct Sender {
 
 /// Returns once the server has sent its settings. By then it has accepted our certificate, and no
 /// request can be lost to a connection that never came up.
-pub async fn handshake(stream: dial::Stream) -> io::Result<(Connection, Lease, Driver)> {
-    let session = Arc::new(Mutex::new(Session::new()));
-    let mut driver = Driver::new(stream, session.clone());
+pub async fn handshake(
+    stream: dial::Stream,
+    max_head: usize,
+    buffers: Charge,
+) -> io::Result<(Connection, Lease, Driver)> {
+    let session = Arc::new(Mutex::new(Session::new(max_head)));
+    let mut driver = Driver::new(stream, session.clone(), buffers);
     driver.established().await?;
     session.lock().lease();
     Ok((Connection(session.clone()), Lease { session, stream: None }, driver))
@@ -75,6 +82,10 @@ impl Connection {
         self.0.lock().max_streams()
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.0.lock().is_idle()
+    }
+
     pub fn is_retired(&self) -> bool {
         self.0.lock().is_retired()
     }
@@ -91,8 +102,9 @@ impl Lease {
         mut self,
         head: &Head<'_>,
         authority: &str,
+        window: Window,
     ) -> Result<(Receiver, Option<Sender>), SendError> {
-        let id = self.session.lock().open(head, authority)?;
+        let id = self.session.lock().open(head, authority, window)?;
         self.stream = Some(id);
         let sender = head.has_body.then(|| Sender { session: self.session.clone(), id });
         Ok((Receiver { lease: self, id, is_end: false }, sender))

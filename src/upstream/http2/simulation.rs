@@ -10,6 +10,8 @@ use http::{HeaderMap, Method};
 
 use super::frame::{self, Reader, Violation};
 use super::session::Session;
+use super::window::{Window, WindowKind};
+use crate::budget::Account;
 use crate::upstream::{Head, SendError};
 
 pub(super) struct Simulation {
@@ -28,7 +30,7 @@ impl Simulation {
     /// The server has sent its settings, and been sent a GET, a HEAD and the head of a POST as
     /// streams 1, 3 and 5.
     pub(super) fn start() -> Self {
-        let mut this = Self { session: Session::new(), reader: Reader::default() };
+        let mut this = Self { session: Session::new(32 << 10), reader: Reader::default() };
         this.feed(&frame::Header::new(frame::SETTINGS, 0, 0, 0).to_bytes()).unwrap();
         for method in [Method::GET, Method::HEAD, Method::POST] {
             this.open(&method, &HeaderMap::new()).unwrap();
@@ -41,7 +43,12 @@ impl Simulation {
         let (has_body, target) =
             (method == Method::POST, Cow::Owned(PathAndQuery::from_static("/")));
         self.session.lease();
-        self.session.open(&Head { method, target, headers, credential: &[], has_body }, "api")
+        let window = Window::new(WindowKind::Reserved, &Account::unlimited()).unwrap();
+        self.session.open(
+            &Head { method, target, headers, credential: &[], has_body },
+            "api",
+            window,
+        )
     }
 
     pub(super) fn feed(&mut self, bytes: &[u8]) -> Result<(), Violation> {

@@ -133,6 +133,33 @@ fn a_flood_of_frames_that_carry_nothing_ends_the_connection() {
 }
 
 #[test]
+fn a_flood_on_a_stream_that_has_ended_or_in_large_frames_ends_the_connection() {
+    let large = [OK, &[0x90; 16 << 10]].concat();
+    let floods: [(Frame<'_>, usize); 6] = [
+        ((DATA, 0, 1, b"x"), 70_000),
+        ((DATA, PADDED, 1, &[0]), 11_000),
+        ((HEADERS, WHOLE, 1, &large), 5),
+        ((DATA, PADDED, 3, &[0]), 11_000),
+        ((SETTINGS, 0, 0, &[0; 60_000]), 200),
+        ((0xfe, 0, 0, &large), 700),
+    ];
+    for (case, (frame, count)) in floods.into_iter().enumerate() {
+        let mut simulation = after(&[(HEADERS, WHOLE, 1, OK), (HEADERS, END_HEADERS, 3, OK)]);
+        let violation = simulation.feed(&bytes(&vec![frame; count])).err();
+        assert_eq!(violation.map(|v| v.1), Some("it sends a flood of frames"), "case {case}");
+    }
+}
+
+#[test]
+fn a_whole_window_may_still_arrive_on_a_stream_that_was_cancelled() {
+    let mut simulation = Simulation::start();
+    simulation.session.release(Some(1));
+    let window = [(DATA, 0, 1, &[0; 16 << 10][..]); 64];
+    simulation.feed(&bytes(&[&[(HEADERS, END_HEADERS, 1, OK)], &window[..]].concat())).unwrap();
+    assert!(simulation.feed(&bytes(&window)).is_err());
+}
+
+#[test]
 fn a_server_that_asks_for_answers_and_reads_none_is_dropped() {
     let (mut simulation, pings) = (Simulation::start(), bytes(&[(PING, 0, 0, &[0; 8][..]); 1000]));
     let violation = (0..1000).find_map(|_| {
@@ -200,7 +227,7 @@ fn the_credential_is_sent_once_unless_the_server_keeps_no_table() {
         let headers = HeaderMap::from_iter([(http::header::AUTHORIZATION, token)]);
         [(); 2].map(|()| {
             simulation.open(&Method::GET, &headers).unwrap();
-            sent(&mut simulation).last().unwrap().2
+            sent(&mut simulation).iter().find(|frame| frame.0 == HEADERS).unwrap().2
         })
     };
     assert_eq!(lengths(Simulation::start()), [928, 11]);

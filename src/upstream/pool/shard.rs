@@ -27,12 +27,17 @@ pub enum Place {
 
 impl Shard {
     /// Fills the oldest connections first, so that spare ones fall idle and close.
+    pub fn lease(&self, lane: Lane) -> Option<http2::Lease> {
+        let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
+        in_lane.find_map(|(_, connection)| connection.lease())
+    }
+
+    /// A stream, or else an idle HTTP/1.1 connection.
     pub fn take(&mut self, lane: Lane) -> Option<Place> {
         if lane == Lane::Alone {
             return None;
         }
-        let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
-        if let Some(lease) = in_lane.find_map(|(_, connection)| connection.lease()) {
+        if let Some(lease) = self.lease(lane) {
             return Some(Place::Stream(lease));
         }
         let mut idle = std::iter::from_fn(|| self.idle.pop());
@@ -53,6 +58,11 @@ impl Shard {
     pub fn prune(&mut self, idle_timeout: Duration) {
         self.multiplexed.retain(|(_, connection)| !connection.is_retired());
         self.idle.retain(|(since, idle)| idle.is_ready() && since.elapsed() < idle_timeout);
+    }
+
+    pub fn close_idle(&mut self) {
+        self.multiplexed.retain(|(_, connection)| !connection.is_idle());
+        self.idle.clear();
     }
 
     pub fn clear(&mut self) {

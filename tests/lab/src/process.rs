@@ -99,8 +99,16 @@ impl Process {
     }
 
     pub fn resident_kib(&self) -> f64 {
+        self.status_kib("VmRSS:")
+    }
+
+    pub fn peak_resident_kib(&self) -> f64 {
+        self.status_kib("VmHWM:")
+    }
+
+    fn status_kib(&self, field: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim_end_matches("kB").trim().parse().unwrap()
     }
 

@@ -14,6 +14,7 @@ use tokio::net::TcpStream;
 
 use crate::client::{Answer, Client};
 use crate::fixtures::merged;
+use crate::interceptor::Interceptor;
 use crate::management::Management;
 use crate::pki::Authority;
 use crate::process::{Folder, Process, free_address};
@@ -61,6 +62,12 @@ impl ProxyBuilder {
 
     pub fn managed_by(self, management: &Management) -> Self {
         self.folder.write("management", management.kubeconfig.to_string());
+        self.with(&json!({"management": {"kubeconfig": "management"}}))
+    }
+
+    /// Reaches the management cluster through `interceptor`.
+    pub fn through(self, interceptor: &Interceptor) -> Self {
+        self.folder.write("management", interceptor.server.kubeconfig().to_string());
         self.with(&json!({"management": {"kubeconfig": "management"}}))
     }
 

@@ -11,6 +11,26 @@ groups:
       summary: No fleetgate replica is being scraped.
       description: Check its pods, and that its NetworkPolicy admits Prometheus.
 
+  - alert: FleetgateManagementClusterDown
+    expr: min by (namespace, job) (fleetgate_management_up{job="fleetgate"}) == 0
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: A fleetgate replica gets no answer from the management cluster.
+      description: It sees no rotation and no deletion, and will soon refuse known callers. Its admin page has the cause.
+
+  # Prometheus keeps a series' own `namespace` as `exported_namespace`. An outage of the whole
+  # management cluster has its own alert.
+  - alert: FleetgateSourceDown
+    expr: |
+      min by (namespace, job, source, exported_namespace) (fleetgate_source_up{job="fleetgate"}) == 0
+      unless on (namespace, job) fleetgate_management_up{job="fleetgate"} == 0
+    for: 3m
+    labels: {severity: critical}
+    annotations:
+      summary: "fleetgate cannot read the {{ $labels.source }} source{{ with $labels.exported_namespace }} in namespace {{ . }}{{ end }}."
+      description: Its new clusters get NotReady, and deleted ones are still served. The admin page has the cause, which is often fleetgate's RBAC.
+
   # The minimum, since a cluster that one replica cannot reach fails that replica's callers.
   - record: cluster:fleetgate_cluster_up:min
     expr: min by (namespace, job, cluster) (fleetgate_cluster_up{job="fleetgate"})
@@ -87,6 +107,21 @@ groups:
       summary: "{{ $labels.cluster }} leads to another cluster than before."
       description: Unless the cluster was rebuilt, its Secret or its DNS name points at the wrong one.
 
+  - alert: FleetgateClusterAccessLost
+    expr: max by (namespace, job, cluster) (fleetgate_cluster_warning{job="fleetgate", reason="AccessLost"})
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "The credential of {{ $labels.cluster }} has lost rights that it had."
+      description: Check its RBAC in the managed cluster.
+
+  - alert: FleetgateMemoryBudgetExceeded
+    expr: sum by (namespace, job) (increase(fleetgate_memory_drops_total{job="fleetgate", part="shared"}[10m])) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: fleetgate is ending watches or connections to stay within its memory budget.
+      description: Look for a caller that has stopped reading, or raise the pod's memory limit.
+
   - alert: FleetgateRequestsFailing
     expr: |
       (sum by (namespace, job) (rate(fleetgate_requests_total{job="fleetgate", code=~"5.."}[5m])) > 0.1)
@@ -102,7 +137,7 @@ groups:
     expr: |
       sum by (namespace, job, reason) (rate(fleetgate_errors_total{
         job="fleetgate",
-        reason=~"AuthUnavailable|BadUpstream|CredentialRejected|Loop|NotReady|TooManyRequests|WrongCluster"
+        reason=~"AuthUnavailable|BadUpstream|CredentialRejected|Loop|NotReady|OutcomeUnknown|TooManyRequests|WrongCluster"
       }[5m])) > 0.1
     for: 10m
     labels: {severity: warning}

@@ -16,8 +16,11 @@ spec:
     honorLabels: true
     relabelings:
     - {action: replace, targetLabel: job, replacement: {{ include "fleetgate.name" $ }}}
-    {{- with .metricRelabelings }}
     metricRelabelings:
+    {{- /* A source's namespace would displace the release's, by which the alerts select. */}}
+    - {action: replace, sourceLabels: [__name__, namespace], regex: "fleetgate_source_up;(.*)", targetLabel: exported_namespace}
+    - {action: replace, sourceLabels: [__name__], regex: fleetgate_source_up, targetLabel: namespace, replacement: {{ quote $.Release.Namespace }}}
+    {{- with .metricRelabelings }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end }}

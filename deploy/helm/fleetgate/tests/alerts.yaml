@@ -123,3 +123,40 @@ tests:
     exp_samples:
     - {labels: '{alertname="FleetgateReviewsFailing"}', value: 1}
     - {labels: '{alertname="FleetgateAuditLinesDropped"}', value: 1}
+
+- name: a source that any replica cannot read alerts, but not beside an outage of the management cluster
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_source_up{job="fleetgate", source="capi", exported_namespace="team-b", pod="a"}', values: 1x20}
+  - {series: 'fleetgate_source_up{job="fleetgate", source="capi", exported_namespace="team-b", pod="b"}', values: 0x20}
+  - {series: 'fleetgate_source_up{job="fleetgate", source="secret", pod="a"}', values: 1 0 0 1x6 0x10}
+  - {series: 'fleetgate_management_up{job="fleetgate", pod="a"}', values: 1x9 0x10}
+  alert_rule_test:
+  - {eval_time: 2m, alertname: FleetgateSourceDown}
+  - eval_time: 4m
+    alertname: FleetgateSourceDown
+    exp_alerts:
+    - exp_labels: {job: fleetgate, source: capi, exported_namespace: team-b, severity: critical}
+      exp_annotations:
+        summary: fleetgate cannot read the capi source in namespace team-b.
+        description: Its new clusters get NotReady, and deleted ones are still served. The admin page has the cause, which is often fleetgate's RBAC.
+  promql_expr_test:
+  - eval_time: 15m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateManagementClusterDown"}', value: 1}]
+
+- name: lost rights and dropped watches alert, and evicted strangers do not
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_cluster_warning{job="fleetgate", cluster="a", reason="AccessLost"}', values: 1x15}
+  - {series: 'fleetgate_memory_drops_total{job="fleetgate", part="anonymous"}', values: 0+100x15}
+  - {series: 'fleetgate_memory_drops_total{job="fleetgate", part="shared"}', values: 0x7 1x7}
+  promql_expr_test:
+  - {eval_time: 4m, expr: *firing}
+  - eval_time: 10m
+    expr: *firing
+    exp_samples:
+    - {labels: '{alertname="FleetgateClusterAccessLost", cluster="a"}', value: 1}
+    - {labels: '{alertname="FleetgateMemoryBudgetExceeded"}', value: 1}

@@ -149,7 +149,7 @@ impl Fields {
     }
 
     fn try_add(&mut self, field: Field) -> Result<(), &'static str> {
-        const TOO_LARGE: &str = "its headers are too large";
+        const TOO_LARGE: &str = "its headers are over upstream.maxReplyHeaderSize";
         self.room = self.room.checked_sub(field.size).ok_or(TOO_LARGE)?;
         let value = field.value.ok_or("a header's value is not valid")?;
         match (field.name, self.status) {
@@ -234,7 +234,7 @@ mod tests {
             ("8882", "name is not valid"),
             ("880001410161", "name is not valid"),
             ("88000161010a", "value is not valid"),
-            (&repeated, "too large"),
+            (&repeated, "maxReplyHeaderSize"),
             ("80", "Undecodable"),
             ("be", "Undecodable"),
             ("3fe21f", "Undecodable"),

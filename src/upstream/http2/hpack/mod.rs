@@ -6,6 +6,7 @@ mod huffman;
 
 pub use decode::{Decoder, Undecodable};
 pub use encode::{Encoder, size_on_wire};
+pub use huffman::coded_length as huffman_length;
 
 /// The protocol's initial size of each dynamic table. Neither side is asked for more.
 const TABLE_SIZE: usize = 4096;

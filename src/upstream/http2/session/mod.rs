@@ -12,12 +12,11 @@ use http::{Method, Response};
 
 use super::frame::{self, Header};
 use super::hpack::{Decoder, Encoder};
+use super::window::{self, Window};
 use crate::upstream::{Head, SendError};
 use crate::wire::Broken;
 use stream::{Reply, Stream, wake};
 
-/// What one stalled reader can make us hold.
-const STREAM_WINDOW: u32 = 1 << 20;
 /// Given back as soon as bytes arrive, so that stalled readers cannot freeze the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const DEFAULT_WINDOW: u32 = 65_535;
@@ -27,10 +26,14 @@ const MAX_STREAMS: usize = 250;
 const BODY_BACKLOG: usize = 64 << 10;
 /// A server that leaves this much unread gets no more requests, and at twice that is dropped.
 const MAX_BACKLOG: usize = 4 << 20;
-/// Frames other than data that a server may send between two rounds of upkeep. Each frame of a
-/// request earns it a few more, so only a flood runs out.
-const ALLOWANCE: u32 = 10_000;
-const ALLOWANCE_PER_FRAME: u32 = 16;
+/// Frames without data that a server may send between two rounds of upkeep. A long one counts once
+/// more for each [`ALLOWANCE_UNIT`]. Each frame of a request earns a few, so only a flood runs out.
+const ALLOWANCE: usize = 10_000;
+const ALLOWANCE_PER_FRAME: usize = 16;
+const ALLOWANCE_UNIT: usize = 1 << 10;
+/// Bytes that a server may send on streams that have ended, before any was cancelled.
+const FIRST_LATE_BYTES: usize = 64 << 10;
+const MAX_LATE_BYTES: usize = MAX_STREAMS * window::LARGEST as usize;
 /// The first allocation for a batch of frames.
 const USUAL_BATCH: usize = 4 << 10;
 
@@ -70,11 +73,14 @@ pub struct Session {
     continued: Option<(Header, Vec<u8>)>,
     /// Received since the connection's window was last filled up.
     credit: u32,
-    allowance: u32,
+    allowance: usize,
+    /// What may still arrive on streams that have ended. A cancellation adds what was on its way.
+    late_bytes: usize,
+    max_head: usize,
 }
 
 impl Session {
-    pub fn new() -> Self {
+    pub fn new(max_head: usize) -> Self {
         let mut session = Self {
             streams: HashMap::default(),
             next_id: 1,
@@ -94,10 +100,12 @@ impl Session {
             continued: None,
             credit: 0,
             allowance: ALLOWANCE,
+            late_bytes: FIRST_LATE_BYTES,
+            max_head,
         };
         let settings = [
             (ENABLE_PUSH, 0),
-            (INITIAL_WINDOW_SIZE, STREAM_WINDOW),
+            (INITIAL_WINDOW_SIZE, window::SMALLEST),
             (MAX_FRAME_SIZE, frame::MAX_RECEIVED as u32),
             (MAX_HEADER_LIST_SIZE, frame::MAX_RECEIVED as u32),
         ];
@@ -119,6 +127,18 @@ impl Session {
     pub fn retire(&mut self) {
         self.is_retired = true;
         wake(&mut self.driver);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.leases == 0
+    }
+
+    pub fn buffered_input(&self) -> usize {
+        self.continued.as_ref().map_or(0, |(_, block)| block.len())
+    }
+
+    pub fn buffered_output(&self) -> usize {
+        self.output.len()
     }
 
     /// Whether it is retired and has nothing left to serve.
@@ -157,7 +177,12 @@ impl Session {
     }
 
     /// Queues a request's head, and returns its stream's id.
-    pub fn open(&mut self, head: &Head<'_>, authority: &str) -> Result<u32, SendError> {
+    pub fn open(
+        &mut self,
+        head: &Head<'_>,
+        authority: &str,
+        mut window: Window,
+    ) -> Result<u32, SendError> {
         if self.output.len() > MAX_BACKLOG {
             self.refuse("the server is not reading".into());
         } else if self.next_id > frame::MAX_U31 {
@@ -169,7 +194,9 @@ impl Session {
         let id = self.next_id;
         self.next_id += 2;
         let send_window = head.has_body.then_some(self.initial_send_window);
-        self.streams.insert(id, Stream::new(head.method == Method::HEAD, send_window));
+        let credit = window.top_up();
+        self.streams.insert(id, Stream::new(head.method == Method::HEAD, window, send_window));
+        self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
 
         // The block is written in place, behind a frame header that is filled in afterwards.
         let start = self.output.len();
@@ -185,6 +212,9 @@ impl Session {
         let mut fragments = overflow.chunks(frame::MAX_SENT);
         while let Some(fragment) = fragments.next() {
             self.queue(frame::CONTINUATION, end_headers(fragments.len() == 0), id, fragment);
+        }
+        if let Some(credit) = credit {
+            self.grant(id, credit);
         }
         Ok(id)
     }
@@ -204,23 +234,25 @@ impl Session {
         }
     }
 
-    /// Each chunk comes with whether it is the last.
+    /// Each chunk comes with whether it is the last. It takes up the window until the next is asked
+    /// for, since until then the caller may have had no room for it.
     pub fn poll_chunk(
         &mut self,
         id: u32,
         cx: &Context<'_>,
     ) -> Poll<Result<Option<(Bytes, bool)>, Broken>> {
         let stream = self.streams.get_mut(&id).ok_or(Broken)?;
-        let Some(chunk) = stream.take_chunk() else {
-            return match stream.reply {
-                Reply::Whole => Poll::Ready(Ok(None)),
-                Reply::Failed(_) => Poll::Ready(Err(Broken)),
-                _ => wait(&mut stream.reader, cx),
-            };
+        let credit = stream.release_last_chunk();
+        let next = match (stream.take_chunk(), &stream.reply) {
+            (Some(chunk), _) => Poll::Ready(Ok(Some((chunk, stream.is_read_to_its_end())))),
+            (None, Reply::Whole) => Poll::Ready(Ok(None)),
+            (None, Reply::Failed(_)) => Poll::Ready(Err(Broken)),
+            (None, _) => wait(&mut stream.reader, cx),
         };
-        let is_last = stream.is_read_to_its_end();
-        self.replenish(id, chunk.len());
-        Poll::Ready(Ok(Some((chunk, is_last))))
+        if let Some(credit) = credit {
+            self.grant(id, credit);
+        }
+        next
     }
 
     pub fn is_read_to_its_end(&self, id: u32) -> bool {
@@ -309,20 +341,10 @@ impl Session {
 
     fn reset(&mut self, id: u32, code: Reason, why: impl FnOnce() -> SendError) {
         if let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_open()) {
+            let on_its_way = stream.window.open() as usize + self.max_head;
+            self.late_bytes = MAX_LATE_BYTES.min(self.late_bytes + on_its_way);
             stream.close(why());
             self.queue(frame::RST_STREAM, 0, id, &u32::from(code).to_be_bytes());
-        }
-    }
-
-    /// Gives back what has been read, half a window at a time.
-    fn replenish(&mut self, id: u32, read: usize) {
-        if let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_receiving()) {
-            stream.credit += read as u32;
-            if stream.credit >= STREAM_WINDOW / 2 {
-                let credit = std::mem::take(&mut stream.credit);
-                stream.receive_window += credit;
-                self.grant(id, credit);
-            }
         }
     }
 

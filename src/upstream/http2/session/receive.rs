@@ -3,23 +3,24 @@
 use h2::Reason;
 
 use super::{
-    CONNECTION_WINDOW, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG, MAX_CONCURRENT_STREAMS,
-    MAX_STREAMS, Session,
+    ALLOWANCE_UNIT, CONNECTION_WINDOW, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG,
+    MAX_CONCURRENT_STREAMS, MAX_STREAMS, Session,
 };
 use crate::upstream::SendError;
 use crate::upstream::http2::frame::{self, Header, Violation};
 use crate::upstream::http2::hpack::Undecodable;
+use crate::upstream::http2::window::Overflow;
 
 const WRONG_SIZE: Violation = Violation(Reason::FRAME_SIZE_ERROR, "a frame has the wrong size");
 const OUT_OF_PLACE: Violation = Violation(Reason::PROTOCOL_ERROR, "a frame is out of place");
 const BAD_WINDOW: Violation = Violation(Reason::FLOW_CONTROL_ERROR, "a window is out of range");
+const FLOOD: Violation = Violation(Reason::ENHANCE_YOUR_CALM, "it sends a flood of frames");
 /// The stream dependency and weight that a HEADERS frame may start with.
 const PRIORITY_SIZE: usize = 5;
 
 impl Session {
     pub fn receive(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         let id = header.stream;
-        // Frames for a stream that was cancelled are in order, in any number.
         let was_opened = id % 2 == 1 && id < self.next_id;
         if self.max_streams.is_none() && header.kind != frame::SETTINGS {
             return Err(Violation(Reason::PROTOCOL_ERROR, "it did not begin with its settings"));
@@ -27,9 +28,8 @@ impl Session {
         if self.output.len() > 2 * MAX_BACKLOG {
             return Err(Violation(Reason::ENHANCE_YOUR_CALM, "it sends, and does not read"));
         }
-        if header.kind != frame::DATA || header.length == 0 {
-            let flood = Violation(Reason::ENHANCE_YOUR_CALM, "it sends a flood of frames");
-            self.allowance = self.allowance.checked_sub(1).ok_or(flood)?;
+        if header.kind != frame::DATA {
+            self.spend_allowance(header)?;
         }
         if let Some((first, block)) = self.continued.take() {
             return match header.kind == frame::CONTINUATION && id == first.stream {
@@ -56,18 +56,34 @@ impl Session {
 
     fn data(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         let (id, data) = (header.stream, frame::unpadded(header, payload)?);
+        // An unpadded frame comes in pieces, of which one may be empty.
+        if header.length == 0 || (header.has(frame::PADDED) && data.is_empty()) {
+            self.spend_allowance(header)?;
+        }
         self.credit += payload.len() as u32;
         if self.credit >= CONNECTION_WINDOW / 2 {
             let credit = std::mem::take(&mut self.credit);
             self.grant(0, credit);
         }
         let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_receiving()) else {
-            return Ok(());
+            return self.discard_late(payload.len());
         };
-        stream.receive_window =
-            stream.receive_window.checked_sub(payload.len() as u32).ok_or(BAD_WINDOW)?;
+        match stream.window.receive(payload.len()) {
+            Ok(()) => {}
+            Err(Overflow::Window) => return Err(BAD_WINDOW),
+            Err(Overflow::Budget) => {
+                stream.discard_unread();
+                let why = || SendError::Lost("its caller has left too much unread".into());
+                self.reset(id, Reason::CANCEL, why);
+                return Ok(());
+            }
+        }
         match stream.receive_data(data, header.length, header.has(frame::END_STREAM)) {
-            Ok(()) if data.len() < payload.len() => self.replenish(id, payload.len() - data.len()),
+            Ok(()) if data.len() < payload.len() => {
+                if let Some(credit) = stream.release(payload.len() - data.len()) {
+                    self.grant(id, credit);
+                }
+            }
             Ok(()) => {}
             Err(why) => self.reject(id, why),
         }
@@ -106,11 +122,12 @@ impl Session {
     fn header_block(&mut self, header: Header, block: &[u8]) -> Result<(), Violation> {
         let undecodable =
             |Undecodable| Violation(Reason::COMPRESSION_ERROR, "its headers cannot be decoded");
-        let head = self.decoder.decode(block, frame::MAX_RECEIVED).map_err(undecodable)?;
+        let head = self.decoder.decode(block, self.max_head).map_err(undecodable)?;
         let stream = self.streams.get_mut(&header.stream).filter(|stream| stream.is_receiving());
-        if let Some(stream) = stream
-            && let Err(why) = stream.receive_headers(head, header.has(frame::END_STREAM))
-        {
+        let Some(stream) = stream else {
+            return self.discard_late(block.len());
+        };
+        if let Err(why) = stream.receive_headers(head, header.has(frame::END_STREAM)) {
             stream.head = None;
             self.reject(header.stream, why);
         }
@@ -191,6 +208,18 @@ impl Session {
             stream.close(SendError::Unprocessed(why.clone()));
         }
         self.refuse(why);
+        Ok(())
+    }
+
+    fn spend_allowance(&mut self, header: Header) -> Result<(), Violation> {
+        let cost = 1 + header.length / ALLOWANCE_UNIT;
+        self.allowance = self.allowance.checked_sub(cost).ok_or(FLOOD)?;
+        Ok(())
+    }
+
+    /// For bytes on a stream that has ended.
+    fn discard_late(&mut self, bytes: usize) -> Result<(), Violation> {
+        self.late_bytes = self.late_bytes.checked_sub(bytes).ok_or(FLOOD)?;
         Ok(())
     }
 

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 
-use super::STREAM_WINDOW;
 use crate::upstream::SendError;
+use crate::upstream::http2::window::Window;
 
 /// The largest piece in which a reply is held and passed on.
 const CHUNK: usize = 64 << 10;
@@ -19,9 +19,9 @@ pub struct Stream {
     pub head: Option<Box<Response<()>>>,
     /// Frames are joined, so that a flood of tiny ones costs no more than its bytes.
     unread: VecDeque<Vec<u8>>,
-    /// What the server may still send, and what has been read since it was last told.
-    pub receive_window: u32,
-    pub credit: u32,
+    pub window: Window,
+    /// The length of the chunk that was taken last.
+    lent: u32,
     /// `None` once the request has ended, or the server wants no more of it.
     pub send_window: Option<i64>,
     pub reader: Option<Waker>,
@@ -41,13 +41,13 @@ pub enum Reply {
 type Malformed = &'static str;
 
 impl Stream {
-    pub fn new(is_head: bool, send_window: Option<i64>) -> Self {
+    pub fn new(is_head: bool, window: Window, send_window: Option<i64>) -> Self {
         Self {
             reply: Reply::Awaited { is_head },
             head: None,
             unread: VecDeque::new(),
-            receive_window: STREAM_WINDOW,
-            credit: 0,
+            window,
+            lent: 0,
             send_window,
             reader: None,
             writer: None,
@@ -70,10 +70,33 @@ impl Stream {
     pub fn take_chunk(&mut self) -> Option<Bytes> {
         let mut chunk = self.unread.pop_front()?;
         // A frame that trickles in must not pin a whole chunk's memory with every byte.
-        if chunk.len() < chunk.capacity() / 8 {
+        if chunk.len() < chunk.capacity() / 2 {
             chunk = chunk[..].into();
         }
+        self.lent = chunk.len() as u32;
         Some(chunk.into())
+    }
+
+    /// Returns any credit that is due to the server.
+    pub fn release_last_chunk(&mut self) -> Option<u32> {
+        if self.unread.is_empty() {
+            // An idle watch holds no buffer.
+            self.unread = VecDeque::new();
+        }
+        let lent = std::mem::take(&mut self.lent);
+        self.release(lent as usize)
+    }
+
+    /// Returns any credit that is due to the server.
+    pub fn release(&mut self, bytes: usize) -> Option<u32> {
+        self.window.release(bytes);
+        if self.is_receiving() { self.window.replenish() } else { None }
+    }
+
+    /// Drops what is unread. Only for a stream that is being ended, since its window is left wrong.
+    pub fn discard_unread(&mut self) {
+        let unread = std::mem::take(&mut self.unread);
+        self.window.release(unread.iter().map(Vec::len).sum());
     }
 
     pub fn receive_headers(

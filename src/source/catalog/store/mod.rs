@@ -11,10 +11,13 @@ use kube::Api;
 use tracing::{debug, warn};
 
 use crate::backoff::Backoff;
-use crate::management::{Management, describe, status_code};
+use crate::management::Management;
 use crate::model::ClusterId;
 use crate::source::secret::{Secret, SecretRef};
-use crate::source::spec::Fault;
+use crate::source::spec::{Fault, FaultKind};
+
+/// Reads in a row that may fail before a Secret's clusters are told.
+const ATTEMPTS: u32 = 3;
 
 /// A Secret, or why it cannot be had.
 pub type Content = Result<Arc<Secret>, Fault>;
@@ -37,6 +40,8 @@ struct Held {
     deleted: bool,
     backoff: Backoff,
     is_retry_due: bool,
+    /// How many reads in a row have failed, and why the last did.
+    failures: Option<(u32, String)>,
 }
 
 #[derive(PartialEq)]
@@ -159,6 +164,27 @@ impl Store {
         self.held.get(name)?.content.clone()
     }
 
+    /// Set if the content is an earlier version, and newer reads keep failing.
+    pub fn why_outdated(&self, name: &SecretRef) -> Option<String> {
+        let held = self.held.get(name).filter(|held| matches!(held.content, Some(Ok(_))))?;
+        let (_, error) = held.failures.as_ref().filter(|(count, _)| *count >= ATTEMPTS)?;
+        Some(format!(
+            "Secret {name} cannot be read again ({error}), so an earlier version is in use"
+        ))
+    }
+
+    /// Stops waiting for the Secrets whose first read has failed. Returns their clusters.
+    pub fn give_up_on_failing(&mut self) -> Vec<ClusterId> {
+        let mut clusters = Vec::new();
+        for (name, held) in self.held.iter_mut().filter(|(_, held)| held.content.is_none()) {
+            if let Some((_, error)) = &held.failures {
+                held.content = Some(Err(unread(name, error)));
+                clusters.extend(held.users.iter().cloned());
+            }
+        }
+        clusters
+    }
+
     /// Whether the caller should queue it. [`Self::next_read`] skips repeats.
     fn mark_wanted(&mut self, name: &SecretRef) -> bool {
         match self.held.get_mut(name).map(|held| &mut held.activity) {
@@ -194,6 +220,7 @@ impl Held {
             unconfirmed: true,
             deleted: false,
             is_retry_due: false,
+            failures: None,
             backoff: Backoff::new(Duration::from_millis(200), Duration::from_secs(10)),
         }
     }
@@ -211,6 +238,11 @@ impl Held {
             Outcome::Denied(_) | Outcome::Failed(_) if self.deleted => Outcome::Absent,
             outcome => outcome,
         };
+        let failed_before = self.failures.take().map_or(0, |(count, _)| count);
+        if let Outcome::Failed(error) = &outcome {
+            self.failures = Some((failed_before.saturating_add(1), error.clone()));
+        }
+        let is_outdated = self.failures.as_ref().is_some_and(|(count, _)| *count >= ATTEMPTS);
         let news = match outcome {
             Outcome::Found(_, version) if version.is_some() && version == self.version => None,
             Outcome::Found(secret, version) => Some((Ok(secret.into()), version)),
@@ -224,22 +256,31 @@ impl Held {
                 let message = format!("fleetgate may not read Secret {name}: {error}");
                 Some((Err(Fault::unusable(message)), None))
             }
+            Outcome::Failed(error) if is_outdated && self.content.is_none() => {
+                Some((Err(unread(name, &error)), None))
+            }
             // What is held stays in use while the management cluster is down.
             Outcome::Failed(_) => None,
         };
-        let changed = news.map(|(content, version)| {
+        let has_changed = news.is_some() || is_outdated != (failed_before >= ATTEMPTS);
+        if let Some((content, version)) = news {
             (self.content, self.version) = (Some(content), version);
-            self.users.iter().cloned().collect()
-        });
-        Settled { changed: changed.unwrap_or_default(), retry_after }
+        }
+        let changed = self.users.iter().filter(|_| has_changed).cloned().collect();
+        Settled { changed, retry_after }
     }
+}
+
+fn unread(name: &SecretRef, error: &str) -> Fault {
+    let message = format!("Secret {name} cannot be read ({error}); check the management cluster");
+    Fault { kind: FaultKind::Unread, ..Fault::unusable(message) }
 }
 
 pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outcome) {
     debug!(secret = %name, "reading");
     let api = Api::<core::Secret>::namespaced(management.client.clone(), &name.namespace);
-    let outcome = match tokio::time::timeout(management.timeout, api.get(&name.name)).await {
-        Ok(Ok(secret)) => {
+    let outcome = match management.call(api.get(&name.name)).await {
+        Ok(secret) => {
             let data = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
             let annotations = secret.metadata.annotations.unwrap_or_default();
             let version = secret.metadata.resource_version.as_deref().unwrap_or_default();
@@ -252,12 +293,14 @@ pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outco
             );
             Outcome::Found(Box::new(content), secret.metadata.resource_version)
         }
-        Ok(Err(error)) => match status_code(&error) {
+        Err(error) => match error.code {
             Some(404) => Outcome::Absent,
-            Some(403) => Outcome::Denied(describe(&error)),
-            _ => Outcome::Failed(describe(&error)),
+            Some(403) => Outcome::Denied(error.to_string()),
+            _ => Outcome::Failed(error.to_string()),
         },
-        Err(_) => Outcome::Failed(format!("no answer within {:?}", management.timeout)),
     };
     (name, outcome)
 }
+
+#[cfg(test)]
+mod tests;

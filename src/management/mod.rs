@@ -1,27 +1,36 @@
 //! The client for the management cluster.
 
-use std::env;
-use std::path::Path;
+mod heartbeat;
+mod kubeconfig;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tracing::debug;
 
+pub use heartbeat::Heartbeat;
+pub use kubeconfig::{check_kubeconfig, client_config, read_trusted};
+
 use crate::backoff::Backoff;
 use crate::config::Config;
-use crate::text::{self, excerpt, root_cause, yaml};
+use crate::digest::{Digest, sha256};
+use crate::text::{excerpt, root_cause};
+use kubeconfig::from_file;
 
 #[derive(Clone)]
 pub struct Management {
     pub client: kube::Client,
+    /// A digest of its CA, which tells it from other management clusters.
+    pub authority: Digest,
     /// Where calls run, so that none takes time from a data-path thread.
     pub runtime: Handle,
     pub timeout: Duration,
     pub max_concurrent_calls: usize,
+    pub heartbeat: Arc<Heartbeat>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +41,16 @@ pub enum Error {
     Kubeconfig(String, String),
     #[error("cannot make a client for the management cluster: {0}")]
     Client(String),
+}
+
+/// Why a call failed, in words that cannot quote a Secret or a token.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct CallError {
+    /// The HTTP status, if there was an answer.
+    pub code: Option<u16>,
+    pub is_timeout: bool,
+    message: String,
 }
 
 impl Management {
@@ -51,12 +70,25 @@ impl Management {
             },
         };
         client_config.connect_timeout = Some(settings.timeout.get());
+        // Each call is retried by its own rules. kube's retries would hide the status that it got.
+        client_config.default_retry = false;
+        let authority = sha256(client_config.root_cert.iter().flatten().map(Vec::as_slice));
         Ok(Some(Self {
             client: client_config.try_into().map_err(|e| Error::Client(describe(&e)))?,
+            authority,
+            heartbeat: Arc::default(),
             runtime: Handle::current(),
             timeout: settings.timeout.get(),
             max_concurrent_calls: settings.max_concurrent_calls.get().into(),
         }))
+    }
+
+    /// Gives a call the deadline of `management.timeout`.
+    pub async fn call<T>(
+        &self,
+        call: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, CallError> {
+        within(self.timeout, call).await
     }
 
     /// The UID of the management cluster's `kube-system`, however long that takes.
@@ -64,44 +96,34 @@ impl Management {
         let namespaces = Api::<Namespace>::all(self.client.clone());
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));
         loop {
-            match timeout(self.timeout, namespaces.get("kube-system")).await {
-                Ok(Ok(namespace)) => return namespace.metadata.uid.unwrap_or_default(),
-                Ok(Err(error)) => {
-                    debug!(error = describe(&error), "cannot read our own cluster's UID")
+            match self.call(namespaces.get("kube-system")).await {
+                Ok(namespace) => return namespace.metadata.uid.unwrap_or_default(),
+                Err(error) => {
+                    debug!(error = error.to_string(), "cannot read our own cluster's UID")
                 }
-                Err(_) => {}
             }
             backoff.wait().await;
         }
     }
 }
 
-async fn from_file(path: &Path, context: Option<String>) -> Result<kube::Config, String> {
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    client_config(read_trusted(path)?, &options).await
-}
-
-/// A kubeconfig of the operator's or the user's own, whose references and plugins kube may follow.
-pub fn read_trusted(path: &Path) -> Result<Kubeconfig, String> {
-    let bytes = text::read_file(path, 16 << 20).map_err(|error| error.to_string())?;
-    // Our parser speaks first, since kube's errors quote the file.
-    let text = text::decode(&bytes).map_err(|error| error.to_string())?;
-    yaml::documents::<Kubeconfig>(&text).map_err(|error| error.to_string())?;
-    Kubeconfig::read_from(path).map_err(|_| "it is not a valid kubeconfig".into())
-}
-
-pub async fn client_config(
-    kubeconfig: Kubeconfig,
-    options: &KubeConfigOptions,
-) -> Result<kube::Config, String> {
-    let config = kube::Config::from_custom_kubeconfig(kubeconfig, options).await;
-    let mut config = config.map_err(|error| excerpt(&error.to_string(), 400))?;
-    // As in Go, HTTPS_PROXY is not for this machine.
-    let is_local = matches!(config.cluster_url.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
-    if is_local && ["HTTPS_PROXY", "https_proxy"].iter().any(|name| env::var_os(name).is_some()) {
-        config.proxy_url = None;
+pub async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = kube::Result<T>>,
+) -> Result<T, CallError> {
+    match timeout(deadline, call).await {
+        Ok(outcome) => outcome.map_err(|error| CallError::from(&error)),
+        Err(_) => {
+            let message = format!("no answer within {deadline:?}");
+            Err(CallError { code: None, is_timeout: true, message })
+        }
     }
-    Ok(config)
+}
+
+impl From<&kube::Error> for CallError {
+    fn from(error: &kube::Error) -> Self {
+        Self { code: status_code(error), is_timeout: false, message: describe(error) }
+    }
 }
 
 /// A client error in words that cannot quote a Secret or a token.

@@ -1,7 +1,7 @@
 //! One cluster: its generations, and the choice among them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use http::HeaderValue;
@@ -15,12 +15,13 @@ use tracing::{info, warn};
 
 use super::Shared;
 use super::generation::Generation;
+use super::history::History;
 use super::status::Findings;
 use crate::config::IdentityMode;
 use crate::credential::{Impersonation, Mint};
 use crate::metrics::ClusterCounters;
 use crate::model::{ClusterId, Failure, Refusal};
-use crate::source::{Candidate, ClusterSpec};
+use crate::source::{Candidate, ClusterSpec, FaultKind};
 use crate::upstream::Pool;
 
 pub struct Cluster {
@@ -32,10 +33,13 @@ pub struct Cluster {
     pub findings: Mutex<Findings>,
     /// The latest caller whose impersonation met a 403, for the probe to try.
     pub forbidden_caller: ArcSwapOption<Impersonation>,
+    /// A request met a 403, so the next probe checks whether the credential has lost its rights.
+    pub met_forbidden: AtomicBool,
     /// Cancelled when the cluster is removed.
     pub closed: CancellationToken,
     pub(super) view: ArcSwap<View>,
     pub(super) rotation: Mutex<Rotation>,
+    pub(super) history: Mutex<History>,
     changed: Notify,
     doubts: Notify,
     pub(super) sighting_wanted: Notify,
@@ -69,9 +73,11 @@ impl Cluster {
             counters: ClusterCounters::default(),
             findings: Mutex::default(),
             forbidden_caller: ArcSwapOption::empty(),
+            met_forbidden: AtomicBool::new(false),
             closed: CancellationToken::new(),
             view: ArcSwap::from_pointee(View::empty(spec.clone())),
             rotation: Mutex::default(),
+            history: Mutex::new(History::new(Timestamp::now())),
             changed: Notify::new(),
             doubts: Notify::new(),
             sighting_wanted: Notify::new(),
@@ -142,6 +148,9 @@ impl Cluster {
 
     /// Why a stream that was opened through `pool` must end, if it must.
     pub fn revocation(&self, pool: Option<&Arc<Pool>>) -> Option<Refusal> {
+        if let Err(unwatched) = self.shared.coverage.check_served(&self.id) {
+            return Some(unwatched);
+        }
         let view = self.view.load();
         let is_awaited = view.latest.is_minting() && pool.is_none();
         if view.generations.is_empty() && !is_awaited {
@@ -183,8 +192,10 @@ impl Cluster {
             return super::unknown(id);
         }
         if let Some(fault) = view.latest.fault() {
-            let failure =
-                if view.latest.is_minting() { Failure::NotReady } else { Failure::InvalidCluster };
+            let failure = match fault.kind {
+                FaultKind::Minting | FaultKind::Unread => Failure::NotReady,
+                _ => Failure::InvalidCluster,
+            };
             return failure.because(format!("cluster {id} cannot be used: {}", fault.message));
         }
         Failure::CredentialRejected.because(match view.active() {
@@ -246,7 +257,7 @@ impl Cluster {
                 let mut all = old.iter().chain(&generations).map(Arc::as_ref);
                 let sibling = all.find(|other| *other.pool.endpoint() == *candidate.endpoint);
                 let connections = &self.counters.connections;
-                Arc::new(Generation::new(candidate, sibling, &self.shared, connections))
+                Arc::new(Generation::new(&self.id, candidate, sibling, &self.shared, connections))
             }));
         }
         self.install(View { generations, ..View::empty(spec) });
@@ -274,6 +285,7 @@ impl Cluster {
                 info!(cluster = %self.id, secret = active.secret, key = active.key, "credential rotated");
             }
         }
+        self.observe(&view, &self.findings.lock());
         self.changed.notify_waiters();
     }
 }
@@ -308,3 +320,6 @@ fn log_fault(spec: &ClusterSpec) {
         None => tracing::debug!(cluster = %spec.id, "the cluster's Secret is usable"),
     }
 }
+
+#[cfg(test)]
+mod tests;

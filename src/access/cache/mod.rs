@@ -1,0 +1,241 @@
+//! Remembered reviews: bounded, with misses merged, renewed ahead of time, and kept through an
+//! outage of the management cluster.
+//!
+//! An expired answer stands in only while the management cluster is at fault. A review that merely
+//! waits for its turn extends nothing, since a caller can keep its own queue busy.
+
+use std::hash::Hash;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use quick_cache::{Equivalent, Weighter};
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep_until};
+
+use super::review::{SentAt, Unavailable};
+use crate::metrics::CacheCounters;
+
+/// How long the management cluster has to answer before an expired answer stands in.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a failed review stands before it is tried again.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Cache<K, V> {
+    slots: quick_cache::sync::Cache<K, Arc<Slot<V>>, BySize>,
+    /// An entry counts as at least this large, which enforces the limit on their number.
+    least_size: usize,
+    stale_for: Duration,
+    counters: CacheCounters,
+}
+
+/// What the cache needs to know of whatever does its reviews.
+pub struct Backend<'a> {
+    pub runtime: &'a Handle,
+    /// Whether the last review of this kind got no answer.
+    pub is_failing: &'a (dyn Fn() -> bool + Sync),
+}
+
+/// A review's result, and how long it holds.
+pub struct Verdict<V> {
+    pub value: V,
+    pub fresh_for: Duration,
+    /// Not even an outage extends it beyond this.
+    pub at_most: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Age {
+    Fresh,
+    /// Past its lifetime, and used because the management cluster gave no new one.
+    Stale,
+}
+
+#[derive(Clone)]
+struct BySize;
+
+struct Slot<V> {
+    size: usize,
+    state: RwLock<State<V>>,
+}
+
+struct State<V> {
+    answer: Option<Answer<V>>,
+    /// The review in flight, or one that failed, until the given time.
+    review: Option<(Arc<Review<V>>, Option<Instant>)>,
+}
+
+struct Review<V> {
+    sent_at: SentAt,
+    outcome: SetOnce<Result<V, Unavailable>>,
+}
+
+#[derive(Clone)]
+struct Answer<V> {
+    value: V,
+    renew_at: Instant,
+    fresh_until: Instant,
+    usable_until: Instant,
+}
+
+impl<K, V> Cache<K, V>
+where
+    K: Clone + Eq + Hash,
+    V: Clone + Send + Sync + 'static,
+{
+    pub fn new(
+        entries: NonZeroU32,
+        bytes: usize,
+        stale_for: Duration,
+        counters: CacheCounters,
+    ) -> Self {
+        let entries = entries.get() as usize;
+        let expected = entries.min(bytes >> 10);
+        Self {
+            slots: quick_cache::sync::Cache::with_weighter(expected, bytes as u64, BySize),
+            least_size: bytes / entries,
+            stale_for,
+            counters,
+        }
+    }
+
+    /// The answer, unless it is time to ask again. This is all that a warm request does.
+    pub fn peek(&self, key: &(impl Equivalent<K> + Hash), now: Instant) -> Option<V> {
+        let value = self.find(key, |answer| now < answer.renew_at)?;
+        self.counters.hits.inc();
+        Some(value)
+    }
+
+    /// The last answer, even if only an outage would let it be used.
+    pub fn last_answer(&self, key: &(impl Equivalent<K> + Hash)) -> Option<V> {
+        self.find(key, |answer| Instant::now() < answer.usable_until)
+    }
+
+    /// `ask` gets the previous answer, and is called only if no review of `key` is under way.
+    /// `size` is the bytes that the key and its answer take.
+    pub async fn get<F>(
+        &self,
+        key: K,
+        size: usize,
+        backend: Backend<'_>,
+        ask: impl FnOnce(Option<&V>, SentAt) -> F,
+    ) -> Result<(V, Age), Unavailable>
+    where
+        F: Future<Output = Result<Verdict<V>, Unavailable>> + Send + 'static,
+    {
+        let empty = || {
+            let state = RwLock::new(State { answer: None, review: None });
+            Ok(Arc::new(Slot { size: size.max(self.least_size), state }))
+        };
+        let Ok::<_, std::convert::Infallible>(slot) = self.slots.get_or_insert_with(&key, empty);
+        let now = Instant::now();
+        let (answer, review) = {
+            let mut state = slot.state.write();
+            let review = match (&state.answer, &state.review) {
+                (Some(answer), _) if now < answer.renew_at => {
+                    return Ok((answer.value.clone(), Age::Fresh));
+                }
+                (_, Some((review, until))) if until.is_none_or(|until| now < until) => {
+                    review.clone()
+                }
+                (answer, _) => {
+                    self.counters.misses.inc();
+                    let review =
+                        Arc::new(Review { sent_at: SentAt::default(), outcome: SetOnce::new() });
+                    let asking =
+                        ask(answer.as_ref().map(|answer| &answer.value), review.sent_at.clone());
+                    // Its own task, so that no caller's leaving cancels it for the others.
+                    backend.runtime.spawn(record(
+                        asking,
+                        slot.clone(),
+                        review.clone(),
+                        self.stale_for,
+                    ));
+                    state.review = Some((review.clone(), None));
+                    review
+                }
+            };
+            (state.answer.clone(), review)
+        };
+        if let Some(answer) = answer.filter(|answer| now < answer.usable_until) {
+            if now < answer.fresh_until {
+                self.counters.hits.inc();
+                return Ok((answer.value, Age::Fresh));
+            }
+            if review.meets_outage(backend.is_failing).await && Instant::now() < answer.usable_until
+            {
+                self.counters.stale.inc();
+                return Ok((answer.value, Age::Stale));
+            }
+        }
+        review.outcome.wait().await.clone().map(|value| (value, Age::Fresh))
+    }
+
+    fn find(
+        &self,
+        key: &(impl Equivalent<K> + Hash),
+        good: impl Fn(&Answer<V>) -> bool,
+    ) -> Option<V> {
+        let slot = self.slots.get(key)?;
+        let state = slot.state.read();
+        state.answer.as_ref().filter(|answer| good(answer)).map(|answer| answer.value.clone())
+    }
+}
+
+impl<V> Review<V> {
+    /// Waits until it is known whether the management cluster is failing to answer this review.
+    async fn meets_outage(&self, is_failing: &(dyn Fn() -> bool + Sync)) -> bool {
+        let overdue = async {
+            if !is_failing() {
+                sleep_until(*self.sent_at.wait().await + PATIENCE).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = self.outcome.wait() => match outcome {
+                Ok(_) => false,
+                // In an outage the queues fill with reviews that wait out their timeout.
+                Err(Unavailable::Busy) => is_failing(),
+                Err(_) => true,
+            },
+            () = overdue => true,
+        }
+    }
+}
+
+impl<K, V> Weighter<K, Arc<Slot<V>>> for BySize {
+    fn weight(&self, _: &K, slot: &Arc<Slot<V>>) -> u64 {
+        slot.size as u64
+    }
+}
+
+async fn record<V: Clone>(
+    asking: impl Future<Output = Result<Verdict<V>, Unavailable>>,
+    slot: Arc<Slot<V>>,
+    review: Arc<Review<V>>,
+    stale_for: Duration,
+) {
+    let outcome = asking.await;
+    let now = Instant::now();
+    let mut state = slot.state.write();
+    match &outcome {
+        Ok(verdict) => {
+            let after = |span: Duration| now + span.min(verdict.at_most.unwrap_or(span));
+            state.review = None;
+            state.answer = Some(Answer {
+                value: verdict.value.clone(),
+                // Early, so that a busy caller never waits for a review.
+                renew_at: after(verdict.fresh_for.mul_f32(0.8)),
+                fresh_until: after(verdict.fresh_for),
+                usable_until: after(verdict.fresh_for + stale_for),
+            });
+        }
+        Err(_) => state.review = Some((review.clone(), Some(now + RETRY_PAUSE))),
+    }
+    let _ = review.outcome.set(outcome.map(|verdict| verdict.value));
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,46 @@
+//! A panic in a background task ends the process.
+//!
+//! Serving on without a source, a probe, a renewal or the sweep would hand out access that was
+//! revoked, and look healthy meanwhile. A panic on a data thread costs only its own request.
+
+use std::panic;
+use std::thread;
+
+use tokio::sync::mpsc;
+
+use crate::listener::DATA_THREAD;
+
+/// Resolves, with the thread's name, at the first panic on any thread but a data thread.
+pub fn in_background() -> impl Future<Output = Option<String>> {
+    let (sender, mut panics) = mpsc::unbounded_channel();
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        let name = thread::current().name().unwrap_or_default().to_owned();
+        if !name.starts_with(DATA_THREAD) {
+            let _ = sender.send(name);
+        }
+    }));
+    async move { panics.recv().await }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroUsize;
+
+    use super::*;
+    use crate::listener::Workers;
+
+    #[tokio::test]
+    async fn a_panic_in_a_detached_task_is_noticed_unless_it_is_a_requests() {
+        let noticed = in_background();
+        let start = |name| Workers::start(name, NonZeroUsize::MIN).unwrap();
+        let (data, probe) = (start(DATA_THREAD), start("probe"));
+        assert!(data.spawn(async { panic!("in a request") }).await.is_err());
+        let page =
+            data.spawn(async { drop(tokio::task::spawn_blocking(|| panic!("in a page")).await) });
+        page.await.unwrap();
+        drop(probe.spawn(async { panic!("in a probe") }));
+        assert_eq!(noticed.await.unwrap(), "probe-0");
+    }
+}

@@ -1,0 +1,45 @@
+//! What a replica says about its own view of the fleet.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::SourceKind;
+
+/// One source, in one namespace or in all.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct SourceStatus {
+    pub source: SourceKind,
+    /// Empty for every namespace.
+    pub namespace: String,
+    /// Whether its objects have been read, and changes to them are being seen.
+    pub up: bool,
+    pub since: Timestamp,
+    /// Why it is not up.
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct ManagementStatus {
+    /// Whether it answers.
+    pub up: bool,
+    pub since: Timestamp,
+    /// Why it is not up.
+    pub message: String,
+}
+
+impl SourceStatus {
+    /// `None` stands for any.
+    pub fn overlaps(&self, source: Option<SourceKind>, namespace: Option<&str>) -> bool {
+        source.is_none_or(|source| source == self.source)
+            && namespace
+                .is_none_or(|namespace| self.namespace.is_empty() || self.namespace == namespace)
+    }
+
+    /// As in "the capi source in namespace team-a".
+    pub fn name(&self) -> String {
+        match self.namespace.as_str() {
+            "" => format!("the {} source", self.source),
+            namespace => format!("the {} source in namespace {namespace}", self.source),
+        }
+    }
+}

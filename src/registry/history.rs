@@ -1,0 +1,34 @@
+//! How long a cluster has been in its state, and its previous fault.
+
+use jiff::Timestamp;
+
+use crate::model::{PastFault, Stage, State};
+
+pub struct History {
+    state: State,
+    pub since: Timestamp,
+    /// The latest stage and message of the present state, if that is a fault.
+    fault: Option<(Option<Stage>, String)>,
+    pub previous_fault: Option<Box<PastFault>>,
+}
+
+impl History {
+    pub fn new(now: Timestamp) -> Self {
+        Self { state: State::Pending, since: now, fault: None, previous_fault: None }
+    }
+
+    /// An outage whose stage or message changes is still the same outage.
+    pub fn observe(&mut self, state: State, stage: Option<Stage>, message: &str, now: Timestamp) {
+        if state != self.state {
+            if let Some((stage, message)) = self.fault.take() {
+                let (state, since) = (self.state, self.since);
+                self.previous_fault =
+                    Some(Box::new(PastFault { state, stage, message, since, until: now }));
+            }
+            (self.state, self.since) = (state, now);
+        }
+        if matches!(state, State::Unhealthy | State::Invalid) {
+            self.fault = Some((stage, message.into()));
+        }
+    }
+}

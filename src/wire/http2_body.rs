@@ -1,0 +1,82 @@
+//! The body of a caller's HTTP/2 request, collected as it arrives.
+//!
+//! Left in h2, each unread frame keeps alive the whole buffer that it was read into, so a body in
+//! small frames could take many times its window. Collected, it takes its own size.
+
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use h2::RecvStream;
+use parking_lot::Mutex;
+
+use super::Broken;
+
+/// The reading end. Dropping it discards the rest of the body.
+pub struct Http2Body(Arc<Mutex<Shared>>);
+
+/// The stream's task polls this whenever it wakes, whether or not anything reads the body.
+pub struct BodyCollector(Weak<Mutex<Shared>>);
+
+struct Shared {
+    stream: RecvStream,
+    unread: Vec<u8>,
+    /// The size of the last chunk. It takes up the window until the reader asks for the next.
+    lent: usize,
+    end: Option<Result<(), Broken>>,
+    reader: Option<Waker>,
+}
+
+impl Http2Body {
+    pub fn new(stream: RecvStream) -> (Self, BodyCollector) {
+        let shared = Shared { stream, unread: Vec::new(), lent: 0, end: None, reader: None };
+        let shared = Arc::new(Mutex::new(shared));
+        let collector = BodyCollector(Arc::downgrade(&shared));
+        (Self(shared), collector)
+    }
+
+    pub(super) fn poll_chunk(&self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
+        let mut shared = self.0.lock();
+        if let lent @ 1.. = std::mem::take(&mut shared.lent) {
+            // This fails only on a stream that has ended, which `end` reports.
+            let _ = shared.stream.flow_control().release_capacity(lent);
+        }
+        if !shared.unread.is_empty() {
+            shared.lent = shared.unread.len();
+            return Poll::Ready(Some(Ok(std::mem::take(&mut shared.unread).into())));
+        }
+        match shared.end {
+            Some(end) => Poll::Ready(end.err().map(Err)),
+            None => {
+                shared.reader = Some(cx.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+
+    pub(super) fn is_end(&self) -> bool {
+        let shared = self.0.lock();
+        shared.unread.is_empty() && matches!(shared.end, Some(Ok(())))
+    }
+}
+
+impl BodyCollector {
+    pub fn collect(&self, cx: &mut Context<'_>) {
+        let Some(shared) = self.0.upgrade() else {
+            return;
+        };
+        let mut shared = shared.lock();
+        while shared.end.is_none()
+            && let Poll::Ready(frame) = shared.stream.poll_data(cx)
+        {
+            match frame {
+                Some(Ok(data)) => shared.unread.extend_from_slice(&data),
+                Some(Err(_)) => shared.end = Some(Err(Broken)),
+                None => shared.end = Some(Ok(())),
+            }
+            if let Some(reader) = shared.reader.take() {
+                reader.wake();
+            }
+        }
+    }
+}

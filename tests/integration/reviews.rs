@@ -1,0 +1,143 @@
+//! One party's reviews are its own: they neither extend its access nor delay another's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use lab::fixtures::merged;
+use lab::{Action, Intercepted, Interceptor, Scripted, until};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn review_with(call: &Intercepted, status: &Value) -> Action {
+    Action::Reply(merged(call.body.clone(), &json!({"status": status})))
+}
+
+#[tokio::test]
+async fn a_caller_that_keeps_its_own_queue_busy_still_loses_a_revoked_grant() {
+    let (tenant, (server, _feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let id = tenant.enrol("c", &server.kubeconfig()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    management.set(|call| match call.asks()["name"].as_str() {
+        Some("other") => Action::Delay(Duration::from_secs(3)),
+        _ => Action::Pass,
+    });
+    let settings = json!({
+        "management": {"maxConcurrentCalls": 4, "timeout": "10m", "staleAnswersFor": "1h"},
+        "authorization": {"broadReviews": false, "cacheAllowedFor": "1s", "recheckInterval": "200ms"},
+    });
+    let proxy = tenant.proxy().through(&management).with(&settings).start().await;
+    let token = tenant.caller("busy", &json!([])).await;
+    let binding =
+        tenant.fleet.management.grant(&tenant.ns, &tenant.user("busy"), &everything()).await;
+    let client = proxy.client(&token, &id);
+    let mut watch = client.get(WATCH).open().await.ok();
+
+    // Ten minutes of reviews.
+    let other =
+        |n| tokio::spawn(client.cluster(&format!("secret/n{n}/other")).get("/api").try_answer());
+    let _queued = Vec::from_iter((0..200).map(other));
+    proxy.metric_when("fleetgate_review_cache_misses_total", |misses| misses > 200.0).await;
+    tenant.delete(&binding).await;
+    assert_eq!(watch.event().await, None);
+    until("the refusal", async || client.get("/api").open().await.reply.status() == 403).await;
+}
+
+#[tokio::test]
+async fn an_anonymous_connection_has_one_token_reviewed_at_a_time() {
+    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let id = tenant.enrol("c", &server.kubeconfig()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let invented = Arc::new(AtomicUsize::new(0));
+    let count = invented.clone();
+    management.set(move |call| match call.body["spec"]["token"].as_str() {
+        Some(token) if token.starts_with("invented") => {
+            count.fetch_add(1, Relaxed);
+            Action::Hang
+        }
+        _ => Action::Pass,
+    });
+    let patient = json!({"management": {"timeout": "10m"}});
+    let proxy = tenant.proxy().through(&management).with(&patient).start().await;
+    let honest = tenant.caller("honest", &everything()).await;
+
+    let stranger = proxy.anonymous().cluster(&id);
+    let guess =
+        |n| tokio::spawn(stranger.with_token(&format!("invented-{n}")).get("/api").try_answer());
+    let _guesses = Vec::from_iter((0..100).map(guess));
+    until("a review", async || invented.load(Relaxed) > 0).await;
+    // A caller's own first burst waits for its review, and is then served whole.
+    let honest = proxy.client(&honest, &id);
+    for answer in join_all((0..300).map(|_| honest.get("/api").into_future())).await {
+        answer.ok();
+    }
+    assert_eq!(invented.load(Relaxed), 1);
+
+    // A connection that has been adopted gets a user's share, which leaves room for others.
+    let guess = |n| {
+        tokio::spawn(honest.with_token(&format!("invented-again-{n}")).get("/api").try_answer())
+    };
+    let _guesses = Vec::from_iter((0..100).map(guess));
+    until("more reviews", async || invented.load(Relaxed) == 9).await;
+    proxy.client(&tenant.caller("third", &everything()).await, &id).get("/api").await.ok();
+    assert_eq!(invented.load(Relaxed), 9);
+}
+
+#[tokio::test]
+async fn an_authorizers_outage_is_no_denial() {
+    let (tenant, (server, mut feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let id = tenant.enrol("c", &server.kubeconfig()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let settings =
+        json!({"authorization": {"cacheAllowedFor": "300ms", "recheckInterval": "200ms"}});
+    let proxy = tenant.proxy().through(&management).with(&settings).start().await;
+    let [known, narrow, new] = ["known", "narrow", "new"];
+    let client = async |name| proxy.client(&tenant.caller(name, &everything()).await, &id);
+    let controller = client(known).await;
+    let mut watch = controller.get(WATCH).open().await.ok();
+    let feed = feeds.recv().await.unwrap();
+    drop(feeds);
+
+    let narrow_user = tenant.user(narrow);
+    management.set(move |call| match call.asks() {
+        Value::Null => Action::Pass,
+        asks if asks["name"] == "c" && call.body["spec"]["user"] == narrow_user => Action::Pass,
+        _ => {
+            review_with(call, &json!({"allowed": false, "evaluationError": "the webhook is down"}))
+        }
+    });
+    proxy
+        .metric_when("fleetgate_review_cache_stale_total{review=\"access\"}", |stale| stale > 4.0)
+        .await;
+    controller.get("/api").await.ok();
+    feed.send("{}\n").await;
+    assert_eq!(watch.event().await, Some(json!({})));
+    client(narrow).await.get("/api").await.ok();
+    assert_contains(
+        client(new).await.get("/api").await.refused(503, "AuthUnavailable"),
+        "the webhook is down",
+    );
+
+    management.set(|call| match call.asks() {
+        Value::Null => Action::Pass,
+        _ => review_with(
+            call,
+            &json!({"allowed": false, "denied": true, "evaluationError": "one is down"}),
+        ),
+    });
+    assert_eq!(watch.event().await, None);
+}
+
+#[tokio::test]
+async fn a_review_that_is_turned_away_is_sent_once_and_reports_its_status() {
+    let tenant = Tenant::new().await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    management
+        .set(|call| if call.path.ends_with("reviews") { Action::Fail(429) } else { Action::Pass });
+    let proxy = tenant.proxy().through(&management).start().await;
+    let answer = proxy.client("any", &tenant.id("secret", "c")).get("/api").await;
+    assert_contains(answer.refused(503, "AuthUnavailable"), "429 spoilt");
+    assert_eq!(management.count("tokenreviews"), 1);
+}

@@ -1,0 +1,102 @@
+//! Stands in front of a real management cluster, and spoils chosen calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::client::Client;
+use crate::management::Management;
+use crate::scripted::{Body, Scripted, reply};
+
+type Rule = dyn Fn(&Intercepted) -> Action + Send + Sync;
+
+pub struct Interceptor {
+    pub server: Scripted,
+    rule: Arc<Mutex<Arc<Rule>>>,
+}
+
+pub struct Intercepted {
+    pub path: String,
+    pub is_watch: bool,
+    /// Null if there is none.
+    pub body: Value,
+}
+
+pub enum Action {
+    Pass,
+    Delay(Duration),
+    Hang,
+    /// With a `Status` of this code.
+    Fail(u16),
+    Reply(Value),
+}
+
+impl Interceptor {
+    /// It passes everything on, with fleetgate's own rights.
+    pub async fn before(management: &Management) -> Self {
+        let token = management.kubeconfig["users"][0]["user"]["token"].as_str().unwrap();
+        let client = management.anonymous().with_token(token).over_http1();
+        let rule = Arc::new(Mutex::new(Arc::new(|_: &Intercepted| Action::Pass) as Arc<Rule>));
+        let current = rule.clone();
+        let server = Scripted::start(move |request| {
+            intercept(client.clone(), current.lock().clone(), request)
+        });
+        Self { server: server.await, rule }
+    }
+
+    /// For calls that begin from now on.
+    pub fn set(&self, rule: impl Fn(&Intercepted) -> Action + Send + Sync + 'static) {
+        *self.rule.lock() = Arc::new(rule);
+    }
+
+    /// How many calls so far have had this in their path.
+    pub fn count(&self, part: &str) -> usize {
+        self.server.requests().iter().filter(|request| request.target.contains(part)).count()
+    }
+}
+
+impl Intercepted {
+    /// What a SubjectAccessReview asks about, or null for any other call.
+    pub fn asks(&self) -> &Value {
+        &self.body["spec"]["resourceAttributes"]
+    }
+}
+
+async fn intercept(
+    client: Client,
+    rule: Arc<Rule>,
+    request: Request<Incoming>,
+) -> Result<http::Response<Body>, h2::Error> {
+    let failed = |_| h2::Error::from(h2::Reason::INTERNAL_ERROR);
+    let (head, body) = request.into_parts();
+    let body = body.collect().await.map_err(failed)?.to_bytes();
+    let call = Intercepted {
+        path: head.uri.path().into(),
+        is_watch: head.uri.query().is_some_and(|query| query.contains("watch=true")),
+        body: serde_json::from_slice(&body).unwrap_or_default(),
+    };
+    match rule(&call) {
+        Action::Pass => {}
+        Action::Delay(pause) => tokio::time::sleep(pause).await,
+        Action::Hang => std::future::pending().await,
+        Action::Reply(body) => return Ok(reply(200, body.to_string())),
+        Action::Fail(code) => {
+            let status =
+                json!({"kind": "Status", "status": "Failure", "code": code, "message": "spoilt"});
+            return Ok(reply(code, status.to_string()));
+        }
+    }
+    let mut onward = client.call(head.method.as_str(), head.uri.path_and_query().unwrap().as_str());
+    for name in ["accept", "content-type"] {
+        if let Some(value) = head.headers.get(name) {
+            onward = onward.header(name, value.to_str().unwrap());
+        }
+    }
+    let answer = onward.body(body).try_open().await.map_err(|_| h2::Reason::INTERNAL_ERROR)?.reply;
+    Ok(answer.map(|body| body.map_err(failed).boxed_unsync()))
+}
