@@ -101,6 +101,7 @@ resources:
     cpu: 500m
     memory: 256Mi
   limits:
+    # Half of this is the default of config.limits.memoryBudget.
     memory: 1Gi
 
 autoscaling:
