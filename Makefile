@@ -35,9 +35,9 @@ test-install:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
 	scripts/test-install.sh
 
-# SUITES picks from peers, memory, fleet, latency, propagation, query and soak. PROFILE=quick builds sooner.
+# docs/performance.md lists the SUITES. PROFILE=quick builds sooner.
 bench:
-	scripts/install-packages.sh haproxy nghttp2-client
+	scripts/install-packages.sh haproxy nghttp2-client valgrind
 	scripts/install-tools.sh etcd kube-apiserver kubectl nginx traefik
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 

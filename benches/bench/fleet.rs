@@ -68,7 +68,7 @@ pub async fn create(rig: &Rig, objects: impl Iterator<Item = Value>) {
     stream::iter(objects).for_each_concurrent(16, create).await;
 }
 
-fn urls(client: &Client, ids: &[String]) -> Vec<String> {
+pub fn urls(client: &Client, ids: &[String]) -> Vec<String> {
     ids.iter().map(|id| format!("{}{SMALL}", client.cluster(id).url())).collect()
 }
 

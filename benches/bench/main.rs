@@ -1,8 +1,11 @@
 //! `make bench`. docs/performance.md has the method.
 
+mod abuse;
 mod chart;
+mod churn;
 mod contender;
 mod fleet;
+mod instructions;
 mod latency;
 mod load;
 mod memory;
@@ -36,11 +39,10 @@ async fn main() {
             "propagation" => propagation::run(&rig).await,
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
-            other => {
-                panic!(
-                    "{other} is not one of peers, memory, fleet, latency, propagation, query and soak"
-                )
-            }
+            "churn" => churn::run(&rig).await,
+            "abuse" => abuse::run(&rig, only).await,
+            "instructions" => instructions::run(&rig).await,
+            other => panic!("there is no suite {other}; docs/performance.md lists them"),
         }
     }
 }

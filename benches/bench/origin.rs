@@ -30,7 +30,14 @@ pub const SLOW: &str = "/api/v1/namespaces/default/configmaps/slow";
 /// One event, and then silence.
 pub const QUIET_WATCH: &str = "/api/v1/nodes?watch=true";
 pub const BUSY_WATCH: &str = "/api/v1/events?watch=true&resourceVersion=1";
+/// Events as fast as they are taken.
+pub const ENDLESS_WATCH: &str = "/api/v1/endpoints?watch=true&resourceVersion=1";
+/// Never read, and never answered.
+pub const STUCK: &str = "/api/v1/namespaces/default/configmaps/stuck";
 pub const BUSY_EVENTS: usize = 60;
+/// kube-apiserver's defaults. Its connection has room for every stream's window at once.
+const STREAMS: u32 = 100;
+const UPLOAD_WINDOW: u32 = 256 << 10;
 const EVENT_PAUSE: Duration = Duration::from_millis(10);
 
 /// 900 bytes that compress as badly as a real token's.
@@ -79,7 +86,9 @@ async fn serve(address: SocketAddr, acceptor: TlsAcceptor) {
             let (io, service) = (TokioIo::new(stream), service_fn(answer));
             match is_http2 {
                 true => http2::Builder::new(TokioExecutor::new())
-                    .max_concurrent_streams(100)
+                    .max_concurrent_streams(STREAMS)
+                    .initial_stream_window_size(UPLOAD_WINDOW)
+                    .initial_connection_window_size(STREAMS * UPLOAD_WINDOW)
                     .serve_connection(io, service)
                     .await
                     .ok(),
@@ -91,6 +100,9 @@ async fn serve(address: SocketAddr, acceptor: TlsAcceptor) {
 
 async fn answer(request: Request<Incoming>) -> Result<Response<Body>, hyper::Error> {
     let (head, body) = request.into_parts();
+    if head.uri.path() == STUCK {
+        std::future::pending::<()>().await;
+    }
     body.collect().await?;
     let token = head
         .headers
@@ -111,6 +123,7 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Body>, hyper::Err
                 EVENT.clone()
             })),
         ),
+        ENDLESS_WATCH => (200, flowing(stream::repeat(EVENT.clone()))),
         JSON_LIST => (200, Full::new(JSON.clone()).boxed_unsync()),
         SLOW => {
             tokio::time::sleep(Duration::from_millis(50)).await;

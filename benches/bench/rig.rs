@@ -51,7 +51,10 @@ impl Rig {
             "authentication": null,
             "authorization": null,
         });
-        let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate"));
+        // `BENCH_BINARY` names another build, to compare with.
+        let binary = std::env::var("BENCH_BINARY");
+        let builder =
+            ProxyBuilder::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_fleetgate")));
         builder.under(&ON_THE_PROXYS_CORE).managed_by(&self.management).with(&settings)
     }
 }

@@ -1,0 +1,73 @@
+//! How much clusters that flood their probes' connections slow a request that needs a review.
+
+use std::time::{Duration, Instant};
+
+use lab::fixtures::labelled_secret;
+use lab::{Flood, FloodingServer, Proxy};
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use crate::fleet::create;
+use crate::origin::SMALL;
+use crate::rig::Rig;
+use crate::samples::Samples;
+
+const FLOODING: usize = 200;
+const PAUSE: Duration = Duration::from_millis(100);
+const MOST_RATIO: f64 = 2.0;
+
+pub async fn run(rig: &Rig, ns: &str, cluster: &str, tokens: &[String]) {
+    println!(
+        "\n| {FLOODING} clusters send | Hang-ups | Median ms, with none | With them | Ratio |"
+    );
+    println!("|---|---|---|---|---|");
+    for (title, flood) in [
+        ("One-byte DATA", Flood::OneByteData),
+        ("Padding-only DATA", Flood::PaddingOnly),
+        ("200 KB HEADERS", Flood::LargeHeaders),
+    ] {
+        let (server, flooding) =
+            (start_apart(flood).await, rig.management.namespace("flooding").await);
+        let kubeconfig = server.kubeconfig();
+        create(
+            rig,
+            (0..FLOODING).map(|n| labelled_secret(&flooding, &format!("c{n}"), &kubeconfig)),
+        )
+        .await;
+        let serving = async |namespaces: &[&str]| {
+            // A probe is what reopens a connection, so frequent ones keep the flood going.
+            let settings = json!({"sources": {"secret": [{"namespaces": namespaces}]}, "health": {"interval": "2s"}});
+            rig.fleetgate(ns).with(&settings).start().await
+        };
+        let quiet = median_ms(&serving(&[ns]).await, cluster, tokens).await;
+        let loud = median_ms(&serving(&[ns, &flooding]).await, cluster, tokens).await;
+        let (hang_ups, ratio) = (server.hang_ups(), loud / quiet);
+        println!("| {title} | {hang_ups} | {quiet:.1} | {loud:.1} | {ratio:.2} |");
+        assert!(hang_ups >= FLOODING && ratio <= MOST_RATIO);
+    }
+}
+
+/// On a thread of its own, so that the timed requests do not wait for it here.
+async fn start_apart(flood: Flood) -> FloodingServer {
+    let (started, server) = oneshot::channel();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::spawn(move || {
+        runtime.block_on(async {
+            let _ = started.send(FloodingServer::start(flood).await);
+            std::future::pending::<()>().await;
+        });
+    });
+    server.await.unwrap()
+}
+
+/// Each request brings a token that the proxy has not seen.
+async fn median_ms(proxy: &Proxy, cluster: &str, tokens: &[String]) -> f64 {
+    let (connection, mut times) = (proxy.anonymous().cluster(cluster), Samples::default());
+    for token in tokens {
+        let began = Instant::now();
+        connection.with_token(token).get(SMALL).await.ok();
+        times.push(began.elapsed().as_secs_f64() * 1e3);
+        tokio::time::sleep(PAUSE).await;
+    }
+    times.median()
+}
