@@ -44,6 +44,8 @@ pub enum Recheck {
     Stale,
     /// The management cluster gave no answer, and none is remembered.
     Unanswered(Refusal),
+    /// Its review had no turn or no memory, so nothing is known.
+    Postponed,
     Refused(Refusal),
 }
 
@@ -107,19 +109,16 @@ impl Access {
         match age.await {
             Ok(Age::Fresh) => Recheck::Confirmed,
             Ok(Age::Stale) => Recheck::Stale,
-            Err(Rejection::Unavailable(why))
-                if (why != Unavailable::Busy || self.are_reviews_failing())
-                    && !grant.caller().has_expired() =>
-            {
-                Recheck::Unanswered(why.into())
-            }
+            Err(Rejection::Unavailable(why)) if !grant.caller().has_expired() => match why {
+                Unavailable::Busy if !self.are_reviews_failing() => Recheck::Postponed,
+                _ => Recheck::Unanswered(why.into()),
+            },
             Err(rejection) => Recheck::Refused(rejection.into()),
         }
     }
 
     pub fn are_reviews_failing(&self) -> bool {
-        let is_failing = |of: &Arc<Reviewer>| of.are_tokens_failing() || of.is_access_failing();
-        self.reviewer.as_ref().is_some_and(is_failing)
+        self.reviewer.as_ref().is_some_and(|reviewer| reviewer.are_rechecks_failing())
     }
 }
 

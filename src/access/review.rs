@@ -36,6 +36,8 @@ pub struct Reviewer {
     /// Apart, so that no stranger's token bears on how access is judged.
     tokens_failing: AtomicBool,
     access_failing: AtomicBool,
+    /// The same as `tokens_failing`, but only for tokens that were accepted before.
+    known_tokens_failing: AtomicBool,
 }
 
 /// Set when a review has had its turn and goes to the management cluster.
@@ -86,6 +88,7 @@ impl Reviewer {
             budget,
             tokens_failing: AtomicBool::new(false),
             access_failing: AtomicBool::new(false),
+            known_tokens_failing: AtomicBool::new(false),
         }
     }
 
@@ -105,6 +108,11 @@ impl Reviewer {
     /// Whether the last access review got no answer.
     pub fn is_access_failing(&self) -> bool {
         self.access_failing.load(Relaxed)
+    }
+
+    /// Whether the last review of either kind that an open stream needs got no answer.
+    pub fn are_rechecks_failing(&self) -> bool {
+        self.known_tokens_failing.load(Relaxed) || self.is_access_failing()
     }
 
     /// No audiences means the management cluster's own.
@@ -179,6 +187,9 @@ impl Reviewer {
         // Boxed, so that a review that waits does not carry this future's size.
         let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
         let outcome = self.management.call(call).await;
+        if ticket.lane == Lane::KnownToken {
+            self.known_tokens_failing.store(outcome.is_err(), Relaxed);
+        }
         match (is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
             (false, Err(error)) => {
                 warn!(error = error.to_string(), "reviews on the management cluster are failing")

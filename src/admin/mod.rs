@@ -2,6 +2,7 @@
 
 mod collector;
 mod page;
+mod unread;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -9,7 +10,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::{
     ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS,
 };
@@ -26,8 +26,8 @@ use tokio::task::{AbortHandle, JoinError};
 use tokio_util::sync::CancellationToken;
 
 pub use collector::FleetCollector;
+pub use unread::UnreadReplies;
 
-use crate::budget::{Account, Charge, Need};
 use crate::listener;
 use crate::metrics::Metrics;
 use crate::model::{State, Status};
@@ -35,8 +35,6 @@ use crate::registry::Registry;
 
 /// Bounds a request's head.
 const BUFFER: usize = 32 << 10;
-/// A reply up to this size needs no charge, so that the health checks are always answered.
-const SMALL_REPLY: usize = 16 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Bounds a client that does not read its reply. Scrapers simply connect again.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
@@ -50,14 +48,8 @@ pub struct Admin {
     pub stopping: CancellationToken,
     /// Replies about the whole fleet are made one at a time, off the control thread.
     pub rendering: Arc<Mutex<()>>,
-    /// Pays for large replies until they have been read.
-    pub account: Arc<Account>,
+    pub unread: UnreadReplies,
     pub max_connections: usize,
-}
-
-struct Charged {
-    text: String,
-    _charge: Charge,
 }
 
 impl Admin {
@@ -74,12 +66,13 @@ impl Admin {
                 oldest.abort();
                 tokio::task::yield_now().await;
             }
-            let admin = admin.clone();
+            let (admin, close) = (admin.clone(), CancellationToken::new());
+            let closed = close.clone();
             let service = service_fn(move |request: Request<_>| {
-                let admin = admin.clone();
+                let (admin, close) = (admin.clone(), close.clone());
                 async move {
                     let reply = admin.clone().answer(request.map(drop), peer).await;
-                    Ok::<_, Infallible>(admin.charged(reply).map(Full::new))
+                    Ok::<_, Infallible>(reply.map(|text| Full::new(admin.unread.add(text, &close))))
                 }
             });
             let connection = hyper::server::conn::http1::Builder::new()
@@ -87,21 +80,9 @@ impl Admin {
                 .header_read_timeout(HEADER_TIMEOUT)
                 .max_buf_size(BUFFER)
                 .serve_connection(TokioIo::new(stream), service);
+            let connection = closed.run_until_cancelled_owned(connection);
             let task = tokio::spawn(tokio::time::timeout(MAX_CONNECTION_AGE, connection));
             connections.push_back(task.abort_handle());
-        }
-    }
-
-    fn charged(&self, answer: Response<String>) -> Response<Bytes> {
-        match self
-            .account
-            .charge(answer.body().len().saturating_sub(SMALL_REPLY), Need::OpenConnection)
-        {
-            Ok(charge) => answer.map(|text| Bytes::from_owner(Charged { text, _charge: charge })),
-            Err(_) => {
-                let why = "unread replies hold this listener's share of limits.memoryBudget\n";
-                reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, why).map(Bytes::from)
-            }
         }
     }
 
@@ -174,12 +155,6 @@ impl Admin {
     ) -> Response<String> {
         let rendered = one_at_a_time(self.rendering.clone(), move || make(&self)).await;
         rendered.unwrap_or_else(|error| internal_error(&error))
-    }
-}
-
-impl AsRef<[u8]> for Charged {
-    fn as_ref(&self) -> &[u8] {
-        self.text.as_bytes()
     }
 }
 

@@ -22,7 +22,7 @@ use tracing::{info, warn};
 pub use reload::check_files;
 
 use crate::access::Access;
-use crate::admin::{Admin, FleetCollector};
+use crate::admin::{Admin, FleetCollector, UnreadReplies};
 use crate::budget::{Budget, Capacity};
 use crate::config::{Config, Shutdown};
 use crate::digest::sha256;
@@ -182,7 +182,7 @@ impl App {
             details_for_all: config.admin_details,
             stopping: app.stopping.clone(),
             rendering: Arc::default(),
-            account: budget.admin_listener(),
+            unread: UnreadReplies::new(budget.admin_reply_bytes),
             max_connections: budget.max_admin_connections,
         };
         info!(

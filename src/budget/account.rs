@@ -8,6 +8,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use bytes::Bytes;
+
 use crate::model::{Failure, Refusal};
 
 /// What each anonymous connection may hold whatever the others do: enough for itself, and for an
@@ -61,6 +63,11 @@ pub enum Need {
 pub struct Charge {
     account: Arc<Account>,
     bytes: usize,
+}
+
+struct Charged {
+    buffer: Vec<u8>,
+    _charge: Charge,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -218,6 +225,18 @@ impl Charge {
         Ok(())
     }
 
+    /// Moves up to `bytes` of this charge to a new one.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { account: self.account.clone(), bytes }
+    }
+
+    /// Keeps the charge until the last slice of `buffer` has been dropped.
+    pub fn attach_to(self, buffer: Vec<u8>) -> Bytes {
+        Bytes::from_owner(Charged { buffer, _charge: self })
+    }
+
     pub fn shrink_to(&mut self, bytes: usize) {
         if bytes < self.bytes {
             self.account.remove(self.bytes - bytes);
@@ -229,6 +248,12 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.shrink_to(0);
+    }
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer
     }
 }
 

@@ -7,7 +7,8 @@
 //! |---|---|---|
 //! | anonymous | 1/8 | Connections on which no caller has authenticated yet |
 //! | caches | 1/8 | Remembered reviews, which evict their own entries |
-//! | shared | 3/4 | Authenticated callers and clusters, by the rule in [`account`] |
+//! | admin | 1/32 | Large replies of the admin listener that have not been read |
+//! | shared | 23/32 | Authenticated callers and clusters, by the rule in [`account`] |
 
 mod account;
 mod sockets;
@@ -38,14 +39,15 @@ pub struct Budget {
     pub sockets: Arc<Pool>,
     pub max_anonymous_connections: usize,
     pub max_admin_connections: usize,
+    pub admin_reply_bytes: usize,
     pub token_cache_bytes: usize,
     pub decision_cache_bytes: usize,
     max_connections_per_cluster: usize,
     callers: DashMap<Digest, Arc<Account>>,
     clusters: DashMap<ClusterId, Arc<Account>>,
-    /// Stands in as the caller for all that clusters cause by themselves. One account for the whole
-    /// fleet, since a tenant can name one server in any number of Secrets.
-    no_caller: Arc<Account>,
+    /// Each stands in as the caller for all that its clusters cause by themselves, since a tenant can
+    /// name one server in any number of Secrets.
+    namespaces: DashMap<String, Arc<Account>>,
     evicted: AtomicU64,
 }
 
@@ -89,7 +91,13 @@ impl Budget {
         let overflow = (memory / 32).max(MIN_ANONYMOUS_OVERFLOW);
         let allowances = memory / 32 * 3;
         let (token_cache_bytes, decision_cache_bytes) = (memory / 32, memory / 32 * 3);
-        let shared = memory - overflow - allowances - token_cache_bytes - decision_cache_bytes;
+        let admin_reply_bytes = memory / 32;
+        let shared = memory
+            - overflow
+            - allowances
+            - admin_reply_bytes
+            - token_cache_bytes
+            - decision_cache_bytes;
 
         let max_admin_connections = (capacity.descriptors / 16).clamp(4, MAX_ADMIN_CONNECTIONS);
         // The last term is for connections to the management cluster.
@@ -100,17 +108,18 @@ impl Budget {
         let shared = Pool::new(shared);
         let sockets = Pool::new(sockets - max_anonymous_connections);
         Self {
-            no_caller: Account::party(&shared, &sockets, usize::MAX),
             shared,
             anonymous: Pool::new(overflow),
             sockets,
             max_anonymous_connections,
             max_admin_connections,
+            admin_reply_bytes,
             token_cache_bytes,
             decision_cache_bytes,
             max_connections_per_cluster: limits.max_connections_per_cluster.get() as usize,
             callers: DashMap::new(),
             clusters: DashMap::new(),
+            namespaces: DashMap::new(),
             evicted: AtomicU64::new(0),
         }
     }
@@ -125,11 +134,6 @@ impl Budget {
         self.callers.entry(*user).or_insert_with(new).clone()
     }
 
-    /// A new account, for the replies of the admin listener.
-    pub fn admin_listener(&self) -> Arc<Account> {
-        Account::party(&self.shared, &self.sockets, usize::MAX)
-    }
-
     /// For one caller's requests to one cluster. It counts against both.
     pub fn caller_on_cluster(&self, user: &Digest, cluster: &ClusterId) -> Arc<Account> {
         Account::pair(self.caller(user), self.cluster(cluster))
@@ -137,12 +141,16 @@ impl Budget {
 
     /// For a cluster's connections and probes.
     pub fn cluster_itself(&self, cluster: &ClusterId) -> Arc<Account> {
-        Account::pair(self.no_caller.clone(), self.cluster(cluster))
+        let new = || Account::party(&self.shared, &self.sockets, usize::MAX);
+        let namespace =
+            self.namespaces.entry(cluster.namespace().into()).or_insert_with(new).clone();
+        Account::pair(namespace, self.cluster(cluster))
     }
 
     /// Forgets the accounts that nothing refers to.
     pub fn prune(&self) {
         self.callers.retain(|_, account| Arc::strong_count(account) > 1);
+        self.namespaces.retain(|_, account| Arc::strong_count(account) > 1);
         self.clusters.retain(|_, account| Arc::strong_count(account) > 1);
     }
 

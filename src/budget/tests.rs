@@ -24,7 +24,7 @@ fn the_parts_add_up_to_the_budget() {
         let anonymous =
             budget.anonymous.limit + budget.max_anonymous_connections * ANONYMOUS_ALLOWANCE;
         let caches = budget.token_cache_bytes + budget.decision_cache_bytes;
-        let total = anonymous + caches + budget.shared.limit;
+        let total = anonymous + caches + budget.admin_reply_bytes + budget.shared.limit;
         assert!((memory - ANONYMOUS_ALLOWANCE..=memory).contains(&total), "{total} of {memory}");
     }
 }
@@ -34,6 +34,15 @@ fn one_caller_on_one_cluster_has_room_for_its_whole_default_quota() {
     let budget = budget();
     let account = pair(&budget, 1, 1);
     assert!(fill(&account, Need::NewWork).len() > 2000);
+}
+
+#[test]
+fn the_clusters_of_one_namespace_leave_room_for_the_connections_of_another() {
+    let budget = budget();
+    let itself = |id: &str| budget.cluster_itself(&ClusterId::parse(id).unwrap());
+    let hoard = |n| fill(&itself(&format!("capi/hostile/c{n}")), Need::OpenConnection);
+    let _held = Vec::from_iter((0..1000).map(hoard));
+    assert!(itself("capi/other/c").charge(256 << 10, Need::NewWork).is_ok());
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub struct Events {
     framing: Framing,
     /// The start of an event whose end has yet to come.
     partial: Vec<u8>,
-    /// For `partial`, and for an event that was put together from it until that has been passed on.
+    /// For `partial`. An event that is put together from it takes its part of the charge along.
     charge: Charge,
     limit: u32,
     /// Part of the current event has been let through, because it is too large to hold.
@@ -171,7 +171,7 @@ impl Events {
             return Some(chunk);
         }
         partial.extend_from_slice(&chunk);
-        Some(partial.into())
+        Some(self.charge.split_off(partial.len()).attach_to(partial))
     }
 
     /// After a clean end: a last event that lacks only its newline. Half an event is an error.
@@ -205,6 +205,21 @@ mod tests {
 
     fn events(framing: Framing, limit: usize, start: WatchStart) -> Events {
         Events::new(framing, limit, start, crate::budget::Account::unlimited().empty_charge())
+    }
+
+    #[test]
+    fn an_event_that_was_put_together_is_charged_until_its_last_byte_is_dropped() {
+        let budget = crate::registry::fixtures::budget(&crate::registry::fixtures::config(
+            &serde_json::json!({}),
+        ));
+        let charge = budget.caller(&[0; 32]).empty_charge();
+        let mut events = Events::new(Framing::JsonLines, 1 << 20, WatchStart::AfterVersion, charge);
+        assert_eq!(events.push(vec![b'x'; 99_999].into()), None);
+        let last_byte = events.push("\n".into()).unwrap().split_off(99_999);
+        drop(events);
+        assert_eq!(budget.shared.used(), 100_000);
+        drop(last_byte);
+        assert_eq!(budget.shared.used(), 0);
     }
 
     fn encode(framing: Framing, size: usize) -> Vec<u8> {

@@ -93,11 +93,13 @@ pub async fn serve<H: Handler>(
             return Poll::Ready(end.map_err(io::Error::other));
         }
         // hyper's buffer doubles until it holds a request's head, and then keeps that size.
-        let read = meter.take_read();
-        head = if awaits_request { head + read } else { 0 };
+        // One poll can finish a reply and go on to read the head of a pipelined request.
+        let (read, is_between_requests) = (meter.take_read(), activity.open() == 0);
+        let has_begun = has_begun.swap(false, Relaxed);
+        head = if awaits_request || is_between_requests || has_begun { head + read } else { 0 };
         largest_head = head.max(largest_head);
-        if has_begun.swap(false, Relaxed) {
-            head = 0;
+        if has_begun {
+            head = if is_between_requests { read } else { 0 };
         }
         let read_buffer = (2 * largest_head).min(2 * listener.max_header_bytes());
         peer.set_buffered(

@@ -18,6 +18,7 @@ use crate::budget::Need;
 
 const CAPACITY: usize = 512 << 10;
 const LARGEST_PIECE: usize = 64 << 10;
+const SMALLEST_SHARED_PART: usize = 16 << 10;
 /// What a queued frame costs beyond its bytes.
 const PIECE_OVERHEAD: usize = 256;
 /// While the caller's account is short of room, a byte takes this many times the capacity.
@@ -113,11 +114,22 @@ impl Ticket {
     /// Takes from the front of `chunk` as much as this has room for.
     pub fn take_from(self, chunk: &mut Bytes) -> Piece {
         let bytes = match self.price.length as usize {
-            length if length < chunk.len() => chunk.split_to(length),
+            length if length < chunk.len() => split_to(chunk, length),
             _ => std::mem::take(chunk),
         };
         Piece { bytes, _ticket: self }
     }
+}
+
+/// Copies a small part, which would otherwise keep the whole chunk for the price of a few bytes.
+fn split_to(chunk: &mut Bytes, length: usize) -> Bytes {
+    let mut front = chunk.split_to(length);
+    for part in [&mut front, chunk] {
+        if part.len() < SMALLEST_SHARED_PART {
+            *part = Bytes::copy_from_slice(part);
+        }
+    }
+    front
 }
 
 impl Drop for Ticket {
@@ -138,5 +150,23 @@ impl Buf for Piece {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_part_of_a_chunk_does_not_keep_the_chunk() {
+        for (length, left) in [(1, LARGEST_PIECE - 1), (LARGEST_PIECE - 1, 1)] {
+            let whole = Bytes::from(vec![0; LARGEST_PIECE]);
+            let mut rest = whole.clone();
+            let piece = split_to(&mut rest, length);
+            assert_eq!((piece.len(), rest.len()), (length, left));
+            let _small = if length < left { piece.clone() } else { rest.clone() };
+            drop((piece, rest));
+            assert!(whole.is_unique());
+        }
     }
 }

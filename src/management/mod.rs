@@ -53,6 +53,13 @@ pub struct CallError {
     message: String,
 }
 
+impl CallError {
+    /// For a failure that has no HTTP status.
+    pub fn unanswered(message: &str) -> Self {
+        Self { code: None, is_timeout: false, message: message.into() }
+    }
+}
+
 impl Management {
     /// `None` if there is no management cluster and the configuration can do without.
     ///

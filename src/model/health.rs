@@ -35,6 +35,14 @@ impl SourceStatus {
                 .is_none_or(|namespace| self.namespace.is_empty() || self.namespace == namespace)
     }
 
+    /// The error of a list across namespaces can name any tenant's object, so it is left out.
+    pub fn cause_for_tenants(&self) -> &str {
+        match self.namespace.as_str() {
+            "" => "fleetgate's admin page has the cause",
+            _ => &self.message,
+        }
+    }
+
     /// As in "the capi source in namespace team-a".
     pub fn name(&self) -> String {
         match self.namespace.as_str() {

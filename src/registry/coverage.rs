@@ -62,7 +62,7 @@ impl Coverage {
                 "cluster {id} is not served, since {} has been down for longer than \
                  management.serveUnwatchedFor: {}",
                 scope.status.name(),
-                scope.status.message
+                scope.status.cause_for_tenants()
             ))),
             None => Ok(()),
         }
@@ -70,14 +70,16 @@ impl Coverage {
 
     /// A scope in this part of the fleet that may have clusters which the registry lacks.
     ///
-    /// While the whole management cluster is down, nobody can add one, so what was read before
-    /// still counts as whole.
+    /// While the whole management cluster is down, nobody can add one, so a scope that was up
+    /// until then still counts as whole.
     pub fn gap(&self, source: Option<SourceKind>, namespace: Option<&str>) -> Option<SourceStatus> {
-        let can_change = self.management.as_ref().is_some_and(|heartbeat| heartbeat.is_up());
+        let is_outage_since = |time| {
+            self.management.as_ref().is_some_and(|heartbeat| heartbeat.is_outage_since(time))
+        };
         let is_gap = |ScopeState { status, has_synced, .. }: &&ScopeState| {
             !status.up
                 && status.overlaps(source, namespace)
-                && (!has_synced || can_change || self.is_given_up(status))
+                && (!has_synced || !is_outage_since(status.since) || self.is_given_up(status))
         };
         self.scopes.load().iter().find(is_gap).map(|scope| scope.status.clone())
     }

@@ -84,7 +84,7 @@ impl Registry {
                 Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(
                     "cluster {id} is not known, and {} is down: {}",
                     status.name(),
-                    status.message
+                    status.cause_for_tenants()
                 )),
                 None => unknown(id),
             }),

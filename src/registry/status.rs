@@ -103,7 +103,7 @@ impl Cluster {
         Some(WarningReason::SourceDown.because(format!(
             "a rotation or a deletion would not be seen, since {} is down: {}",
             scope.status.name(),
-            scope.status.message
+            scope.status.cause_for_tenants()
         )))
     }
 

@@ -126,6 +126,32 @@ async fn a_caller_that_stops_reading_watches_loses_some_and_no_other_caller_does
 }
 
 #[tokio::test]
+async fn a_quiet_followed_log_holds_only_a_small_window() {
+    let (server, _feeds) = Scripted::streaming().await;
+    let proxy = small_budget(&server).start().await;
+    let log = proxy.client("ann", ONLY).get("/api/v1/namespaces/n/pods/p/log?follow=true");
+    let _open = log.open().await.ok();
+    assert!(proxy.metric(HELD).await < 256.0 * 1024.0);
+}
+
+#[tokio::test]
+async fn an_unfinished_head_behind_a_request_is_charged() {
+    let (server, mut feeds) = Scripted::streaming().await;
+    let proxy = small_budget(&server).start().await;
+    let mut ann = proxy.anonymous().over_http1().connect().await.unwrap();
+    let request =
+        format!("GET /clusters/{ONLY}{WATCH} HTTP/1.1\r\nauthorization: Bearer ann\r\n\r\n");
+    ann.write_all(request.as_bytes()).await.unwrap();
+    let feed = feeds.recv().await.unwrap();
+    let unfinished = format!("GET / HTTP/1.1\r\nx-large: {}", "x".repeat(60_000));
+    ann.write_all(unfinished.as_bytes()).await.unwrap();
+    ann.flush().await.unwrap();
+    drop(feed);
+    proxy.metric_when("fleetgate_open_streams", |open| open == 0.0).await;
+    proxy.metric_when(HELD, |held| held > 128.0 * 1024.0).await;
+}
+
+#[tokio::test]
 async fn uploads_that_are_stuck_on_one_cluster_leave_their_caller_its_others() {
     let server = Scripted::start(async |request| {
         if request.method() == "POST" {

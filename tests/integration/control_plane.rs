@@ -141,7 +141,15 @@ async fn a_secret_that_cannot_be_read_holds_up_only_its_own_cluster() {
             .set(|call| if call.path.ends_with("/bad") { Action::Fail(500) } else { Action::Pass })
     };
     spoil();
-    let proxy = tenant.proxy().through(&management).start().await;
+    let spawn = |sync_timeout| {
+        let settings = json!({"management": {"syncTimeout": sync_timeout}});
+        tenant.proxy().through(&management).with(&settings).spawn()
+    };
+    let (patient, proxy) = (spawn("1h"), spawn("2s"));
+    patient.answers("/livez").await;
+    patient.in_state(&bad, "invalid").await;
+    proxy.answers("/readyz").await;
+    assert_eq!(patient.admin("/readyz").await.code, 503);
     proxy.operator(&good).get("/api").await.ok();
     assert_contains(proxy.operator(&bad).get("/api").await.refused(503, "NotReady"), "500 spoilt");
     assert_contains(&proxy.in_state(&bad, "invalid").await["message"], "cannot be read");
@@ -189,6 +197,63 @@ async fn a_replica_that_loses_its_watch_says_so_and_serves_only_as_long_as_it_is
         proxy.status_when(&id, Value::is_null).await;
         proxy.metric_when(&source_up("secret", &tenant.ns), |up| up == 1.0).await;
     }
+}
+
+#[tokio::test]
+async fn watches_that_open_and_show_nothing_do_not_count_as_working() {
+    let tenant = Tenant::new().await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let settings = json!({"management": {"timeout": "1s", "watchTimeout": "1s"}});
+    for is_silent in [false, true] {
+        management.set(|_| Action::Pass);
+        let proxy = tenant.proxy().through(&management).with(&settings).start().await;
+        let (watches, counter) = tokio::sync::watch::channel(0);
+        management.set(move |call| {
+            if !(call.is_watch && call.path.ends_with("/secrets")) {
+                return Action::Pass;
+            }
+            watches.send_modify(|count| *count += 1);
+            if is_silent { Action::GoSilent } else { Action::EndAtOnce }
+        });
+        let state_after = async |count: u32| {
+            until("more watches", async || *counter.borrow() >= count).await;
+            let health = proxy.admin("/health").await.json();
+            let mut sources = health["sources"].as_array().unwrap().iter();
+            sources.find(|source| source["source"] == "secret").unwrap().clone()
+        };
+        let (first, later) = (state_after(4).await, state_after(5).await);
+        assert_eq!((&later["up"], &later["since"]), (&json!(false), &first["since"]));
+
+        management.set(|_| Action::Pass);
+        proxy.metric_when(&source_up("secret", &tenant.ns), |up| up == 1.0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_replica_whose_own_credential_is_rejected_does_not_take_its_list_for_whole() {
+    let tenant = Tenant::new().await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let settings = json!({"management": {"watchTimeout": "1s"}});
+    let proxy = tenant.proxy().through(&management).with(&settings).start().await;
+    management.set(|_| Action::Fail(401));
+    proxy.metric_when("fleetgate_management_up", |up| up == 0.0).await;
+    proxy.metric_when(&source_up("secret", &tenant.ns), |up| up == 0.0).await;
+    fleet_api(&proxy, "clusters").await.refused(503, "NotReady");
+}
+
+#[tokio::test]
+async fn the_error_of_a_list_across_namespaces_is_kept_from_tenants() {
+    let management = Interceptor::before(&fleet().await.management).await;
+    let settings = json!({
+        "sources": {"secret": [{"labelSelector": "nobody=has-this"}]},
+        "management": {"watchTimeout": "1s"},
+    });
+    let proxy = proxy().through(&management).with(&settings).start().await;
+    management.set(|call| if call.is_watch { Action::Fail(500) } else { Action::Pass });
+    proxy.metric_when(&source_up("secret", ""), |up| up == 0.0).await;
+    let message = proxy.operator("secret/team-a/c").get("/api").await.refused(503, "NotReady");
+    assert!(!message.contains("spoilt"), "{message}");
+    assert_contains(proxy.admin("/health").await.text(), "spoilt");
 }
 
 #[tokio::test]

@@ -64,8 +64,11 @@ async fn an_anonymous_connection_has_one_token_reviewed_at_a_time() {
     let honest = tenant.caller("honest", &everything()).await;
 
     let stranger = proxy.anonymous().cluster(&id);
-    let guess =
-        |n| tokio::spawn(stranger.with_token(&format!("invented-{n}")).get("/api").try_answer());
+    let body = bytes::Bytes::from(vec![b'x'; 256 << 10]);
+    let guess = |n| {
+        let write = stranger.with_token(&format!("invented-{n}")).call("POST", "/api");
+        tokio::spawn(write.body(body.clone()).try_answer())
+    };
     let _guesses = Vec::from_iter((0..100).map(guess));
     until("a review", async || invented.load(Relaxed) > 0).await;
     // A caller's own first burst waits for its review, and is then served whole.

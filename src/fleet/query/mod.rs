@@ -6,6 +6,7 @@ mod room;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::header::{ACCEPT, USER_AGENT};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
@@ -47,6 +48,12 @@ struct Line {
     bytes: Vec<u8>,
     _share: Share,
     charge: Charge,
+}
+
+impl AsRef<[u8]> for Line {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl Question {
@@ -117,7 +124,7 @@ pub async fn run(
         }
         tokio::select! {
             biased;
-            Some(line) = ready.recv() => output.send(line.bytes.into()).await?,
+            Some(line) = ready.recv() => output.send(Bytes::from_owner(line)).await?,
             read = reads.join_next() => match read {
                 Some(Ok(true)) => succeeded += 1,
                 Some(Ok(false)) => failed += 1,

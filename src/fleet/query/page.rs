@@ -6,6 +6,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::budget::{Charge, Need};
 use crate::model::{ClusterId, Failure, Refusal};
 use crate::text::excerpt;
 
@@ -44,6 +45,7 @@ pub fn finish(
     line: &mut Vec<u8>,
     start: usize,
     headers: &HeaderMap,
+    charge: &mut Charge,
 ) -> Result<Option<String>, Refusal> {
     let body = &line[start..];
     let mut next = None;
@@ -60,11 +62,28 @@ pub fn finish(
         // In valid JSON, a raw line break is only ever white space.
         line.iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r')).for_each(|byte| *byte = b' ');
     } else {
-        let text = Value::from(String::from_utf8_lossy(body)).to_string();
-        line.splice(start.., text.into_bytes());
+        // The body, its text and the JSON of that text all exist for a moment.
+        let longest = body.iter().map(longest_escape).sum::<usize>();
+        charge.resize(line.len() + 2 * longest, Need::OpenRequest)?;
+        let mut escaped = Vec::with_capacity(start + longest + "\"\"}\n".len());
+        escaped.extend_from_slice(&line[..start]);
+        serde_json::to_writer(&mut escaped, &String::from_utf8_lossy(body))
+            .map_err(|error| Failure::BadUpstream.because(error.to_string()))?;
+        *line = escaped;
     }
     line.extend_from_slice(b"}\n");
+    charge.shrink_to(line.len());
     Ok(next)
+}
+
+/// The most that a byte can take in a JSON string.
+fn longest_escape(byte: &u8) -> usize {
+    match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
+        ..b' ' => "\\u0000".len(),
+        0x80.. => char::REPLACEMENT_CHARACTER.len_utf8(),
+        _ => 1,
+    }
 }
 
 impl Problem {
@@ -88,5 +107,25 @@ impl From<Refusal> for Problem {
     fn from(Refusal { failure, message }: Refusal) -> Self {
         let (code, reason) = (failure.code().as_u16(), failure.reason().into());
         Self { code, reason, message, from: "fleetgate", name: None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::registry::fixtures;
+
+    #[test]
+    fn text_is_escaped_only_if_its_escapes_fit_the_budget() {
+        let config = fixtures::config(&serde_json::json!({}));
+        let account = fixtures::budget(&config).caller(&[0; 32]);
+        let room =
+            (0..).map(|mib| mib << 20).find(|size| !account.has_room(*size, Need::OpenRequest));
+        let _others = account.charge(room.unwrap() - (2 << 20), Need::OpenRequest).unwrap();
+        let finish = |byte| {
+            finish(&mut vec![byte; 256 << 10], 0, &HeaderMap::new(), &mut account.empty_charge())
+        };
+        assert_eq!(finish(b'x'), Ok(None));
+        assert_eq!(finish(0).unwrap_err().failure, Failure::TooManyRequests);
     }
 }

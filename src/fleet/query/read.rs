@@ -54,14 +54,13 @@ impl Query {
             }
             let is_large = line.bytes.len() > page::SMALL;
             let finish = move || {
-                page::finish(&mut line.bytes, start, &head.headers).map(|next| (line, next))
+                page::finish(&mut line.bytes, start, &head.headers, &mut line.charge)
+                    .map(|next| (line, next))
             };
-            let (mut line, next) = match is_large {
+            let (line, next) = match is_large {
                 true => tokio::task::spawn_blocking(finish).await.map_err(|_| cut_off())??,
                 false => finish()?,
             };
-            // Text that is not JSON has grown by its escapes.
-            line.charge.resize(line.bytes.len(), Need::OpenRequest).map_err(Refusal::from)?;
             self.lines.send(line).await.map_err(|_| cut_off())?;
             token = next.filter(|_| self.question.is_list);
             if token.is_none() {

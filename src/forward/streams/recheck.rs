@@ -78,13 +78,15 @@ impl Streams {
 
     fn record(&self, open: &Open, outcome: Recheck) {
         let now = Instant::now();
-        open.checked.set(open, now);
         match outcome {
+            // Not counted as a check, so the sweep ends the stream if this goes on.
+            Recheck::Postponed => return,
             Recheck::Confirmed => open.confirmed.set(open, now),
             Recheck::Stale => {}
             // The cache may have evicted its answer, which must not cut the stream's time short.
             Recheck::Unanswered(_) if now < open.confirmed.get(open) + self.stale_answers_for => {}
             Recheck::Unanswered(why) | Recheck::Refused(why) => open.end(why),
         }
+        open.checked.set(open, now);
     }
 }

@@ -33,6 +33,7 @@ enum Answer {
     Refused,
     Stale,
     Unanswered,
+    Postponed,
     Never,
 }
 
@@ -44,6 +45,7 @@ impl Authority for Scripted {
             Some(Answer::Refused) => Recheck::Refused(Failure::Forbidden.because("")),
             Some(Answer::Stale) => Recheck::Stale,
             Some(Answer::Unanswered) => Recheck::Unanswered(Failure::AuthUnavailable.because("")),
+            Some(Answer::Postponed) => Recheck::Postponed,
             Some(Answer::Never) => std::future::pending().await,
         }
     }
@@ -169,6 +171,14 @@ async fn a_user_whose_reviews_never_end_loses_its_streams_and_delays_no_other_us
     rig.answer("bob", Answer::Refused);
     assert_eq!(until(Order::Finish, &other).await, Some(5));
     assert_eq!(until(Order::Finish, &stuck[99]).await, Some(20));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_check_that_is_put_off_ends_a_stream_only_at_the_deadline() {
+    let rig = Rig::new(&json!({"authorization": {"recheckInterval": "10s"}}));
+    let watch = rig.open("ann", WATCH);
+    rig.answer("ann", Answer::Postponed);
+    assert_eq!(until(Order::Finish, &watch).await, Some(40));
 }
 
 #[tokio::test(start_paused = true)]

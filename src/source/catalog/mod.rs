@@ -278,9 +278,8 @@ impl<R: Fn(Update)> Catalog<R> {
     /// nothing must not replace one that works.
     fn report_if_ready(&mut self, management_answers: bool) {
         let Some(start) = &self.start else { return };
-        let has_all = self.scopes.have_all_synced();
-        if !(has_all && start.unread.is_empty()) {
-            let has_waited = has_all || (start.is_overdue && self.scopes.are_the_rest_stuck());
+        if !(self.scopes.have_all_synced() && start.unread.is_empty()) {
+            let has_waited = start.is_overdue && self.scopes.are_the_rest_stuck();
             if !(has_waited && management_answers) {
                 return;
             }

@@ -24,6 +24,8 @@ const LONGEST_PAGE: Duration = Duration::from_mins(1);
 const LONGEST_WATCH_SECONDS: u64 = 290;
 /// A watch counts as working once it has lasted this long. A broken one opens, and then fails.
 const TRIAL: Duration = Duration::from_millis(500);
+/// After this many silent watches in a row, the next must say something to count as working.
+const MAX_SILENCES: u32 = 2;
 
 pub struct Watch<'a, K, S> {
     pub feed: &'a Feed,
@@ -42,11 +44,11 @@ where
     pub async fn run(self) -> CallError {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         let mut page_timeout = self.context.management.timeout;
-        let mut version = None;
+        let (mut version, mut silences) = (None, 0);
         loop {
             let began = Instant::now();
             let outcome = match &mut version {
-                Some(version) => self.watch(version).await,
+                Some(version) => self.watch(version, &mut silences).await,
                 None => match self.list(page_timeout).await {
                     Ok(listed_at) => {
                         version = Some(listed_at);
@@ -65,7 +67,12 @@ where
                     backoff.reset();
                     continue;
                 }
-                Ok(()) => {}
+                Ok(()) => {
+                    // Such watches may never show a change, so only a new list can.
+                    version = None;
+                    let error = CallError::unanswered("the watch ended as soon as it began");
+                    self.feed.fail(self.context, &error).await;
+                }
                 Err(error) if error.code == Some(404) => return error,
                 // The version is too old, which is in the ordinary course of things.
                 Err(error) if error.code == Some(410) => version = None,
@@ -96,8 +103,9 @@ where
         }
     }
 
-    /// One watch, until the server ends it. `version` follows what has been seen.
-    async fn watch(&self, version: &mut String) -> Result<(), CallError> {
+    /// One watch, until the server ends it. `version` follows what has been seen, and
+    /// `silences` counts the watches in a row that opened and then said nothing.
+    async fn watch(&self, version: &mut String, silences: &mut u32) -> Result<(), CallError> {
         let management = &self.context.management;
         let seconds = self.context.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
         let (parameters, from) = (WatchParams::default().timeout(seconds as u32), version.clone());
@@ -109,13 +117,15 @@ where
         loop {
             let event = tokio::select! {
                 biased;
-                () = &mut trial, if is_on_trial => {
+                () = &mut trial, if is_on_trial && *silences < MAX_SILENCES => {
                     is_on_trial = false;
                     self.send(Event::Watching).await;
                     continue;
                 }
-                event = within(longest_silence, events.try_next()) => event?,
+                event = within(longest_silence, events.try_next()) => event,
             };
+            let event = event.inspect_err(|error| *silences += u32::from(error.is_timeout))?;
+            *silences = 0;
             let (object, exists) = match event {
                 Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, true),
                 Some(WatchEvent::Deleted(object)) => (object, false),

@@ -27,6 +27,8 @@ pub struct Window {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WindowKind {
     Reserved,
+    /// Reserved too, but it starts small: a followed log may stay open and quiet for hours.
+    Workload,
     Watch,
     /// Never grows. For probes, of which each cluster has its own.
     Fixed,
@@ -42,9 +44,11 @@ impl Window {
     pub fn new(kind: WindowKind, account: &Arc<Account>) -> Result<Self, OverBudget> {
         let mut window =
             Self { charge: account.empty_charge(), kind, size: SMALLEST, open: SMALLEST, held: 0 };
-        if kind == WindowKind::Reserved {
+        if matches!(kind, WindowKind::Reserved | WindowKind::Workload) {
             // With room to spare, a large reply need not wait for its window to grow.
-            if window.charge.resize(LARGEST as usize, Need::Speculative).is_ok() {
+            if kind == WindowKind::Reserved
+                && window.charge.resize(LARGEST as usize, Need::Speculative).is_ok()
+            {
                 window.size = LARGEST;
             } else {
                 window.charge.resize(SMALLEST as usize, Need::NewWork)?;
@@ -99,14 +103,16 @@ impl Window {
             WindowKind::Fixed => self.size,
             WindowKind::Watch if has_room(larger) => larger,
             WindowKind::Watch => smaller,
-            WindowKind::Reserved if !has_room(0) => {
+            WindowKind::Reserved | WindowKind::Workload if !has_room(0) => {
                 self.charge.shrink_to(smaller as usize);
                 smaller
             }
-            WindowKind::Reserved => match self.charge.resize(larger as usize, Need::Optional) {
-                Ok(()) => larger,
-                Err(_) => self.size,
-            },
+            WindowKind::Reserved | WindowKind::Workload => {
+                match self.charge.resize(larger as usize, Need::Optional) {
+                    Ok(()) => larger,
+                    Err(_) => self.size,
+                }
+            }
         }
     }
 }

@@ -173,6 +173,7 @@ impl Pool {
                 let kind = match lane {
                     Lane::Watch => WindowKind::Watch,
                     Lane::Probe => WindowKind::Fixed,
+                    Lane::Workload => WindowKind::Workload,
                     _ => WindowKind::Reserved,
                 };
                 Exchange::over_http2(lease, head, authority.as_str(), Window::new(kind, account)?)

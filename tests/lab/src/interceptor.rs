@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Request;
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -31,6 +31,10 @@ pub enum Action {
     Pass,
     Delay(Duration),
     Hang,
+    /// 200, with an empty body.
+    EndAtOnce,
+    /// 200, with a body that never comes.
+    GoSilent,
     /// With a `Status` of this code.
     Fail(u16),
     Reply(Value),
@@ -84,6 +88,11 @@ async fn intercept(
         Action::Pass => {}
         Action::Delay(pause) => tokio::time::sleep(pause).await,
         Action::Hang => std::future::pending().await,
+        Action::EndAtOnce => return Ok(reply(200, "")),
+        Action::GoSilent => {
+            let silence = StreamBody::new(futures_util::stream::pending()).boxed_unsync();
+            return Ok(reply(200, "").map(|_| silence));
+        }
         Action::Reply(body) => return Ok(reply(200, body.to_string())),
         Action::Fail(code) => {
             let status =

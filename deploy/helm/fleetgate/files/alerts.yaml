@@ -43,10 +43,12 @@ groups:
       summary: "{{ $labels.cluster }} is not healthy."
       description: "`fleetgate clusters {{ $labels.cluster }}` gives the failing stage and the remedy."
 
+  # In whole numbers, since `avg` can round exactly three quarters down.
   - alert: FleetgateManyClustersDown
     expr: |
       count by (namespace, job) (cluster:fleetgate_cluster_up:min{job="fleetgate"} == 0) >= 3
-      and avg by (namespace, job) (cluster:fleetgate_cluster_up:min{job="fleetgate"}) < 0.75
+      and 4 * sum by (namespace, job) (cluster:fleetgate_cluster_up:min{job="fleetgate"})
+        < 3 * count by (namespace, job) (cluster:fleetgate_cluster_up:min{job="fleetgate"})
     for: 5m
     labels: {severity: critical}
     annotations:
@@ -106,6 +108,17 @@ groups:
     annotations:
       summary: "{{ $labels.cluster }} leads to another cluster than before."
       description: Unless the cluster was rebuilt, its Secret or its DNS name points at the wrong one.
+
+  # A source that is down gives all its clusters this warning, and has its own alert.
+  - alert: FleetgateSecretUnreadable
+    expr: |
+      max by (namespace, job, cluster) (fleetgate_cluster_warning{job="fleetgate", reason="SourceDown"})
+      unless on (namespace, job) fleetgate_source_up{job="fleetgate"} == 0
+    for: 3m
+    labels: {severity: warning}
+    annotations:
+      summary: "fleetgate cannot read the changed Secret of {{ $labels.cluster }}."
+      description: An earlier version is in use. The cluster's health has the error.
 
   - alert: FleetgateClusterAccessLost
     expr: max by (namespace, job, cluster) (fleetgate_cluster_warning{job="fleetgate", reason="AccessLost"})

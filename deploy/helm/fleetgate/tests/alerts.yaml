@@ -146,6 +146,21 @@ tests:
     expr: *firing
     exp_samples: [{labels: '{alertname="FleetgateManagementClusterDown"}', value: 1}]
 
+- name: an unreadable Secret alerts only while the sources are up
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_cluster_warning{job="fleetgate", cluster="a", reason="SourceDown"}', values: 1x15}
+  - {series: 'fleetgate_source_up{job="fleetgate", source="capi"}', values: 1x7 0x7}
+  promql_expr_test:
+  - {eval_time: 2m, expr: *firing}
+  - eval_time: 5m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateSecretUnreadable", cluster="a"}', value: 1}]
+  - eval_time: 14m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateSourceDown", source="capi"}', value: 1}]
+
 - name: lost rights and dropped watches alert, and evicted strangers do not
   interval: 1m
   input_series:
