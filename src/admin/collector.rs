@@ -7,11 +7,11 @@ use prometheus::core::{Collector, Desc};
 use prometheus::proto::{self, MetricFamily, MetricType};
 use tokio::runtime::Handle;
 
-use crate::budget::Budget;
-use crate::listener::Workers;
+use crate::cluster::registry::Registry;
 use crate::metrics::Gauge;
 use crate::model::State;
-use crate::registry::Registry;
+use crate::net::budget::Budget;
+use crate::net::listener::Workers;
 
 pub struct FleetCollector {
     pub registry: Arc<Registry>,

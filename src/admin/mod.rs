@@ -28,10 +28,10 @@ use tokio_util::sync::CancellationToken;
 pub use collector::FleetCollector;
 pub use unread::UnreadReplies;
 
-use crate::listener;
+use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
 use crate::model::{State, Status};
-use crate::registry::Registry;
+use crate::net::listener;
 
 /// Bounds a request's head.
 const BUFFER: usize = 32 << 10;

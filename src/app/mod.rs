@@ -21,23 +21,25 @@ use tracing::{info, warn};
 
 pub use reload::check_files;
 
-use crate::access::Access;
 use crate::admin::{Admin, FleetCollector, UnreadReplies};
-use crate::budget::{Budget, Capacity};
+use crate::cluster::registry::{Coverage, Registry};
 use crate::config::{Config, Shutdown};
-use crate::digest::sha256;
-use crate::fleet::Fleet;
-use crate::forward::Forwarder;
-use crate::health::{Monitor, Reporter};
-use crate::listener::{self, DATA_THREAD, Listener, Workers};
-use crate::management::{self, Management};
+use crate::control::health::{Monitor, Reporter};
+use crate::control::renewal::{Minter, Renewal};
+use crate::control::source;
 use crate::metrics::Metrics;
-use crate::proxy::{self, Proxy};
-use crate::registry::{Coverage, Registry};
-use crate::renewal::{Minter, Renewal};
-use crate::tls::ServingCertificate;
-use crate::wire::Via;
-use crate::{audit, source, tls};
+use crate::net::budget::{Budget, Capacity};
+use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
+use crate::net::management::{self, Management};
+use crate::net::tls;
+use crate::net::tls::ServingCertificate;
+use crate::net::wire::Via;
+use crate::proxy::access::Access;
+use crate::proxy::audit;
+use crate::proxy::fleet::Fleet;
+use crate::proxy::forward::Forwarder;
+use crate::proxy::service::{self, Proxy};
+use crate::util::digest::sha256;
 
 /// How long a slow audit sink may hold up the exit.
 const AUDIT_FLUSH: Duration = Duration::from_secs(2);
@@ -287,7 +289,7 @@ fn request_path(
     });
     let (max_header_size, host_domain) =
         (config.limits.max_header_size.get(), config.host_domain());
-    let parts = proxy::Parts {
+    let parts = service::Parts {
         access,
         budget,
         fleet,

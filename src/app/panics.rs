@@ -8,7 +8,7 @@ use std::thread;
 
 use tokio::sync::mpsc;
 
-use crate::listener::DATA_THREAD;
+use crate::net::listener::DATA_THREAD;
 
 /// Resolves, with the thread's name, at the first panic on any thread but a data thread.
 pub fn in_background() -> impl Future<Output = Option<String>> {
@@ -29,7 +29,7 @@ mod tests {
     use std::num::NonZeroUsize;
 
     use super::*;
-    use crate::listener::Workers;
+    use crate::net::listener::Workers;
 
     #[tokio::test]
     async fn a_panic_in_a_detached_task_is_noticed_unless_it_is_a_requests() {

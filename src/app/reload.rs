@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use tracing::{info, warn};
 
-use crate::access::{Access, Authenticator, StaticTokens};
 use crate::config::Config;
-use crate::digest::{Digest, sha256};
-use crate::text;
-use crate::tls::{CallerRoots, KeyPair, ServingCertificate};
+use crate::net::tls::{CallerRoots, KeyPair, ServingCertificate};
+use crate::proxy::access::{Access, Authenticator, StaticTokens};
+use crate::util::digest::{Digest, sha256};
+use crate::util::text;
 
 const MAX_SIZE: usize = 16 << 20;
 

@@ -10,12 +10,13 @@ use jiff::Timestamp;
 
 use super::output::{complain, print};
 use super::{Outcome, describe};
+use crate::app;
 use crate::config::{Config, Sources};
+use crate::control::renewal::{Minter, mint_once};
+use crate::control::source::{self, Manifests, Rules};
 use crate::model::{State, Status, StatusList};
-use crate::renewal::{Minter, mint_once};
-use crate::source::{self, Manifests, Rules};
-use crate::text;
-use crate::{app, management};
+use crate::net::management;
+use crate::util::text;
 
 pub const EXAMPLES: &str = "\
 Exits 1 if the configuration or any cluster is invalid, or if it finds nothing it understands.

@@ -6,10 +6,11 @@ use clap::Args;
 use jiff::Timestamp;
 
 use super::connection::{Client, Connection};
-use super::output::{Format, complain, table, yaml};
+use super::output::{Format, complain, table};
 use super::{Fallible, Outcome, describe, succeed_with};
 use crate::model::{ClusterId, Selector, SourceKind, State, Status, StatusList};
-use crate::text::{excerpt, relative};
+use crate::util::text::yaml;
+use crate::util::text::{excerpt, relative};
 
 pub const EXAMPLES: &str = "\
 Lists the clusters that you may use. Through the admin listener, it lists them all.
@@ -85,8 +86,8 @@ impl Clusters {
         let text = match (self.output, self.id.is_some().then(|| &items[0])) {
             (Some(Format::Json), Some(one)) => serde_json::to_string_pretty(one)?,
             (Some(Format::Json), None) => serde_json::to_string_pretty(list)?,
-            (Some(Format::Yaml), Some(one)) => yaml(one)?,
-            (Some(Format::Yaml), None) => yaml(list)?,
+            (Some(Format::Yaml), Some(one)) => yaml::write(one)?,
+            (Some(Format::Yaml), None) => yaml::write(list)?,
             (None, Some(one)) => describe::status(one, &one.state.to_string(), now),
             _ if items.is_empty() => {
                 complain("note", "no cluster that you may use matches");

@@ -17,10 +17,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Fallible;
-use crate::forward::CLUSTER_HEADER;
-use crate::management::{client_config, read_trusted};
 use crate::model::ClusterId;
-use crate::text::{excerpt, root_cause};
+use crate::net::management::{client_config, read_trusted};
+use crate::proxy::forward::CLUSTER_HEADER;
+use crate::util::text::{excerpt, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 256 << 20;
@@ -200,7 +200,7 @@ impl Client {
         if reply.status().is_success() {
             return Ok(reply);
         }
-        let is_ours = reply.headers().contains_key(crate::wire::ERROR_HEADER);
+        let is_ours = reply.headers().contains_key(crate::net::wire::ERROR_HEADER);
         let status: Value = serde_json::from_slice(&read(reply).await?).unwrap_or_default();
         let message =
             status["message"].as_str().filter(|_| is_ours).ok_or_else(|| self.not_fleetgate())?;

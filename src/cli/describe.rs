@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::model::{PastFault, Status};
-use crate::text::{printable, relative};
+use crate::util::text::{printable, relative};
 
 pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     let mut lines = vec![format!("{}: {verdict}", printable(&status.id))];

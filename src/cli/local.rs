@@ -13,12 +13,13 @@ use serde_json::{Value, json};
 
 use super::Fallible;
 use super::connection::default_kubeconfigs;
-use super::output::{print, table, yaml};
+use super::output::{print, table};
 use crate::app::Addresses;
+use crate::cluster::kubeconfig::Kubeconfig;
 use crate::config::Config;
-use crate::digest::{hex, sha256};
-use crate::kubeconfig::Kubeconfig;
-use crate::text;
+use crate::util::digest::{hex, sha256};
+use crate::util::text;
+use crate::util::text::yaml;
 
 const WRITTEN: &str = "kubeconfig";
 /// Shows that the folder is ours to overwrite, and is locked while a proxy uses it.
@@ -94,14 +95,14 @@ impl Local {
             "limits": {"maxKubeconfigSize": MAX_KUBECONFIG.to_string()},
             "sources": {"file": Vec::from_iter(self.contexts.iter().map(file))},
         });
-        let mut config = Config::load(&self.write("fleetgate.yaml", &yaml(&config)?)?)?;
+        let mut config = Config::load(&self.write("fleetgate.yaml", &yaml::write(&config)?)?)?;
         config.credentials.runs_own_plugins = true;
         Ok(config)
     }
 
     pub fn announce(&self, addresses: Addresses) -> io::Result<()> {
-        let kubeconfig =
-            yaml(&self.kubeconfig(addresses)).map_err(|e| io::Error::other(e.to_string()))?;
+        let kubeconfig = yaml::write(&self.kubeconfig(addresses))
+            .map_err(|e| io::Error::other(e.to_string()))?;
         let path = self.write(WRITTEN, &kubeconfig)?;
         let row = |context: &Context| vec![context.name.clone(), context.id()];
         let heading = vec!["CONTEXT".into(), "CLUSTER".into()];

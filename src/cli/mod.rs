@@ -18,7 +18,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::Config;
-use crate::tls;
+use crate::net::tls;
 use output::{complain, print};
 
 const EXAMPLES: &str = "\

@@ -3,10 +3,8 @@
 use std::io::{self, Write};
 
 use clap::ValueEnum;
-use serde::Serialize;
 
-use super::Fallible;
-use crate::text::printable;
+use crate::util::text::printable;
 
 /// kubectl's, beside its plain table.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -27,10 +25,6 @@ pub fn print(text: &str) -> io::Result<()> {
 
 pub fn complain(severity: &str, message: &str) {
     let _ = writeln!(io::stderr(), "{severity}: {}", printable(message));
-}
-
-pub fn yaml(value: &impl Serialize) -> Fallible<String> {
-    Ok(serde_saphyr::to_string(value)?)
 }
 
 /// Columns as kubectl lays them out. The first row is the heading.

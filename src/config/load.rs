@@ -9,7 +9,7 @@ use serde_saphyr::Error as YamlError;
 
 use super::{Config, Limits, Upstream};
 use crate::model::{ClusterId, SourceKind};
-use crate::text::{self, excerpt, yaml};
+use crate::util::text::{self, excerpt, yaml};
 
 const MAX_SIZE: usize = 16 << 20;
 const HEADER: &str = "a configuration starts with `apiVersion: fleetgate.dev/v1` and \

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Labels;
 use super::id::is_label;
-use crate::text::excerpt;
+use crate::util::text::excerpt;
 
 /// Each group and version costs a call in every probe.
 const MAX_APIS: usize = 64;

@@ -9,7 +9,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::digest::hex;
+use crate::util::digest::hex;
 
 /// `{source}/{namespace}/{name}`. It is safe to put in a URL, a header or a label as it is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 
 use super::clusters::encode;
 use super::connection::Connection;
-use super::output::{Format, complain, print, table, yaml};
+use super::output::{Format, complain, print, table};
 use super::{Fallible, Outcome};
 use crate::model::Selector;
+use crate::util::text::yaml;
 use lines::{Line, Lines, Progress};
 use resource::Resource;
 
@@ -167,6 +168,6 @@ impl Get {
             )));
         }
         let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
-        if format == Format::Json { Ok(format!("{list:#}")) } else { yaml(&list) }
+        if format == Format::Json { Ok(format!("{list:#}")) } else { Ok(yaml::write(&list)?) }
     }
 }

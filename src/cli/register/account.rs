@@ -13,7 +13,7 @@ use kube::api::{Api, PostParams};
 
 use super::writer::{Writer, explain};
 use crate::cli::Fallible;
-use crate::credential::Registration;
+use crate::cluster::credential::Registration;
 use crate::model::ClusterId;
 
 const PLACE: &str = "managed cluster";

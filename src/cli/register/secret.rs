@@ -14,10 +14,11 @@ use super::account::Account;
 use super::writer::Writer;
 use crate::cli::Fallible;
 use crate::cli::connection::{authority_pem, url_of};
-use crate::cli::output::{complain, yaml};
-use crate::credential::{Registration, token_expiry};
+use crate::cli::output::complain;
+use crate::cluster::credential::{Registration, token_expiry};
 use crate::model::{ClusterId, Expectations};
-use crate::upstream::{AddressPolicy, Server};
+use crate::net::upstream::{AddressPolicy, Server};
+use crate::util::text::yaml;
 
 pub const SELECTED: &str = "fleetgate.dev/cluster";
 /// Remembers `--server`.
@@ -92,7 +93,7 @@ impl Enrolment {
         annotations.extend(chosen_server.map(|server| (CHOSEN_SERVER, server)));
         Ok(Self {
             name: id.name().into(),
-            kubeconfig: yaml(&kubeconfig)?,
+            kubeconfig: yaml::write(&kubeconfig)?,
             annotations,
             labels,
             lifetime,

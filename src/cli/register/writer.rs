@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::cli::Fallible;
 use crate::cli::output::print;
-use crate::management::{describe, status_code};
+use crate::net::management::{describe, status_code};
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const MANAGER: &str = "fleetgate-register";

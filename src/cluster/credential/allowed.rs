@@ -1,0 +1,176 @@
+//! Whether a wish is granted. Its author chooses the server, while the identity is the proxy's own.
+
+use std::path::Path;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::json;
+
+use super::mint::{Eks, Mint, Plugin};
+use crate::cluster::kubeconfig::{Cloud, Profile, Stanza, Wish};
+use crate::config::{Allowance, Credentials, Exec};
+use crate::model::{ClusterId, SourceKind};
+use crate::net::upstream::Endpoint;
+
+const EXEC_VERSIONS: [&str; 2] =
+    ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
+
+/// The entries of `credentials.allow` that cover one cluster's source and namespace.
+pub struct Allowed {
+    entries: Vec<Allowance>,
+    runs_own_plugins: bool,
+}
+
+/// None of these quotes the Secret.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Denial {
+    #[error("it uses `auth-provider`, which Kubernetes has retired; use exec, or store a token")]
+    AuthProvider,
+    #[error(
+        "it gets its credential from {0}, which no entry of credentials.allow gives this namespace"
+    )]
+    Namespace(&'static str),
+    #[error(
+        "it gets its credential from {0}, but no entry of credentials.allow that gives it to this namespace lists its server"
+    )]
+    Server(&'static str),
+    #[error(
+        "it gets its credential from {0}, which cannot be combined with proxy-url, tls-server-name or skipping TLS verification"
+    )]
+    Detour(&'static str),
+    #[error("its exec has no apiVersion of client.authentication.k8s.io/v1 or v1beta1")]
+    ExecVersion,
+    #[error("its EKS cluster name or region is not valid")]
+    EksName,
+}
+
+impl Allowed {
+    pub fn new(settings: &Credentials, id: &ClusterId) -> Self {
+        Self {
+            entries: settings.allow.iter().filter(|entry| entry.covers(id)).cloned().collect(),
+            runs_own_plugins: settings.runs_own_plugins && id.source() == SourceKind::File,
+        }
+    }
+
+    pub fn has_aws(&self) -> bool {
+        self.entries.iter().any(|entry| entry.aws.is_some())
+    }
+
+    pub fn grant(
+        &self,
+        wish: &Wish,
+        profile: &Profile,
+        endpoint: &Endpoint,
+    ) -> Result<Mint, Denial> {
+        let recognised;
+        let (stanza, cloud) = match wish {
+            Wish::AuthProvider => return Err(Denial::AuthProvider),
+            Wish::Cloud(cloud) => (None, Some(cloud)),
+            Wish::Exec(stanza) if self.runs_own_plugins => {
+                let (args, env) = (stanza.args.clone(), stanza.env.clone());
+                let exec = Exec { command: (&stanza.command).into(), args, env };
+                return plugin(exec, true, stanza, profile, endpoint);
+            }
+            Wish::Exec(stanza) => {
+                recognised = stanza.as_cloud();
+                (Some(stanza), recognised.as_ref())
+            }
+        };
+        let what = match cloud {
+            Some(Cloud::Aws { .. }) => "an AWS identity",
+            Some(Cloud::Azure { .. }) => "an Azure identity",
+            Some(Cloud::Gcp) => "a Google Cloud identity",
+            None => "`exec` with a command, arguments and environment",
+        };
+        let mut denial = Denial::Namespace(what);
+        for entry in &self.entries {
+            let mint = match (&entry.exec, stanza) {
+                (Some(exec), Some(stanza)) if names(stanza, exec) => {
+                    Some(plugin(exec.clone(), false, stanza, profile, endpoint))
+                }
+                _ => cloud.and_then(|cloud| native(cloud, entry, endpoint)),
+            };
+            let Some(mint) = mint else { continue };
+            if entry.servers.iter().any(|server| endpoint.leads_only_to(server))
+                && !profile.insecure
+            {
+                return mint;
+            }
+            let has_detour = profile.insecure || endpoint.has_detour();
+            denial = if has_detour { Denial::Detour(what) } else { Denial::Server(what) };
+        }
+        Err(denial)
+    }
+}
+
+/// What is run is always the operator's. The stanza may only leave out some of its environment.
+fn names(stanza: &Stanza, exec: &Exec) -> bool {
+    let command = Path::new(&stanza.command);
+    (command == exec.command || Some(command.as_os_str()) == exec.command.file_name())
+        && stanza.args == exec.args
+        && stanza.env.iter().all(|(name, value)| exec.env.get(name) == Some(value))
+}
+
+fn plugin(
+    exec: Exec,
+    is_own: bool,
+    stanza: &Stanza,
+    profile: &Profile,
+    endpoint: &Endpoint,
+) -> Result<Mint, Denial> {
+    let api_version = EXEC_VERSIONS.into_iter().find(|known| *known == stanza.api_version);
+    let api_version = api_version.ok_or(Denial::ExecVersion)?;
+    let mut info = json!({"apiVersion": api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
+    if stanza.wants_cluster_info {
+        info["spec"]["cluster"] = json!({
+            "server": endpoint.server.to_string(),
+            "certificate-authority-data": profile.ca.as_ref().map(|ca| STANDARD.encode(ca)),
+        });
+    }
+    Ok(Mint::Exec(Plugin { exec, api_version, info: info.to_string(), is_own }))
+}
+
+/// A wish that names no identity gets the entry's.
+fn native(cloud: &Cloud, entry: &Allowance, endpoint: &Endpoint) -> Option<Result<Mint, Denial>> {
+    match cloud {
+        Cloud::Aws { cluster, region, role } => {
+            let aws = entry.aws.as_ref().filter(|aws| role.is_none() || *role == aws.role_arn)?;
+            let region = region.clone().or_else(|| eks_region(endpoint.server.authority.host()));
+            let is_valid = is_cluster_name(cluster) && region.as_deref().is_none_or(is_region);
+            let eks = Eks { cluster: cluster.clone(), region, role: aws.role_arn.clone() };
+            Some(is_valid.then_some(Mint::Eks(eks)).ok_or(Denial::EksName))
+        }
+        Cloud::Azure { tenant, client } => {
+            let azure = entry.azure.as_ref()?;
+            let agrees = |wished: &Option<String>, given: &str| {
+                wished.as_ref().is_none_or(|wished| wished.eq_ignore_ascii_case(given))
+            };
+            let is_same = agrees(tenant, &azure.tenant_id) && agrees(client, &azure.client_id);
+            is_same.then(|| Ok(Mint::Aks(azure.clone())))
+        }
+        Cloud::Gcp => entry.gcp.as_ref().map(|_| Ok(Mint::Gke)),
+    }
+}
+
+fn eks_region(host: &str) -> Option<String> {
+    Some(host.split_once(".eks.amazonaws.com")?.0.rsplit('.').next()?.into())
+}
+
+fn is_cluster_name(text: &str) -> bool {
+    (1..=253).contains(&text.len())
+        && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
+}
+
+/// It becomes part of the host that gets our identity, and `sts.s3-us-west-2` would be a bucket.
+fn is_region(text: &str) -> bool {
+    let is_letters = |word: &&str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_lowercase());
+    match &Vec::from_iter(text.split('-'))[..] {
+        [words @ .., number] if matches!(words.len(), 2 | 3) && text.len() <= 32 => {
+            words[0].len() <= 4
+                && words.iter().all(is_letters)
+                && number.parse::<u8>().is_ok()
+                && !number.starts_with('+')
+        }
+        _ => false,
+    }
+}

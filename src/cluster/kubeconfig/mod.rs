@@ -1,0 +1,243 @@
+//! Reading a kubeconfig that nobody vouches for.
+//!
+//! This runs no command and opens no file: references go through [`Files`]. No error quotes the
+//! input, not even a name, since people paste tokens into the wrong field.
+
+mod document;
+mod profile;
+mod wish;
+
+use document::{Cluster, Context, Document, Named, User};
+pub use profile::{Profile, decode_base64, present};
+pub use wish::{AKS_SERVER_ID, Cloud, Stanza, Wish};
+
+use crate::model::Identity;
+use crate::util::text::{self, yaml};
+
+/// Follows a kubeconfig's file references.
+pub trait Files {
+    fn read(&self, reference: &str) -> Result<Vec<u8>, FileError>;
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FileError {
+    #[error("names a path outside the Secret; inline the data or name a key of the same Secret")]
+    Outside,
+    #[error("names a key that the Secret does not have")]
+    NoSuchKey,
+    #[error("names a file that cannot be read: {0}")]
+    Unreadable(String),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("it is empty")]
+    Empty,
+    #[error("it is not a kubeconfig")]
+    NotKubeconfig,
+    #[error("it is a kubeconfig that was base64-encoded once too often; store it decoded")]
+    EncodedTwice,
+    #[error(transparent)]
+    NotText(#[from] text::NotText),
+    #[error("{0}")]
+    Malformed(yaml::Malformed),
+    #[error("it has {0} contexts and no current-context; set one, or name one with `context`")]
+    NoContextChosen(usize),
+    #[error("{by} names a {what} that the kubeconfig does not define")]
+    Undefined { by: &'static str, what: &'static str },
+    #[error("it defines the chosen {0} twice")]
+    Duplicate(&'static str),
+    #[error("{0}-data is not base64")]
+    NotBase64(&'static str),
+    #[error("{0} {1}")]
+    File(&'static str, FileError),
+    #[error("as-uid, as-groups and as-user-extra need `as`")]
+    ActsAsNobody,
+    #[error("its secrets were left out; print it with `kubectl config view --raw`")]
+    Redacted,
+}
+
+pub struct Kubeconfig(Document);
+
+impl Error {
+    /// Whether the file merely has no cluster, as one of several in `KUBECONFIG` may.
+    pub fn is_mere_absence(&self) -> bool {
+        matches!(self, Self::Empty | Self::NotKubeconfig)
+    }
+}
+
+impl Kubeconfig {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        let text = text::decode(bytes)?;
+        let has_clusters = |document: &Document| {
+            !entries(&document.clusters).is_empty()
+                && present(&document.kind).is_none_or(|kind| kind == "Config")
+        };
+        match yaml::first_document::<Document>(&text) {
+            Ok(Some(document)) if has_clusters(&document) => Ok(Self(document)),
+            Ok(Some(_)) => Err(Error::NotKubeconfig),
+            Ok(None) => Err(Error::Empty),
+            Err(malformed) if resembles_kubeconfig(&text) => Err(Error::Malformed(malformed)),
+            Err(_) if is_encoded_kubeconfig(&text) => Err(Error::EncodedTwice),
+            Err(malformed) if malformed.exceeds_a_limit() => Err(Error::Malformed(malformed)),
+            Err(_) => Err(Error::NotKubeconfig),
+        }
+    }
+
+    pub fn current_context(&self) -> Option<&str> {
+        present(&self.0.current_context)
+    }
+
+    /// Each context's name and default namespace.
+    pub fn contexts(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        entries(&self.0.contexts).iter().filter_map(|entry| {
+            Some((present(&entry.name)?, present(&entry.value.as_ref()?.namespace)))
+        })
+    }
+
+    /// The server of a context, which is known even when its credential cannot be read.
+    pub fn server(&self, context: Option<&str>) -> Option<&str> {
+        present(&self.cluster(self.context(context).ok()?).ok()??.server)
+    }
+
+    /// Reads the given context, or else the current one.
+    pub fn profile(&self, context: Option<&str>, files: &dyn Files) -> Result<Profile, Error> {
+        let context = self.context(context)?;
+        let (cluster, user) = (self.cluster(context)?, self.user(context)?);
+        let (no_cluster, no_user) = (Cluster::default(), User::default());
+        let (cluster, user) = (cluster.unwrap_or(&no_cluster), user.unwrap_or(&no_user));
+        let inline = [
+            &cluster.certificate_authority_data,
+            &user.client_key_data,
+            &user.token,
+            &user.password,
+        ];
+        if inline
+            .into_iter()
+            .any(|field| matches!(present(field), Some("REDACTED" | "DATA+OMITTED")))
+        {
+            return Err(Error::Redacted);
+        }
+        let pem = |field, data, file| match (present(data), present(file)) {
+            (Some(data), _) => decode_base64(data).map(Some).ok_or(Error::NotBase64(field)),
+            (None, Some(file)) => files.read(file).map(Some).map_err(|e| Error::File(field, e)),
+            (None, None) => Ok(None),
+        };
+        Ok(Profile {
+            server: present(&cluster.server).unwrap_or_default().into(),
+            tls_server_name: present(&cluster.tls_server_name).map(Into::into),
+            proxy_url: present(&cluster.proxy_url).map(Into::into),
+            insecure: cluster.insecure_skip_tls_verify.unwrap_or(false),
+            ca: pem(
+                "certificate-authority",
+                &cluster.certificate_authority_data,
+                &cluster.certificate_authority,
+            )?,
+            certificate: pem(
+                "client-certificate",
+                &user.client_certificate_data,
+                &user.client_certificate,
+            )?,
+            key: pem("client-key", &user.client_key_data, &user.client_key)?.map(Into::into),
+            token: token(user, files)?.map(Into::into),
+            username: present(&user.username).map(Into::into),
+            password: user.password.as_deref().map(Into::into),
+            act_as: act_as(user)?,
+            wish: (user.exec.as_ref().map(|exec| Wish::Exec(Stanza::read(exec))))
+                .or(user.auth_provider.map(|_| Wish::AuthProvider)),
+        })
+    }
+
+    /// `None` if there are no contexts, and only one cluster and one user to choose from.
+    fn context(&self, chosen: Option<&str>) -> Result<Option<&Context>, Error> {
+        static EMPTY: Context = Context { cluster: None, user: None, namespace: None };
+        let document = &self.0;
+        let contexts = entries(&document.contexts);
+        let is_plain =
+            entries(&document.clusters).len() == 1 && entries(&document.users).len() == 1;
+        let context = match (chosen, present(&document.current_context), contexts) {
+            (Some(name), ..) => find(contexts, name, "the context setting", "context")?,
+            (None, Some(name), _) => find(contexts, name, "current-context", "context")?,
+            (None, None, [only]) => only.value.as_ref(),
+            (None, None, []) if is_plain => return Ok(None),
+            (None, None, _) => return Err(Error::NoContextChosen(contexts.len())),
+        };
+        Ok(Some(context.unwrap_or(&EMPTY)))
+    }
+
+    fn cluster(&self, context: Option<&Context>) -> Result<Option<&Cluster>, Error> {
+        let clusters = entries(&self.0.clusters);
+        match context.map(|context| present(&context.cluster).unwrap_or("")) {
+            Some(name) => find(clusters, name, "the context", "cluster"),
+            None => Ok(clusters.first().and_then(|only| only.value.as_ref())),
+        }
+    }
+
+    fn user(&self, context: Option<&Context>) -> Result<Option<&User>, Error> {
+        let users = entries(&self.0.users);
+        match context.map(|context| present(&context.user)) {
+            Some(Some(name)) => find(users, name, "the context", "user"),
+            Some(None) => Ok(None),
+            None => Ok(users.first().and_then(|only| only.value.as_ref())),
+        }
+    }
+}
+
+fn entries<T>(list: &Option<Vec<T>>) -> &[T] {
+    list.as_deref().unwrap_or_default()
+}
+
+fn find<'a, T>(
+    entries: &'a [Named<T>],
+    name: &str,
+    by: &'static str,
+    what: &'static str,
+) -> Result<Option<&'a T>, Error> {
+    let named = |entry: &&Named<T>| present(&entry.name).unwrap_or("") == name;
+    let mut found = entries.iter().filter(named);
+    match (found.next(), found.next()) {
+        (Some(entry), None) => Ok(entry.value.as_ref()),
+        (Some(_), Some(_)) => Err(Error::Duplicate(what)),
+        (None, _) => Err(Error::Undefined { by, what }),
+    }
+}
+
+/// `tokenFile` beats `token`, which stands in while the file is missing.
+fn token(user: &User, files: &dyn Files) -> Result<Option<String>, Error> {
+    let inline = present(&user.token).map(String::from);
+    let Some(file) = present(&user.token_file) else {
+        return Ok(inline);
+    };
+    match files.read(file) {
+        Ok(bytes) => {
+            let unreadable = |e: text::NotText| FileError::Unreadable(e.to_string());
+            let text = text::decode(&bytes).map_err(|e| Error::File("tokenFile", unreadable(e)))?;
+            Ok(present(&Some(text.into())).map(String::from).or(inline))
+        }
+        Err(FileError::NoSuchKey | FileError::Unreadable(_)) if inline.is_some() => Ok(inline),
+        Err(error) => Err(Error::File("tokenFile", error)),
+    }
+}
+
+fn act_as(user: &User) -> Result<Option<Identity>, Error> {
+    let identity = Identity {
+        user: present(&user.as_user).unwrap_or_default().into(),
+        uid: present(&user.as_uid).unwrap_or_default().into(),
+        groups: user.as_groups.clone().unwrap_or_default(),
+        extra: user.as_user_extra.clone().unwrap_or_default(),
+    };
+    match identity {
+        identity if identity == Identity::default() => Ok(None),
+        identity if identity.user.is_empty() => Err(Error::ActsAsNobody),
+        identity => Ok(Some(identity)),
+    }
+}
+
+fn resembles_kubeconfig(text: &str) -> bool {
+    ["clusters:", "clusters\"", "apiVersion:", "apiVersion\""].iter().any(|key| text.contains(key))
+}
+
+fn is_encoded_kubeconfig(text: &str) -> bool {
+    decode_base64(text)
+        .is_some_and(|bytes| text::decode(&bytes).is_ok_and(|t| resembles_kubeconfig(&t)))
+}

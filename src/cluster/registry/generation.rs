@@ -1,0 +1,107 @@
+//! One credential, and the pool that it may be sent through.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use tokio::time::Instant;
+
+use super::Shared;
+use super::identity::Sighting;
+use crate::cluster::credential::Credential;
+use crate::cluster::spec::Candidate;
+use crate::metrics::Gauge;
+use crate::model::ClusterId;
+use crate::net::upstream::{Head, Pool};
+
+pub struct Generation {
+    credential: Credential,
+    is_renewable: bool,
+    headers: Box<[(HeaderName, HeaderValue)]>,
+    pub pool: Arc<Pool>,
+    /// Shared by the generations that share the pool.
+    pub(super) sighting: Arc<ArcSwap<Sighting>>,
+    /// A request met a 401. That alone proves little: an aggregated API may be the one at fault.
+    doubted: AtomicBool,
+    /// When the API server itself turned the credential down.
+    rejected_at: ArcSwapOption<Instant>,
+}
+
+impl Generation {
+    /// `sibling` is a generation with the same endpoint, if there is one.
+    pub(super) fn new(
+        cluster: &ClusterId,
+        candidate: &Candidate,
+        sibling: Option<&Self>,
+        shared: &Shared,
+        connections: &Gauge,
+    ) -> Self {
+        let new_pool = || {
+            let account = shared.budget.cluster_itself(cluster);
+            Pool::new(
+                candidate.endpoint.clone(),
+                shared.upstream.clone(),
+                connections.clone(),
+                account,
+            )
+        };
+        Self {
+            credential: candidate.credential.clone(),
+            is_renewable: candidate.mint.is_some(),
+            headers: candidate.credential.headers().chain([shared.via.header()]).collect(),
+            pool: sibling.map_or_else(|| Arc::new(new_pool()), |sibling| sibling.pool.clone()),
+            sighting: sibling.map(|sibling| sibling.sighting.clone()).unwrap_or_default(),
+            doubted: AtomicBool::new(false),
+            rejected_at: ArcSwapOption::empty(),
+        }
+    }
+
+    pub(super) fn is_for(&self, candidate: &Candidate) -> bool {
+        self.credential == candidate.credential && *self.pool.endpoint() == *candidate.endpoint
+    }
+
+    pub fn is_renewable(&self) -> bool {
+        self.is_renewable
+    }
+
+    /// Whether the kubeconfig has `as`, which leaves no room for other impersonation.
+    pub fn acts_as_another(&self) -> bool {
+        self.credential.act_as.is_some()
+    }
+
+    /// Adds the credential, as the very last step. `None` if the path becomes too long for HTTP.
+    pub fn sign<'a>(
+        &'a self,
+        method: &'a Method,
+        target: &'a PathAndQuery,
+        headers: &'a HeaderMap,
+    ) -> Option<Head<'a>> {
+        let target = match self.pool.endpoint().server.base_path.as_str() {
+            "" => Cow::Borrowed(target),
+            base => Cow::Owned(format!("{base}{target}").try_into().ok()?),
+        };
+        Some(Head { method, target, headers, credential: &self.headers, has_body: false })
+    }
+
+    pub fn rejected_at(&self) -> Option<Instant> {
+        self.rejected_at.load().as_deref().copied()
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.doubted.load(Relaxed)
+    }
+
+    /// Whether this is news.
+    pub(super) fn doubt(&self) -> bool {
+        self.rejected_at().is_none() && !self.doubted.swap(true, Relaxed)
+    }
+
+    pub(super) fn settle(&self, accepted: bool) {
+        let rejected_at = (!accepted).then(|| self.rejected_at().unwrap_or_else(Instant::now));
+        self.rejected_at.store(rejected_at.map(Arc::new));
+        self.doubted.store(false, Relaxed);
+    }
+}

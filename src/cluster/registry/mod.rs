@@ -1,0 +1,194 @@
+//! The clusters being served. One task writes, and requests read without waiting for it.
+
+mod cluster;
+mod coverage;
+mod generation;
+mod history;
+mod identity;
+mod status;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::{Notify, mpsc};
+use tokio::time::timeout;
+use tracing::info;
+
+pub use cluster::Cluster;
+pub use coverage::Coverage;
+pub use generation::Generation;
+pub use identity::Sighting;
+pub use status::Outcome;
+
+use crate::cluster::spec::{ScopeState, Update};
+use crate::config::Upstream;
+use crate::model::{ClusterId, Failure, Refusal, StatusList};
+use crate::net::budget::Budget;
+use crate::net::wire::Via;
+
+/// How long a request waits for a cluster that a new replica may be about to read.
+const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Registry {
+    clusters: DashMap<ClusterId, Arc<Cluster>>,
+    /// By [`ClusterId::host_label`].
+    labels: DashMap<String, ClusterId>,
+    synced: AtomicBool,
+    /// A cluster was added, or the sources synced.
+    progress: Notify,
+    pub shared: Arc<Shared>,
+}
+
+/// What is the same for every cluster.
+pub struct Shared {
+    upstream: Arc<Upstream>,
+    budget: Arc<Budget>,
+    pub via: Via,
+    pub coverage: Coverage,
+    pub management_uid: OnceLock<String>,
+}
+
+impl Registry {
+    pub fn new(upstream: Upstream, budget: Arc<Budget>, via: Via, coverage: Coverage) -> Self {
+        let management_uid = OnceLock::new();
+        Self {
+            clusters: DashMap::new(),
+            labels: DashMap::new(),
+            synced: AtomicBool::new(false),
+            progress: Notify::new(),
+            shared: Arc::new(Shared {
+                upstream: Arc::new(upstream),
+                budget,
+                via,
+                coverage,
+                management_uid,
+            }),
+        }
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Cluster>> {
+        self.clusters.get(id).map(|cluster| cluster.clone())
+    }
+
+    pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<Cluster>, Refusal> {
+        let coverage = &self.shared.coverage;
+        match self.find(|| self.get(id.as_str())).await? {
+            Some(cluster) => coverage.check_served(id).map(|()| cluster),
+            None => Err(match coverage.down_scope(id) {
+                Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(
+                    "cluster {id} is not known, and {} is down: {}",
+                    status.name(),
+                    status.cause_for_tenants()
+                )),
+                None => unknown(id),
+            }),
+        }
+    }
+
+    pub async fn look_up_label(&self, label: &str) -> Result<Option<ClusterId>, Refusal> {
+        self.find(|| self.labels.get(label).map(|id| id.clone())).await
+    }
+
+    /// Resolves once [`Self::all`] is the whole fleet, but for any [`Coverage::gap`].
+    pub async fn synced(&self) -> Result<(), Refusal> {
+        self.find(|| None::<()>).await.map(drop)
+    }
+
+    /// `None` only if it is missing for good reason, after the sync.
+    async fn find<T>(&self, get: impl Fn() -> Option<T>) -> Result<Option<T>, Refusal> {
+        if let Some(found) = get() {
+            return Ok(Some(found));
+        }
+        let waiting = async {
+            loop {
+                let (progress, synced) = (self.progress.notified(), self.is_synced());
+                match get() {
+                    None if !synced => progress.await,
+                    found => return found,
+                }
+            }
+        };
+        Box::pin(timeout(SYNC_PATIENCE, waiting)).await.map_err(|_| {
+            Failure::NotReady.because("fleetgate is still reading its sources; try again shortly")
+        })
+    }
+
+    /// In the order of their ids.
+    pub fn all(&self) -> Vec<Arc<Cluster>> {
+        let mut all: Vec<_> = self.clusters.iter().map(|cluster| cluster.clone()).collect();
+        all.sort_unstable_by(|a, b| a.id.cmp(&b.id));
+        all
+    }
+
+    /// Every cluster's status, and this replica's own.
+    pub fn statuses(&self) -> StatusList {
+        StatusList {
+            items: self.all().iter().map(|cluster| cluster.status()).collect(),
+            sources: self.shared.coverage.sources(),
+            management: self.shared.coverage.management(),
+        }
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.synced.load(Ordering::Acquire)
+    }
+
+    /// The one writer.
+    pub async fn apply(
+        &self,
+        mut updates: mpsc::UnboundedReceiver<Update>,
+        on_added: impl Fn(Arc<Cluster>),
+    ) {
+        let mut last_good_timers = FuturesUnordered::new();
+        loop {
+            let update = tokio::select! {
+                Some(update) = updates.recv() => update,
+                Some(cluster) = last_good_timers.next() => {
+                    Arc::<Cluster>::as_ref(&cluster).expire_last_good();
+                    continue;
+                }
+                else => return,
+            };
+            match update {
+                Update::Upsert(spec) => match self.get(spec.id.as_str()) {
+                    Some(cluster) => {
+                        last_good_timers.extend(cluster.update(*spec).map(|until| async move {
+                            tokio::time::sleep_until(until).await;
+                            cluster
+                        }))
+                    }
+                    None => {
+                        let cluster = Arc::new(Cluster::new(*spec, self.shared.clone()));
+                        self.clusters.insert(cluster.id.clone(), cluster.clone());
+                        self.labels.insert(cluster.id.host_label(), cluster.id.clone());
+                        self.progress.notify_waiters();
+                        on_added(cluster);
+                    }
+                },
+                Update::Remove(id) => {
+                    if let Some((_, cluster)) = self.clusters.remove(&id) {
+                        self.labels.remove(&id.host_label());
+                        cluster.close();
+                    }
+                }
+                Update::Scopes(scopes) => self.shared.coverage.set(scopes),
+                Update::Synced => {
+                    self.synced.store(true, Ordering::Release);
+                    self.progress.notify_waiters();
+                    info!(clusters = self.clusters.len(), "sources synced");
+                }
+            }
+        }
+    }
+}
+
+fn unknown(id: &ClusterId) -> Refusal {
+    Failure::UnknownCluster.because(format!(
+        "there is no cluster {id}; check the id, and that the {} source is on and selects it",
+        id.source()
+    ))
+}

@@ -1,0 +1,173 @@
+//! What a source has worked out about one cluster.
+
+mod report;
+mod update;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::ObjectReference;
+
+pub use update::{ScopeState, Update};
+
+use crate::cluster::credential::{Credential, Mint};
+use crate::config::IdentityMode;
+use crate::model::{
+    ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Stage, State, Warning,
+};
+use crate::net::upstream::Endpoint;
+
+#[derive(Clone)]
+pub struct ClusterSpec {
+    pub id: ClusterId,
+    pub about: About,
+    pub host: Option<String>,
+    pub mode: IdentityMode,
+    pub resolution: Resolution,
+    /// The kind of its first credential that is minted or renewed, and why that last failed.
+    pub renewal: Option<(CredentialKind, Option<String>)>,
+    pub notes: Vec<Warning>,
+}
+
+/// What a cluster's object says of it, apart from where its Secret is.
+#[derive(Clone, Default)]
+pub struct About {
+    pub labels: Labels,
+    pub expectations: Expectations,
+    /// `None` for a file.
+    pub object: Option<ObjectReference>,
+}
+
+/// The outcome of reading a cluster's Secrets.
+#[derive(Clone)]
+pub struct Resolution {
+    /// The Secret or file that was read first.
+    pub secret: Option<String>,
+    /// Best first, and never empty.
+    pub candidates: Result<Vec<Candidate>, Fault>,
+    /// The Secrets that exist and cannot be used. Only their last good version may stand in.
+    pub botched: Vec<String>,
+    pub passed_over: Vec<KeyVerdict>,
+    /// The key that should be in use. Any other draws a warning.
+    pub wanted_key: Option<String>,
+    /// The owner has stopped renewing the credential.
+    pub renewal_paused: bool,
+}
+
+/// One way to reach a cluster. Endpoint and credential come from one version of one Secret and
+/// are never parted, so a token cannot reach another version's server.
+#[derive(Clone)]
+pub struct Candidate {
+    pub secret: String,
+    pub key: Option<String>,
+    /// Why this key, should it be the one in use.
+    pub why: &'static str,
+    pub endpoint: Arc<Endpoint>,
+    pub credential: Credential,
+    /// How to fill `credential`, or to renew it.
+    pub mint: Option<Arc<Mint>>,
+    pub insecure: bool,
+}
+
+/// Why a cluster has no candidate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub stage: Stage,
+    pub message: String,
+    pub kind: FaultKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    Botched,
+    /// The Secret was taken away, so no earlier version may stand in.
+    Withdrawn,
+    /// The management cluster keeps failing to give the Secret, so nothing is known of it.
+    Unread,
+    /// The Secret is fine, and its first credential is on its way.
+    Minting,
+    /// The Secret is fine, and no credential could be had yet.
+    Unminted,
+}
+
+impl ClusterSpec {
+    pub fn candidates(&self) -> &[Candidate] {
+        self.resolution.candidates.as_deref().unwrap_or_default()
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        self.resolution.candidates.as_ref().err()
+    }
+
+    pub fn is_minting(&self) -> bool {
+        self.fault().is_some_and(|fault| fault.kind == FaultKind::Minting)
+    }
+}
+
+impl Resolution {
+    pub fn new(secret: Option<&str>, candidates: Result<Vec<Candidate>, Fault>) -> Self {
+        let is_botched = candidates.as_ref().is_err_and(|fault| fault.kind == FaultKind::Botched);
+        Self {
+            secret: secret.map(Into::into),
+            botched: secret.filter(|_| is_botched).into_iter().map(Into::into).collect(),
+            candidates,
+            passed_over: Vec::new(),
+            wanted_key: None,
+            renewal_paused: false,
+        }
+    }
+}
+
+impl Candidate {
+    /// Where it was read, for a message.
+    pub fn place(&self) -> String {
+        match &self.key {
+            Some(key) => format!("key \"{key}\" of Secret {}", self.secret),
+            None => self.secret.clone(),
+        }
+    }
+
+    /// The mint, unless the Secret has a credential to begin with.
+    pub fn awaited_mint(&self) -> Option<&Mint> {
+        self.mint.as_deref().filter(|mint| !matches!(mint, Mint::Registered(_)))
+    }
+
+    /// Whether a cluster could not tell the two apart.
+    pub fn is_equivalent(&self, other: &Self) -> bool {
+        self.endpoint == other.endpoint
+            && self.credential == other.credential
+            && self.awaited_mint() == other.awaited_mint()
+    }
+}
+
+impl Fault {
+    pub fn unusable(message: impl Display) -> Self {
+        Self { stage: Stage::Resolve, message: message.to_string(), kind: FaultKind::Botched }
+    }
+
+    pub fn withdrawn(message: impl Display) -> Self {
+        Self { kind: FaultKind::Withdrawn, ..Self::unusable(message) }
+    }
+
+    pub fn credential(message: impl Display) -> Self {
+        Self { stage: Stage::Credential, ..Self::unusable(message) }
+    }
+
+    /// The state, stage and message of a cluster that has this fault.
+    pub fn verdict(&self) -> (State, Option<Stage>, String) {
+        let (state, stage) = match self.kind {
+            FaultKind::Botched | FaultKind::Withdrawn | FaultKind::Unread => {
+                (State::Invalid, Some(self.stage))
+            }
+            FaultKind::Minting => (State::Pending, None),
+            FaultKind::Unminted => (State::Unhealthy, Some(self.stage)),
+        };
+        (state, stage, self.message.clone())
+    }
+
+    /// Says where the fault is.
+    pub fn within(mut self, place: &str) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+}

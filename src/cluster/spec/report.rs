@@ -1,0 +1,149 @@
+//! A [`ClusterSpec`] in words. `serve` and `check` say the same, because both say it here.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Candidate, ClusterSpec};
+use crate::cluster::credential::Mint;
+use crate::model::{CredentialStatus, KeyVerdict, Status, Warning, WarningReason};
+use crate::util::text::excerpt;
+
+/// An EKS token is replaced with about five minutes left, so a warning must come later than that.
+const TOKEN_MARGIN: SignedDuration = SignedDuration::from_mins(3);
+/// A paused cluster's token will not be replaced, so there is no reason to wait.
+const PAUSED_MARGIN: SignedDuration = SignedDuration::from_mins(10);
+const CERTIFICATE_MARGIN: SignedDuration = SignedDuration::from_hours(7 * 24);
+
+impl ClusterSpec {
+    /// The status while candidate number `active` is in use, the cluster having rejected all
+    /// before it. Its state is `pending` unless the spec is invalid.
+    pub fn status(&self, active: usize, now: Timestamp) -> Status {
+        let mut status = Status {
+            id: self.id.to_string(),
+            labels: self.about.labels.clone(),
+            host: self.host.clone(),
+            url: Some(format!("/clusters/{}", self.id)),
+            keys: self.verdicts(active, now),
+            ..Status::default()
+        };
+        status.credential.secret = self.resolution.secret.clone();
+        if let Some(fault) = self.fault() {
+            (status.state, status.stage, status.message) = fault.verdict();
+        }
+        if let Some(candidate) = self.candidates().get(active) {
+            let warnings = [
+                self.fallback_warning(candidate, &status.keys, active),
+                self.expiry_warning(candidate, now),
+                candidate.insecure.then(|| {
+                    WarningReason::InsecureTls.because("the server's certificate is not verified")
+                }),
+            ];
+            status.warnings = warnings.into_iter().flatten().collect();
+            status.server = Some(candidate.endpoint.server.to_string());
+            status.credential = CredentialStatus {
+                secret: Some(candidate.secret.clone()),
+                key: candidate.key.clone(),
+                kind: Some(candidate.credential.kind),
+                expires_at: candidate.credential.expires_at,
+                ..CredentialStatus::default()
+            };
+        }
+        if let Some((kind, error)) = &self.renewal {
+            status.credential.kind.get_or_insert(*kind);
+            status.credential.renewal_error = error.clone();
+            let error = error.as_ref().filter(|_| self.fault().is_none());
+            status.warnings.extend(error.map(|error| {
+                WarningReason::RenewalFailing
+                    .because(format!("cannot renew the {kind} credential: {error}"))
+            }));
+        }
+        status.warnings.extend(self.notes.iter().cloned());
+        let flaw = self.about.expectations.flaw.as_ref();
+        status.warnings.extend(flaw.map(|flaw| {
+            WarningReason::BadRequiredApis
+                .because(format!("in fleetgate.dev/required-apis, {flaw}"))
+        }));
+        status
+    }
+
+    fn verdicts(&self, active: usize, now: Timestamp) -> Vec<KeyVerdict> {
+        let verdict = |(index, candidate): (usize, &Candidate)| {
+            let reason = match index {
+                index if index == active => candidate.why,
+                index if index < active => "the cluster rejected its credential",
+                _ if candidate.credential.is_expired(now) => "its credential has expired",
+                _ => "it stands by, in case the cluster rejects the chosen key",
+            };
+            Some(KeyVerdict {
+                secret: candidate.secret.clone(),
+                key: candidate.key.clone()?,
+                chosen: index == active,
+                reason: reason.into(),
+            })
+        };
+        let usable = self.candidates().iter().enumerate().filter_map(verdict);
+        usable.chain(self.resolution.passed_over.iter().cloned()).collect()
+    }
+
+    fn fallback_warning(
+        &self,
+        candidate: &Candidate,
+        verdicts: &[KeyVerdict],
+        active: usize,
+    ) -> Option<Warning> {
+        let key = candidate.key.as_ref()?;
+        if let Some(first) =
+            self.resolution.secret.as_ref().filter(|first| **first != candidate.secret)
+        {
+            let verdict = verdicts.iter().find(|verdict| verdict.secret == *first);
+            return Some(WarningReason::FallbackKey.because(format!(
+                "using {} in place of Secret {first}: {}",
+                candidate.place(),
+                verdict.map_or("it cannot be read", |verdict| &verdict.reason),
+            )));
+        }
+        let (wanted, verdict) = match &self.resolution.wanted_key {
+            Some(wanted) if wanted == key => return None,
+            Some(wanted) => (wanted, verdicts.iter().find(|v| v.key == *wanted)),
+            None if active == 0 => return None,
+            None => (&verdicts.first()?.key, verdicts.first()),
+        };
+        Some(WarningReason::FallbackKey.because(format!(
+            "using key \"{key}\" of Secret {} in place of \"{}\": {}",
+            candidate.secret,
+            excerpt(wanted, 253),
+            verdict.map_or("the Secret has no such key", |verdict| &verdict.reason),
+        )))
+    }
+
+    fn expiry_warning(&self, candidate: &Candidate, now: Timestamp) -> Option<Warning> {
+        let expiry = candidate.credential.expires_at?;
+        let left = expiry.duration_since(now);
+        // However short its life, that is no news while renewal works.
+        if candidate.mint.is_some() && left.is_positive() && matches!(self.renewal, Some((_, None)))
+        {
+            return None;
+        }
+        let certificate = candidate.credential.certificate_expires_at == Some(expiry);
+        let margin = if certificate { CERTIFICATE_MARGIN } else { TOKEN_MARGIN };
+        let tense = if left.is_positive() { "expires" } else { "expired" };
+        let (reason, remedy) = if self.resolution.renewal_paused
+            && candidate.mint.is_none()
+            && left < margin.max(PAUSED_MARGIN)
+        {
+            let remedy = "Cluster API does not renew it while the cluster is paused";
+            (WarningReason::RenewalPaused, remedy)
+        } else if !left.is_positive() {
+            let remedy = match candidate.mint.as_deref() {
+                Some(Mint::Registered(_)) => "run `fleetgate register` again",
+                Some(_) => "see why its renewal fails",
+                None => "write a new one to its Secret",
+            };
+            (WarningReason::CredentialExpired, remedy)
+        } else if left < margin {
+            (WarningReason::CredentialExpiring, "check that its owner renews it")
+        } else {
+            return None;
+        };
+        Some(reason.because(format!("the credential {tense} at {expiry}; {remedy}")))
+    }
+}

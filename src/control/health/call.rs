@@ -1,0 +1,114 @@
+//! The proxy's own small reads from a cluster.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use serde_json::Value;
+
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::Generation;
+use crate::model::Stage;
+use crate::net::budget::Need;
+use crate::net::upstream::{AGENT, Lane, SendError};
+use crate::net::wire::{Broken, Via};
+use crate::util::text::excerpt;
+
+/// More is read only if the cluster's account has room.
+const USUAL_BODY: usize = 32 << 10;
+/// The rest of a longer reply is not read.
+const MAX_BODY: usize = 1 << 20;
+const ATTEMPTS: usize = 4;
+
+pub struct Call<'a> {
+    pub generation: &'a Generation,
+    pub timeout: Duration,
+    pub acts_as: Option<&'a Impersonation>,
+}
+
+pub struct Answer {
+    pub code: StatusCode,
+    pub body: Vec<u8>,
+    came_back: bool,
+}
+
+pub type Failed = (Stage, String);
+
+impl Call<'_> {
+    pub async fn get(&self, path: &str) -> Result<Answer, Failed> {
+        self.send(path, None).await
+    }
+
+    /// Only for a review, which stores nothing and so may be sent again.
+    pub async fn post(&self, path: &str, review: &Value) -> Result<Answer, Failed> {
+        self.send(path, Some(review.to_string().into())).await
+    }
+
+    async fn send(&self, path: &str, body: Option<Bytes>) -> Result<Answer, Failed> {
+        let target =
+            path.try_into().map_err(|_| (Stage::Ready, format!("{path} is not a path")))?;
+        let attempts = async {
+            let mut outcome = self.attempt(&target, body.clone()).await;
+            for _ in 1..ATTEMPTS {
+                if let Err(SendError::Unprocessed(_) | SendError::Lost(_)) = outcome {
+                    outcome = self.attempt(&target, body.clone()).await;
+                }
+            }
+            outcome
+        };
+        // Boxed, since each cluster's task would otherwise keep room for this all day.
+        match Box::pin(tokio::time::timeout(self.timeout, attempts)).await {
+            Ok(Ok(answer)) if answer.came_back => Err((Stage::Resolve, Via::REMEDY.into())),
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(SendError::Dial(error))) => Err((error.stage, error.to_string())),
+            Ok(Err(error)) => Err((Stage::Connect, error.to_string())),
+            Err(_) => Err((Stage::Ready, format!("no answer to {path} within {:?}", self.timeout))),
+        }
+    }
+
+    async fn attempt(
+        &self,
+        target: &PathAndQuery,
+        body: Option<Bytes>,
+    ) -> Result<Answer, SendError> {
+        let mut headers = HeaderMap::new();
+        headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
+        let added = self.acts_as.map_or(Ok(()), |other| other.add_to(&mut headers)).ok();
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        headers.extend(
+            body.is_some().then_some((CONTENT_TYPE, HeaderValue::from_static("application/json"))),
+        );
+        let head = added.and_then(|()| self.generation.sign(&method, target, &headers));
+        let mut head = head.ok_or(SendError::Unsendable("it is too large"))?;
+        head.has_body = body.is_some();
+
+        let pool = &self.generation.pool;
+        let mut exchange = pool.send(Lane::Probe, &head, pool.account()).await?;
+        if let (Some(sink), Some(mut body)) = (&mut exchange.sink, body) {
+            // If the cluster will not take it, its reply says why.
+            let _ = sink.send(&mut body, true).await;
+        }
+        let reply = exchange.await?;
+        let came_back = Via::came_back(&reply);
+        let (head, mut reply) = reply.into_parts();
+        let lost = |broken: Broken| SendError::Lost(broken.to_string());
+        let mut body = reply.read_up_to(USUAL_BODY).await.map_err(lost)?;
+        if body.len() >= USUAL_BODY
+            && let Ok(_charge) = pool.account().charge(MAX_BODY, Need::Optional)
+        {
+            body.extend(reply.read_up_to(MAX_BODY - USUAL_BODY).await.map_err(lost)?);
+        }
+        Ok(Answer { code: head.status, body, came_back })
+    }
+}
+
+impl Answer {
+    /// A string of the JSON body, made safe to show.
+    pub fn text(&self, pointer: &str, limit: usize) -> Option<String> {
+        let json: Value = serde_json::from_slice(&self.body).ok()?;
+        Some(excerpt(json.pointer(pointer)?.as_str()?, limit))
+    }
+}

@@ -1,0 +1,265 @@
+//! Kubernetes Events on a cluster's object, so that `kubectl describe` shows what is wrong.
+//!
+//! Replicas do not confer. An Event's name follows from its condition and the time, so those that
+//! see the same thing write the same name, and all but the first are turned away.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{Api, ObjectMeta, PostParams};
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::cluster::registry::Cluster;
+use crate::model::{Stage, State, Status, WarningReason};
+use crate::net::management::{CallError, Management};
+use crate::util::backoff::jitter;
+use crate::util::digest::{hex, sha256};
+use crate::util::text::excerpt;
+
+/// A rotation's moment of 401s is not worth an Event.
+const SETTLE: Duration = Duration::from_secs(2);
+/// Some warnings come with time alone, and a failed write is tried again.
+const REVIEW: Duration = Duration::from_mins(1);
+/// However a cluster flaps, it gets at most [`PER_WINDOW`] Events in this many seconds.
+const WINDOW: i64 = 300;
+const PER_WINDOW: usize = 6;
+/// The API server forgets an Event after an hour, so a lasting fault is told again.
+const REMINDER: i64 = 1800;
+/// Between any two writes, for the day when a whole fleet goes down.
+const PACE: Duration = Duration::from_millis(50);
+
+pub struct Reporter {
+    management: Management,
+    turn: Mutex<()>,
+    is_failing: AtomicBool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Condition {
+    state: State,
+    stage: Option<Stage>,
+    warnings: Vec<WarningReason>,
+    /// Only of a Secret, since how a connection fails varies from try to try.
+    fault: Option<String>,
+}
+
+/// What this replica has said of one cluster.
+#[derive(Default)]
+struct Told {
+    last: Option<(Condition, i64)>,
+    /// All that was told in the last one's window.
+    in_window: Vec<Condition>,
+    was_ever_well: bool,
+    /// The name was taken before this replica knew the cluster, so a later Event may say otherwise.
+    may_be_outdated: bool,
+}
+
+impl Reporter {
+    pub fn new(management: Management) -> Self {
+        Self { management, turn: Mutex::new(()), is_failing: AtomicBool::new(false) }
+    }
+
+    pub(super) async fn report_forever(&self, cluster: &Cluster) {
+        let mut told = Told::default();
+        loop {
+            let changed = cluster.changed();
+            let status = cluster.status();
+            told.was_ever_well |= Condition::of(&status).is_well();
+            let is_due = told.due(&status, Timestamp::now()).is_some();
+            drop(status);
+            if is_due {
+                sleep(SETTLE).await;
+                Box::pin(self.report(cluster, &mut told)).await;
+            }
+            let _ = timeout(jitter(REVIEW), changed).await;
+        }
+    }
+
+    async fn report(&self, cluster: &Cluster, told: &mut Told) -> Option<()> {
+        let _turn = self.turn.lock().await;
+        let (status, now) = (cluster.status(), Timestamp::now());
+        let window = told.due(&status, now)?;
+        let event = event(
+            cluster.spec().about.object.clone()?,
+            &status,
+            window,
+            told.repeats(&status, window),
+            now,
+        );
+        // On the control thread, where the client's connections must live: reviews share them.
+        let management = self.management.clone();
+        let outcome = self.management.runtime.spawn(write(management, event)).await.ok()?;
+        match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
+            (_, Ok(was_taken)) => told.note(&status, window, was_taken),
+            (false, Err(error)) => {
+                warn!(
+                    error = error.to_string(),
+                    "cannot write Events; allow it, or turn events off"
+                )
+            }
+            (true, Err(_)) => {}
+        }
+        sleep(PACE).await;
+        Some(())
+    }
+}
+
+/// Returns whether the Event's name was taken.
+async fn write(management: Management, event: Event) -> Result<bool, CallError> {
+    let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
+    let events = Api::namespaced(management.client.clone(), namespace);
+    let create = async {
+        match events.create(&PostParams::default(), &event).await {
+            Err(kube::Error::Api(status)) if status.code == 409 => Ok(true),
+            // There is nowhere left to tell it.
+            Err(kube::Error::Api(status)) if is_namespace_going(&status) => Ok(false),
+            outcome => outcome.map(|_| false),
+        }
+    };
+    management.call(create).await
+}
+
+fn is_namespace_going(refusal: &kube::core::Status) -> bool {
+    let mut causes = refusal.details.iter().flat_map(|details| &details.causes);
+    refusal.code == 404 || causes.any(|cause| cause.reason == "NamespaceTerminating")
+}
+
+impl Condition {
+    fn of(status: &Status) -> Self {
+        Self {
+            state: status.state,
+            stage: status.stage,
+            warnings: status.warnings.iter().map(|warning| warning.reason).collect(),
+            fault: (status.state == State::Invalid).then(|| status.message.clone()),
+        }
+    }
+
+    fn is_well(&self) -> bool {
+        self.state == State::Healthy && self.warnings.is_empty()
+    }
+}
+
+impl Told {
+    /// The start of the window for which an Event is due, if one is.
+    fn due(&self, status: &Status, now: Timestamp) -> Option<i64> {
+        let condition = Some(Condition::of(status)).filter(|c| c.state != State::Pending)?;
+        let start = |period| now.as_second() / period * period;
+        match &self.last {
+            // A restart says nothing of the clusters that are well.
+            None => (!condition.is_well()).then(|| start(WINDOW)),
+            Some((last, at)) if *last == condition => {
+                let period = if self.may_be_outdated { WINDOW } else { REMINDER };
+                Some(start(period)).filter(|start| start > at && !condition.is_well())
+            }
+            Some((_, at)) => {
+                // A window's last place is for a fault, so no Event says that all is well for long
+                // after it has stopped being so.
+                let has_place =
+                    self.in_window.len() + usize::from(condition.is_well()) < PER_WINDOW;
+                Some(start(WINDOW)).filter(|start| start > at || has_place)
+            }
+        }
+    }
+
+    /// How often the same has been told in this window. Replicas that saw the same count the same.
+    fn repeats(&self, status: &Status, window: i64) -> usize {
+        let (condition, is_same_window) =
+            (Condition::of(status), self.last.as_ref().is_some_and(|(_, at)| *at == window));
+        self.in_window.iter().filter(|told| is_same_window && **told == condition).count()
+    }
+
+    fn note(&mut self, status: &Status, window: i64, was_taken: bool) {
+        self.may_be_outdated = was_taken && self.last.is_none() && !self.was_ever_well;
+        if self.last.replace((Condition::of(status), window)).is_none_or(|(_, at)| at != window) {
+            self.in_window.clear();
+        }
+        self.in_window.push(Condition::of(status));
+    }
+}
+
+fn event(
+    object: ObjectReference,
+    status: &Status,
+    window: i64,
+    repeats: usize,
+    now: Timestamp,
+) -> Event {
+    let condition = Condition::of(status);
+    let (reason, mut lines) = match (status.state, status.stage, status.warnings.first()) {
+        (State::Invalid, ..) => ("ClusterInvalid".into(), vec![status.message.clone()]),
+        (_, Some(stage), _) => {
+            ("ClusterUnhealthy".into(), vec![format!("at stage {stage}: {}", status.message)])
+        }
+        (_, _, Some(warning)) => (warning.reason.to_string(), Vec::new()),
+        _ => ("ClusterHealthy".into(), vec![status.message.clone()]),
+    };
+    lines.extend(status.warnings.iter().map(|warning| warning.message.clone()));
+    let key =
+        format!("{} {:?} {condition:?} {window}{}", status.id, object.uid, "+".repeat(repeats));
+    Event {
+        metadata: ObjectMeta {
+            name: Some(format!("fleetgate.{}", hex(&sha256([key.as_bytes()])[..16]))),
+            // Where Kubernetes keeps those of objects that have no namespace.
+            namespace: Some(object.namespace.clone().unwrap_or_else(|| "default".into())),
+            ..ObjectMeta::default()
+        },
+        involved_object: object,
+        type_: Some(if condition.is_well() { "Normal" } else { "Warning" }.into()),
+        reason: Some(reason),
+        message: Some(excerpt(&format!("{}: {}", status.id, lines.join("; ")), 1000)),
+        source: Some(EventSource { component: Some("fleetgate".into()), host: None }),
+        count: Some(1),
+        first_timestamp: Some(Time(now)),
+        last_timestamp: Some(Time(now)),
+        ..Event::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The times at which Events are written for a cluster that is looked at every ten seconds.
+    fn events(seconds: i64, is_up: impl Fn(i64) -> bool) -> Vec<(i64, bool)> {
+        let mut told = Told::default();
+        let look = |now: i64| {
+            let state = if is_up(now) { State::Healthy } else { State::Unhealthy };
+            let status = Status { state, ..Status::default() };
+            let window = told.due(&status, Timestamp::from_second(now).unwrap())?;
+            told.note(&status, window, false);
+            Some((now, is_up(now)))
+        };
+        (0..seconds).step_by(10).filter_map(look).collect()
+    }
+
+    #[test]
+    fn a_lasting_fault_is_told_again_before_it_is_forgotten_and_lasting_health_never() {
+        assert_eq!(events(4000, |_| true), []);
+        assert_eq!(events(4000, |now| now < 50), [(50, false), (1800, false), (3600, false)]);
+    }
+
+    #[test]
+    fn flapping_gives_few_events_and_the_last_one_ends_up_true() {
+        let flapping = |now| now < 200 && now % 20 == 0;
+        let first = [(10, false), (20, true), (30, false), (40, true), (50, false)];
+        assert_eq!(events(900, flapping), first);
+        let recovering = |now| now >= 200 || now % 20 == 0;
+        assert_eq!(events(900, recovering), [&first[..], &[(300, true)]].concat());
+    }
+
+    #[test]
+    fn a_new_replica_whose_event_exists_already_tells_it_once_more() {
+        let (mut told, status) =
+            (Told::default(), Status { state: State::Invalid, ..Status::default() });
+        let due = |told: &Told, now| told.due(&status, Timestamp::from_second(now).unwrap());
+        told.note(&status, 0, true);
+        assert_eq!([299, 300].map(|now| due(&told, now)), [None, Some(300)]);
+        told.note(&status, 300, true);
+        assert_eq!(due(&told, 600), None);
+    }
+}

@@ -1,0 +1,102 @@
+//! What a cluster says about itself. A credential that is too narrow to ask is not thereby at fault.
+
+use http::StatusCode;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+use serde_json::{Value, json};
+
+use super::call::Call;
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::{Cluster, Sighting};
+use crate::model::{Api, Identity};
+
+pub async fn read_version(cluster: &Cluster, call: &Call<'_>) {
+    if let Ok(answer) = call.get("/version").await {
+        let version = answer.text("/gitVersion", 64).filter(|_| answer.code == StatusCode::OK);
+        cluster.findings.lock().version = version;
+    }
+}
+
+pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
+    let sighting = match call.get("/api/v1/namespaces/kube-system").await {
+        Ok(answer) => match answer.code.as_u16() {
+            200 => answer.text("/metadata/uid", 64).map_or(Sighting::Unreadable, Sighting::Uid),
+            403 => {
+                let mut findings = cluster.findings.lock();
+                findings.has_lost_access = findings.has_read_uid();
+                Sighting::Unreadable
+            }
+            404 => Sighting::Unreadable,
+            // The inquiry will settle it, and another credential may follow at once.
+            401 => return,
+            _ => Sighting::Unanswered,
+        },
+        Err(_) => Sighting::Unanswered,
+    };
+    cluster.sighted(call.generation, sighting);
+}
+
+/// `required` is sorted, so each group and version is asked for once.
+pub async fn read_apis(cluster: &Cluster, call: &Call<'_>, required: &[Api]) {
+    let mut missing = Vec::new();
+    for group in required.chunk_by(|a, b| a.version == b.version) {
+        let served = match call.get(&group[0].discovery_path()).await {
+            Ok(answer) if answer.code == StatusCode::NOT_FOUND => Some(APIResourceList::default()),
+            Ok(answer) if answer.code == StatusCode::OK => {
+                serde_json::from_slice(&answer.body).ok()
+            }
+            Ok(_) => None,
+            Err(_) => return,
+        };
+        let is_missing = |api: &&Api| match &served {
+            // A subresource has a kind too, such as Scale, but cannot be asked for by it.
+            Some(list) => {
+                !list.resources.iter().any(|r| r.kind == api.kind && !r.name.contains('/'))
+            }
+            None => cluster.findings.lock().missing_apis.contains(api),
+        };
+        missing.extend(group.iter().filter(is_missing).cloned());
+    }
+    cluster.findings.lock().missing_apis = missing;
+}
+
+/// Tries the last caller that met a 403, or else a made-up one.
+pub async fn try_impersonation(cluster: &Cluster, call: Call<'_>) {
+    let stand_in = Impersonation::of_caller(&Identity {
+        user: "health".into(),
+        groups: vec!["system:authenticated".into()],
+        ..Identity::default()
+    });
+    let caller = cluster.forbidden_caller.load_full();
+    let acts_as = caller.as_deref().or(stand_in.as_ref());
+    let Ok(answer) = (Call { acts_as, ..call }).get("/version").await else {
+        return;
+    };
+    let message = answer.text("/message", 400).filter(|_| answer.code == StatusCode::FORBIDDEN);
+    let mut refusal = message.filter(|text| text.contains("impersonate"));
+    if refusal.is_some() {
+        match may_impersonate_with_constraints(&call, acts_as.and_then(Impersonation::user)).await {
+            Some(false) => {}
+            Some(true) => refusal = None,
+            None => return,
+        }
+    }
+    cluster.findings.lock().impersonation_refusal = refusal;
+}
+
+/// Constrained impersonation is granted for each kind of request, so a refusal of `/version` does
+/// not show that it is missing. `None` if the cluster does not say.
+async fn may_impersonate_with_constraints(call: &Call<'_>, user: Option<String>) -> Option<bool> {
+    let review = json!({
+        "apiVersion": "authorization.k8s.io/v1",
+        "kind": "SelfSubjectAccessReview",
+        "spec": {"resourceAttributes": {
+            "group": "authentication.k8s.io",
+            "resource": "users",
+            "name": user,
+            "verb": "impersonate:user-info",
+        }},
+    });
+    let answer = call.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &review).await;
+    let answer: Value = serde_json::from_slice(&answer.ok()?.body).ok()?;
+    answer["status"]["allowed"].as_bool()
+}

@@ -1,0 +1,172 @@
+//! Each cluster's periodic probe. It uses the credential: `/readyz` says 200 to no token at all.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::StatusCode;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::call::Answer;
+use super::{Monitor, facts};
+use crate::cluster::registry::{Cluster, Generation, Outcome, Sighting};
+use crate::config::IdentityMode;
+use crate::model::{Expectations, Stage};
+use crate::util::backoff::{Backoff, jitter};
+use crate::util::text::excerpt;
+
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+/// How often the version and identity are read again while nothing else changes.
+const FACTS_LAST: Duration = Duration::from_mins(5);
+/// While a fallback key serves, the better ones are tested ever more slowly, down to this.
+const LONGEST_RETEST: Duration = Duration::from_mins(5);
+
+impl Monitor {
+    pub(super) async fn probe_forever(&self, cluster: &Cluster) {
+        let interval = self.settings.interval.get();
+        let mut retries = Backoff::new(FIRST_RETRY, interval);
+        let mut facts_due = Instant::now();
+        let (mut retests, mut retest_due) =
+            (Backoff::new(interval, LONGEST_RETEST), Instant::now());
+        loop {
+            let (probed, spec) = (active(cluster), cluster.spec());
+            let is_ready = match &probed {
+                Some(generation) => Box::pin(self.probe(cluster, generation, &mut facts_due)).await,
+                None => false,
+            };
+            let pause = match is_ready {
+                true => {
+                    retries.reset();
+                    jitter(interval)
+                }
+                false => retries.step(),
+            };
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = replaced(cluster, probed.as_ref(), &spec.about.expectations) => {
+                    (facts_due, retest_due) = (Instant::now(), Instant::now());
+                    retests.reset();
+                    continue;
+                }
+            }
+            if probed.is_none() || retest_due <= Instant::now() {
+                Box::pin(self.give_another_chance(cluster)).await;
+                retest_due = Instant::now() + retests.step();
+            }
+        }
+    }
+
+    async fn probe(
+        &self,
+        cluster: &Cluster,
+        generation: &Generation,
+        facts_due: &mut Instant,
+    ) -> bool {
+        let turn = tokio::select! {
+            turn = self.probes.acquire() => turn.ok(),
+            () = cluster.awaits_sighting() => None,
+        };
+        let call = self.call(generation);
+        let answer = call.get("/readyz").await;
+        // The dial is the costly part. A cluster that is slow over the rest delays only itself.
+        drop(turn);
+        let has_answered = answer.is_ok();
+        let outcome = match answer {
+            Ok(answer) if answer.code == StatusCode::UNAUTHORIZED => {
+                cluster.doubt(generation);
+                Outcome::Failed(Stage::Authenticate, "the cluster answered 401 to /readyz".into())
+            }
+            Ok(answer) => readiness(&answer),
+            Err((stage, message)) => Outcome::Failed(stage, message),
+        };
+        let (is_ready, spec) = (outcome == Outcome::Ready, cluster.spec());
+        let expected = &spec.about.expectations;
+        let are_facts_due = is_ready && *facts_due <= Instant::now();
+        // A server may fail a readiness check and still serve requests, which wait for its UID.
+        let doubts_access =
+            cluster.met_forbidden.swap(false, Relaxed) || cluster.findings.lock().has_lost_access;
+        if are_facts_due || (has_answered && (expected.uid.is_some() || doubts_access)) {
+            facts::read_identity(cluster, &call).await;
+        } else if !has_answered {
+            cluster.sighted(generation, Sighting::Unanswered);
+        }
+        if are_facts_due {
+            *facts_due = Instant::now() + jitter(FACTS_LAST);
+            facts::read_version(cluster, &call).await;
+        }
+        if is_ready {
+            facts::read_apis(cluster, &call, &expected.apis).await;
+            if cluster.mode == IdentityMode::Impersonate {
+                facts::try_impersonation(cluster, call).await;
+            }
+        } else {
+            *facts_due = Instant::now();
+        }
+        record(cluster, outcome);
+        is_ready
+    }
+
+    /// Tests the rejected credentials that rank above the one in use. One may work again, as when
+    /// its ServiceAccount's issuer is back.
+    async fn give_another_chance(&self, cluster: &Cluster) {
+        let better = cluster.generations().into_iter().take_while(|g| g.rejected_at().is_some());
+        for generation in better {
+            let _turn = self.probes.acquire().await;
+            match self.is_accepted(&generation).await {
+                Some(true) => cluster.settle(&generation, true),
+                // A plugin or a metadata server may have given the same token again.
+                Some(false) if active(cluster).is_none() => {
+                    self.force_renewal(cluster, &generation)
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn active(cluster: &Cluster) -> Option<Arc<Generation>> {
+    cluster.generations().into_iter().find(|generation| generation.rejected_at().is_none())
+}
+
+/// Resolves once new requests get another generation than `probed`, or something else is expected.
+async fn replaced(cluster: &Cluster, probed: Option<&Arc<Generation>>, expected: &Expectations) {
+    loop {
+        let changed = cluster.changed();
+        if active(cluster).as_ref().map(Arc::as_ptr) != probed.map(Arc::as_ptr)
+            || cluster.spec().about.expectations != *expected
+        {
+            return;
+        }
+        changed.await;
+    }
+}
+
+fn readiness(answer: &Answer) -> Outcome {
+    // A credential may be too narrow for `/readyz`, and a gateway may not serve it.
+    if matches!(answer.code.as_u16(), 200 | 403 | 404) {
+        return Outcome::Ready;
+    }
+    let body = String::from_utf8_lossy(&answer.body);
+    let failed = body
+        .split(['\n', '\\', '"'])
+        .filter_map(|line| line.split_once("[-]")?.1.split(' ').next());
+    let detail = match failed.collect::<Vec<_>>().join(", ") {
+        checks if checks.is_empty() => checks,
+        checks => format!("; failing checks: {}", excerpt(&checks, 300)),
+    };
+    Outcome::Failed(Stage::Ready, format!("/readyz answered {}{detail}", answer.code))
+}
+
+fn record(cluster: &Cluster, outcome: Outcome) {
+    let previous = std::mem::replace(&mut cluster.findings.lock().outcome, outcome.clone());
+    match (previous, outcome) {
+        (Outcome::Failed(before, _), Outcome::Failed(stage, _)) if before == stage => {}
+        (_, Outcome::Failed(stage, cause)) => {
+            warn!(cluster = %cluster.id, %stage, cause, "cluster unhealthy")
+        }
+        (Outcome::Failed(..), _) => info!(cluster = %cluster.id, "cluster healthy again"),
+        _ => {}
+    }
+    cluster.announce();
+}

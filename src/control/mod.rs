@@ -1,0 +1,5 @@
+//! The control plane, which keeps the registry current. No request runs this code.
+
+pub mod health;
+pub mod renewal;
+pub mod source;

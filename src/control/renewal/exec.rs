@@ -1,0 +1,76 @@
+//! Exec plugins, which print an `ExecCredential`.
+
+use std::env;
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+
+use super::minter::Failed;
+use crate::cluster::credential::{Minted, Plugin};
+use crate::net::tls::KeyPair;
+
+/// A plugin that is given up on takes its children along.
+struct Group(Child);
+
+pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
+    let mut command = Command::new(&plugin.exec.command);
+    if !plugin.is_own {
+        // Its standard error might show a credential, and our environment holds ours.
+        command
+            .env_clear()
+            .envs(env::var_os("PATH").map(|path| ("PATH", path)))
+            .stderr(Stdio::null());
+    }
+    command
+        .args(&plugin.exec.args)
+        .envs(&plugin.exec.env)
+        .env("KUBERNETES_EXEC_INFO", &plugin.info);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+    let mut group =
+        Group(command.spawn().map_err(|error| format!("cannot run the plugin: {error}"))?);
+
+    let mut output = Vec::new();
+    if let Some(stdout) = group.0.stdout.take() {
+        let read = stdout.take(max_output as u64 + 1).read_to_end(&mut output).await;
+        read.map_err(|error| format!("cannot read from the plugin: {error}"))?;
+    }
+    if output.len() > max_output {
+        return Err("the plugin printed more than credentials.maxOutputSize".into());
+    }
+    match group.0.wait().await {
+        Ok(status) if status.success() => parse(&output, plugin.api_version),
+        Ok(status) => {
+            Err(format!("the plugin failed ({status}); run it by hand to see why").into())
+        }
+        Err(error) => Err(format!("cannot wait for the plugin: {error}").into()),
+    }
+}
+
+fn parse(output: &[u8], api_version: &str) -> Result<Minted, Failed> {
+    let answer: Value = serde_json::from_slice(output).unwrap_or_default();
+    if answer["kind"] != "ExecCredential" || answer["apiVersion"] != api_version {
+        return Err(format!("the plugin printed no ExecCredential of {api_version}").into());
+    }
+    let field = |name: &str| answer["status"][name].as_str().filter(|text| !text.is_empty());
+    let certificate = field("clientCertificateData").map(|chain| {
+        KeyPair::parse(chain.as_bytes(), field("clientKeyData").unwrap_or_default().as_bytes())
+    });
+    let certificate =
+        certificate.transpose().map_err(|error| format!("from the plugin, {error}"))?;
+    let expiry = field("expirationTimestamp").map(str::parse).transpose();
+    let expiry = expiry.map_err(|_| "the plugin's expirationTimestamp is not a time")?;
+    Minted::new(field("token"), certificate, expiry)
+        .map_err(|why| format!("the plugin's answer is of no use: {why}").into())
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // It has an id only until it has been waited for, so the id cannot be another's by now.
+        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Calls to token services. Their addresses are the operator's, and never a Secret's.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER};
+use http::{Request, Response, Uri};
+use http_body_util::{BodyExt, Limited};
+use hyper_util::rt::TokioIo;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::minter::{Failed, bearer};
+use crate::cluster::credential::Minted;
+use crate::net::tls::{self, Trust};
+use crate::net::upstream::resolve;
+use crate::util::text::root_cause;
+
+const LONGEST_RETRY_AFTER: u64 = 300;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+pub struct Http {
+    pub max_size: usize,
+}
+
+impl Http {
+    /// The body of a successful reply. No redirect is followed.
+    pub async fn call(&self, request: http::Result<Request<String>>) -> Result<Bytes, Failed> {
+        let request =
+            request.map_err(|_| "a token service's URL, or a header for it, is not valid")?;
+        let host = request.uri().host().unwrap_or_default().to_owned();
+        let reply = self.connect_and_send(request).await;
+        let reply =
+            reply.map_err(|error| format!("cannot reach {host}: {}", root_cause(&*error)))?;
+        if reply.status().is_success() {
+            return Ok(reply.into_body());
+        }
+        let pause =
+            reply.headers().get(RETRY_AFTER).and_then(|v| v.to_str().ok()?.parse::<u64>().ok());
+        let code = error_code(reply.body()).map(|code| format!(" ({code})")).unwrap_or_default();
+        Err(Failed {
+            why: format!("{host} answered {}{code}", reply.status()),
+            retry_after: Duration::from_secs(pause.unwrap_or(0).min(LONGEST_RETRY_AFTER)),
+        })
+    }
+
+    pub async fn json(&self, request: http::Result<Request<String>>) -> Result<Value, Failed> {
+        serde_json::from_slice(&self.call(request).await?)
+            .map_err(|_| "the answer is not JSON".into())
+    }
+
+    async fn connect_and_send(
+        &self,
+        mut request: Request<String>,
+    ) -> Result<Response<Bytes>, Error> {
+        let uri = std::mem::take(request.uri_mut());
+        let authority = uri.authority().ok_or("its URL has no host")?;
+        request.headers_mut().insert(HOST, authority.as_str().try_into()?);
+        *request.uri_mut() = uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+        let (host, is_plain) =
+            (authority.host().trim_matches(['[', ']']), uri.scheme_str() == Some("http"));
+        let port = authority.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
+        let socket = TcpStream::connect(&resolve(host, port).await?[..]).await?;
+        if is_plain {
+            return self.send(socket, request).await;
+        }
+        let connector = TlsConnector::from(tls::client_config(Trust::System, None)?);
+        self.send(connector.connect(host.to_owned().try_into()?, socket).await?, request).await
+    }
+
+    async fn send(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        request: Request<String>,
+    ) -> Result<Response<Bytes>, Error> {
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, self.max_size).collect().await;
+        let cut =
+            |_| io::Error::other("its answer was cut off, or is over credentials.maxOutputSize");
+        Ok(Response::from_parts(head, body.map_err(cut)?.to_bytes()))
+    }
+}
+
+pub fn form(url: &str, fields: &[(&str, &str)]) -> http::Result<Request<String>> {
+    let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+    Request::post(url).header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(body)
+}
+
+/// OAuth's answer. Some services give `expires_in` as a string.
+pub fn access_token(answer: &Value) -> Result<Minted, Failed> {
+    let seconds = &answer["expires_in"];
+    let seconds = seconds.as_i64().or_else(|| seconds.as_str()?.parse().ok());
+    let expiry =
+        seconds.and_then(|s| Timestamp::now().checked_add(SignedDuration::from_secs(s)).ok());
+    bearer(answer["access_token"].as_str(), expiry)
+}
+
+/// The text of the first element with this name.
+pub fn xml_text(xml: &[u8], name: &str) -> Option<String> {
+    let document = roxmltree::Document::parse(str::from_utf8(xml).ok()?).ok()?;
+    let element = document.descendants().find(|node| node.tag_name().name() == name)?;
+    Some(element.text()?.trim().into())
+}
+
+/// Only the error's short name: its description may quote the request.
+fn error_code(body: &[u8]) -> Option<String> {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    let names = [&json["error"], &json["error"]["status"], &json["Code"]];
+    let name = names
+        .into_iter()
+        .find_map(Value::as_str)
+        .map(String::from)
+        .or_else(|| xml_text(body, "Code"));
+    let name = name.filter(|name| {
+        name.len() <= 40 && name.chars().all(|c| c.is_ascii_alphabetic() || c == '_')
+    })?;
+    Some(match json["error_codes"][0].as_u64() {
+        Some(number) => format!("{name}, AADSTS{number}"),
+        None => name,
+    })
+}

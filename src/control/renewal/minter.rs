@@ -1,0 +1,120 @@
+//! One attempt to obtain a credential, of whatever kind.
+
+use std::env;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::http::Http;
+use super::{aws, azure, exec, gcp, registered};
+use crate::cluster::credential::{Mint, Minted};
+use crate::cluster::spec::Candidate;
+use crate::config::{Credentials, Upstream};
+use crate::net::management::Management;
+use crate::util::text;
+
+/// Calls for tokens that are in flight at once.
+const MAX_CALLS: usize = 64;
+
+pub struct Minter {
+    pub(super) renew_within: Duration,
+    timeout: Duration,
+    http: Http,
+    aws: aws::Sessions,
+    plugins: Semaphore,
+    calls: Semaphore,
+    upstream: Arc<Upstream>,
+    management: Option<Management>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    Due,
+    /// A cluster answered 401, so what the last one was made from may be bad too.
+    Rejected,
+    /// The result is only looked at.
+    Trial,
+}
+
+/// In words that hold no credential.
+#[derive(Clone)]
+pub struct Failed {
+    pub why: String,
+    pub retry_after: Duration,
+}
+
+impl Minter {
+    pub fn new(settings: &Credentials, upstream: Upstream, management: Option<Management>) -> Self {
+        Self {
+            renew_within: settings.renew_within.get(),
+            timeout: settings.timeout.get(),
+            http: Http { max_size: settings.max_output_size.get() },
+            aws: aws::Sessions::new(),
+            plugins: Semaphore::new(settings.max_concurrent_plugins.get().into()),
+            calls: Semaphore::new(MAX_CALLS),
+            upstream: Arc::new(upstream),
+            management,
+        }
+    }
+
+    pub(super) async fn mint(
+        &self,
+        mint: &Mint,
+        candidate: &Candidate,
+        occasion: Occasion,
+    ) -> Result<Minted, Failed> {
+        // A registered cluster is a tenant's, and may be slow on purpose, so it takes no one's turn.
+        let _turn = match mint {
+            Mint::Exec(_) => self.plugins.acquire().await.ok(),
+            Mint::Registered(_) => None,
+            _ => self.calls.acquire().await.ok(),
+        };
+        let attempt = async {
+            match mint {
+                Mint::Eks(eks) => self.aws.token(&self.http, eks, occasion).await,
+                Mint::Aks(identity) => azure::token(&self.http, identity).await,
+                Mint::Gke => gcp::token(&self.http).await,
+                Mint::Exec(plugin) => exec::run(plugin, self.http.max_size).await,
+                Mint::Registered(registration) => {
+                    let management =
+                        self.management.as_ref().filter(|_| occasion != Occasion::Trial);
+                    registered::renew(registration, candidate, &self.upstream, management).await
+                }
+            }
+        };
+        let late = |_| format!("no answer within credentials.timeout of {:?}", self.timeout);
+        let minted = Box::pin(timeout(self.timeout, attempt)).await.map_err(late)??;
+        match minted.expires_at.is_some_and(|at| at <= Timestamp::now()) {
+            true => Err("the new credential has expired already; check the clocks".into()),
+            false => Ok(minted),
+        }
+    }
+}
+
+impl<T: Into<String>> From<T> for Failed {
+    fn from(why: T) -> Self {
+        Self { why: why.into(), retry_after: Duration::ZERO }
+    }
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn required(name: &str) -> Result<String, Failed> {
+    variable(name).ok_or_else(|| format!("{name} is not set in fleetgate's environment").into())
+}
+
+/// Read afresh each time, since the kubelet replaces it.
+pub fn identity_file(path: &str) -> Result<String, Failed> {
+    let bytes = text::read_file(path.as_ref(), 1 << 20);
+    let bytes = bytes.map_err(|error| format!("cannot read {path}: {error}"))?;
+    Ok(text::decode(&bytes).map_err(|error| format!("{path}: {error}"))?.trim().into())
+}
+
+pub fn bearer(token: Option<&str>, expires_at: Option<Timestamp>) -> Result<Minted, Failed> {
+    Minted::new(token, None, expires_at).map_err(|_| "the answer has no usable token".into())
+}

@@ -1,0 +1,112 @@
+//! The token of a cluster that `fleetgate register` enrolled. It asks for its own successor.
+//!
+//! Replicas need no leader: the write names the Secret's version, so of two that race, one wins, and
+//! the other gets the winner's token from its watch.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method};
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{Api, Patch, PatchParams};
+use serde_json::{Value, json};
+
+use super::minter::{Failed, bearer};
+use crate::cluster::credential::{Minted, Registration};
+use crate::cluster::spec::Candidate;
+use crate::config::Upstream;
+use crate::metrics::Gauge;
+use crate::net::budget::Account;
+use crate::net::management::{Management, describe, status_code};
+use crate::net::upstream::{AGENT, Head, Lane, Pool};
+
+const MAX_ANSWER: usize = 64 << 10;
+
+/// With no `management`, the new token is not stored.
+pub async fn renew(
+    registration: &Registration,
+    candidate: &Candidate,
+    upstream: &Arc<Upstream>,
+    management: Option<&Management>,
+) -> Result<Minted, Failed> {
+    let answer = request_token(registration, candidate, upstream).await?;
+    let token = answer["status"]["token"].as_str();
+    let minted = bearer(token, None)?;
+    let Some(management) = management else {
+        return Ok(minted);
+    };
+    let patch = Patch::Merge(json!({
+        "metadata": {"resourceVersion": registration.version},
+        "data": {Registration::TOKEN_KEY: STANDARD.encode(token.unwrap_or_default())},
+    }));
+    let params = PatchParams { field_manager: Some("fleetgate".into()), ..PatchParams::default() };
+    let secrets = Api::<Secret>::namespaced(management.client.clone(), &registration.namespace);
+    match secrets.patch_metadata(&registration.name, &params, &patch).await {
+        Ok(_) => Ok(minted),
+        Err(error) => match status_code(&error) {
+            // The newer version is on its way here, and ends this job.
+            Some(409) => std::future::pending().await,
+            Some(403) => Err(format!(
+                "fleetgate may not patch Secrets in namespace {}; list it in the chart's \
+                 register.namespaces",
+                registration.namespace
+            )
+            .into()),
+            _ => Err(format!("cannot write the Secret: {}", describe(&error)).into()),
+        },
+    }
+}
+
+async fn request_token(
+    registration: &Registration,
+    candidate: &Candidate,
+    upstream: &Arc<Upstream>,
+) -> Result<Value, String> {
+    let target = format!(
+        "{}/api/v1/namespaces/{}/serviceaccounts/{}/token",
+        candidate.endpoint.server.base_path,
+        Registration::ACCOUNT_NAMESPACE,
+        registration.account
+    );
+    let headers = [(CONTENT_TYPE, "application/json"), (USER_AGENT, AGENT)];
+    let head = Head {
+        method: &Method::POST,
+        target: Cow::Owned(target.try_into().map_err(|_| "the server's path is too long")?),
+        headers: &HeaderMap::from_iter(
+            headers.map(|(name, value)| (name, HeaderValue::from_static(value))),
+        ),
+        credential: &Vec::from_iter(candidate.credential.headers()),
+        has_body: true,
+    };
+    let mut body = Bytes::from(
+        json!({"spec": {"expirationSeconds": registration.lifetime.as_secs()}}).to_string(),
+    );
+    let account = Account::unlimited();
+    let pool =
+        Pool::new(candidate.endpoint.clone(), upstream.clone(), Gauge::default(), account.clone());
+    let mut exchange = Arc::new(pool)
+        .send(Lane::Probe, &head, &account)
+        .await
+        .map_err(|error| error.to_string())?;
+    if let Some(sink) = &mut exchange.sink {
+        // If the cluster will not take it, its reply says why.
+        let _ = sink.send(&mut body, true).await;
+    }
+    let (reply, mut body) = exchange.await.map_err(|error| error.to_string())?.into_parts();
+    match reply.status.as_u16() {
+        200..300 => {}
+        401 | 403 | 404 => {
+            return Err(format!(
+                "the cluster answered {}; run `fleetgate register` again",
+                reply.status
+            ));
+        }
+        _ => return Err(format!("the cluster answered {}", reply.status)),
+    }
+    let answer = body.read_up_to(MAX_ANSWER).await.map_err(|broken| broken.to_string())?;
+    Ok(serde_json::from_slice(&answer).unwrap_or_default())
+}

@@ -1,0 +1,221 @@
+//! Choosing among the keys of a Secret: always the same way, and with a reason for each key.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+
+use super::rules::Judge;
+use super::secret::{Overrides, Secret};
+use crate::cluster::kubeconfig::Profile;
+use crate::cluster::spec::{Candidate, Fault, Resolution};
+use crate::model::KeyVerdict;
+use crate::net::upstream::Server;
+use crate::util::text::excerpt;
+
+/// A Secret may have thousands of keys, and a status should not.
+const MAX_VERDICTS: usize = 16;
+
+/// A manager's view of a Secret's keys.
+#[derive(Default)]
+pub struct Plan<'a> {
+    /// The keys to try, best first. Absent ones are skipped.
+    pub keys: Vec<&'a str>,
+    /// Why the first key is the best.
+    pub why: &'static str,
+    /// The key that should be in use, present or not.
+    pub wanted: Option<&'a str>,
+    /// Rank by expiry, the latest first, and only then by position.
+    pub by_expiry: bool,
+    /// The operator vouches that all the keys are one cluster's, whatever servers they name.
+    pub any_server: bool,
+    /// Settings from the operator's configuration, which the Secret's annotations override.
+    pub defaults: Overrides,
+    /// A key from which the others take the CA, TLS name and proxy that they lack, provided that
+    /// they name the same server.
+    pub template: Option<&'a str>,
+}
+
+/// The server that a key names. One that cannot be parsed is the same as no other.
+struct Claim(Option<Server>);
+
+struct Reading<'a> {
+    key: &'a str,
+    /// `None` if the key does not say.
+    server: Option<Claim>,
+    profile: Result<Profile, Fault>,
+}
+
+pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, judge: &Judge) -> Resolution {
+    let plan = match secret.overrides.key.as_deref() {
+        Some(key) => Plan {
+            keys: vec![key],
+            why: "the Secret's fleetgate.dev/key annotation names it",
+            wanted: Some(key),
+            ..plan
+        },
+        None => plan,
+    };
+    let overrides = secret.overrides.or(&plan.defaults);
+    let read = |key| Reading::new(secret, key, overrides.context.as_deref(), judge);
+    let template = plan.template.and_then(read);
+    let mut outcomes: Vec<(&str, Option<Claim>, Result<Candidate, Fault>)> = Vec::new();
+    for &key in &plan.keys {
+        let seen = outcomes.iter().any(|(seen, ..)| *seen == key);
+        if let Some(mut reading) = (!seen).then(|| read(key)).flatten() {
+            reading.inherit(template.as_ref());
+            let candidate = reading.profile.and_then(|p| judge.admit(&p, &overrides));
+            outcomes.push((key, reading.server, candidate));
+        }
+    }
+    if plan.by_expiry {
+        let expiry = |c: &Candidate| c.credential.expires_at.unwrap_or(Timestamp::MAX);
+        outcomes.sort_by_key(|(.., candidate)| Reverse(candidate.as_ref().ok().map(expiry)));
+    }
+
+    let mut tally = Tally::new(secret);
+    let mut anchor = None;
+    for (key, server, outcome) in outcomes {
+        // A key for another server may be another cluster's, so it is never a fallback.
+        match (&anchor, server) {
+            (None, Some(server)) => anchor = Some((key, server)),
+            (Some((first, theirs)), Some(ours)) if !plan.any_server && !ours.is_same(theirs) => {
+                tally.pass_over(key, format!("its server differs from that of key \"{first}\""));
+                continue;
+            }
+            _ => {}
+        }
+        tally.add(key, outcome);
+    }
+    tally.finish(&plan, judge.now)
+}
+
+/// The resolution of a Secret that holds one credential in a format of its own.
+pub fn single(
+    secret: &Secret,
+    key: &str,
+    why: &'static str,
+    outcome: Result<Candidate, Fault>,
+) -> Resolution {
+    let outcome = outcome.map(|candidate| {
+        vec![Candidate { secret: secret.name.clone(), key: Some(key.into()), why, ..candidate }]
+    });
+    let place = format!("Secret {}", secret.name);
+    Resolution::new(Some(&secret.name), outcome.map_err(|fault| fault.within(&place)))
+}
+
+impl Claim {
+    fn is_same(&self, other: &Self) -> bool {
+        matches!((&self.0, &other.0), (Some(ours), Some(theirs)) if ours.is_same(theirs))
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn new(secret: &Secret, key: &'a str, context: Option<&str>, judge: &Judge) -> Option<Self> {
+        let kubeconfig = judge.parse(secret.get(key)?);
+        let server = kubeconfig.as_ref().ok().and_then(|k| k.server(context));
+        Some(Self {
+            key,
+            server: server.map(|url| Claim(Server::parse(url).ok())),
+            profile: kubeconfig.and_then(|k| k.profile(context, secret).map_err(Fault::unusable)),
+        })
+    }
+
+    fn inherit(&mut self, template: Option<&Self>) {
+        if let Some(template) = template.filter(|template| template.key != self.key)
+            && let (Some(ours), Some(theirs)) = (&self.server, &template.server)
+            && let (Ok(profile), Ok(original)) = (&mut self.profile, &template.profile)
+            && ours.is_same(theirs)
+        {
+            if profile.ca.is_none() && !profile.insecure {
+                profile.ca = original.ca.clone();
+            }
+            profile.tls_server_name =
+                (profile.tls_server_name.take()).or_else(|| original.tls_server_name.clone());
+            profile.proxy_url = profile.proxy_url.take().or_else(|| original.proxy_url.clone());
+        }
+    }
+}
+
+/// The keys judged so far.
+struct Tally<'a> {
+    secret: &'a Secret,
+    candidates: Vec<Candidate>,
+    passed_over: Vec<KeyVerdict>,
+    first_fault: Option<Fault>,
+}
+
+impl<'a> Tally<'a> {
+    fn new(secret: &'a Secret) -> Self {
+        Self { secret, candidates: Vec::new(), passed_over: Vec::new(), first_fault: None }
+    }
+
+    fn add(&mut self, key: &str, outcome: Result<Candidate, Fault>) {
+        match outcome {
+            Ok(candidate) => {
+                let twin = self.candidates.iter().find(|c| c.is_equivalent(&candidate));
+                match twin.and_then(|twin| twin.key.as_ref()) {
+                    Some(twin) => self.pass_over(key, format!("it is the same as key \"{twin}\"")),
+                    None => self.candidates.push(Candidate {
+                        secret: self.secret.name.clone(),
+                        key: Some(key.into()),
+                        ..candidate
+                    }),
+                }
+            }
+            Err(fault) => {
+                self.pass_over(key, fault.message.clone());
+                let place = format!("key \"{key}\" of Secret {}", self.secret.name);
+                self.first_fault.get_or_insert(fault.within(&place));
+            }
+        }
+    }
+
+    fn pass_over(&mut self, key: &str, reason: String) {
+        self.passed_over.push(KeyVerdict {
+            secret: self.secret.name.clone(),
+            key: key.into(),
+            chosen: false,
+            reason,
+        });
+    }
+
+    fn finish(mut self, plan: &Plan<'_>, now: Timestamp) -> Resolution {
+        let secret = self.secret;
+        let unread = secret.keys().filter(|key| !plan.keys.contains(key));
+        for key in unread.take(MAX_VERDICTS) {
+            self.pass_over(key, "it is not where this cluster's kubeconfig is kept".into());
+        }
+        // An expired credential stays, last: our clock may be wrong, and the cluster will say.
+        self.candidates.sort_by_key(|candidate| candidate.credential.is_expired(now));
+        for (rank, candidate) in self.candidates.iter_mut().enumerate() {
+            let wanted = plan.wanted.map(|key| candidate.key.as_deref() == Some(key));
+            candidate.why = match wanted.unwrap_or(rank == 0) {
+                true => plan.why,
+                false => "it is the best key that can be used",
+            };
+        }
+        let candidates = match self.candidates.is_empty() {
+            true => Err(self.first_fault.unwrap_or_else(|| no_key(secret, plan))),
+            false => Ok(self.candidates),
+        };
+        Resolution {
+            passed_over: self.passed_over,
+            wanted_key: plan.wanted.map(Into::into),
+            ..Resolution::new(Some(&secret.name), candidates)
+        }
+    }
+}
+
+fn no_key(secret: &Secret, plan: &Plan<'_>) -> Fault {
+    let quoted = |key: &&str| format!("\"{}\"", excerpt(key, 253));
+    let expected = match plan.wanted {
+        Some(key) => quoted(&key),
+        None => plan.keys.iter().map(quoted).collect::<Vec<_>>().join(" or "),
+    };
+    Fault::unusable(format!(
+        "Secret {} has no key {expected} (its keys: {}); fleetgate does not guess, since they may \
+         be other clusters'. Name one in the Secret's fleetgate.dev/key annotation",
+        secret.name,
+        secret.key_list(),
+    ))
+}

@@ -1,0 +1,199 @@
+//! Watches on the management cluster, reduced at once to the little that the catalog keeps.
+
+mod discovery;
+mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ObjectReference, Secret};
+use kube::api::{Api, ApiResource, DynamicObject, ObjectMeta, PartialObjectMeta};
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tracing::{info, warn};
+
+use super::manager::{self, CustomResource, Enrolment, Object};
+use crate::config::Sources;
+use crate::net::management::{CallError, Management};
+use crate::util::backoff::Backoff;
+use discovery::discover;
+use watch::Watch;
+
+/// One watch: a kind of object, in one namespace or in all.
+pub struct Feed {
+    pub index: usize,
+    /// `None` for Secrets.
+    pub resource: Option<&'static CustomResource>,
+    pub namespace: Option<String>,
+}
+
+pub enum Event {
+    /// A list of everything begins. Nothing is gone until it ends.
+    Listing,
+    /// `is_watched` is false for a resource that is not installed, and so has nothing to list.
+    Listed {
+        is_watched: bool,
+    },
+    /// A watch is open, and has not failed at once.
+    Watching,
+    /// A call failed for this reason, and will be tried again.
+    Failed(String),
+    Seen(Sighting),
+}
+
+pub struct Sighting {
+    pub namespace: String,
+    pub name: String,
+    /// `None` if the object was deleted.
+    pub version: Option<String>,
+    pub enrolments: Vec<Enrolment>,
+}
+
+pub struct Context {
+    pub management: Management,
+    pub sources: Sources,
+    pub discovery_interval: Duration,
+    pub watch_timeout: Duration,
+    pub events: mpsc::Sender<(usize, Event)>,
+}
+
+/// The watches that `sources` need.
+pub fn plan(sources: &Sources) -> Vec<Feed> {
+    let mut scopes = vec![(None, sources.secret_namespaces())];
+    for resource in manager::CUSTOM_RESOURCES {
+        if let Some(mut scope) = (resource.scope)(sources) {
+            scope.namespaces.retain(|_| resource.namespaced);
+            scope.namespaces.sort();
+            scope.namespaces.dedup();
+            scopes.push((Some(resource), scope.namespaces));
+        }
+    }
+    let feeds = scopes.into_iter().flat_map(|(resource, namespaces)| {
+        let everywhere = namespaces.is_empty().then_some(None);
+        let namespaces = namespaces.into_iter().map(Some).chain(everywhere);
+        namespaces.map(move |namespace| (resource, namespace))
+    });
+    let feed = |(index, (resource, namespace))| Feed { index, resource, namespace };
+    feeds.enumerate().map(feed).collect()
+}
+
+impl Feed {
+    pub async fn run(self: Arc<Self>, context: Arc<Context>) {
+        match self.resource {
+            Some(resource) => self.follow_custom(resource, &context).await,
+            None => self.follow_secrets(&context).await,
+        }
+    }
+
+    /// By metadata only: a management cluster has gigabytes of Secrets that are none of ours.
+    async fn follow_secrets(&self, context: &Context) {
+        let client = context.management.client.clone();
+        let api: Api<PartialObjectMeta<Secret>> = match &self.namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        let kind = ApiResource::erase::<Secret>(&());
+        let sight = |secret: PartialObjectMeta<Secret>, exists| {
+            let enrol = |object: &Object| manager::enrol_secret(object, &context.sources);
+            Sighting::new(&kind, secret.metadata, Value::Null, exists, enrol)
+        };
+        loop {
+            let not_found = Watch { feed: self, context, api: &api, sight }.run().await;
+            self.fail(context, &not_found).await;
+            tokio::time::sleep(context.discovery_interval).await;
+        }
+    }
+
+    async fn follow_custom(&self, resource: &CustomResource, context: &Context) {
+        let name = format!("{}.{}", resource.plural, resource.group);
+        let mut backoff = Backoff::new(Duration::from_millis(250), context.discovery_interval);
+        let mut known_missing = false;
+        loop {
+            match discover(&context.management, resource).await {
+                Ok(Some(kind)) => {
+                    info!(resource = name, version = kind.version, "watching");
+                    let client = context.management.client.clone();
+                    let api = match &self.namespace {
+                        Some(namespace) => Api::namespaced_with(client, namespace, &kind),
+                        None => Api::all_with(client, &kind),
+                    };
+                    let sight = |object: DynamicObject, exists| {
+                        let enrol = |object: &Object| {
+                            Vec::from_iter(resource.enrol(object, &context.sources))
+                        };
+                        Sighting::new(&kind, object.metadata, object.data, exists, enrol)
+                    };
+                    // Until discovery says that it is gone, its clusters are merely not watched.
+                    let not_found = Watch { feed: self, context, api: &api, sight }.run().await;
+                    self.send(context, Event::Failed(self.describe(&not_found))).await;
+                    known_missing = false;
+                    backoff.reset();
+                }
+                Ok(None) => {
+                    if !std::mem::replace(&mut known_missing, true) {
+                        info!(resource = name, "not installed; it is picked up when it appears");
+                    }
+                    self.send(context, Event::Listing).await;
+                    self.send(context, Event::Listed { is_watched: false }).await;
+                }
+                Err(error) => self.fail(context, &error).await,
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn fail(&self, context: &Context, error: &CallError) {
+        warn!(
+            resource = self.plural(),
+            namespace = self.namespace,
+            error = error.to_string(),
+            "watch failed; retrying"
+        );
+        self.send(context, Event::Failed(self.describe(error))).await;
+    }
+
+    fn describe(&self, error: &CallError) -> String {
+        format!("cannot watch {}: {error}", self.plural())
+    }
+
+    fn plural(&self) -> &'static str {
+        self.resource.map_or("secrets", |resource| resource.plural)
+    }
+
+    async fn send(&self, context: &Context, event: Event) {
+        // The catalog outlives its feeds.
+        let _ = context.events.send((self.index, event)).await;
+    }
+}
+
+impl Sighting {
+    fn new(
+        kind: &ApiResource,
+        meta: ObjectMeta,
+        body: Value,
+        exists: bool,
+        enrol: impl Fn(&Object) -> Vec<Enrolment>,
+    ) -> Self {
+        let object = Object {
+            reference: ObjectReference {
+                api_version: Some(kind.api_version.clone()),
+                kind: Some(kind.kind.clone()),
+                namespace: meta.namespace.clone(),
+                name: meta.name.clone(),
+                uid: meta.uid,
+                ..ObjectReference::default()
+            },
+            namespace: meta.namespace.unwrap_or_default(),
+            name: meta.name.unwrap_or_default(),
+            labels: meta.labels.unwrap_or_default(),
+            annotations: meta.annotations.unwrap_or_default(),
+            body,
+        };
+        Self {
+            enrolments: if exists { enrol(&object) } else { Vec::new() },
+            version: meta.resource_version.filter(|_| exists),
+            namespace: object.namespace,
+            name: object.name,
+        }
+    }
+}

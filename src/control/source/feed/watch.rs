@@ -1,0 +1,149 @@
+//! List and watch, with a deadline on every call.
+//!
+//! kube's watcher has none for lists, takes five minutes to notice a silent connection, and does not
+//! say when a watch works again.
+
+use std::fmt::Debug;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use kube::api::{Api, ListParams, WatchEvent, WatchParams};
+use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+use super::{Context, Event, Feed, Sighting};
+use crate::net::management::{CallError, within};
+use crate::util::backoff::Backoff;
+
+const PAGE_SIZE: u32 = 250;
+/// A page's deadline doubles with each timeout, up to the API server's own.
+const LONGEST_PAGE: Duration = Duration::from_mins(1);
+/// kube refuses to ask for a longer watch.
+const LONGEST_WATCH_SECONDS: u64 = 290;
+/// A watch counts as working once it has lasted this long. A broken one opens, and then fails.
+const TRIAL: Duration = Duration::from_millis(500);
+/// After this many silent watches in a row, the next must say something to count as working.
+const MAX_SILENCES: u32 = 2;
+
+pub struct Watch<'a, K, S> {
+    pub feed: &'a Feed,
+    pub context: &'a Context,
+    pub api: &'a Api<K>,
+    /// Reduces an object, given whether it still exists.
+    pub sight: S,
+}
+
+impl<K, S> Watch<'_, K, S>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+    S: Fn(K, bool) -> Sighting,
+{
+    /// Returns when the resource is no longer served.
+    pub async fn run(self) -> CallError {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+        let mut page_timeout = self.context.management.timeout;
+        let (mut version, mut silences) = (None, 0);
+        loop {
+            let began = Instant::now();
+            let outcome = match &mut version {
+                Some(version) => self.watch(version, &mut silences).await,
+                None => match self.list(page_timeout).await {
+                    Ok(listed_at) => {
+                        version = Some(listed_at);
+                        continue;
+                    }
+                    Err(error) => {
+                        if error.is_timeout && page_timeout < LONGEST_PAGE {
+                            page_timeout = LONGEST_PAGE.min(page_timeout * 2);
+                        }
+                        Err(error)
+                    }
+                },
+            };
+            match outcome {
+                Ok(()) if began.elapsed() >= TRIAL => {
+                    backoff.reset();
+                    continue;
+                }
+                Ok(()) => {
+                    // Such watches may never show a change, so only a new list can.
+                    version = None;
+                    let error = CallError::unanswered("the watch ended as soon as it began");
+                    self.feed.fail(self.context, &error).await;
+                }
+                Err(error) if error.code == Some(404) => return error,
+                // The version is too old, which is in the ordinary course of things.
+                Err(error) if error.code == Some(410) => version = None,
+                Err(error) => {
+                    // The server may be behind this version for good, as after a restore.
+                    version.take_if(|_| error.code == Some(504));
+                    self.feed.fail(self.context, &error).await;
+                }
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Returns the version to watch from.
+    async fn list(&self, page_timeout: Duration) -> Result<String, CallError> {
+        let mut parameters = ListParams::default().limit(PAGE_SIZE);
+        self.send(Event::Listing).await;
+        loop {
+            let page = within(page_timeout, self.api.list(&parameters)).await?;
+            for object in page.items {
+                self.send(Event::Seen((self.sight)(object, true))).await;
+            }
+            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if parameters.continue_token.is_none() {
+                self.send(Event::Listed { is_watched: true }).await;
+                return Ok(page.metadata.resource_version.unwrap_or_default());
+            }
+        }
+    }
+
+    /// One watch, until the server ends it. `version` follows what has been seen, and
+    /// `silences` counts the watches in a row that opened and then said nothing.
+    async fn watch(&self, version: &mut String, silences: &mut u32) -> Result<(), CallError> {
+        let management = &self.context.management;
+        let seconds = self.context.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
+        let (parameters, from) = (WatchParams::default().timeout(seconds as u32), version.clone());
+        let events = management.call(self.api.watch(&parameters, &from)).await?;
+        let (mut events, mut trial) = (pin!(events), pin!(sleep(TRIAL)));
+        let mut is_on_trial = true;
+        // The server ends the watch in time, so a longer silence means a dead connection.
+        let longest_silence = Duration::from_secs(seconds) + management.timeout;
+        loop {
+            let event = tokio::select! {
+                biased;
+                () = &mut trial, if is_on_trial && *silences < MAX_SILENCES => {
+                    is_on_trial = false;
+                    self.send(Event::Watching).await;
+                    continue;
+                }
+                event = within(longest_silence, events.try_next()) => event,
+            };
+            let event = event.inspect_err(|error| *silences += u32::from(error.is_timeout))?;
+            *silences = 0;
+            let (object, exists) = match event {
+                Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, true),
+                Some(WatchEvent::Deleted(object)) => (object, false),
+                Some(WatchEvent::Bookmark(bookmark)) => {
+                    *version = bookmark.metadata.resource_version;
+                    continue;
+                }
+                Some(WatchEvent::Error(status)) => return Err((&kube::Error::Api(status)).into()),
+                None => return Ok(()),
+            };
+            if let Some(newer) = object.resource_version() {
+                *version = newer;
+            }
+            self.send(Event::Seen((self.sight)(object, exists))).await;
+        }
+    }
+
+    async fn send(&self, event: Event) {
+        self.feed.send(self.context, event).await;
+    }
+}

@@ -1,0 +1,274 @@
+//! The `file` source: a kubeconfig, or the folder of a mounted Secret.
+//!
+//! Files are polled. That works on every volume type, and across the kubelet's symlink swap.
+
+use std::cell::RefCell;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io};
+
+use tokio::sync::mpsc;
+
+use super::manager::Recipe;
+use super::manager::generic::Generic;
+use super::rules::{Judge, Rules};
+use super::secret::{Overrides, Secret};
+use crate::cluster::kubeconfig::{self, FileError, Wish};
+use crate::cluster::spec::Update;
+use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::config::{Config, FileSource};
+use crate::model::{ClusterId, Expectations, Labels, SourceKind};
+use crate::util::digest::{Digest, sha256};
+use crate::util::text;
+
+/// The symlink through which the kubelet swaps all keys of a mounted Secret at once.
+const CURRENT_VERSION: &str = "..data";
+const MAX_KEYS: usize = 256;
+
+pub struct Files<R> {
+    followed: Vec<Followed>,
+    rules: Arc<Rules>,
+    poll: Duration,
+    report: R,
+}
+
+struct Followed {
+    source: FileSource,
+    /// The source's own content, and each file that it referred to, when last reported.
+    seen: Option<(Digest, Vec<(PathBuf, Digest)>)>,
+    was_missing: bool,
+}
+
+enum Content {
+    Kubeconfig { bytes: Vec<u8>, folder: PathBuf },
+    Secret { data: Vec<(String, Vec<u8>)>, key: Option<String> },
+}
+
+/// Follows a plain kubeconfig's references, which may lead anywhere: the operator chose the file.
+#[derive(Default)]
+struct Disk {
+    folder: PathBuf,
+    limit: usize,
+    opened: RefCell<Vec<(PathBuf, Digest)>>,
+}
+
+pub fn resolve_once(source: &FileSource, rules: &Rules) -> ClusterSpec {
+    resolve(source, read(&source.path, rules.max_size()), rules).0
+}
+
+/// A kubeconfig that no configuration lists, as if one did, under a name made from the file's.
+pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<ClusterSpec> {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let named = |name: &str| ClusterId::new(SourceKind::File, "default", name).ok();
+    let source = FileSource {
+        id: named(&text::slug(&stem)).or_else(|| named("kubeconfig"))?,
+        path: path.into(),
+        context: None,
+        labels: Labels::new(),
+        expectations: Expectations::default(),
+    };
+    let content =
+        Content::Kubeconfig { bytes: bytes.into(), folder: path.parent().unwrap_or(path).into() };
+    Some(resolve(&source, Ok(content), rules).0)
+}
+
+impl<R: Fn(Update) + Send + 'static> Files<R> {
+    /// Reports every file once. Here and below, `None` means that reading them panicked.
+    pub async fn start(config: &Config, rules: Arc<Rules>, report: R) -> Option<Self> {
+        let follow = |source: &FileSource| Followed {
+            source: source.clone(),
+            seen: None,
+            was_missing: true,
+        };
+        let mut files = Self {
+            followed: config.sources.file.iter().map(follow).collect(),
+            rules,
+            poll: config.timeouts.file_poll.get(),
+            report,
+        };
+        files.look(None).await?;
+        Some(files)
+    }
+
+    pub async fn follow(mut self, mut requests: mpsc::UnboundedReceiver<ClusterId>) -> Option<()> {
+        let mut poll = tokio::time::interval(self.poll);
+        poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        while !self.followed.is_empty() {
+            tokio::select! {
+                _ = poll.tick() => self.look(None).await?,
+                Some(id) = requests.recv() => self.look(Some(id)).await?,
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn look(&mut self, only: Option<ClusterId>) -> Option<()> {
+        let (mut followed, rules) = (std::mem::take(&mut self.followed), self.rules.clone());
+        let scan = tokio::task::spawn_blocking(move || {
+            let asked = |f: &&mut Followed| only.as_ref().is_none_or(|id| *id == f.source.id);
+            let changed = followed.iter_mut().filter(asked).filter_map(|f| f.look(&rules));
+            (changed.collect::<Vec<_>>(), followed)
+        });
+        let (changed, followed) = scan.await.ok()?;
+        self.followed = followed;
+        for spec in changed {
+            (self.report)(Update::Upsert(Box::new(spec)));
+        }
+        Some(())
+    }
+}
+
+impl Followed {
+    fn look(&mut self, rules: &Rules) -> Option<ClusterSpec> {
+        let limit = rules.max_size();
+        let content = read(&self.source.path, limit);
+        // An editor's save, or a swap in mid-read, looks like a deletion for an instant.
+        let missing = content.as_ref().is_err_and(is_missing);
+        if missing && !std::mem::replace(&mut self.was_missing, true) {
+            return None;
+        }
+        self.was_missing = missing;
+
+        let digest = match &content {
+            Ok(content) => content.digest(),
+            Err(error) => sha256([error.to_string().as_bytes()]),
+        };
+        if let Some((own, referred)) = &self.seen
+            && *own == digest
+            && (referred.iter())
+                .all(|(path, seen)| digest_of(&text::read_file(path, limit)) == *seen)
+        {
+            return None;
+        }
+        let (spec, referred) = resolve(&self.source, content, rules);
+        self.seen = Some((digest, referred));
+        Some(spec)
+    }
+}
+
+fn resolve(
+    source: &FileSource,
+    content: io::Result<Content>,
+    rules: &Rules,
+) -> (ClusterSpec, Vec<(PathBuf, Digest)>) {
+    let name = text::printable(&source.path.to_string_lossy()).into_owned();
+    let defaults = Overrides { context: source.context.clone(), ..Overrides::default() };
+    let mut disk = Disk::default();
+    let about = About {
+        labels: source.labels.clone(),
+        expectations: source.expectations.clone(),
+        object: None,
+    };
+    let spec = rules.spec(&source.id, about, |judge| {
+        let outcome = match content {
+            Ok(Content::Secret { data, key }) => {
+                let recipe = Generic { keys: Vec::from_iter(key), defaults };
+                return recipe.resolve(&Secret::new(name, &Labels::new(), data), judge);
+            }
+            Ok(Content::Kubeconfig { bytes, folder }) => {
+                (disk.folder, disk.limit) = (folder, rules.max_size());
+                candidate(&bytes, &disk, &defaults, judge)
+            }
+            Err(error) if is_missing(&error) => Err(Fault::withdrawn("it does not exist")),
+            Err(error) => Err(Fault::unusable(format!("it cannot be read: {error}"))),
+        };
+        let named = |candidate| vec![Candidate { secret: name.clone(), ..candidate }];
+        Resolution::new(Some(&name), outcome.map(named).map_err(|fault| fault.within(&name)))
+    });
+    (spec, disk.opened.into_inner())
+}
+
+fn candidate(
+    bytes: &[u8],
+    disk: &Disk,
+    overrides: &Overrides,
+    judge: &Judge,
+) -> Result<Candidate, Fault> {
+    let profile = judge.parse(bytes)?.profile(overrides.context.as_deref(), disk);
+    let mut profile = profile.map_err(Fault::unusable)?;
+    // As in client-go, a command with a slash is relative to the kubeconfig.
+    if let Some(Wish::Exec(stanza)) = &mut profile.wish
+        && stanza.command.contains('/')
+    {
+        stanza.command = disk.folder.join(&stanza.command).to_string_lossy().into();
+    }
+    judge.admit(&profile, overrides)
+}
+
+/// A path inside a mounted Secret follows the Secret rules too: its author is not the operator.
+fn read(path: &Path, limit: usize) -> io::Result<Content> {
+    let parent = path.parent().unwrap_or(Path::new(""));
+    let (mount, key) = match fs::metadata(path)?.is_dir() {
+        true => (path, None),
+        false if parent.join(CURRENT_VERSION).is_dir() => (parent, path.file_name()),
+        false => {
+            return Ok(Content::Kubeconfig {
+                bytes: text::read_file(path, limit)?,
+                folder: parent.into(),
+            });
+        }
+    };
+    let version = one_version(mount);
+    let data = read_keys(&version, limit);
+    // The kubelet deletes the old version after a swap, so these may be only some of its keys.
+    match one_version(mount) == version {
+        true => {
+            Ok(Content::Secret { data: data?, key: key.map(|key| key.to_string_lossy().into()) })
+        }
+        false => Err(io::ErrorKind::NotFound.into()),
+    }
+}
+
+/// The folder of a mount's current version, so that keys of two versions never mix.
+fn one_version(folder: &Path) -> PathBuf {
+    fs::canonicalize(folder.join(CURRENT_VERSION)).unwrap_or_else(|_| folder.into())
+}
+
+/// A key over `limit` is cut one byte past it, and is refused only if it turns out to matter.
+fn read_keys(folder: &Path, limit: usize) -> io::Result<Vec<(String, Vec<u8>)>> {
+    let mut keys = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let (key, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if keys.len() == MAX_KEYS {
+            return Err(io::Error::other(format!("it has more than {MAX_KEYS} files")));
+        }
+        if !key.starts_with("..") && path.is_file() {
+            let mut bytes = Vec::new();
+            fs::File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+            keys.push((key, bytes));
+        }
+    }
+    keys.sort();
+    Ok(keys)
+}
+
+fn is_missing(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
+}
+
+fn digest_of(content: &io::Result<Vec<u8>>) -> Digest {
+    sha256(content.iter().map(Vec::as_slice))
+}
+
+impl Content {
+    fn digest(&self) -> Digest {
+        match self {
+            Self::Kubeconfig { bytes, .. } => sha256([&bytes[..]]),
+            Self::Secret { data: keys, .. } => {
+                sha256(keys.iter().flat_map(|(key, value)| [key.as_bytes(), value]))
+            }
+        }
+    }
+}
+
+impl kubeconfig::Files for Disk {
+    fn read(&self, reference: &str) -> Result<Vec<u8>, FileError> {
+        let path = self.folder.join(reference);
+        let content = text::read_file(&path, self.limit);
+        self.opened.borrow_mut().push((path, digest_of(&content)));
+        content.map_err(|error| FileError::Unreadable(error.to_string()))
+    }
+}

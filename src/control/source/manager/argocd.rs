@@ -1,0 +1,152 @@
+//! Argo CD's cluster Secrets: key `server`, and JSON under `config`.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Enrolment, Object, Recipe};
+use crate::cluster::kubeconfig::{Cloud, Profile, Stanza, Wish, decode_base64, present};
+use crate::cluster::spec::{Candidate, Fault, Resolution};
+use crate::config::Sources;
+use crate::control::source::choice::single;
+use crate::control::source::rules::Judge;
+use crate::control::source::secret::Secret;
+use crate::model::SourceKind;
+use crate::util::text::{self, yaml};
+
+const IN_CLUSTER: &str = "https://kubernetes.default.svc";
+
+struct Argo;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    #[serde(rename = "bearertoken")]
+    bearer_token: Option<String>,
+    username: Option<String>,
+    password: Option<String>,
+    #[serde(rename = "tlsclientconfig")]
+    tls_client_config: Option<Tls>,
+    #[serde(rename = "awsauthconfig")]
+    aws_auth_config: Option<Aws>,
+    #[serde(rename = "execproviderconfig")]
+    exec_provider_config: Option<Value>,
+    #[serde(rename = "proxyurl")]
+    proxy_url: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Aws {
+    #[serde(rename = "clustername")]
+    cluster_name: Option<String>,
+    #[serde(rename = "rolearn")]
+    role_arn: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Tls {
+    insecure: Option<bool>,
+    #[serde(rename = "servername")]
+    server_name: Option<String>,
+    #[serde(rename = "cadata")]
+    ca_data: Option<String>,
+    #[serde(rename = "certdata")]
+    cert_data: Option<String>,
+    #[serde(rename = "keydata")]
+    key_data: Option<String>,
+}
+
+// The id has the Secret's name, since its key `name` is free text.
+pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
+    let is_cluster = secret.labels.get("argocd.argoproj.io/secret-type")? == "cluster";
+    if !is_cluster || !sources.argocd.as_ref()?.covers(&secret.namespace, &secret.labels) {
+        return None;
+    }
+    let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?;
+    Some(enrolment.reading(&secret.namespace, &[&secret.name], Argo))
+}
+
+impl Recipe for Argo {
+    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+        let why = "Argo CD keeps the credential there";
+        single(secret, "config", why, candidate(secret, judge))
+    }
+}
+
+fn candidate(secret: &Secret, judge: &Judge) -> Result<Candidate, Fault> {
+    let key = |key| {
+        let bytes = judge.check_size(secret.get(key).unwrap_or_default());
+        let text = bytes.and_then(|bytes| text::decode(bytes).map_err(Fault::unusable));
+        text.map_err(|fault| fault.within(&format!("key \"{key}\"")))
+    };
+    let in_config = |fault: Fault| fault.within("key \"config\"");
+    let config =
+        yaml::first_document(&key("config")?).map_err(Fault::unusable).map_err(in_config)?;
+    let config = config.map(|config| Config::deserialize(lower_keys(config))).transpose();
+    let config = config.map_err(|_| in_config(Fault::unusable("a value has the wrong type")))?;
+    let profile = profile(key("server")?.trim(), config.unwrap_or_default())?;
+
+    let has_credential = profile.token.is_some() || profile.certificate.is_some();
+    if profile.server.trim_end_matches('/') == IN_CLUSTER && !has_credential {
+        return Err(Fault::credential(
+            "it stands for Argo CD's own identity in its own cluster, and fleetgate never lends \
+             its identity; annotate the Secret fleetgate.dev/ignore",
+        ));
+    }
+    judge.admit(&profile, &secret.overrides)
+}
+
+/// Go's JSON decoder, and so Argo CD, ignores the case of keys.
+fn lower_keys(value: Value) -> Value {
+    match value {
+        Value::Object(map) => {
+            let lower = |(key, value): (String, Value)| match key.to_lowercase() {
+                // These keys are data.
+                key if key == "env" => (key, value),
+                key => (key, lower_keys(value)),
+            };
+            map.into_iter().map(lower).collect()
+        }
+        other => other,
+    }
+}
+
+fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
+    let tls = config.tls_client_config.unwrap_or_default();
+    let pem = |name, field| {
+        let invalid = || Fault::unusable(format!("tlsClientConfig.{name} is not base64"));
+        let decoded = present(field).map(|text| decode_base64(text).ok_or_else(invalid));
+        decoded.transpose()
+    };
+    let aws = |aws: Aws| {
+        let role = present(&aws.role_arn).map(Into::into);
+        Wish::Cloud(Cloud::Aws {
+            cluster: aws.cluster_name.unwrap_or_default(),
+            region: None,
+            role,
+        })
+    };
+    let exec = config.exec_provider_config.map(|exec| Wish::Exec(Stanza::read(&exec)));
+    let endpoint = Profile {
+        server: server.into(),
+        tls_server_name: present(&tls.server_name).map(Into::into),
+        proxy_url: present(&config.proxy_url).map(Into::into),
+        insecure: tls.insecure.unwrap_or(false),
+        ca: pem("caData", &tls.ca_data)?,
+        wish: config.aws_auth_config.map(aws).or(exec),
+        ..Profile::default()
+    };
+    // Unlike in a kubeconfig, a plugin here beats a static credential.
+    if endpoint.wish.is_some() {
+        return Ok(endpoint);
+    }
+    Ok(Profile {
+        certificate: pem("certData", &tls.cert_data)?,
+        key: pem("keyData", &tls.key_data)?.map(Into::into),
+        token: present(&config.bearer_token).map(Into::into),
+        username: present(&config.username).map(Into::into),
+        password: config.password.map(Into::into),
+        ..endpoint
+    })
+}

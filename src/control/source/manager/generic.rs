@@ -1,0 +1,122 @@
+//! The `secret` source: any Secret that the operator's configuration selects.
+
+use super::{Enrolment, Object, Recipe};
+use crate::cluster::credential::{Mint, Registration};
+use crate::cluster::kubeconfig::{Profile, present};
+use crate::cluster::spec::{Candidate, Fault, Resolution};
+use crate::config::Sources;
+use crate::control::source::choice::{Plan, choose, single};
+use crate::control::source::rules::Judge;
+use crate::control::source::secret::{Overrides, Secret};
+use crate::model::SourceKind;
+use crate::util::text;
+
+const WELL_KNOWN: [&str; 5] = ["value", "value.yaml", "kubeconfig", "config", "admin.conf"];
+
+#[derive(Default)]
+pub struct Generic {
+    /// Empty means the well-known keys.
+    pub keys: Vec<String>,
+    pub defaults: Overrides,
+}
+
+pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
+    let (entry, name) = sources.secret.iter().find_map(|entry| {
+        Some((entry, entry.select(&secret.namespace, &secret.name, &secret.labels)?))
+    })?;
+    let expand = |template: &String| {
+        template.replace("{name}", name).replace("{namespace}", &secret.namespace)
+    };
+    let recipe = Generic {
+        keys: entry.keys.clone(),
+        defaults: Overrides {
+            key: None,
+            context: entry.context.clone(),
+            server: entry.server.as_ref().map(expand),
+            tls_server_name: entry.tls_server_name.as_ref().map(expand),
+        },
+    };
+    recipe.enrol(secret)
+}
+
+impl Generic {
+    pub fn enrol(self, secret: &Object) -> Option<Enrolment> {
+        let enrolment = Enrolment::new(SourceKind::Secret, &secret.namespace, secret)?;
+        Some(enrolment.reading(&secret.namespace, &[&secret.name], self))
+    }
+}
+
+impl Recipe for Generic {
+    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+        let overrides = secret.overrides.or(&self.defaults);
+        let parses = |key: &&str| secret.get(key).is_some_and(|bytes| judge.parse(bytes).is_ok());
+        let mut plan = Plan {
+            keys: self.keys.iter().map(String::as_str).collect(),
+            why: "it is the first of the configured keys that can be used",
+            any_server: !self.keys.is_empty(),
+            defaults: self.defaults.clone(),
+            ..Plan::default()
+        };
+        if plan.keys.is_empty() && overrides.key.is_none() {
+            plan.keys = WELL_KNOWN.into();
+            plan.why = "it is the first of the well-known keys that can be used";
+            if !WELL_KNOWN.iter().any(parses) {
+                let kubeconfigs: Vec<_> = secret.keys().filter(parses).take(2).collect();
+                match kubeconfigs[..] {
+                    [_] => (plan.keys, plan.why) = (kubeconfigs, "no other key is a kubeconfig"),
+                    [] if has_plain_keys(secret, &overrides) => {
+                        return plain(secret, &overrides, judge);
+                    }
+                    // Whatever is wrong with an only key says more than that it is not well known.
+                    [] if secret.keys().len() == 1 => plan.keys = secret.keys().collect(),
+                    _ => {}
+                }
+            }
+        }
+        let mut resolution = choose(secret, plan, judge);
+        resolution.candidates.iter_mut().flatten().for_each(|c| note_registration(c, secret));
+        resolution
+    }
+}
+
+/// Renewal rewrites one key, so it is of use only to a kubeconfig that takes its token from there.
+fn note_registration(candidate: &mut Candidate, secret: &Secret) {
+    let stored = secret.get(Registration::TOKEN_KEY).map(<[u8]>::trim_ascii);
+    if let Some(registration) = &secret.registration
+        && candidate.credential.bearer_token().is_some_and(|token| Some(token.as_bytes()) == stored)
+    {
+        let mint = Mint::Registered(registration.clone());
+        candidate.credential.kind = mint.kind();
+        candidate.mint = Some(mint.into());
+    }
+}
+
+fn has_plain_keys(secret: &Secret, overrides: &Overrides) -> bool {
+    let has_credential = secret.has("token") || secret.has("tls.crt");
+    secret.has("server") || (overrides.server.is_some() && has_credential)
+}
+
+fn plain(secret: &Secret, overrides: &Overrides, judge: &Judge) -> Resolution {
+    let bytes = |key| match secret.get(key).filter(|bytes| !bytes.is_empty()) {
+        Some(bytes) => judge.check_size(bytes).map(|bytes| Some(bytes.to_vec())),
+        None => Ok(None),
+    };
+    let line = |key| {
+        let bytes = bytes(key)?.unwrap_or_default();
+        let text = text::decode(&bytes).map_err(|e| Fault::unusable(e).within(key))?;
+        Ok(present(&Some(text.into())).map(String::from))
+    };
+    let profile = || {
+        Ok(Profile {
+            server: line("server")?.unwrap_or_default(),
+            token: line("token")?.map(Into::into),
+            ca: bytes("ca.crt")?,
+            certificate: bytes("tls.crt")?,
+            key: bytes("tls.key")?.map(Into::into),
+            ..Profile::default()
+        })
+    };
+    let candidate = profile().and_then(|profile| judge.admit(&profile, overrides));
+    let key = if secret.has("token") { "token" } else { "tls.crt" };
+    single(secret, key, "the Secret has plain keys and no kubeconfig", candidate)
+}

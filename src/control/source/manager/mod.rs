@@ -1,0 +1,201 @@
+//! The fleet managers, a file each.
+//!
+//! A manager is two pure functions. Its `enrol` says which Secrets an object refers to, and the
+//! [`Recipe`] that it returns turns those Secrets into candidates.
+
+mod argocd;
+mod capi;
+pub mod generic;
+mod kubermatic;
+mod sveltos;
+mod workload;
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
+use serde_json::Value;
+
+use super::rules::{Judge, Rules};
+use super::secret::{Secret, SecretRef};
+use crate::cluster::credential::Mint;
+use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::config::{Scope, Sources};
+use crate::model::{ClusterId, Expectations, Labels, SourceKind};
+
+pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
+    [&capi::CLUSTER, &sveltos::CLUSTER, &kubermatic::CLUSTER, &kubermatic::SEED];
+
+/// A kind of object that stands for a cluster.
+pub struct CustomResource {
+    pub source: SourceKind,
+    pub group: &'static str,
+    pub kind: &'static str,
+    pub plural: &'static str,
+    pub namespaced: bool,
+    /// `None` while the source is off.
+    pub scope: fn(&Sources) -> Option<Scope>,
+    enrol: fn(&Object, &Sources) -> Option<Enrolment>,
+}
+
+/// Any object, untyped, so that no odd field can fail the list that it came in.
+#[derive(Default)]
+pub struct Object {
+    pub namespace: String,
+    pub name: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    /// For Events. Empty offline.
+    pub reference: ObjectReference,
+    /// Holds `spec` and `status`.
+    pub body: Value,
+}
+
+/// All that is kept of an object.
+pub struct Enrolment {
+    pub id: ClusterId,
+    about: About,
+    /// Best first.
+    pub secrets: Vec<SecretRef>,
+    /// One more, whose EKS identity stands behind the others' credentials where that is allowed.
+    eks_standby: Option<SecretRef>,
+    recipe: Result<Arc<dyn Recipe>, Fault>,
+}
+
+pub trait Recipe: Send + Sync {
+    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution;
+}
+
+impl CustomResource {
+    pub fn enrol(&self, object: &Object, sources: &Sources) -> Option<Enrolment> {
+        let enrolment = (self.enrol)(object, sources).filter(|_| !object.is_ignored())?;
+        let covered = (self.scope)(sources)?.covers(enrolment.id.namespace(), &object.labels);
+        covered.then_some(enrolment)
+    }
+}
+
+/// The clusters that a Secret stands for by itself, judged by its metadata alone.
+pub fn enrol_secret(secret: &Object, sources: &Sources) -> Vec<Enrolment> {
+    let enrolments = [argocd::enrol(secret, sources), generic::enrol(secret, sources)];
+    let wanted = |_: &Enrolment| !secret.is_ignored();
+    enrolments.into_iter().flatten().filter(wanted).collect()
+}
+
+impl Object {
+    /// The non-empty string at a JSON pointer.
+    fn text(&self, pointer: &str) -> Option<&str> {
+        self.body.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
+    }
+
+    fn flag(&self, pointer: &str) -> bool {
+        self.body.pointer(pointer) == Some(&Value::Bool(true))
+    }
+
+    pub fn is_ignored(&self) -> bool {
+        let value = self.annotations.get("fleetgate.dev/ignore");
+        value.is_some_and(|value| !value.eq_ignore_ascii_case("false"))
+    }
+}
+
+impl Enrolment {
+    /// The cluster `{source}/{namespace}/{the object's name}`, whose Secrets are yet to be named.
+    fn new(source: SourceKind, namespace: &str, object: &Object) -> Option<Self> {
+        Some(Self {
+            id: ClusterId::new(source, namespace, &object.name).ok()?,
+            about: About {
+                labels: object.labels.clone(),
+                expectations: Expectations::annotated(&object.annotations),
+                object: Some(object.reference.clone()),
+            },
+            secrets: Vec::new(),
+            eks_standby: None,
+            recipe: Err(no_secret()),
+        })
+    }
+
+    fn reading(self, namespace: &str, names: &[&str], recipe: impl Recipe + 'static) -> Self {
+        match names.iter().map(|name| SecretRef::new(namespace, name)).collect() {
+            Some(secrets) => Self { secrets, recipe: Ok(Arc::new(recipe)), ..self },
+            None => self.invalid("the cluster's object names a Secret whose name is not valid"),
+        }
+    }
+
+    fn invalid(self, why: &str) -> Self {
+        Self { recipe: Err(Fault::withdrawn(why)), ..self }
+    }
+
+    /// Reads a standby Secret only where it could be of use.
+    pub fn under(mut self, rules: &Rules) -> Self {
+        self.eks_standby.take_if(|_| !rules.allowed(&self.id).has_aws());
+        self.secrets.extend(self.eks_standby.clone());
+        self
+    }
+
+    /// `find` gives each of [`Self::secrets`], or the reason why it cannot be had.
+    pub fn resolve<'a>(
+        &self,
+        rules: &Rules,
+        find: impl Fn(&SecretRef) -> Result<&'a Secret, Fault>,
+    ) -> ClusterSpec {
+        rules.spec(&self.id, self.about.clone(), |judge| {
+            let recipe = match &self.recipe {
+                Ok(recipe) => recipe,
+                Err(fault) => return Resolution::new(None, Err(fault.clone())),
+            };
+            let resolve = |name: &SecretRef| match find(name) {
+                Ok(secret) => recipe.resolve(secret, judge),
+                Err(fault) => Resolution::new(Some(&name.to_string()), Err(fault)),
+            };
+            let own = self.secrets.iter().filter(|name| Some(*name) != self.eks_standby.as_ref());
+            let resolution =
+                own.map(resolve).reduce(|first, second| merge(first, second, judge.now));
+            match (resolution, &self.eks_standby) {
+                (Some(first), Some(standby)) => behind(first, resolve(standby), judge.now),
+                (Some(only), None) => only,
+                (None, _) => recipe.resolve(&Secret::default(), judge),
+            }
+        })
+    }
+}
+
+/// The standby adds only an EKS identity for the same server, and never replaces a missing Secret.
+fn behind(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
+    // The last good version of an unusable Secret includes its standby, unless that was withdrawn.
+    if !first.botched.is_empty() {
+        first.botched.extend(standby.botched);
+        first.botched.extend(standby.secret.filter(|_| standby.candidates.is_ok()));
+    }
+    let mut minted = standby.candidates.unwrap_or_default();
+    minted.retain(|theirs| {
+        let is_for = |ours: &Candidate| ours.endpoint.server.is_same(&theirs.endpoint.server);
+        matches!(theirs.mint.as_deref(), Some(Mint::Eks(_)))
+            && first.candidates.iter().flatten().any(is_for)
+    });
+    match minted.is_empty() {
+        true => first,
+        false => merge(first, Resolution::new(None, Ok(minted)), now),
+    }
+}
+
+fn no_secret() -> Fault {
+    Fault::withdrawn("the cluster's object names no Secret")
+}
+
+/// The second Secret's candidates stand behind the first's, unless those have expired.
+fn merge(mut first: Resolution, second: Resolution, now: Timestamp) -> Resolution {
+    first.passed_over.extend(second.passed_over);
+    first.botched.extend(second.botched);
+    first.candidates = match (first.candidates, second.candidates) {
+        (Ok(mut all), Ok(theirs)) => {
+            all.extend(theirs);
+            all.sort_by_key(|candidate| candidate.credential.is_expired(now));
+            Ok(all)
+        }
+        (Ok(only), Err(_)) | (Err(_), Ok(only)) => Ok(only),
+        (Err(mut ours), Err(theirs)) => {
+            ours.message += &format!("; {}", theirs.message);
+            Err(ours)
+        }
+    };
+    first
+}

@@ -1,0 +1,202 @@
+//! Manifests and kubeconfigs on disk, put through the same managers as live objects.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::manager::generic::Generic;
+use super::manager::{self, CUSTOM_RESOURCES, CustomResource, Enrolment, Object};
+use super::rules::Rules;
+use super::secret::{Secret, SecretRef};
+use crate::cluster::kubeconfig::{self, Kubeconfig, decode_base64};
+use crate::cluster::spec::{ClusterSpec, Fault};
+use crate::config::Sources;
+use crate::model::{Labels, WarningReason};
+use crate::util::text::{self, excerpt, yaml};
+
+/// Everything that `check` was given. Objects and their Secrets may come from different files.
+#[derive(Default)]
+pub struct Manifests {
+    objects: Vec<(&'static CustomResource, Object)>,
+    secrets: BTreeMap<SecretRef, (Object, Result<Secret, Fault>)>,
+    kubeconfigs: Vec<LooseKubeconfig>,
+    /// What was left out, and why.
+    pub notes: Vec<String>,
+}
+
+struct LooseKubeconfig {
+    path: std::path::PathBuf,
+    bytes: Vec<u8>,
+}
+
+impl Manifests {
+    pub fn add(&mut self, path: &Path, bytes: Vec<u8>) -> Result<(), String> {
+        let text = text::decode(&bytes).map_err(|error| error.to_string())?;
+        let documents = yaml::documents::<Value>(&text).map_err(|error| error.to_string())?;
+        let is_kubeconfig =
+            |document: &Value| document["kind"] == "Config" || document.get("clusters").is_some();
+        let is_encoded = matches!(Kubeconfig::parse(&bytes), Err(kubeconfig::Error::EncodedTwice));
+        let mut documents = documents.into_iter().peekable();
+        match documents.peek() {
+            None => return Err("it is empty".into()),
+            Some(first) if is_encoded || is_kubeconfig(first) => {
+                documents.next();
+                self.kubeconfigs.push(LooseKubeconfig { path: path.into(), bytes });
+            }
+            Some(first) if !first["kind"].is_string() => {
+                return Err("it is neither a kubeconfig nor a Kubernetes manifest".into());
+            }
+            Some(_) => {}
+        }
+        for document in documents {
+            match is_kubeconfig(&document) {
+                true => self.notes.push("a kubeconfig that is not its file's first document is left out, as kubectl would".into()),
+                false => self.add_document(document),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn specs(&mut self, sources: &Sources, rules: &Rules) -> Vec<ClusterSpec> {
+        let mut enrolments = Vec::new();
+        for (resource, object) in &self.objects {
+            match resource.enrol(object, sources) {
+                Some(enrolment) => enrolments.push(enrolment.under(rules)),
+                None => self.notes.push(left_out(resource.kind, object)),
+            }
+        }
+        let own = |(object, _): &(Object, _)| manager::enrol_secret(object, sources);
+        enrolments.extend(self.secrets.values().flat_map(own));
+
+        let resolve = |enrolment: &Enrolment| enrolment.resolve(rules, |name| self.secret(name));
+        let mut specs: Vec<_> = enrolments.iter().map(resolve).collect();
+
+        // Whoever pipes in a Secret alone wants to hear about its kubeconfig all the same.
+        let referred: BTreeSet<_> = enrolments.iter().flat_map(|e| &e.secrets).collect();
+        let mut notes = Vec::new();
+        for (_, (object, secret)) in
+            self.secrets.iter().filter(|(name, _)| !referred.contains(name))
+        {
+            let is_telling = self.secrets.len() == 1 || secret.as_ref().is_ok_and(has_kubeconfig);
+            let is_wanted = self.objects.is_empty() && !object.is_ignored() && is_telling;
+            match Generic::default().enrol(object).filter(|_| is_wanted) {
+                Some(enrolment) => {
+                    let mut spec = resolve(&enrolment);
+                    spec.notes.push(WarningReason::NotSelected.because(
+                        "no source selects this Secret and no object here refers to it; add its \
+                         cluster's object to the input, or label it fleetgate.dev/cluster=true",
+                    ));
+                    specs.push(spec);
+                }
+                None => notes.push(left_out("Secret", object)),
+            }
+        }
+        self.notes.extend(notes);
+
+        let loose = self.kubeconfigs.iter();
+        specs.extend(loose.filter_map(|k| super::file::resolve_loose(&k.path, &k.bytes, rules)));
+        specs
+    }
+
+    fn secret(&self, name: &SecretRef) -> Result<&Secret, Fault> {
+        match self.secrets.get(name) {
+            Some((_, secret)) => secret.as_ref().map_err(Fault::clone),
+            None => Err(Fault::withdrawn(format!("Secret {name} is not in the input"))),
+        }
+    }
+
+    fn add_document(&mut self, mut document: Value) {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (kind, api_version) = (text(&document["kind"]), text(&document["apiVersion"]));
+        if let Some(item_kind) = kind.strip_suffix("List")
+            && let Some(Value::Array(items)) = document.get_mut("items").map(Value::take)
+        {
+            for mut item in items {
+                // The API server leaves these out of the items of a typed list.
+                if let Some(fields) = item.as_object_mut() {
+                    fields.entry("kind").or_insert(item_kind.into());
+                    fields.entry("apiVersion").or_insert(api_version.as_str().into());
+                }
+                self.add_document(item);
+            }
+            return;
+        }
+        let metadata = &document["metadata"];
+        let object = Object {
+            namespace: metadata["namespace"].as_str().unwrap_or("default").into(),
+            name: scalar(&metadata["name"]),
+            labels: strings(&metadata["labels"]),
+            annotations: strings(&metadata["annotations"]),
+            body: document,
+            ..Object::default()
+        };
+        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        let is_it = |resource: &&CustomResource| resource.group == group && resource.kind == kind;
+        if let Some(resource) = CUSTOM_RESOURCES.into_iter().find(is_it) {
+            self.objects.push((resource, object));
+        } else if (group, kind.as_str()) == ("", "Secret") {
+            match SecretRef::new(&object.namespace, &object.name) {
+                Some(name) => {
+                    let secret = secret(&name, &object);
+                    self.secrets.insert(name, (object, secret));
+                }
+                None => self.notes.push(format!(
+                    "Secret {} is left out: its name or namespace is not valid",
+                    excerpt(&object.name, 253)
+                )),
+            }
+        } else {
+            let kind = excerpt(if kind.is_empty() { "a document with no kind" } else { &kind }, 80);
+            self.notes.push(format!("{kind} is not something that enrols a cluster"));
+        }
+    }
+}
+
+fn secret(name: &SecretRef, object: &Object) -> Result<Secret, Fault> {
+    let mut data = Vec::new();
+    for (key, value) in strings(&object.body["data"]) {
+        let Some(bytes) = decode_base64(&value) else {
+            return Err(Fault::unusable(format!(
+                "key \"{}\" of Secret {name} is not base64; plain text belongs under stringData",
+                excerpt(&key, 253)
+            )));
+        };
+        data.push((key, bytes));
+    }
+    let plain = strings(&object.body["stringData"]).into_iter();
+    data.extend(plain.map(|(key, value)| (key, value.into_bytes())));
+    let kind = object.body["type"].as_str().unwrap_or_default();
+    Ok(Secret::new(name.to_string(), &object.annotations, data).typed(
+        kind,
+        name,
+        "",
+        &object.annotations,
+    ))
+}
+
+fn has_kubeconfig(secret: &Secret) -> bool {
+    let mut values = secret.keys().filter_map(|key| secret.get(key));
+    values.any(|bytes| Kubeconfig::parse(bytes).is_ok())
+}
+
+fn left_out(kind: &str, object: &Object) -> String {
+    let why = match object.is_ignored() {
+        true => "it is annotated fleetgate.dev/ignore",
+        false => "no source selects it or refers to it",
+    };
+    format!("{kind} {} is left out: {why}", excerpt(&object.name, 253))
+}
+
+fn strings(map: &Value) -> Labels {
+    let entries = map.as_object().into_iter().flatten();
+    entries.map(|(key, value)| (key.clone(), scalar(value))).collect()
+}
+
+fn scalar(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}

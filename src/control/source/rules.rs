@@ -1,0 +1,155 @@
+//! What the operator lets a Secret ask for. Every candidate passes through [`Judge::admit`].
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use secrecy::ExposeSecret;
+
+use super::secret::Overrides;
+use crate::cluster::credential::{Allowed, Credential};
+use crate::cluster::kubeconfig::{Kubeconfig, Profile, Wish};
+use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::config::{Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream};
+use crate::model::{ClusterId, Domain, SourceKind};
+use crate::net::tls::{KeyPair, Trust};
+use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
+
+#[derive(Default)]
+pub struct Rules {
+    upstream: Upstream,
+    limits: Limits,
+    identity: IdentityRules,
+    credentials: Credentials,
+    host_domain: Option<Domain>,
+}
+
+/// The rules as they apply to one cluster at one moment.
+pub struct Judge {
+    pub now: Timestamp,
+    policy: AddressPolicy,
+    allowed: Allowed,
+    allow_insecure: bool,
+    max_size: usize,
+    mode: IdentityMode,
+}
+
+impl Rules {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            upstream: config.upstream.clone(),
+            limits: config.limits.clone(),
+            identity: config.identity.clone(),
+            credentials: config.credentials.clone(),
+            host_domain: config.host_domain(),
+        }
+    }
+
+    pub(super) fn allowed(&self, id: &ClusterId) -> Allowed {
+        Allowed::new(&self.credentials, id)
+    }
+
+    pub(super) fn max_size(&self) -> usize {
+        self.limits.max_kubeconfig_size.get()
+    }
+
+    /// Makes a cluster's spec from what `resolve` finds under these rules.
+    pub(super) fn spec(
+        &self,
+        id: &ClusterId,
+        about: About,
+        resolve: impl FnOnce(&Judge) -> Resolution,
+    ) -> ClusterSpec {
+        let judge = Judge {
+            now: Timestamp::now(),
+            policy: AddressPolicy {
+                allow_loopback: self.upstream.allow_loopback || id.source() == SourceKind::File,
+            },
+            allowed: self.allowed(id),
+            allow_insecure: self.upstream.allow_insecure_tls,
+            max_size: self.max_size(),
+            mode: self.identity.mode_for(id),
+        };
+        ClusterSpec {
+            id: id.clone(),
+            about,
+            host: self.host_domain.as_ref().map(|domain| domain.host_of(id)),
+            mode: judge.mode,
+            resolution: resolve(&judge),
+            renewal: None,
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl Judge {
+    pub fn check_size<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], Fault> {
+        match bytes.len() > self.max_size {
+            true => Err(Fault::unusable(format!(
+                "it is over limits.maxKubeconfigSize of {} bytes",
+                self.max_size
+            ))),
+            false => Ok(bytes),
+        }
+    }
+
+    pub fn parse(&self, bytes: &[u8]) -> Result<Kubeconfig, Fault> {
+        Kubeconfig::parse(self.check_size(bytes)?).map_err(Fault::unusable)
+    }
+
+    /// The caller names the candidate's Secret and key, and says why it was chosen.
+    pub fn admit(&self, profile: &Profile, overrides: &Overrides) -> Result<Candidate, Fault> {
+        let token = profile.token.as_ref().map(|token| token.expose_secret().as_bytes());
+        for referred in
+            [profile.ca.as_deref(), profile.certificate.as_deref(), token].into_iter().flatten()
+        {
+            self.check_size(referred).map_err(|fault| fault.within("a key that it refers to"))?;
+        }
+        let pair = match (&profile.certificate, &profile.key) {
+            (Some(chain), Some(key)) => KeyPair::parse(chain, key.expose_secret())
+                .map(Some)
+                .map_err(|error| Fault::credential(error).within("client certificate"))?,
+            (Some(_), None) => return Err(Fault::credential("its client certificate has no key")),
+            (None, _) => None,
+        };
+        let tls_server_name = overrides.tls_server_name.as_ref();
+        let parts = EndpointParts {
+            server: overrides.server.as_ref().unwrap_or(&profile.server),
+            tls_server_name: tls_server_name.or(profile.tls_server_name.as_ref()).map(|n| &**n),
+            proxy_url: profile.proxy_url.as_ref().map(ExposeSecret::expose_secret),
+            trust: self.trust(profile)?,
+            certificate: pair.as_ref(),
+        };
+        let endpoint = Endpoint::new(&parts, self.policy).map_err(Fault::unusable)?;
+        let grant = |wish: &Wish| self.allowed.grant(wish, profile, &endpoint);
+        let (credential, mint) =
+            Credential::new(profile, pair.as_ref(), grant).map_err(Fault::credential)?;
+        if credential.act_as.is_some() && self.mode == IdentityMode::Impersonate {
+            let conflict = "it sets `as`, which cannot be combined with identity.mode impersonate";
+            return Err(Fault::credential(conflict));
+        }
+        Ok(Candidate {
+            secret: String::new(),
+            key: None,
+            why: "",
+            endpoint: Arc::new(endpoint),
+            credential,
+            mint: mint.map(Arc::new),
+            insecure: profile.insecure,
+        })
+    }
+
+    fn trust<'a>(&self, profile: &'a Profile) -> Result<Trust<'a>, Fault> {
+        match (profile.ca.as_deref(), profile.insecure) {
+            (Some(_), true) => {
+                Err(Fault::unusable("it has a CA and also skips TLS verification; keep the CA"))
+            }
+            (None, true) if self.allow_insecure => Ok(Trust::Anything),
+            (None, true) => Err(Fault::unusable(
+                "it skips TLS verification, which needs upstream.allowInsecureTLS; give it the \
+                 cluster's CA",
+            )),
+            (Some(pem), false) => Ok(Trust::Bundle(pem)),
+            (None, false) => Ok(Trust::System),
+        }
+    }
+}

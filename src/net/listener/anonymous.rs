@@ -1,0 +1,156 @@
+//! The places for connections on which no caller has authenticated yet.
+//!
+//! There are few, and when they are all taken the oldest connection makes way. So a flood of
+//! connections that never authenticate delays a real caller, but cannot keep it out.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout};
+
+use super::holdings::Holdings;
+use crate::net::budget::Budget;
+
+/// How long a connection keeps its place in any case: enough for a handshake and a request.
+const GRACE: Duration = Duration::from_millis(500);
+/// The same, while its request waits for a review.
+const GRACE_UNDER_REVIEW: Duration = Duration::from_secs(3);
+/// How often a new connection that finds no place looks for one whose grace has run out.
+const RETRY: Duration = Duration::from_millis(20);
+
+pub struct AnonymousPlaces {
+    budget: Arc<Budget>,
+    free: Arc<Semaphore>,
+    taken: Mutex<Taken>,
+}
+
+#[derive(Default)]
+struct Taken {
+    /// The oldest first.
+    connections: BTreeMap<u64, (Instant, Weak<Holdings>)>,
+    next_key: u64,
+}
+
+pub struct Place {
+    places: Arc<AnonymousPlaces>,
+    key: u64,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AnonymousPlaces {
+    pub fn new(budget: Arc<Budget>) -> Arc<Self> {
+        let free = Arc::new(Semaphore::new(budget.max_anonymous_connections));
+        Arc::new(Self { budget, free, taken: Mutex::default() })
+    }
+
+    /// Waits for a place for a new connection.
+    pub async fn admit(self: &Arc<Self>) -> Arc<Holdings> {
+        loop {
+            if self.free.available_permits() == 0 {
+                self.evict_oldest();
+            }
+            if let Ok(Ok(permit)) = timeout(RETRY, self.free.clone().acquire_owned()).await {
+                return self.seat(Some(permit));
+            }
+        }
+    }
+
+    /// Takes no place. For the connections that the kernel had accepted when the listener closed.
+    pub fn admit_at_once(self: &Arc<Self>) -> Arc<Holdings> {
+        self.seat(None)
+    }
+
+    fn seat(self: &Arc<Self>, permit: Option<OwnedSemaphorePermit>) -> Arc<Holdings> {
+        let mut taken = self.taken.lock();
+        let key = taken.next_key;
+        taken.next_key += 1;
+        let place = Place { places: self.clone(), key, _permit: permit };
+        let holdings = Arc::new(Holdings::new(self.budget.anonymous_connection(), place));
+        taken.connections.insert(key, (Instant::now(), Arc::downgrade(&holdings)));
+        holdings
+    }
+
+    fn evict_oldest(&self) {
+        let mut after = 0;
+        // The lock is not held between steps, since dropping a connection's holdings takes it.
+        while let Some((key, age, holdings)) = self.oldest_from(after)
+            && age >= GRACE
+        {
+            after = key + 1;
+            let Some(holdings) = holdings.upgrade() else { continue };
+            if age >= GRACE_UNDER_REVIEW || !holdings.is_under_review() {
+                self.taken.lock().connections.remove(&key);
+                self.budget.count_eviction();
+                return holdings.evict();
+            }
+        }
+    }
+
+    fn oldest_from(&self, key: u64) -> Option<(u64, Duration, Weak<Holdings>)> {
+        let taken = self.taken.lock();
+        let (key, (since, holdings)) = taken.connections.range(key..).next()?;
+        Some((*key, since.elapsed(), holdings.clone()))
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.places.taken.lock().connections.remove(&self.key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+    use crate::config::Limits;
+    use crate::net::budget::Capacity;
+
+    /// With three places.
+    fn places() -> (Arc<Budget>, Arc<AnonymousPlaces>) {
+        let capacity = Capacity { memory: 1 << 30, descriptors: 110 };
+        let budget = Arc::new(Budget::new(capacity, &Limits::default()));
+        assert_eq!(budget.max_anonymous_connections, 3);
+        (budget.clone(), AnonymousPlaces::new(budget))
+    }
+
+    /// A connection that stays until it is evicted.
+    async fn connect(places: &Arc<AnonymousPlaces>) -> Weak<Holdings> {
+        let holdings = places.admit().await;
+        let weak = Arc::downgrade(&holdings);
+        tokio::spawn(async move { poll_fn(|cx| holdings.poll_evicted(cx)).await });
+        weak
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_oldest_makes_way_once_its_grace_is_over_unless_it_awaits_a_review() {
+        let ((_, places), began) = (places(), Instant::now());
+        let (reviewed, second, third) =
+            (connect(&places).await, connect(&places).await, connect(&places).await);
+        let _review = reviewed.upgrade().unwrap().begin_review();
+        assert_eq!(began.elapsed(), Duration::ZERO);
+
+        connect(&places).await;
+        assert_eq!(began.elapsed(), GRACE);
+        assert_eq!([&reviewed, &second, &third].map(|c| c.strong_count() > 0), [true, false, true]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_that_authenticates_gives_up_its_place_and_is_never_evicted() {
+        let ((budget, places), began) = (places(), Instant::now());
+        let known = connect(&places).await;
+        known.upgrade().unwrap().adopt([1; 32], &budget).unwrap();
+        for _ in 0..3 {
+            connect(&places).await;
+        }
+        assert_eq!(began.elapsed(), Duration::ZERO);
+        for _ in 0..30 {
+            connect(&places).await;
+        }
+        assert_eq!((known.strong_count(), budget.evictions()), (1, 30));
+    }
+}

@@ -1,0 +1,225 @@
+//! A caller's HTTP/2 connection, read and written in turns. A turn is one poll of its task.
+//!
+//! h2 flushes after every DATA frame, which costs a TLS record and a system call each. Here its
+//! flushes do nothing, and the task flushes at the end of the turn.
+//!
+//! h2 also reads all that it can before it yields a request. Here a turn reads only so much, so that
+//! each request is charged or refused before many more are decoded.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice, Write};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
+use tokio_rustls::server::TlsStream;
+
+use super::frames::FrameTracker;
+use super::holdings::Holdings;
+use crate::net::budget::Need;
+use crate::net::wire::Socket;
+
+/// The most that one TLS record holds.
+const RECORD: usize = 16 << 10;
+/// A writer waits once this many records are encrypted and unsent.
+const RECORDS_PER_WRITE: usize = 15;
+const READ_PER_TURN: usize = 32 << 10;
+
+/// The half that h2 gets.
+pub struct Batched(Arc<Mutex<Shared>>);
+
+/// The half that the connection's task keeps. Both halves live in that task, so the lock is free.
+pub struct Flusher(Arc<Mutex<Shared>>);
+
+struct Shared {
+    tls: TlsStream<Socket>,
+    /// Less than a record. It has no capacity between batches.
+    partial: Vec<u8>,
+    unsent_records: usize,
+    holdings: Arc<Holdings>,
+    frames: FrameTracker,
+    /// What may still be read in this turn.
+    read_left: usize,
+    requests_since_write: usize,
+}
+
+/// What is left in the process at the end of a turn.
+pub struct Backlog {
+    pub unwritten: usize,
+    /// The size on the wire of a header block that has yet to end.
+    pub unfinished_block: usize,
+    /// Requests that have come since the socket last took all that there was to write.
+    pub requests_since_write: usize,
+}
+
+impl Batched {
+    pub fn new(mut tls: TlsStream<Socket>, holdings: Arc<Holdings>) -> (Self, Flusher) {
+        // `unsent_records` is the limit.
+        tls.get_mut().1.set_buffer_limit(None);
+        let shared = Arc::new(Mutex::new(Shared {
+            tls,
+            partial: Vec::new(),
+            unsent_records: 0,
+            holdings,
+            frames: FrameTracker::new(),
+            read_left: READ_PER_TURN,
+            requests_since_write: 0,
+        }));
+        (Self(shared.clone()), Flusher(shared))
+    }
+}
+
+impl Flusher {
+    /// Runs a future that uses the other half, and ends a turn whenever it pauses.
+    pub async fn drive<F: Future>(&self, future: F) -> io::Result<F::Output> {
+        let mut future = pin!(future);
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending => {
+                self.end_turn(cx)?;
+                Poll::Pending
+            }
+        })
+        .await
+    }
+
+    pub fn end_turn(&self, cx: &mut Context<'_>) -> io::Result<Backlog> {
+        let mut shared = self.0.lock();
+        if std::mem::replace(&mut shared.read_left, READ_PER_TURN) == 0 {
+            // Unlike a plain wake, this lets the runtime look at other sockets first.
+            let _ = pin!(tokio::task::yield_now()).poll(cx);
+        }
+        if shared.poll_flush(cx)?.is_ready() {
+            shared.requests_since_write = 0;
+        }
+        Ok(Backlog {
+            unwritten: shared.unsent_records * RECORD,
+            unfinished_block: shared.frames.unfinished_block(),
+            requests_since_write: shared.requests_since_write,
+        })
+    }
+}
+
+impl Shared {
+    fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        // The end of the turn, or of the review, wakes the task.
+        if self.read_left == 0 || self.holdings.is_under_review() {
+            return Poll::Pending;
+        }
+        // An anonymous connection gets to make one request at a time, so nothing is read beyond it.
+        let is_anonymous = self.holdings.owner().is_none();
+        let limit = if is_anonymous { self.frames.until_boundary() } else { usize::MAX };
+        let input = ready!(Pin::new(&mut self.tls).poll_fill_buf(cx))?;
+        let count = input.len().min(buf.remaining()).min(limit);
+        buf.put_slice(&input[..count]);
+        let requests = self.frames.advance(&input[..count]);
+        self.requests_since_write += requests;
+        Pin::new(&mut self.tls).consume(count);
+        self.read_left = match is_anonymous && requests > 0 {
+            true => 0,
+            false => self.read_left.saturating_sub(count),
+        };
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let is_full = self.unsent_records >= RECORDS_PER_WRITE
+            || (self.unsent_records > 0 && !self.holdings.account().has_room(0, Need::Optional));
+        if is_full {
+            // Should this wait and the driver's flush then succeed, the waker that it left with
+            // the socket still fires, so h2 does get to try again.
+            ready!(self.poll_send(cx))?;
+        }
+        let mut taken = 0;
+        for buf in bufs {
+            let mut rest = &buf[..];
+            // A large frame is encrypted from where it lies.
+            while let Some((filling, after)) = rest.split_at_checked(RECORD - self.partial.len()) {
+                self.encrypt(filling)?;
+                rest = after;
+            }
+            self.partial.reserve_exact(RECORD - self.partial.len());
+            self.partial.extend_from_slice(rest);
+            taken += buf.len();
+        }
+        Poll::Ready(Ok(taken))
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.partial.is_empty() {
+            self.encrypt(&[])?;
+        }
+        self.partial = Vec::new();
+        match self.unsent_records {
+            0 => Poll::Ready(Ok(())),
+            _ => self.poll_send(cx),
+        }
+    }
+
+    fn encrypt(&mut self, filling: &[u8]) -> io::Result<()> {
+        let record = [IoSlice::new(&self.partial), IoSlice::new(filling)];
+        if self.tls.get_mut().1.writer().write_vectored(&record)?
+            < self.partial.len() + filling.len()
+        {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        self.partial.clear();
+        self.unsent_records += 1;
+        Ok(())
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.tls).poll_flush(cx))?;
+        self.unsent_records = 0;
+        self.requests_since_write = 0;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncRead for Batched {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.0.lock().poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Batched {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.0.lock().poll_write(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.0.lock().poll_write(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut shared = self.0.lock();
+        ready!(shared.poll_flush(cx))?;
+        Pin::new(&mut shared.tls).poll_shutdown(cx)
+    }
+}

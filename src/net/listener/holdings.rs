@@ -1,0 +1,126 @@
+//! What one caller's connection holds, and on whose account.
+//!
+//! A connection starts out anonymous. The first caller to authenticate on it adopts it, and from
+//! then on pays for it and for all of its requests until they are admitted to a cluster.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+
+use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
+
+use super::anonymous::Place;
+use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget};
+use crate::util::digest::Digest;
+
+/// The TLS session, the protocol's state and their buffers, on a connection that is idle.
+const CONNECTION_COST: usize = 64 << 10;
+
+pub struct Holdings {
+    anonymous: Arc<Account>,
+    owner: OnceLock<(Digest, Arc<Account>)>,
+    held: Mutex<Held>,
+    is_under_review: AtomicBool,
+    is_evicted: AtomicBool,
+    /// The connection's task, while it is anonymous.
+    task: AtomicWaker,
+}
+
+struct Held {
+    memory: Charge,
+    standing: Standing,
+}
+
+enum Standing {
+    Anonymous { _place: Place },
+    Adopted { _descriptor: Descriptor },
+    Closed,
+}
+
+/// While this exists, nothing more is read from an anonymous connection.
+pub struct UnderReview(Arc<Holdings>);
+
+impl Holdings {
+    pub(super) fn new(account: Arc<Account>, place: Place) -> Self {
+        let standing = Standing::Anonymous { _place: place };
+        Self {
+            held: Mutex::new(Held { memory: account.empty_charge(), standing }),
+            anonymous: account,
+            owner: OnceLock::new(),
+            is_under_review: AtomicBool::new(false),
+            is_evicted: AtomicBool::new(false),
+            task: AtomicWaker::new(),
+        }
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        self.owner.get().map_or(&self.anonymous, |(_, account)| account)
+    }
+
+    /// The user that adopted the connection.
+    pub fn owner(&self) -> Option<&Digest> {
+        self.owner.get().map(|(user, _)| user)
+    }
+
+    /// `None` on an adopted connection, which takes any number of requests at once.
+    pub fn begin_review(self: &Arc<Self>) -> Option<UnderReview> {
+        if self.owner().is_some() {
+            return None;
+        }
+        self.is_under_review.store(true, Relaxed);
+        Some(UnderReview(self.clone()))
+    }
+
+    /// Moves the connection to this user's account, unless that is full.
+    pub fn adopt(&self, user: Digest, budget: &Budget) -> Result<(), OverBudget> {
+        let account = budget.caller(&user);
+        let mut held = self.held.lock();
+        if matches!(held.standing, Standing::Anonymous { .. }) {
+            *held = Held {
+                memory: account.charge(held.memory.bytes().max(CONNECTION_COST), Need::NewWork)?,
+                standing: Standing::Adopted { _descriptor: account.open_caller_socket()? },
+            };
+            self.owner.get_or_init(|| (user, account));
+        }
+        Ok(())
+    }
+
+    /// Records what the connection holds beyond an idle one. On an error it must be closed.
+    pub(super) fn set_buffered(&self, bytes: usize) -> Result<(), OverBudget> {
+        let memory = &mut self.held.lock().memory;
+        let outcome = memory.resize(CONNECTION_COST + bytes, Need::OpenConnection);
+        outcome.inspect_err(|_| memory.account().count_drop())
+    }
+
+    /// Gives everything back, though requests that refer to the connection may linger.
+    pub(super) fn close(&self) {
+        *self.held.lock() =
+            Held { memory: self.account().empty_charge(), standing: Standing::Closed };
+    }
+
+    pub(super) fn is_under_review(&self) -> bool {
+        self.is_under_review.load(Relaxed)
+    }
+
+    pub(super) fn evict(&self) {
+        self.is_evicted.store(true, Relaxed);
+        self.task.wake();
+    }
+
+    /// Also wakes `cx` when a review ends.
+    pub(super) fn poll_evicted(&self, cx: &Context<'_>) -> Poll<()> {
+        if self.owner().is_some() {
+            return Poll::Pending;
+        }
+        self.task.register(cx.waker());
+        if self.is_evicted.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+impl Drop for UnderReview {
+    fn drop(&mut self) {
+        self.0.is_under_review.store(false, Relaxed);
+        self.0.task.wake();
+    }
+}

@@ -1,0 +1,150 @@
+//! HTTP/1.1 towards callers, on hyper.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{FutureExt, TryFutureExt};
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, StatusCode};
+use hyper::body::{Body, Frame};
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tokio_rustls::server::TlsStream;
+
+use super::activity::Activity;
+use super::meter::Metered;
+use super::outbox::{Outbox, Piece, Turn};
+use super::{Handler, Inbound, Listener, Peer, ReplyBody};
+use crate::metrics::Counted;
+use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket};
+
+/// hyper refuses a smaller buffer.
+const MIN_BUFFER: usize = 8 << 10;
+/// HTTP/1.1 has no GOAWAY, and closing between two requests may lose the second. So for this long
+/// a connection stays open, and a reply announces that it is the last.
+const LAST_CALL: Duration = Duration::from_secs(2);
+
+pub async fn serve<H: Handler>(
+    listener: &Listener<H>,
+    stream: TlsStream<Socket>,
+    peer: Arc<Peer>,
+) -> io::Result<()> {
+    let (activity, outbox) = (Activity::default(), Outbox::new(peer.holdings.clone()));
+    let (stream, meter) = Metered::new(stream);
+    // The reply in progress can only be aborted by closing the connection.
+    let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);
+    let (is_last_call, has_begun) = (AtomicBool::new(false), AtomicBool::new(false));
+    let service = service_fn(|request: Request<hyper::body::Incoming>| {
+        let (counted, current, is_last_call) = (activity.begin(), &current, &is_last_call);
+        let outbox = outbox.clone();
+        *current.lock() = None;
+        has_begun.store(true, Relaxed);
+        let reply = listener
+            .handler
+            .clone()
+            .call(Inbound { request: request.map(Incoming::Http1), peer: peer.clone() });
+        reply.map_ok(move |mut reply| {
+            if is_last_call.load(Relaxed) && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            *current.lock() = reply.body().interrupt().cloned();
+            reply.map(|body| PacedBody {
+                body,
+                held: Bytes::new(),
+                outbox,
+                turn: Turn::default(),
+                _counted: counted,
+            })
+        })
+    });
+    let connection = hyper::server::conn::http1::Builder::new()
+        // `Activity` keeps that deadline, and tells it from an idle connection's.
+        .header_read_timeout(None)
+        .max_buf_size(listener.max_header_bytes().max(MIN_BUFFER))
+        .serve_connection(TokioIo::new(stream), service)
+        .with_upgrades();
+    let mut connection = pin!(connection);
+    let expired = async {
+        activity.expired(&listener.timeouts, &listener.draining).await;
+        is_last_call.store(true, Relaxed);
+        if !activity.was_idle() {
+            sleep(LAST_CALL).await;
+        }
+    };
+    let mut expired = pin!(expired.fuse());
+    let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
+    let mut closing = false;
+    let (mut head, mut largest_head) = (0, 0);
+    poll_fn(|cx| {
+        let awaits_request = activity.open() == 0;
+        if expired.as_mut().poll(cx).is_ready() {
+            connection.as_mut().graceful_shutdown();
+            closing = true;
+        }
+        if let Poll::Ready(end) = connection.as_mut().poll(cx) {
+            return Poll::Ready(end.map_err(io::Error::other));
+        }
+        // hyper's buffer doubles until it holds a request's head, and then keeps that size.
+        // One poll can finish a reply and go on to read the head of a pipelined request.
+        let (read, is_between_requests) = (meter.take_read(), activity.open() == 0);
+        let has_begun = has_begun.swap(false, Relaxed);
+        head = if awaits_request || is_between_requests || has_begun { head + read } else { 0 };
+        largest_head = head.max(largest_head);
+        if has_begun {
+            head = if is_between_requests { read } else { 0 };
+        }
+        let read_buffer = (2 * largest_head).min(2 * listener.max_header_bytes());
+        peer.set_buffered(
+            read_buffer.saturating_sub(MIN_BUFFER) + meter.unwritten() + outbox.queued(),
+        )?;
+
+        let aborted = current.lock().as_ref().is_some_and(|i| i.poll(Order::Abort, cx).is_ready());
+        match aborted || (closing && abandoned.as_mut().poll(cx).is_ready()) {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
+    })
+    .await
+}
+
+/// Gives hyper a reply as the outbox has room, and keeps the connection busy until it has it all.
+struct PacedBody<B> {
+    body: B,
+    /// What is left of a chunk that is waiting for room.
+    held: Bytes,
+    outbox: Arc<Outbox>,
+    turn: Turn,
+    _counted: Counted,
+}
+
+impl<B: ReplyBody> Body for PacedBody<B> {
+    type Data = Piece;
+    type Error = Broken;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Piece>, Broken>>> {
+        let this = self.get_mut();
+        if this.held.is_empty() {
+            let Some(frame) = ready!(Pin::new(&mut this.body).poll_frame(cx)?) else {
+                return Poll::Ready(None);
+            };
+            this.held = frame.into_data().unwrap_or_default();
+        }
+        let ticket = ready!(this.outbox.poll_ticket(&mut this.turn, this.held.len(), 0, cx));
+        Poll::Ready(Some(Ok(Frame::data(ticket.take_from(&mut this.held)))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_empty() && self.body.is_end_stream()
+    }
+}

@@ -1,0 +1,94 @@
+//! HTTP/2 towards callers, on h2 directly.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::FutureExt;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
+
+use super::activity::Activity;
+use super::batch::Batched;
+use super::outbox::{Outbox, Piece};
+use super::stream::Answer;
+use super::{Handler, Inbound, Listener, Peer};
+use crate::net::wire::{Http2Body, Incoming, Socket};
+
+/// The most that a request's body has in the process at a time.
+pub const STREAM_WINDOW: u32 = 256 << 10;
+/// One controller may talk to a whole fleet over one connection, so an upload that is stuck on one
+/// cluster must not use up the window that the others need. Each stream's window is charged for.
+const CONNECTION_WINDOW: u32 = 256 << 20;
+/// An open stream's task, and all that an idle watch holds.
+const STREAM_COST: usize = 2 << 10;
+/// h2's tables grow to the most streams that a connection has had at once, and never shrink.
+const PEAK_STREAM_COST: usize = 1 << 10;
+/// What a list of headers can take in memory, for each byte of its size by the protocol's count.
+const HEADER_MAP_FACTOR: usize = 4;
+/// The same for each byte on the wire, which may stand for a whole field.
+const HEADER_EXPANSION: usize = 128;
+
+pub async fn serve<H: Handler>(
+    listener: &Listener<H>,
+    stream: TlsStream<Socket>,
+    peer: Arc<Peer>,
+) -> io::Result<()> {
+    let (io, flusher) = Batched::new(stream, peer.holdings.clone());
+    let max_streams = listener.limits.max_streams_per_connection.get();
+    let handshake = h2::server::Builder::new()
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_concurrent_streams(max_streams)
+        .max_pending_accept_reset_streams(max_streams as usize)
+        .max_header_list_size(listener.max_header_bytes().try_into().unwrap_or(u32::MAX))
+        .handshake::<_, Piece>(io);
+    let handshake = timeout(listener.timeouts.headers.get(), flusher.drive(handshake));
+    let mut connection = handshake.await??.map_err(io::Error::other)?;
+
+    let (activity, outbox) = (Activity::default(), Outbox::new(peer.holdings.clone()));
+    let mut handler = listener.handler.clone();
+    let mut expired = pin!(activity.expired(&listener.timeouts, &listener.draining).fuse());
+    let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
+    let max_block = listener.max_header_bytes().saturating_mul(HEADER_MAP_FACTOR);
+    let (mut closing, mut peak_streams) = (false, 0);
+    let mut accept = |connection: &mut h2::server::Connection<_, _>, cx: &mut Context<'_>| {
+        while let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? {
+            let mut collector = None;
+            let request = request.map(|body| {
+                if body.is_end_stream() {
+                    return Incoming::Empty;
+                }
+                let body = Http2Body::new(body);
+                collector = Some(body.1);
+                Incoming::Http2(body.0)
+            });
+            let reply = handler.call(Inbound { request, peer: peer.clone() });
+            let answer = Answer { collector, outbox: outbox.clone(), _counted: activity.begin() };
+            tokio::spawn(answer.send(reply, respond));
+        }
+        Poll::Ready(Ok::<_, h2::Error>(()))
+    };
+    poll_fn(|cx| {
+        if expired.as_mut().poll(cx).is_ready() {
+            connection.graceful_shutdown();
+            closing = true;
+        }
+        if closing && abandoned.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(Ok(()));
+        }
+        if let Poll::Ready(end) = accept(&mut connection, cx) {
+            return Poll::Ready(end.map_err(io::Error::other));
+        }
+        let backlog = flusher.end_turn(cx)?;
+        let block = backlog.unfinished_block.saturating_mul(HEADER_EXPANSION).min(max_block);
+        // h2 also keeps each stream whose reset it has yet to write.
+        peak_streams = peak_streams.max(activity.open()).max(backlog.requests_since_write);
+        let streams = activity.open() * STREAM_COST + peak_streams * PEAK_STREAM_COST;
+        peer.set_buffered(backlog.unwritten + outbox.queued() + block + streams)?;
+        Poll::Pending
+    })
+    .await
+}

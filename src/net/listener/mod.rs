@@ -1,0 +1,227 @@
+//! The proxy listener: TCP, TLS, and HTTP/2 or 1.1, in front of a tower service.
+
+mod activity;
+mod anonymous;
+mod batch;
+mod frames;
+mod holdings;
+mod http1;
+mod http2;
+mod meter;
+mod outbox;
+mod stream;
+mod workers;
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response};
+use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::{debug, warn};
+
+pub use holdings::{Holdings, UnderReview};
+pub use http2::STREAM_WINDOW as BODY_WINDOW;
+pub use workers::{DATA_THREAD, Workers};
+
+use crate::config::{Limits, Timeouts};
+use crate::metrics::Gauge;
+use crate::net::budget::Budget;
+use crate::net::tls::ALPN_H2;
+use crate::net::wire::{Broken, Incoming, Interrupt, Socket};
+use crate::util::digest::Memo;
+use anonymous::AnonymousPlaces;
+
+const BACKLOG: u32 = 4096;
+const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Headers up to this many times the limit are read, so that the refusal can explain itself.
+const HEADER_SLACK: usize = 4;
+
+/// A request, and the connection that it came over.
+pub struct Inbound {
+    pub request: Request<Incoming>,
+    pub peer: Arc<Peer>,
+}
+
+pub struct Peer {
+    pub address: SocketAddr,
+    /// The address, ready for `X-Forwarded-For`.
+    pub forwarded_for: Option<HeaderValue>,
+    /// The peer holds the first one's key. Whether anyone vouches for it has not been checked.
+    pub certificates: Option<Arc<[CertificateDer<'static>]>>,
+    pub last_token: Memo,
+    pub holdings: Arc<Holdings>,
+}
+
+pub trait ReplyBody:
+    hyper::body::Body<Data = Bytes, Error = Broken> + Send + Unpin + 'static
+{
+    /// Heard even while the caller is not reading.
+    fn interrupt(&self) -> Option<&Arc<Interrupt>>;
+
+    /// Polled while the caller has no room. Resolves when the reply should be abandoned.
+    fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}
+
+/// What the listener serves. It must always be ready: limits are answered, not waited for.
+pub trait Handler:
+    tower::Service<
+        Inbound,
+        Response = Response<Self::Body>,
+        Error = Infallible,
+        Future: Send + Unpin,
+    > + Clone
+    + Send
+    + Sync
+    + 'static
+{
+    type Body: ReplyBody;
+}
+
+pub struct Listener<H> {
+    pub handler: H,
+    pub tls: Arc<ServerConfig>,
+    pub budget: Arc<Budget>,
+    pub limits: Limits,
+    pub timeouts: Timeouts,
+    pub open_connections: Gauge,
+    /// Stops accepting.
+    pub closing: CancellationToken,
+    /// Follows from that, and tells each caller to take new requests elsewhere.
+    pub draining: CancellationToken,
+    pub connections: TaskTracker,
+}
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Rides out errors such as running out of file descriptors.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_millis(250)).await;
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn set_buffered(&self, bytes: usize) -> io::Result<()> {
+        // The session keeps the certificates too.
+        let certificates = self.certificates.iter().flat_map(|chain| chain.iter());
+        let kept = 2 * certificates.map(|der| der.len()).sum::<usize>();
+        self.holdings.set_buffered(bytes + kept).map_err(io::Error::other)
+    }
+}
+
+impl<H: Handler> Listener<H> {
+    /// Hands each connection to the least busy worker, until `closing`.
+    pub async fn run(self, socket: TcpListener, workers: Workers) {
+        let this = Arc::new(self);
+        let places = AnonymousPlaces::new(this.budget.clone());
+        let mut was_full = false;
+        let mut has_room = || {
+            let is_full = this.connections.len() >= this.limits.max_connections.get() as usize;
+            if is_full && !was_full {
+                warn!("at limits.maxConnections; closing new connections");
+            }
+            was_full = is_full;
+            !is_full
+        };
+        let start = |stream, address, holdings| {
+            let serving = this.clone().serve_unless_evicted(stream, address, holdings);
+            workers.spawn(this.connections.track_future(serving));
+        };
+        while let Some((stream, address)) = this.closing.run_until_cancelled(accept(&socket)).await
+        {
+            if has_room()
+                && let Ok(stream) = stream.into_std()
+            {
+                start(stream, address, places.admit().await);
+            }
+        }
+        // Closing resets the connections that the kernel has already accepted.
+        if let Ok(socket) = socket.into_std() {
+            let waiting = std::iter::from_fn(|| socket.accept().ok());
+            for (stream, address) in waiting.take(this.budget.max_anonymous_connections) {
+                if has_room() && stream.set_nonblocking(true).is_ok() {
+                    start(stream, address, places.admit_at_once());
+                }
+            }
+        }
+        // Only now, so that no caller who is sent away can land here again.
+        this.connections.close();
+        this.draining.cancel();
+    }
+
+    async fn serve_unless_evicted(
+        self: Arc<Self>,
+        stream: std::net::TcpStream,
+        address: SocketAddr,
+        holdings: Arc<Holdings>,
+    ) {
+        let _counted = self.open_connections.count();
+        let mut serving = pin!(self.serve(stream, address, holdings.clone()));
+        let served = poll_fn(|cx| match holdings.poll_evicted(cx) {
+            Poll::Ready(()) => {
+                Poll::Ready(Err(io::Error::other("it did not authenticate in time")))
+            }
+            Poll::Pending => serving.as_mut().poll(cx),
+        });
+        if let Err(error) = served.await {
+            debug!(peer = %address, %error, "a caller's connection failed");
+        }
+        holdings.close();
+    }
+
+    async fn serve(
+        &self,
+        stream: std::net::TcpStream,
+        address: SocketAddr,
+        holdings: Arc<Holdings>,
+    ) -> io::Result<()> {
+        let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
+        let socket = socket.give_up_after(self.timeouts.stall.get())?;
+        let handshake = Box::pin(TlsAcceptor::from(self.tls.clone()).accept(socket));
+        let stream = timeout(self.timeouts.handshake.get(), handshake).await??;
+        let session = stream.get_ref().1;
+        let peer = Arc::new(Peer {
+            address,
+            forwarded_for: address.ip().to_canonical().to_string().try_into().ok(),
+            certificates: session.peer_certificates().map(Into::into),
+            last_token: Memo::default(),
+            holdings,
+        });
+        match session.alpn_protocol() {
+            Some(ALPN_H2) => Box::pin(http2::serve(self, stream, peer)).await,
+            _ => Box::pin(http1::serve(self, stream, peer)).await,
+        }
+    }
+
+    fn max_header_bytes(&self) -> usize {
+        self.limits.max_header_size.get().saturating_mul(HEADER_SLACK)
+    }
+}

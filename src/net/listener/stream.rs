@@ -1,0 +1,147 @@
+//! The task that answers one HTTP/2 request.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use h2::server::SendResponse;
+use h2::{Reason, SendStream};
+use http::Response;
+use tokio::time::timeout;
+
+use super::ReplyBody;
+use super::outbox::{Outbox, Piece, Turn};
+use crate::metrics::Counted;
+use crate::net::wire::{BodyCollector, Broken, headers_size};
+
+/// How long a cancelled request may keep waiting for its reply's headers.
+///
+/// The API server closes a connection on which streams are reset faster than it can start them,
+/// and that connection carries other callers' watches. So a cancellation waits until the server
+/// has begun to answer, and counts against its caller's quota until then.
+const CANCEL_GRACE: Duration = Duration::from_secs(1);
+
+pub struct Answer {
+    pub collector: Option<BodyCollector>,
+    pub outbox: Arc<Outbox>,
+    pub _counted: Counted,
+}
+
+/// Moves a reply's body into h2, no faster than the caller takes it.
+struct BodyWriter<B> {
+    body: B,
+    stream: SendStream<Piece>,
+    /// What is left of a chunk that is waiting for room.
+    held: Bytes,
+    turn: Turn,
+    /// The size of the reply's headers, until a piece has paid for them.
+    unpaid_head: u32,
+    has_ended: bool,
+}
+
+impl Answer {
+    pub async fn send<B: ReplyBody, E>(
+        self,
+        mut reply: impl Future<Output = Result<Response<B>, E>> + Unpin,
+        mut respond: SendResponse<Piece>,
+    ) -> Option<()> {
+        let mut started = false;
+        let head = poll_fn(|cx| {
+            self.collect(cx);
+            if respond.poll_reset(cx).is_ready() {
+                return Poll::Ready(Err(started));
+            }
+            started = true;
+            let reply = ready!(reply.poll_unpin(cx));
+            Poll::Ready(Ok(reply.ok().and_then(|reply| BodyWriter::start(reply, &mut respond))))
+        });
+        let mut writer = match head.await {
+            Ok(writer) => writer?,
+            Err(false) => return None,
+            Err(true) => return Box::pin(timeout(CANCEL_GRACE, reply)).await.ok().map(drop),
+        };
+        // A watch lasts for hours, and has no more use for these.
+        drop((reply, respond));
+        let written = poll_fn(|cx| {
+            self.collect(cx);
+            writer.poll(&self.outbox, cx)
+        });
+        if written.await.is_err() {
+            // Never end a cut-off reply as if it were whole.
+            writer.stream.send_reset(Reason::INTERNAL_ERROR);
+        }
+        Some(())
+    }
+
+    fn collect(&self, cx: &mut Context<'_>) {
+        if let Some(collector) = &self.collector {
+            collector.collect(cx);
+        }
+    }
+}
+
+impl<B: ReplyBody> BodyWriter<B> {
+    /// Even a reply with no body ends with a piece, whose ticket pays for its headers.
+    fn start(reply: Response<B>, respond: &mut SendResponse<Piece>) -> Option<Self> {
+        let (head, body) = reply.into_parts();
+        let unpaid_head = headers_size(&head.headers) as u32;
+        let stream = respond.send_response(Response::from_parts(head, ()), false).ok()?;
+        let has_ended = body.is_end_stream();
+        Some(Self {
+            body,
+            stream,
+            held: Bytes::new(),
+            turn: Turn::default(),
+            unpaid_head,
+            has_ended,
+        })
+    }
+
+    fn poll(&mut self, outbox: &Arc<Outbox>, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {
+        loop {
+            if self.held.is_empty() && !self.has_ended {
+                let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx)? else {
+                    return self.stream.poll_reset(cx).map(|_| Err(Broken));
+                };
+                self.has_ended = frame.is_none() || self.body.is_end_stream();
+                self.held = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+            }
+            let Poll::Ready(piece) = self.poll_piece(outbox, cx)? else {
+                if self.stream.poll_reset(cx).is_ready() {
+                    return Poll::Ready(Err(Broken));
+                }
+                return self.body.poll_given_up(cx).map(|()| Err(Broken));
+            };
+            let is_last = self.has_ended && self.held.is_empty();
+            self.stream.send_data(piece, is_last).map_err(|_| Broken)?;
+            if is_last {
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+
+    /// Waits until the caller's window and the connection's outbox have room for some of `held`.
+    fn poll_piece(
+        &mut self,
+        outbox: &Arc<Outbox>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Piece, Broken>> {
+        let mut room = 0;
+        if !self.held.is_empty() {
+            self.stream.reserve_capacity(self.held.len());
+            room = self.stream.capacity();
+            while room == 0 {
+                ready!(self.stream.poll_capacity(cx)).and_then(Result::ok).ok_or(Broken)?;
+                room = self.stream.capacity();
+            }
+        }
+        let (wanted, head) = (room.min(self.held.len()), self.unpaid_head as usize);
+        let ticket = ready!(outbox.poll_ticket(&mut self.turn, wanted, head, cx));
+        self.unpaid_head = 0;
+        Poll::Ready(Ok(ticket.take_from(&mut self.held)))
+    }
+}

@@ -1,0 +1,8 @@
+//! Sockets in both directions, and the budget for what they hold.
+
+pub mod budget;
+pub mod listener;
+pub mod management;
+pub mod tls;
+pub mod upstream;
+pub mod wire;

@@ -1,0 +1,114 @@
+//! Certificates and keys from PEM. No error quotes its input.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use rustls::RootCertStore;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use x509_parser::oid_registry::{
+    OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER, OID_X509_EXT_SUBJECT_ALT_NAME,
+};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use crate::util::digest::{Digest, sha256};
+use crate::util::text;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the CA holds no valid PEM certificate")]
+    Authority,
+    #[error("the certificate is not a valid PEM certificate")]
+    Certificate,
+    #[error("the key is not an RSA (2048 to 8192 bits), ECDSA or Ed25519 private key in PEM")]
+    Key,
+    #[error("the key is protected by a passphrase; store it decrypted")]
+    EncryptedKey,
+    #[error("the key does not belong to the certificate")]
+    Mismatch,
+    #[error("there is no CA, and this system has no root certificates")]
+    NoSystemRoots,
+    #[error("TLS cannot be set up: {0}")]
+    Setup(String),
+}
+
+/// A certificate chain and the key that belongs to it.
+#[derive(Clone)]
+pub struct KeyPair {
+    pub(super) certified: Arc<CertifiedKey>,
+    pub expires_at: Option<Timestamp>,
+}
+
+impl KeyPair {
+    pub fn parse(chain_pem: &[u8], key_pem: &[u8]) -> Result<Self, Error> {
+        let chain = certificates(chain_pem);
+        let leaf = chain.first().and_then(|der| x509(der));
+        let leaf = leaf.ok_or(Error::Certificate)?;
+        let key = (super::provider().key_provider)
+            .load_private_key(private_key(key_pem)?)
+            .map_err(|_| Error::Key)?;
+        // rustls would compare these itself, but refuses X.509 v1 on the way.
+        if key.public_key().is_some_and(|ours| *ours != *leaf.public_key().raw) {
+            return Err(Error::Mismatch);
+        }
+        Ok(Self {
+            expires_at: not_after(&leaf),
+            certified: Arc::new(CertifiedKey::new(chain, key)),
+        })
+    }
+
+    /// A digest of the issuer, its key's id and the names, which a renewal keeps and every replica shares.
+    pub fn lineage(&self) -> Digest {
+        let leaf = self.chain().first().and_then(|der| x509(der));
+        let names = leaf.iter().flat_map(|leaf| leaf.extensions());
+        let wanted = [OID_X509_EXT_SUBJECT_ALT_NAME, OID_X509_EXT_AUTHORITY_KEY_IDENTIFIER];
+        let names = names.filter(|extension| wanted.contains(&extension.oid));
+        sha256(leaf.iter().map(|leaf| leaf.issuer().as_raw()).chain(names.map(|names| names.value)))
+    }
+
+    pub fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.certified.cert
+    }
+}
+
+pub(super) fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+    blocks(pem)
+        .filter(|block| block.tag() == "CERTIFICATE")
+        .map(|block| block.into_contents().into())
+        .collect()
+}
+
+/// Like Go, skips the entries of a bundle that do not parse.
+pub(super) fn roots(certificates: &[CertificateDer<'static>]) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    match roots.add_parsable_certificates(certificates.iter().cloned()) {
+        (0, _) => Err(Error::Authority),
+        _ => Ok(roots),
+    }
+}
+
+pub(super) fn x509(der: &[u8]) -> Option<X509Certificate<'_>> {
+    X509Certificate::from_der(der).ok().map(|(_, parsed)| parsed)
+}
+
+pub(super) fn not_after(certificate: &X509Certificate<'_>) -> Option<Timestamp> {
+    Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()
+}
+
+fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, Error> {
+    let block = blocks(pem).find(|block| block.tag().ends_with("PRIVATE KEY"));
+    let block = block.ok_or(Error::Key)?;
+    if block.tag().starts_with("ENCRYPTED") || block.headers().get("DEK-Info").is_some() {
+        return Err(Error::EncryptedKey);
+    }
+    // The encoding is read from the DER, since tools mislabel it and Go does not mind.
+    PrivateKeyDer::try_from(block.into_contents()).map_err(|_| Error::Key)
+}
+
+fn blocks(bytes: &[u8]) -> impl Iterator<Item = pem::Pem> + use<> {
+    let text = text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes));
+    let starts = text.match_indices("-----BEGIN ").map(|(at, _)| at);
+    let ends = starts.clone().skip(1).chain([text.len()]);
+    let parsed = starts.zip(ends).map(|(from, to)| pem::parse(&text[from..to]));
+    parsed.flatten().collect::<Vec<_>>().into_iter()
+}

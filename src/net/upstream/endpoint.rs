@@ -1,0 +1,252 @@
+//! Everything that decides where a connection goes and who is at either end of it.
+
+use std::fmt;
+use std::mem::discriminant;
+use std::sync::Arc;
+
+use http::Uri;
+use http::uri::Authority;
+use percent_encoding::percent_decode_str;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::address::{AddressPolicy, Forbidden};
+use crate::model::ServerPattern;
+use crate::net::tls::{self, KeyPair, Trust};
+use crate::util::digest::{Digest, sha256};
+
+/// Two equal endpoints can share connections.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub server: Server,
+    pub(super) tls_name: ServerName<'static>,
+    pub(super) tls: Arc<ClientConfig>,
+    pub(super) proxy: Option<Proxy>,
+    pub(super) policy: AddressPolicy,
+    /// A digest of what went into `tls`, which cannot be compared itself.
+    tls_digest: Digest,
+}
+
+/// An `https://` URL with no user, query or trailing slash.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    pub authority: Authority,
+    /// Empty, or a path that every request's goes under.
+    pub base_path: String,
+    pub(super) address: HostPort,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct HostPort {
+    pub host: String,
+    pub port: u16,
+}
+
+#[derive(Clone)]
+pub(super) struct Proxy {
+    pub protocol: ProxyProtocol,
+    pub address: HostPort,
+    pub login: Option<(String, SecretString)>,
+}
+
+#[derive(Clone)]
+pub(super) enum ProxyProtocol {
+    Http,
+    /// As in client-go, the proxy is verified with the cluster's CA. It is shown no certificate.
+    Https(Arc<ClientConfig>),
+    Socks5,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("it names no server")]
+    NoServer,
+    #[error("its {0} is not a valid URL")]
+    Url(&'static str),
+    #[error("its server is not https://, and a credential is never sent in the clear")]
+    NotHttps,
+    #[error("its server URL holds a user name or password; put those under the user")]
+    LoginInUrl,
+    #[error("its proxy-url is not http://, https:// or socks5://")]
+    ProxyScheme,
+    #[error("its {0} is {1}")]
+    Forbidden(&'static str, Forbidden),
+    #[error("its {0} is not a host name or an IP address")]
+    Name(&'static str),
+    #[error(transparent)]
+    Tls(#[from] tls::Error),
+}
+
+/// The parts of an [`Endpoint`], as a kubeconfig has them.
+pub struct Parts<'a> {
+    pub server: &'a str,
+    pub tls_server_name: Option<&'a str>,
+    pub proxy_url: Option<&'a str>,
+    pub trust: Trust<'a>,
+    pub certificate: Option<&'a KeyPair>,
+}
+
+impl Endpoint {
+    pub fn new(parts: &Parts<'_>, policy: AddressPolicy) -> Result<Self, Error> {
+        let server = Server::parse(parts.server)?;
+        let proxy = parts.proxy_url.map(|url| Proxy::parse(url, parts.trust)).transpose()?;
+        let judge = |field, address: &HostPort| {
+            (policy.judge_host(&address.host)).map_err(|why| Error::Forbidden(field, why))
+        };
+        judge("server", &server.address)?;
+        if let Some(proxy) = &proxy {
+            judge("proxy-url", &proxy.address)?;
+        }
+        let tls_name = match parts.tls_server_name {
+            Some(name) => tls_name(name).ok_or(Error::Name("tls-server-name")),
+            None => tls_name(&server.address.host).ok_or(Error::Name("server's host")),
+        }?;
+        Ok(Self {
+            tls: tls::client_config(parts.trust, parts.certificate)?,
+            tls_digest: digest(parts),
+            server,
+            tls_name,
+            proxy,
+            policy,
+        })
+    }
+
+    /// Whether `pattern` covers the server, and nothing could steer the connection elsewhere.
+    pub fn leads_only_to(&self, pattern: &ServerPattern) -> bool {
+        let HostPort { host, port } = &self.server.address;
+        pattern.matches(host.trim_end_matches('.'), *port, &self.server.base_path)
+            && !self.has_detour()
+    }
+
+    /// A load balancer may route by the TLS name, and a proxy as it likes.
+    pub fn has_detour(&self) -> bool {
+        self.proxy.is_some() || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
+    }
+
+    pub fn with_certificate(&self, pair: &KeyPair) -> Self {
+        let chain = pair.chain().iter().map(AsRef::as_ref);
+        Self {
+            tls: tls::presenting(&self.tls, pair),
+            tls_digest: sha256([&self.tls_digest[..]].into_iter().chain(chain)),
+            ..self.clone()
+        }
+    }
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.server, &self.tls_name, &self.proxy, self.tls_digest)
+            == (&other.server, &other.tls_name, &other.proxy, other.tls_digest)
+    }
+}
+
+impl Server {
+    pub fn parse(url: &str) -> Result<Self, Error> {
+        let uri = match url {
+            "" => return Err(Error::NoServer),
+            url if url.contains("://") => url.parse::<Uri>(),
+            bare => format!("https://{bare}").parse(),
+        };
+        let uri = uri.map_err(|_| Error::Url("server"))?;
+        let authority = uri.authority().ok_or(Error::Url("server"))?;
+        if uri.scheme_str() != Some("https") {
+            return Err(Error::NotHttps);
+        }
+        if authority.as_str().contains('@') {
+            return Err(Error::LoginInUrl);
+        }
+        Ok(Self {
+            address: HostPort::new(authority, 443).ok_or(Error::Url("server"))?,
+            base_path: uri.path().trim_end_matches('/').into(),
+            authority: authority.clone(),
+        })
+    }
+
+    /// Whether both URLs name one API server, however they spell it.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.address == other.address && self.base_path == other.base_path
+    }
+
+    pub fn is_at(&self, authority: &Authority) -> bool {
+        HostPort::new(authority, 443).as_ref() == Some(&self.address)
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "https://{}{}", self.authority, self.base_path)
+    }
+}
+
+impl HostPort {
+    fn new(authority: &Authority, default_port: u16) -> Option<Self> {
+        let host = authority.host();
+        // `Authority` reports a port that is out of range as none at all.
+        let port = match authority.as_str().rsplit('@').next()?.strip_prefix(host)? {
+            "" | ":" => default_port,
+            _ => authority.port_u16()?,
+        };
+        let host = host.trim_matches(['[', ']']).to_ascii_lowercase();
+        (!host.is_empty()).then_some(Self { host, port })
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+impl Proxy {
+    fn parse(url: &str, trust: Trust<'_>) -> Result<Self, Error> {
+        let uri: Uri = url.parse().map_err(|_| Error::Url("proxy-url"))?;
+        let (protocol, default_port) = match uri.scheme_str() {
+            Some("http") => (ProxyProtocol::Http, 80),
+            Some("https") => (ProxyProtocol::Https(tls::client_config(trust, None)?), 443),
+            Some("socks5" | "socks5h") => (ProxyProtocol::Socks5, 1080),
+            _ => return Err(Error::ProxyScheme),
+        };
+        let authority = uri.authority().ok_or(Error::Url("proxy-url"))?;
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let login = authority.as_str().rsplit_once('@').map(|(login, _)| {
+            let (user, password) = login.split_once(':').unwrap_or((login, ""));
+            (decode(user), decode(password).into())
+        });
+        Ok(Self {
+            protocol,
+            address: HostPort::new(authority, default_port).ok_or(Error::Url("proxy-url"))?,
+            login,
+        })
+    }
+
+    pub fn login(&self) -> Option<(&str, &str)> {
+        let (user, password) = self.login.as_ref()?;
+        Some((user, password.expose_secret()))
+    }
+}
+
+impl PartialEq for Proxy {
+    fn eq(&self, other: &Self) -> bool {
+        discriminant(&self.protocol) == discriminant(&other.protocol)
+            && (&self.address, self.login()) == (&other.address, other.login())
+    }
+}
+
+/// A trailing dot is for DNS alone: certificates and SNI go without.
+pub(super) fn tls_name(host: &str) -> Option<ServerName<'static>> {
+    host.trim_end_matches('.').to_owned().try_into().ok()
+}
+
+fn digest(parts: &Parts<'_>) -> Digest {
+    let trust: [&[u8]; 2] = match parts.trust {
+        Trust::Bundle(pem) => [b"bundle", pem],
+        Trust::System => [b"system", b""],
+        Trust::Anything => [b"anything", b""],
+    };
+    let chain = parts.certificate.map_or(&[][..], KeyPair::chain);
+    sha256(trust.into_iter().chain(chain.iter().map(AsRef::as_ref)))
+}

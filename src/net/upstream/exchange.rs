@@ -1,0 +1,172 @@
+//! One request and its reply, over whichever protocol the cluster speaks.
+
+use std::borrow::Cow;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
+use tokio::sync::mpsc;
+
+use super::dial::DialError;
+use super::{http1, http2};
+use crate::net::budget::OverBudget;
+use crate::net::wire::{Broken, Incoming};
+
+/// Borrowed, since a request is kept in case it must be sent again.
+pub struct Head<'a> {
+    pub method: &'a Method,
+    /// With the server's base path in front.
+    pub target: Cow<'a, PathAndQuery>,
+    pub headers: &'a HeaderMap,
+    /// The headers that say who is asking, and through what.
+    pub credential: &'a [(HeaderName, HeaderValue)],
+    pub has_body: bool,
+}
+
+/// A request whose head is on its way. It resolves to the reply.
+pub struct Exchange {
+    pub(super) reply: PendingReply,
+    /// Where the body goes, if the head announced one.
+    pub sink: Option<Sink>,
+}
+
+pub(super) enum PendingReply {
+    Http2(Option<http2::Receiver>),
+    Http1(BoxFuture<'static, Result<Response<ReplyBody>, SendError>>),
+}
+
+/// Dropping it before the last chunk breaks the request, so half a body never passes for a whole.
+pub struct Sink(pub(super) SinkKind);
+
+pub(super) enum SinkKind {
+    Http2(http2::Sender),
+    /// Each chunk, and whether it is the last.
+    Http1(mpsc::Sender<(Bytes, bool)>),
+}
+
+pub struct ReplyBody(pub(super) BodyKind);
+
+pub(super) enum BodyKind {
+    Http2(http2::Receiver),
+    Http1(Box<(Incoming, http1::Claim)>),
+}
+
+/// Says, above all, whether the cluster may have acted on the request.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum SendError {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    /// Never sent, for lack of room.
+    #[error(transparent)]
+    OverBudget(#[from] OverBudget),
+    /// Never sent, refused, or above a GOAWAY's last stream: safe to send again.
+    #[error("the cluster did not take the request: {0}")]
+    Unprocessed(String),
+    /// Never sent, and another attempt would fare no better.
+    #[error("the request was not sent: {0}")]
+    Unsendable(&'static str),
+    /// It may or may not have been carried out.
+    #[error("the connection failed before the cluster answered: {0}")]
+    Lost(String),
+    #[error("the cluster's reply cannot be used: {0}")]
+    Malformed(String),
+}
+
+impl SendError {
+    pub fn may_have_been_applied(&self) -> bool {
+        matches!(self, Self::Lost(_) | Self::Malformed(_))
+    }
+}
+
+impl Head<'_> {
+    pub(super) fn fields(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+        self.headers.iter().chain(self.credential.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+impl Exchange {
+    pub(super) fn over_http2(
+        lease: http2::Lease,
+        head: &Head<'_>,
+        authority: &str,
+        window: http2::Window,
+    ) -> Result<Self, SendError> {
+        let (receiver, sender) = lease.send(head, authority, window)?;
+        let sink = sender.map(|sender| Sink(SinkKind::Http2(sender)));
+        Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
+    }
+}
+
+impl Future for Exchange {
+    type Output = Result<Response<ReplyBody>, SendError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match &mut self.reply {
+            PendingReply::Http1(reply) => reply.as_mut().poll(cx),
+            PendingReply::Http2(receiver) => {
+                let Some(mut body) = receiver.take() else {
+                    return Poll::Pending;
+                };
+                let Poll::Ready(head) = body.poll_head(cx)? else {
+                    *receiver = Some(body);
+                    return Poll::Pending;
+                };
+                Poll::Ready(Ok(head.map(|()| ReplyBody(BodyKind::Http2(body)))))
+            }
+        }
+    }
+}
+
+impl ReplyBody {
+    /// Never yields an empty chunk.
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
+        match &mut self.0 {
+            BodyKind::Http2(body) => body.poll_chunk(cx),
+            BodyKind::Http1(body) => body.0.poll_chunk(cx),
+        }
+    }
+
+    /// Stops at the end, or at the first chunk that reaches `limit`.
+    pub async fn read_up_to(&mut self, limit: usize) -> Result<Vec<u8>, Broken> {
+        let mut bytes = Vec::new();
+        while bytes.len() < limit
+            && let Some(chunk) = poll_fn(|cx| self.poll_chunk(cx)).await
+        {
+            bytes.extend_from_slice(&chunk?);
+        }
+        Ok(bytes)
+    }
+
+    pub fn is_end(&self) -> bool {
+        match &self.0 {
+            BodyKind::Http2(body) => body.is_end(),
+            BodyKind::Http1(body) => body.0.is_end(),
+        }
+    }
+}
+
+impl Sink {
+    /// Waits for room. If this is cancelled, `chunk` holds what has not been sent.
+    pub async fn send(&mut self, chunk: &mut Bytes, last: bool) -> Result<(), Broken> {
+        match &mut self.0 {
+            SinkKind::Http2(sender) => poll_fn(|cx| sender.poll_send(chunk, last, cx)).await,
+            SinkKind::Http1(sender) => {
+                let place = sender.reserve().await.map_err(|_| Broken)?;
+                place.send((std::mem::take(chunk), last));
+                Ok(())
+            }
+        }
+    }
+
+    /// Resolves when the cluster wants no more of the body.
+    pub async fn closed(&mut self) {
+        match &mut self.0 {
+            SinkKind::Http2(sender) => poll_fn(|cx| sender.poll_closed(cx)).await,
+            SinkKind::Http1(sender) => sender.closed().await,
+        }
+    }
+}

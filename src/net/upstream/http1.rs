@@ -1,0 +1,134 @@
+//! One HTTP/1.1 connection to a cluster: for upgrades, and for load balancers that speak no other.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::HOST;
+use http::uri::Authority;
+use http::{HeaderValue, Request};
+use hyper::body::{Body, Frame};
+use hyper::client::conn::http1::SendRequest;
+use hyper_util::rt::TokioIo;
+use tokio::sync::mpsc;
+
+use super::dial::Stream;
+use super::exchange::{
+    BodyKind, Exchange, Head, PendingReply, ReplyBody, SendError, Sink, SinkKind,
+};
+use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
+use crate::net::wire::{Broken, Incoming};
+use crate::util::text::root_cause;
+
+/// hyper's buffer, unless a reply's headers may be larger.
+const BUFFER: usize = 64 << 10;
+/// That buffer, the socket's and the TLS session's, and for an upgrade the caller's side too.
+const BUSY_COST: usize = 128 << 10;
+
+pub struct Connection(SendRequest<Upload>);
+
+/// What a request holds while it has a connection to itself.
+pub struct Claim {
+    _held: Option<(Charge, ExclusiveUse)>,
+}
+
+/// `None` once the last chunk has passed.
+struct Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
+
+/// Returns the connection, and the future that drives it.
+pub async fn handshake(
+    stream: Stream,
+    max_head: usize,
+) -> io::Result<(Connection, impl Future<Output = ()>)> {
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    let handshake =
+        builder.max_buf_size(BUFFER.max(max_head)).handshake(TokioIo::new(stream)).await;
+    let (sender, io) = handshake.map_err(io::Error::other)?;
+    // Its errors reach the request in flight.
+    Ok((Connection(sender), async { drop(io.with_upgrades().await) }))
+}
+
+impl Claim {
+    /// For a probe, of which each cluster has its own.
+    pub const FREE: Self = Self { _held: None };
+
+    pub fn new(account: &Arc<Account>) -> Result<Self, OverBudget> {
+        let exclusive = account.use_exclusively()?;
+        Ok(Self { _held: Some((account.charge(BUSY_COST, Need::NewWork)?, exclusive)) })
+    }
+}
+
+impl Connection {
+    pub fn is_ready(&self) -> bool {
+        self.0.is_ready()
+    }
+
+    /// `reuse` gets the connection back once the reply has been read to its end.
+    pub fn send(
+        mut self,
+        head: &Head<'_>,
+        authority: &Authority,
+        claim: Claim,
+        reuse: Option<impl FnOnce(Self) + Send + 'static>,
+    ) -> Result<Exchange, SendError> {
+        let (sink, chunks) = head.has_body.then(|| mpsc::channel(1)).unzip();
+        let mut request = Request::new(Upload(chunks));
+        *request.method_mut() = head.method.clone();
+        *request.uri_mut() = head.target.as_ref().clone().into();
+        let (name, host) = (HOST, HeaderValue::from_str(authority.as_str()).ok());
+        for (name, value) in head.fields().chain(host.iter().map(|host| (&name, host))) {
+            let added = request.headers_mut().try_append(name, value.clone());
+            added.map_err(|_| SendError::Unsendable("it has too many headers"))?;
+        }
+
+        let reply = self.0.try_send_request(request);
+        let reply = async move {
+            let reply = reply.await.map_err(|mut failure| {
+                let (unsent, error) = (failure.take_message().is_some(), failure.into_error());
+                match root_cause(&error) {
+                    cause if unsent => SendError::Unprocessed(cause),
+                    cause if error.is_parse() => SendError::Malformed(cause),
+                    cause => SendError::Lost(cause),
+                }
+            })?;
+            if let Some(reuse) = reuse {
+                tokio::spawn(async move {
+                    if self.0.ready().await.is_ok() {
+                        reuse(self);
+                    }
+                });
+            }
+            Ok(reply
+                .map(|body| ReplyBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))))
+        };
+        Ok(Exchange {
+            reply: PendingReply::Http1(Box::pin(reply)),
+            sink: sink.map(|sender| Sink(SinkKind::Http1(sender))),
+        })
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = Broken;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
+        let Some(chunks) = &mut self.0 else {
+            return Poll::Ready(None);
+        };
+        let (chunk, last) = ready!(chunks.poll_recv(cx)).ok_or(Broken)?;
+        if last {
+            self.0 = None;
+        }
+        Poll::Ready(Some(Ok(Frame::data(chunk))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_none()
+    }
+}

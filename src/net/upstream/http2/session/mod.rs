@@ -1,0 +1,379 @@
+//! One connection's protocol state, with no I/O: bytes in, bytes out, and streams between.
+
+mod receive;
+mod stream;
+
+use std::task::{Context, Poll, Waker};
+
+use bytes::{Buf, Bytes};
+use foldhash::HashMap;
+use h2::Reason;
+use http::{Method, Response};
+
+use super::frame::{self, Header};
+use super::hpack::{Decoder, Encoder};
+use super::window::{self, Window};
+use crate::net::upstream::{Head, SendError};
+use crate::net::wire::Broken;
+use stream::{Reply, Stream, wake};
+
+/// Given back as soon as bytes arrive, so that stalled readers cannot freeze the others.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+const DEFAULT_WINDOW: u32 = 65_535;
+/// However many the server allows, so that one lost connection takes only so much with it.
+const MAX_STREAMS: usize = 250;
+/// Request bodies wait while this much is unwritten.
+const BODY_BACKLOG: usize = 64 << 10;
+/// A server that leaves this much unread gets no more requests, and at twice that is dropped.
+const MAX_BACKLOG: usize = 4 << 20;
+/// Frames without data that a server may send between two rounds of upkeep. A long one counts once
+/// more for each [`ALLOWANCE_UNIT`]. Each frame of a request earns a few, so only a flood runs out.
+const ALLOWANCE: usize = 10_000;
+const ALLOWANCE_PER_FRAME: usize = 16;
+const ALLOWANCE_UNIT: usize = 1 << 10;
+/// Bytes that a server may send on streams that have ended, before any was cancelled.
+const FIRST_LATE_BYTES: usize = 64 << 10;
+const MAX_LATE_BYTES: usize = MAX_STREAMS * window::LARGEST as usize;
+/// The first allocation for a batch of frames.
+const USUAL_BATCH: usize = 4 << 10;
+
+// The settings that a client reads or sends.
+const HEADER_TABLE_SIZE: u16 = 1;
+const ENABLE_PUSH: u16 = 2;
+const MAX_CONCURRENT_STREAMS: u16 = 3;
+const INITIAL_WINDOW_SIZE: u16 = 4;
+const MAX_FRAME_SIZE: u16 = 5;
+const MAX_HEADER_LIST_SIZE: u16 = 6;
+
+pub struct Session {
+    streams: HashMap<u32, Stream>,
+    next_id: u32,
+    /// Streams from this one on have not left the process, and so can be sent elsewhere.
+    first_unwritten: u32,
+    /// Places promised to requests, whether or not they have opened their stream yet.
+    leases: usize,
+    /// `None` until the server's first settings.
+    max_streams: Option<usize>,
+    /// It gives no more leases, but stays up for those it gave: watches outlive a GOAWAY.
+    is_retired: bool,
+    /// Why not even a lease can open a stream.
+    refusal: Option<String>,
+    was_used: bool,
+
+    /// Has no capacity between batches.
+    output: Vec<u8>,
+    encoder: Encoder,
+    send_window: i64,
+    initial_send_window: i64,
+    has_waiting_writer: bool,
+    driver: Option<Waker>,
+
+    decoder: Decoder,
+    /// A HEADERS frame and its fragments, while CONTINUATION frames are due.
+    continued: Option<(Header, Vec<u8>)>,
+    /// Received since the connection's window was last filled up.
+    credit: u32,
+    allowance: usize,
+    /// What may still arrive on streams that have ended. A cancellation adds what was on its way.
+    late_bytes: usize,
+    max_head: usize,
+}
+
+impl Session {
+    pub fn new(max_head: usize) -> Self {
+        let mut session = Self {
+            streams: HashMap::default(),
+            next_id: 1,
+            first_unwritten: 1,
+            leases: 0,
+            max_streams: None,
+            is_retired: false,
+            refusal: None,
+            was_used: true,
+            output: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
+            encoder: Encoder::new(),
+            send_window: DEFAULT_WINDOW.into(),
+            initial_send_window: DEFAULT_WINDOW.into(),
+            has_waiting_writer: false,
+            driver: None,
+            decoder: Decoder::new(),
+            continued: None,
+            credit: 0,
+            allowance: ALLOWANCE,
+            late_bytes: FIRST_LATE_BYTES,
+            max_head,
+        };
+        let settings = [
+            (ENABLE_PUSH, 0),
+            (INITIAL_WINDOW_SIZE, window::SMALLEST),
+            (MAX_FRAME_SIZE, frame::MAX_RECEIVED as u32),
+            (MAX_HEADER_LIST_SIZE, frame::MAX_RECEIVED as u32),
+        ];
+        let encode =
+            |(id, value): (u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
+        session.queue(frame::SETTINGS, 0, 0, &settings.map(encode).concat());
+        session.grant(0, CONNECTION_WINDOW - DEFAULT_WINDOW);
+        session
+    }
+
+    pub fn max_streams(&self) -> usize {
+        self.max_streams.unwrap_or(0)
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.is_retired
+    }
+
+    pub fn retire(&mut self) {
+        self.is_retired = true;
+        wake(&mut self.driver);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.leases == 0
+    }
+
+    pub fn buffered_input(&self) -> usize {
+        self.continued.as_ref().map_or(0, |(_, block)| block.len())
+    }
+
+    pub fn buffered_output(&self) -> usize {
+        self.output.len()
+    }
+
+    /// Whether it is retired and has nothing left to serve.
+    pub fn is_finished(&self) -> bool {
+        self.is_retired && self.leases == 0
+    }
+
+    /// Whether it has had a request since the last time of asking.
+    pub fn take_use(&mut self) -> bool {
+        std::mem::replace(&mut self.was_used, self.leases > 0)
+    }
+
+    pub fn renew_allowance(&mut self) {
+        self.allowance = ALLOWANCE;
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.is_retired && self.leases < self.max_streams()
+    }
+
+    pub fn lease(&mut self) {
+        self.leases += 1;
+        self.was_used = true;
+    }
+
+    /// Ends a lease, and cancels its stream if it opened one.
+    pub fn release(&mut self, id: Option<u32>) {
+        if let Some(id) = id {
+            self.reset(id, Reason::CANCEL, || SendError::Lost("it was cancelled".into()));
+            self.streams.remove(&id);
+        }
+        self.leases -= 1;
+        if self.is_finished() {
+            wake(&mut self.driver);
+        }
+    }
+
+    /// Queues a request's head, and returns its stream's id.
+    pub fn open(
+        &mut self,
+        head: &Head<'_>,
+        authority: &str,
+        mut window: Window,
+    ) -> Result<u32, SendError> {
+        if self.output.len() > MAX_BACKLOG {
+            self.refuse("the server is not reading".into());
+        } else if self.next_id > frame::MAX_U31 {
+            self.refuse("the connection has used up its stream ids".into());
+        }
+        if let Some(why) = &self.refusal {
+            return Err(SendError::Unprocessed(why.clone()));
+        }
+        let id = self.next_id;
+        self.next_id += 2;
+        let send_window = head.has_body.then_some(self.initial_send_window);
+        let credit = window.top_up();
+        self.streams.insert(id, Stream::new(head.method == Method::HEAD, window, send_window));
+        self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
+
+        // The block is written in place, behind a frame header that is filled in afterwards.
+        let start = self.output.len();
+        self.queue(frame::HEADERS, 0, id, &[]);
+        self.encoder.encode(head, authority, &mut self.output);
+        let length = frame::MAX_SENT.min(self.output.len() - start - Header::SIZE);
+        let overflow = self.output.split_off(start + Header::SIZE + length);
+        let end_stream = if head.has_body { 0 } else { frame::END_STREAM };
+        let end_headers = |is_last| if is_last { frame::END_HEADERS } else { 0 };
+        let flags = end_stream | end_headers(overflow.is_empty());
+        self.output[start..][..Header::SIZE]
+            .copy_from_slice(&Header::new(frame::HEADERS, flags, id, length).to_bytes());
+        let mut fragments = overflow.chunks(frame::MAX_SENT);
+        while let Some(fragment) = fragments.next() {
+            self.queue(frame::CONTINUATION, end_headers(fragments.len() == 0), id, fragment);
+        }
+        if let Some(credit) = credit {
+            self.grant(id, credit);
+        }
+        Ok(id)
+    }
+
+    pub fn poll_head(
+        &mut self,
+        id: u32,
+        cx: &Context<'_>,
+    ) -> Poll<Result<Response<()>, SendError>> {
+        let Some(stream) = self.streams.get_mut(&id) else {
+            return Poll::Ready(Err(SendError::Lost("it was cancelled".into())));
+        };
+        match (stream.head.take(), &stream.reply) {
+            (Some(head), _) => Poll::Ready(Ok(*head)),
+            (None, Reply::Failed(why)) => Poll::Ready(Err(*why.clone())),
+            (None, _) => wait(&mut stream.reader, cx),
+        }
+    }
+
+    /// Each chunk comes with whether it is the last. It takes up the window until the next is asked
+    /// for, since until then the caller may have had no room for it.
+    pub fn poll_chunk(
+        &mut self,
+        id: u32,
+        cx: &Context<'_>,
+    ) -> Poll<Result<Option<(Bytes, bool)>, Broken>> {
+        let stream = self.streams.get_mut(&id).ok_or(Broken)?;
+        let credit = stream.release_last_chunk();
+        let next = match (stream.take_chunk(), &stream.reply) {
+            (Some(chunk), _) => Poll::Ready(Ok(Some((chunk, stream.is_read_to_its_end())))),
+            (None, Reply::Whole) => Poll::Ready(Ok(None)),
+            (None, Reply::Failed(_)) => Poll::Ready(Err(Broken)),
+            (None, _) => wait(&mut stream.reader, cx),
+        };
+        if let Some(credit) = credit {
+            self.grant(id, credit);
+        }
+        next
+    }
+
+    pub fn is_read_to_its_end(&self, id: u32) -> bool {
+        self.streams.get(&id).is_some_and(Stream::is_read_to_its_end)
+    }
+
+    /// Takes from `chunk` as the windows allow, until it is empty.
+    pub fn poll_send(
+        &mut self,
+        id: u32,
+        chunk: &mut Bytes,
+        is_last: bool,
+        cx: &Context<'_>,
+    ) -> Poll<Result<(), Broken>> {
+        loop {
+            let stream = self.streams.get_mut(&id).ok_or(Broken)?;
+            let window = stream.send_window.as_mut().ok_or(Broken)?;
+            let room = usize::try_from(self.send_window.min(*window)).unwrap_or(0);
+            if !chunk.is_empty() && (room == 0 || self.output.len() >= BODY_BACKLOG) {
+                self.has_waiting_writer = true;
+                return wait(&mut stream.writer, cx);
+            }
+            let length = chunk.len().min(room).min(frame::MAX_SENT);
+            *window -= length as i64;
+            self.send_window -= length as i64;
+            let ends = is_last && length == chunk.len();
+            stream.send_window.take_if(|_| ends);
+            self.queue(frame::DATA, if ends { frame::END_STREAM } else { 0 }, id, &chunk[..length]);
+            chunk.advance(length);
+            if chunk.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+        }
+    }
+
+    /// Resolves when the server wants no more of the request.
+    pub fn poll_send_closed(&mut self, id: u32, cx: &Context<'_>) -> Poll<()> {
+        match self.streams.get_mut(&id).filter(|stream| stream.send_window.is_some()) {
+            Some(stream) => wait(&mut stream.writer, cx),
+            None => Poll::Ready(()),
+        }
+    }
+
+    /// Makes sure that half a request is never taken for a whole one.
+    pub fn abandon_send(&mut self, id: u32) {
+        if self.streams.get(&id).is_some_and(|stream| stream.send_window.is_some()) {
+            self.reset(id, Reason::CANCEL, || SendError::Lost("its body was cut off".into()));
+        }
+    }
+
+    pub fn ping(&mut self) {
+        self.queue(frame::PING, 0, 0, &[0; 8]);
+    }
+
+    /// The next batch to write.
+    pub fn take_output(&mut self) -> Option<Vec<u8>> {
+        (!self.output.is_empty()).then(|| {
+            self.first_unwritten = self.next_id;
+            self.wake_writers();
+            std::mem::take(&mut self.output)
+        })
+    }
+
+    /// Wakes `cx` when there is new output, or the session is finished.
+    pub fn poll_change<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
+        wait(&mut self.driver, cx)
+    }
+
+    /// Fails every stream, and returns the last words for the server.
+    pub fn end(&mut self, code: Reason, why: &SendError) -> Vec<u8> {
+        let unsent = || SendError::Unprocessed("the connection closed first".into());
+        for (id, stream) in &mut self.streams {
+            stream.close(if *id >= self.first_unwritten { unsent() } else { why.clone() });
+        }
+        self.refuse("the connection has closed".into());
+        self.output = Vec::new();
+        let mut farewell = Vec::new();
+        frame::write(&mut farewell, frame::GOAWAY, 0, 0, &u64::from(u32::from(code)).to_be_bytes());
+        farewell
+    }
+
+    fn refuse(&mut self, why: String) {
+        self.refusal.get_or_insert(why);
+        self.retire();
+    }
+
+    fn reset(&mut self, id: u32, code: Reason, why: impl FnOnce() -> SendError) {
+        if let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_open()) {
+            let on_its_way = stream.window.open() as usize + self.max_head;
+            self.late_bytes = MAX_LATE_BYTES.min(self.late_bytes + on_its_way);
+            stream.close(why());
+            self.queue(frame::RST_STREAM, 0, id, &u32::from(code).to_be_bytes());
+        }
+    }
+
+    fn grant(&mut self, id: u32, credit: u32) {
+        self.queue(frame::WINDOW_UPDATE, 0, id, &credit.to_be_bytes());
+    }
+
+    fn wake_writers(&mut self) {
+        if std::mem::take(&mut self.has_waiting_writer) {
+            self.streams.values_mut().for_each(|stream| wake(&mut stream.writer));
+        }
+    }
+
+    fn queue(&mut self, kind: u8, flags: u8, id: u32, payload: &[u8]) {
+        if self.output.is_empty() {
+            self.output.reserve(USUAL_BATCH);
+            wake(&mut self.driver);
+        }
+        if matches!(kind, frame::HEADERS | frame::DATA) {
+            self.allowance = ALLOWANCE.min(self.allowance + ALLOWANCE_PER_FRAME);
+        }
+        frame::write(&mut self.output, kind, flags, id, payload);
+    }
+}
+
+fn wait<T>(slot: &mut Option<Waker>, cx: &Context<'_>) -> Poll<T> {
+    match slot {
+        Some(waker) => waker.clone_from(cx.waker()),
+        None => *slot = Some(cx.waker().clone()),
+    }
+    Poll::Pending
+}

@@ -1,0 +1,191 @@
+//! One request's state within a session.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
+use http::{Response, StatusCode};
+
+use crate::net::upstream::SendError;
+use crate::net::upstream::http2::window::Window;
+
+/// The largest piece in which a reply is held and passed on.
+const CHUNK: usize = 64 << 10;
+
+pub struct Stream {
+    pub reply: Reply,
+    /// Until the request's task takes it.
+    pub head: Option<Box<Response<()>>>,
+    /// Frames are joined, so that a flood of tiny ones costs no more than its bytes.
+    unread: VecDeque<Vec<u8>>,
+    pub window: Window,
+    /// The length of the chunk that was taken last.
+    lent: u32,
+    /// `None` once the request has ended, or the server wants no more of it.
+    pub send_window: Option<i64>,
+    pub reader: Option<Waker>,
+    pub writer: Option<Waker>,
+}
+
+pub enum Reply {
+    Awaited {
+        is_head: bool,
+    },
+    /// With what is left of its `Content-Length`.
+    Flowing(Option<u64>),
+    Whole,
+    Failed(Box<SendError>),
+}
+
+type Malformed = &'static str;
+
+impl Stream {
+    pub fn new(is_head: bool, window: Window, send_window: Option<i64>) -> Self {
+        Self {
+            reply: Reply::Awaited { is_head },
+            head: None,
+            unread: VecDeque::new(),
+            window,
+            lent: 0,
+            send_window,
+            reader: None,
+            writer: None,
+        }
+    }
+
+    pub fn is_receiving(&self) -> bool {
+        matches!(self.reply, Reply::Awaited { .. } | Reply::Flowing(_))
+    }
+
+    /// Whether the server still counts it as open.
+    pub fn is_open(&self) -> bool {
+        self.is_receiving() || self.send_window.is_some()
+    }
+
+    pub fn is_read_to_its_end(&self) -> bool {
+        matches!(self.reply, Reply::Whole) && self.unread.is_empty()
+    }
+
+    pub fn take_chunk(&mut self) -> Option<Bytes> {
+        let mut chunk = self.unread.pop_front()?;
+        // A frame that trickles in must not pin a whole chunk's memory with every byte.
+        if chunk.len() < chunk.capacity() / 2 {
+            chunk = chunk[..].into();
+        }
+        self.lent = chunk.len() as u32;
+        Some(chunk.into())
+    }
+
+    /// Returns any credit that is due to the server.
+    pub fn release_last_chunk(&mut self) -> Option<u32> {
+        if self.unread.is_empty() {
+            // An idle watch holds no buffer.
+            self.unread = VecDeque::new();
+        }
+        let lent = std::mem::take(&mut self.lent);
+        self.release(lent as usize)
+    }
+
+    /// Returns any credit that is due to the server.
+    pub fn release(&mut self, bytes: usize) -> Option<u32> {
+        self.window.release(bytes);
+        if self.is_receiving() { self.window.replenish() } else { None }
+    }
+
+    /// Drops what is unread. Only for a stream that is being ended, since its window is left wrong.
+    pub fn discard_unread(&mut self) {
+        let unread = std::mem::take(&mut self.unread);
+        self.window.release(unread.iter().map(Vec::len).sum());
+    }
+
+    pub fn receive_headers(
+        &mut self,
+        headers: Result<Response<()>, Malformed>,
+        is_last: bool,
+    ) -> Result<(), Malformed> {
+        match self.reply {
+            Reply::Awaited { is_head } => {
+                let head = headers?;
+                let status = head.status();
+                if status.is_informational() {
+                    let is_interim = status != StatusCode::SWITCHING_PROTOCOLS && !is_last;
+                    return is_interim.then_some(()).ok_or("its status cannot end a request");
+                }
+                let is_empty = is_head || matches!(status.as_u16(), 204 | 304);
+                let length = content_length(&head)?;
+                self.reply = Reply::Flowing(if is_empty { Some(0) } else { length });
+                self.head = Some(Box::new(head));
+            }
+            // Trailers, which the Kubernetes API does not have.
+            Reply::Flowing(_) if is_last => {}
+            _ => return Err("it has headers after its body began"),
+        }
+        self.advance(0, is_last)
+    }
+
+    /// `frame` is the length of the whole frame, of which `data` may be a part.
+    pub fn receive_data(
+        &mut self,
+        mut data: &[u8],
+        frame: usize,
+        is_last: bool,
+    ) -> Result<(), Malformed> {
+        self.advance(data.len(), is_last)?;
+        while !data.is_empty() {
+            match self.unread.back_mut().filter(|chunk| chunk.len() < chunk.capacity()) {
+                Some(chunk) => {
+                    let fitting;
+                    (fitting, data) = data.split_at(data.len().min(chunk.capacity() - chunk.len()));
+                    chunk.extend_from_slice(fitting);
+                }
+                None => {
+                    let backlog = self.unread.back().map_or(0, |last| last.len() * 2);
+                    self.unread.push_back(Vec::with_capacity(frame.max(backlog).min(CHUNK)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A reply that is already whole stays so.
+    pub fn close(&mut self, why: SendError) {
+        if self.is_receiving() {
+            self.reply = Reply::Failed(Box::new(why));
+        }
+        self.send_window = None;
+        wake(&mut self.reader);
+        wake(&mut self.writer);
+    }
+
+    fn advance(&mut self, length: usize, is_last: bool) -> Result<(), Malformed> {
+        let Reply::Flowing(left) = &mut self.reply else {
+            return Err("it has data outside its body");
+        };
+        if let Some(left) = left {
+            let rest = left.checked_sub(length as u64).filter(|rest| !is_last || *rest == 0);
+            *left = rest.ok_or("its body is not as long as it said")?;
+        }
+        if is_last {
+            self.reply = Reply::Whole;
+        }
+        wake(&mut self.reader);
+        Ok(())
+    }
+}
+
+pub fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
+        waker.wake();
+    }
+}
+
+fn content_length(head: &Response<()>) -> Result<Option<u64>, Malformed> {
+    let mut values = head.headers().get_all(CONTENT_LENGTH).iter();
+    let Some(first) = values.next() else {
+        return Ok(None);
+    };
+    let digits = first.to_str().ok().filter(|text| !text.starts_with('+'));
+    let length = digits.and_then(|text| text.parse().ok());
+    length.filter(|_| values.all(|other| other == first)).map(Some).ok_or("its length is not valid")
+}

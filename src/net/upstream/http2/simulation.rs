@@ -1,0 +1,76 @@
+//! A session with no socket, for tests and the fuzzer.
+
+#![allow(clippy::unwrap_used, reason = "a fault in a test is a panic")]
+
+use std::borrow::Cow;
+use std::task::{Context, Poll, Waker};
+
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method};
+
+use super::frame::{self, Reader, Violation};
+use super::session::Session;
+use super::window::{Window, WindowKind};
+use crate::net::budget::Account;
+use crate::net::upstream::{Head, SendError};
+
+pub(super) struct Simulation {
+    pub session: Session,
+    reader: Reader,
+}
+
+/// What becomes of each stream when the server's `bytes` arrive in pieces of this size.
+pub fn outcomes(bytes: &[u8], piece: usize) -> Option<[String; 3]> {
+    let mut simulation = Simulation::start();
+    bytes.chunks(piece).try_for_each(|piece| simulation.feed(piece)).ok()?;
+    Some([1, 3, 5].map(|id| simulation.outcome(id)))
+}
+
+impl Simulation {
+    /// The server has sent its settings, and been sent a GET, a HEAD and the head of a POST as
+    /// streams 1, 3 and 5.
+    pub(super) fn start() -> Self {
+        let mut this = Self { session: Session::new(32 << 10), reader: Reader::default() };
+        this.feed(&frame::Header::new(frame::SETTINGS, 0, 0, 0).to_bytes()).unwrap();
+        for method in [Method::GET, Method::HEAD, Method::POST] {
+            this.open(&method, &HeaderMap::new()).unwrap();
+        }
+        this.session.take_output();
+        this
+    }
+
+    pub(super) fn open(&mut self, method: &Method, headers: &HeaderMap) -> Result<u32, SendError> {
+        let (has_body, target) =
+            (method == Method::POST, Cow::Owned(PathAndQuery::from_static("/")));
+        self.session.lease();
+        let window = Window::new(WindowKind::Reserved, &Account::unlimited()).unwrap();
+        self.session.open(
+            &Head { method, target, headers, credential: &[], has_body },
+            "api",
+            window,
+        )
+    }
+
+    pub(super) fn feed(&mut self, bytes: &[u8]) -> Result<(), Violation> {
+        self.reader.read(bytes, |header, payload| self.session.receive(header, payload))
+    }
+
+    /// Reads all that a stream has to give, and says what that was.
+    pub(super) fn outcome(&mut self, id: u32) -> String {
+        let cx = Context::from_waker(Waker::noop());
+        let status = match self.session.poll_head(id, &cx) {
+            Poll::Ready(Ok(head)) => head.status().as_u16(),
+            Poll::Ready(Err(error)) => return error.to_string(),
+            Poll::Pending => return "waiting".into(),
+        };
+        let mut body = Vec::new();
+        loop {
+            match self.session.poll_chunk(id, &cx) {
+                Poll::Ready(Ok(Some((chunk, _)))) => body.extend(chunk),
+                Poll::Ready(Ok(None)) => return format!("{status} [{}]", body.escape_ascii()),
+                Poll::Ready(Err(_)) => return format!("{status} cut off"),
+                Poll::Pending => return format!("{status} [{}...", body.escape_ascii()),
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! How much of a reply the server may send ahead of the caller, and the charge for it.
+//!
+//! A window starts small, doubles while the caller keeps up, and halves again when the caller's
+//! account is short of room. An ordinary reply's whole window is charged in advance, so it can
+//! always be received. Watches are too many and too quiet for that: one is charged only for what it
+//! holds, and is ended if that is refused.
+
+use std::sync::Arc;
+
+use crate::net::budget::{Account, Charge, Need, OverBudget};
+
+/// Each stream's window when it opens, and the least that it shrinks to.
+pub const SMALLEST: u32 = 32 << 10;
+pub const LARGEST: u32 = 1 << 20;
+
+pub struct Window {
+    charge: Charge,
+    kind: WindowKind,
+    /// What `open` and `held` are topped up to.
+    size: u32,
+    /// What the server may still send.
+    open: u32,
+    /// Received, and not yet passed on.
+    held: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WindowKind {
+    Reserved,
+    /// Reserved too, but it starts small: a followed log may stay open and quiet for hours.
+    Workload,
+    Watch,
+    /// Never grows. For probes, of which each cluster has its own.
+    Fixed,
+}
+
+pub enum Overflow {
+    /// The server sent more than it was allowed to.
+    Window,
+    Budget,
+}
+
+impl Window {
+    pub fn new(kind: WindowKind, account: &Arc<Account>) -> Result<Self, OverBudget> {
+        let mut window =
+            Self { charge: account.empty_charge(), kind, size: SMALLEST, open: SMALLEST, held: 0 };
+        if matches!(kind, WindowKind::Reserved | WindowKind::Workload) {
+            // With room to spare, a large reply need not wait for its window to grow.
+            if kind == WindowKind::Reserved
+                && window.charge.resize(LARGEST as usize, Need::Speculative).is_ok()
+            {
+                window.size = LARGEST;
+            } else {
+                window.charge.resize(SMALLEST as usize, Need::NewWork)?;
+            }
+        }
+        Ok(window)
+    }
+
+    pub fn open(&self) -> u32 {
+        self.open
+    }
+
+    pub fn receive(&mut self, bytes: usize) -> Result<(), Overflow> {
+        self.open = self.open.checked_sub(bytes as u32).ok_or(Overflow::Window)?;
+        self.held += bytes as u32;
+        if self.kind == WindowKind::Watch
+            && self.charge.resize(self.held as usize, Need::OpenRequest).is_err()
+        {
+            self.charge.account().count_drop();
+            return Err(Overflow::Budget);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, bytes: usize) {
+        self.held -= bytes as u32;
+        if self.kind == WindowKind::Watch {
+            self.charge.shrink_to(self.held as usize);
+        }
+    }
+
+    /// Credit for the server, once half of the window has been used and passed on.
+    pub fn replenish(&mut self) -> Option<u32> {
+        if self.open + self.held > self.size / 2 {
+            return None;
+        }
+        self.size = self.next_size();
+        self.top_up()
+    }
+
+    /// Credit for all of the window that is neither open nor held.
+    pub fn top_up(&mut self) -> Option<u32> {
+        let credit = self.size - self.open - self.held;
+        self.open += credit;
+        (credit > 0).then_some(credit)
+    }
+
+    fn next_size(&mut self) -> u32 {
+        let (larger, smaller) = (LARGEST.min(self.size * 2), SMALLEST.max(self.size / 2));
+        let has_room = |bytes: u32| self.charge.account().has_room(bytes as usize, Need::Optional);
+        match self.kind {
+            WindowKind::Fixed => self.size,
+            WindowKind::Watch if has_room(larger) => larger,
+            WindowKind::Watch => smaller,
+            WindowKind::Reserved | WindowKind::Workload if !has_room(0) => {
+                self.charge.shrink_to(smaller as usize);
+                smaller
+            }
+            WindowKind::Reserved | WindowKind::Workload => {
+                match self.charge.resize(larger as usize, Need::Optional) {
+                    Ok(()) => larger,
+                    Err(_) => self.size,
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Limits;
+    use crate::net::budget::{Budget, Capacity};
+
+    fn budget() -> Budget {
+        Budget::new(Capacity { memory: 64 << 20, descriptors: 1024 }, &Limits::default())
+    }
+
+    fn fill(account: &Arc<Account>, need: Need) -> Vec<Charge> {
+        std::iter::from_fn(|| account.charge(4096, need).ok()).collect()
+    }
+
+    /// The window, in KiB, after each of six rounds in which the caller takes all that may come.
+    fn rounds(window: &mut Window) -> [u32; 6] {
+        [(); 6].map(|()| {
+            let all = window.open() as usize;
+            assert!(window.receive(all).is_ok());
+            window.release(all);
+            window.replenish().unwrap() >> 10
+        })
+    }
+
+    #[test]
+    fn a_window_grows_while_there_is_room_and_shrinks_while_there_is_not() {
+        for kind in [WindowKind::Reserved, WindowKind::Watch] {
+            let budget = budget();
+            let account = budget.caller(&[1; 32]);
+            let _busy = fill(&account, Need::Speculative);
+            let mut window = Window::new(kind, &account).unwrap();
+            assert_eq!(rounds(&mut window), [64, 128, 256, 512, 1024, 1024]);
+            let _full = fill(&account, Need::NewWork);
+            assert_eq!(rounds(&mut window), [512, 256, 128, 64, 32, 32]);
+        }
+    }
+
+    #[test]
+    fn a_reply_is_charged_in_advance_and_a_watch_only_for_what_it_holds() {
+        let budget = budget();
+        let account = budget.caller(&[1; 32]);
+        let mut watch = Window::new(WindowKind::Watch, &account).unwrap();
+        assert_eq!(budget.shared.used(), 0);
+        let mut reply = Window::new(WindowKind::Reserved, &account).unwrap();
+        assert_eq!((reply.top_up(), budget.shared.used()), (Some(LARGEST - SMALLEST), 1 << 20));
+
+        let _full = fill(&account, Need::OpenRequest);
+        assert!(Window::new(WindowKind::Reserved, &account).is_err());
+        assert!(reply.receive(LARGEST as usize).is_ok());
+        assert!(matches!(watch.receive(8192), Err(Overflow::Budget)));
+    }
+}

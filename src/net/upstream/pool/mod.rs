@@ -1,0 +1,246 @@
+//! The connections to one endpoint.
+//!
+//! Each thread has a shard of its own, so a request and its connection run on the same thread and
+//! no lock is contended. Connections are opened when a request finds no free stream.
+
+mod opening;
+mod shard;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use thread_local::ThreadLocal;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::dial::DialError;
+use super::endpoint::Endpoint;
+use super::exchange::{Exchange, Head, SendError};
+use super::http1::Claim;
+use super::http2::{Window, WindowKind};
+use crate::config::Upstream;
+use crate::metrics::Gauge;
+use crate::net::budget::{Account, OverBudget};
+use opening::Opening;
+use shard::{Place, Shard};
+
+/// What kube-apiserver allows, and so the guess until the server has spoken.
+const USUAL_STREAMS: usize = 100;
+/// After a failed dial, requests fail at once for this long. It is well under the second after
+/// which watches come back.
+const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+/// While the last dial stands failed, requests wait only this long into the next one.
+const REDIAL_WAIT: Duration = Duration::from_millis(500);
+/// A failed dial says nothing after this long. While a cluster is down, its probe renews it.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(30);
+/// New connections that a request may see filled or closed before it gives up.
+const MAX_WAITS: usize = 16;
+/// How long a request waits when the cluster may have no more connections, and how often it looks.
+const LIMIT_WAIT: Duration = Duration::from_secs(1);
+const LIMIT_RETRY: Duration = Duration::from_millis(20);
+
+pub struct Pool {
+    endpoint: Arc<Endpoint>,
+    settings: Arc<Upstream>,
+    shards: ThreadLocal<Arc<Mutex<Shard>>>,
+    /// How many requests may wait for one new connection.
+    expected_streams: AtomicUsize,
+    /// The server's choice, the last time that it was offered HTTP/2.
+    is_http1: AtomicBool,
+    /// The last dial's failure, until one succeeds on any thread.
+    outage: Mutex<Option<(Instant, DialError)>>,
+    retired_at: OnceLock<Instant>,
+    open_connections: Gauge,
+    /// Pays for the connections themselves.
+    account: Arc<Account>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Short,
+    /// The proxy's own checks, which may connect even when callers have used up the cluster's limit.
+    Probe,
+    /// Watches get connections of their own, which the churn of short calls cannot disturb.
+    Watch,
+    /// Followed logs and proxy subresources. A workload decides how their bytes are framed, and
+    /// enough tiny frames close a connection.
+    Workload,
+    /// A new HTTP/1.1 connection that is never used again: for an upgrade, whether or not it
+    /// happens, and for a request that might bring a shared connection down.
+    Alone,
+}
+
+impl Pool {
+    pub fn new(
+        endpoint: Arc<Endpoint>,
+        settings: Arc<Upstream>,
+        open_connections: Gauge,
+        account: Arc<Account>,
+    ) -> Self {
+        Self {
+            endpoint,
+            settings,
+            shards: ThreadLocal::new(),
+            expected_streams: AtomicUsize::new(USUAL_STREAMS),
+            is_http1: AtomicBool::new(false),
+            outage: Mutex::new(None),
+            retired_at: OnceLock::new(),
+            open_connections,
+            account,
+        }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
+    }
+
+    /// `account` pays for what the request holds.
+    pub async fn send(
+        self: &Arc<Self>,
+        lane: Lane,
+        head: &Head<'_>,
+        account: &Arc<Account>,
+    ) -> Result<Exchange, SendError> {
+        let shard = self.shards.get_or_default();
+        let free = shard.lock().lease(lane);
+        let place = match free {
+            Some(lease) => Place::Stream(lease),
+            // Boxed, so that a warm request does not carry this future's size.
+            None => return Box::pin(self.send_when_possible(shard, lane, head, account)).await,
+        };
+        self.send_through(place, None, lane, head, account)
+    }
+
+    /// Lets each connection close as soon as its streams are done.
+    pub fn retire(&self) {
+        self.retired_at.get_or_init(Instant::now);
+        self.shards.iter().for_each(|shard| shard.lock().clear());
+    }
+
+    pub fn retired_at(&self) -> Option<Instant> {
+        self.retired_at.get().copied()
+    }
+
+    /// Waits briefly if the cluster, or the caller, has all the connections that it may.
+    async fn send_when_possible(
+        self: &Arc<Self>,
+        shard: &Arc<Mutex<Shard>>,
+        lane: Lane,
+        head: &Head<'_>,
+        account: &Arc<Account>,
+    ) -> Result<Exchange, SendError> {
+        let give_up_at = Instant::now() + LIMIT_WAIT;
+        loop {
+            let sent = async {
+                // Claimed first where it will be needed, so that a refusal costs no dial.
+                let is_exclusive = lane == Lane::Alone || self.is_http1.load(Relaxed);
+                let claim = is_exclusive.then(|| claim(lane, account)).transpose()?;
+                let free = shard.lock().take(lane);
+                let place = match free {
+                    Some(place) => place,
+                    None => self.wait_for_place(shard, lane).await?,
+                };
+                self.send_through(place, claim, lane, head, account)
+            };
+            match sent.await {
+                Err(SendError::OverBudget(
+                    OverBudget::ClusterConnections | OverBudget::Descriptors,
+                )) if Instant::now() < give_up_at => {}
+                outcome => return outcome,
+            }
+            sleep(LIMIT_RETRY).await;
+        }
+    }
+
+    fn send_through(
+        &self,
+        place: Place,
+        claimed: Option<Claim>,
+        lane: Lane,
+        head: &Head<'_>,
+        account: &Arc<Account>,
+    ) -> Result<Exchange, SendError> {
+        let authority = &self.endpoint.server.authority;
+        match place {
+            Place::Stream(lease) => {
+                let kind = match lane {
+                    Lane::Watch => WindowKind::Watch,
+                    Lane::Probe => WindowKind::Fixed,
+                    Lane::Workload => WindowKind::Workload,
+                    _ => WindowKind::Reserved,
+                };
+                Exchange::over_http2(lease, head, authority.as_str(), Window::new(kind, account)?)
+            }
+            Place::Connection(connection) => {
+                let claim = claimed.map_or_else(|| claim(lane, account), Ok)?;
+                let reuse = (lane != Lane::Alone && self.retired_at().is_none()).then(|| {
+                    let shard = Arc::downgrade(self.shards.get_or_default());
+                    move |idle| shard.upgrade().map_or((), |shard| shard.lock().put_back(idle))
+                });
+                connection.send(head, authority, claim, reuse)
+            }
+        }
+    }
+
+    async fn wait_for_place(
+        self: &Arc<Self>,
+        shard: &Arc<Mutex<Shard>>,
+        lane: Lane,
+    ) -> Result<Place, SendError> {
+        for _ in 0..MAX_WAITS {
+            let outage = self.outage.lock().clone().filter(|(at, _)| at.elapsed() < OUTAGE_MEMORY);
+            let opening = match &outage {
+                Some((at, error)) if at.elapsed() < REDIAL_PAUSE => {
+                    return Err(error.clone().into());
+                }
+                // One dial at a time finds out whether the cluster is back.
+                Some(_) => self.opening(shard, lane, usize::MAX),
+                None if lane == Lane::Alone => self.opening(shard, lane, 1),
+                None => self.opening(shard, lane, self.expected_streams.load(Relaxed)),
+            };
+            // Other threads and lanes may hold idle connections that use up the limit.
+            let opening = opening
+                .inspect_err(|_| self.shards.iter().for_each(|shard| shard.lock().close_idle()))?;
+            match outage {
+                Some((_, error)) => timeout_at(opening.began + REDIAL_WAIT, opening.outcome())
+                    .await
+                    .unwrap_or(Err(error)),
+                None => opening.outcome().await,
+            }?;
+            if let Some(place) = opening.take().or_else(|| shard.lock().take(lane)) {
+                return Ok(place);
+            }
+        }
+        Err(SendError::Unsendable("new connections keep closing"))
+    }
+
+    /// Joins a dial that has fewer than `share` requests waiting for it, or starts one.
+    fn opening(
+        self: &Arc<Self>,
+        shard: &Arc<Mutex<Shard>>,
+        lane: Lane,
+        share: usize,
+    ) -> Result<Arc<Opening>, OverBudget> {
+        let mut locked = shard.lock();
+        if let Some(joined) = locked.openings.iter().find(|opening| opening.join(lane, share)) {
+            return Ok(joined.clone());
+        }
+        let opening = Opening::start(self.clone(), shard, lane)?;
+        locked.openings.push(opening.clone());
+        Ok(opening)
+    }
+}
+
+fn claim(lane: Lane, account: &Arc<Account>) -> Result<Claim, OverBudget> {
+    match lane {
+        Lane::Probe => Ok(Claim::FREE),
+        _ => Claim::new(account),
+    }
+}

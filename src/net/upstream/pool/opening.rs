@@ -1,0 +1,141 @@
+//! A connection being opened. It has a task of its own, so no caller's impatience can cancel it.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep};
+use tracing::debug;
+
+use super::shard::{Place, Shard};
+use super::{Lane, Pool};
+use crate::model::Stage;
+use crate::net::budget::{Charge, Descriptor, Need, OverBudget};
+use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
+use crate::net::upstream::dial::{DialError, dial, step};
+use crate::net::upstream::{http1, http2};
+
+/// What an idle connection takes.
+const CONNECTION_COST: usize = 32 << 10;
+/// This many of a cluster's connections are part of what every cluster costs, and are not charged.
+const USUAL_CONNECTIONS: usize = 8;
+
+pub struct Opening {
+    pub began: Instant,
+    lane: Lane,
+    waiting: AtomicUsize,
+    outcome: SetOnce<Result<(), DialError>>,
+    /// Kept for the first waiter, so that newcomers cannot take every place before it wakes.
+    reserved: Mutex<Option<Place>>,
+}
+
+impl Opening {
+    pub fn start(
+        pool: Arc<Pool>,
+        shard: &Arc<Mutex<Shard>>,
+        lane: Lane,
+    ) -> Result<Arc<Self>, OverBudget> {
+        let descriptor = match lane {
+            Lane::Probe => pool.account.open_probe_socket()?,
+            _ => pool.account.open_cluster_socket()?,
+        };
+        // A request that has a connection to itself pays for it.
+        let is_usual = matches!(lane, Lane::Probe | Lane::Alone)
+            || pool.account.cluster_sockets() <= USUAL_CONNECTIONS;
+        let mut memory = pool.account.empty_charge();
+        memory.resize(if is_usual { 0 } else { CONNECTION_COST }, Need::NewWork)?;
+        let opening = Arc::new(Self {
+            began: Instant::now(),
+            lane,
+            waiting: AtomicUsize::new(1),
+            outcome: SetOnce::new(),
+            reserved: Mutex::new(None),
+        });
+        let (this, shard) = (opening.clone(), shard.clone());
+        tokio::spawn(async move {
+            let outcome = this.open(&pool, &shard, descriptor, memory).await;
+            let outcome = outcome.map(|place| *this.reserved.lock() = Some(place));
+            if let Err(error) = &outcome {
+                debug!(%error, "dial failed");
+            }
+            *pool.outage.lock() = outcome.clone().err().map(|error| (Instant::now(), error));
+            shard.lock().openings.retain(|other| !Arc::ptr_eq(other, &this));
+            let _ = this.outcome.set(outcome);
+        });
+        Ok(opening)
+    }
+
+    /// Called under the shard's lock.
+    pub fn join(&self, lane: Lane, share: usize) -> bool {
+        let joins = self.lane == lane && self.waiting.load(Relaxed) < share;
+        self.waiting.fetch_add(joins.into(), Relaxed);
+        joins
+    }
+
+    pub async fn outcome(&self) -> Result<(), DialError> {
+        self.outcome.wait().await.clone()
+    }
+
+    pub fn take(&self) -> Option<Place> {
+        self.reserved.lock().take()
+    }
+
+    async fn open(
+        &self,
+        pool: &Pool,
+        shard: &Arc<Mutex<Shard>>,
+        descriptor: Descriptor,
+        memory: Charge,
+    ) -> Result<Place, DialError> {
+        let deadline = self.began + pool.settings.connect_timeout.get();
+        let alpn: &[_] = match self.lane {
+            Lane::Alone => &[ALPN_HTTP1],
+            _ => &[ALPN_H2, ALPN_HTTP1],
+        };
+        let stream = dial(&pool.endpoint, alpn, &pool.settings, descriptor, deadline).await?;
+        let server = &pool.endpoint.server.address;
+        let (settings, counted) = (pool.settings.clone(), (pool.open_connections.count(), memory));
+        let max_head = settings.max_reply_header_size.get();
+        let idle_timeout = settings.idle_timeout.get();
+        let owner = Arc::downgrade(shard);
+        let prune =
+            move || Weak::upgrade(&owner).map_or((), |shard| shard.lock().prune(idle_timeout));
+
+        if stream.get_ref().1.alpn_protocol() == Some(ALPN_H2) {
+            let handshake = http2::handshake(stream, max_head, pool.account.empty_charge());
+            let (connection, lease, mut driver) =
+                step(Stage::Tls, "start HTTP/2 with", server, deadline, handshake).await?;
+            tokio::spawn(async move {
+                driver.run(&settings).await;
+                prune();
+                drop(counted);
+            });
+            pool.expected_streams.store(connection.max_streams(), Relaxed);
+            pool.is_http1.store(false, Relaxed);
+            shard.lock().add(self.lane, connection);
+            return Ok(Place::Stream(lease));
+        }
+
+        let handshake = http1::handshake(stream, max_head);
+        let (connection, driver) =
+            step(Stage::Connect, "start HTTP/1.1 with", server, deadline, handshake).await?;
+        tokio::spawn(async move {
+            let expire = async {
+                loop {
+                    sleep(idle_timeout / 4).await;
+                    prune();
+                }
+            };
+            tokio::select! {
+                () = driver => drop(counted),
+                () = expire => {}
+            }
+        });
+        if self.lane != Lane::Alone {
+            pool.expected_streams.store(1, Relaxed);
+            pool.is_http1.store(true, Relaxed);
+        }
+        Ok(Place::Connection(connection))
+    }
+}

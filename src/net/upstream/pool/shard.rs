@@ -1,0 +1,72 @@
+//! One thread's part of a pool.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Lane;
+use super::opening::Opening;
+use crate::net::upstream::{http1, http2};
+
+const MAX_IDLE_HTTP1: usize = 256;
+
+#[derive(Default)]
+pub struct Shard {
+    multiplexed: Vec<(Lane, http2::Connection)>,
+    /// The most recently used last.
+    idle: Vec<(Instant, http1::Connection)>,
+    pub openings: Vec<Arc<Opening>>,
+}
+
+/// Room for one request.
+pub enum Place {
+    Stream(http2::Lease),
+    Connection(http1::Connection),
+}
+
+impl Shard {
+    /// Fills the oldest connections first, so that spare ones fall idle and close.
+    pub fn lease(&self, lane: Lane) -> Option<http2::Lease> {
+        let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
+        in_lane.find_map(|(_, connection)| connection.lease())
+    }
+
+    /// A stream, or else an idle HTTP/1.1 connection.
+    pub fn take(&mut self, lane: Lane) -> Option<Place> {
+        if lane == Lane::Alone {
+            return None;
+        }
+        if let Some(lease) = self.lease(lane) {
+            return Some(Place::Stream(lease));
+        }
+        let mut idle = std::iter::from_fn(|| self.idle.pop());
+        idle.find_map(|(_, idle)| idle.is_ready().then_some(Place::Connection(idle)))
+    }
+
+    pub fn add(&mut self, lane: Lane, connection: http2::Connection) {
+        self.multiplexed.push((lane, connection));
+    }
+
+    pub fn put_back(&mut self, connection: http1::Connection) {
+        if self.idle.len() < MAX_IDLE_HTTP1 {
+            self.idle.push((Instant::now(), connection));
+        }
+    }
+
+    /// Lets go of the connections that will take no more requests.
+    pub fn prune(&mut self, idle_timeout: Duration) {
+        self.multiplexed.retain(|(_, connection)| !connection.is_retired());
+        self.idle.retain(|(since, idle)| idle.is_ready() && since.elapsed() < idle_timeout);
+    }
+
+    pub fn close_idle(&mut self) {
+        self.multiplexed.retain(|(_, connection)| !connection.is_idle());
+        self.idle.clear();
+    }
+
+    pub fn clear(&mut self) {
+        self.multiplexed.clear();
+        self.idle.clear();
+    }
+}

@@ -1,0 +1,125 @@
+//! These use real sockets, and a clock that moves only when a test moves it.
+
+use std::borrow::Cow;
+use std::pin::pin;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use http::header::AUTHORIZATION;
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method};
+use lab::{Feed, Relay, Scripted};
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::task::yield_now;
+use tokio::time::advance;
+
+use super::*;
+use crate::net::upstream::ReplyBody;
+use crate::testing::fixtures;
+
+struct Rig {
+    pool: Arc<Pool>,
+    link: Relay,
+    _feeds: UnboundedReceiver<Feed>,
+    _clock: std::sync::mpsc::Sender<()>,
+}
+
+impl Rig {
+    async fn new(max_connections: u32) -> Self {
+        // A paused clock jumps ahead whenever tasks only wait for sockets, unless a blocking task
+        // is running. This one gives up in the end, which turns a hang into a timeout.
+        let (clock, held) = std::sync::mpsc::channel();
+        tokio::task::spawn_blocking(move || held.recv_timeout(Duration::from_secs(90)));
+        let (server, feeds) = Scripted::streaming().await;
+        let link = Relay::to(server.address).await;
+        let kubeconfig = server.client().via(link.address).with_token("unused").kubeconfig();
+        let config =
+            fixtures::config(&json!({"limits": {"maxConnectionsPerCluster": max_connections}}));
+        let cluster = fixtures::cluster(&config, fixtures::spec(&[kubeconfig.to_string()]));
+        Self { pool: cluster.generations()[0].pool.clone(), link, _feeds: feeds, _clock: clock }
+    }
+
+    async fn send(&self, lane: Lane) -> Result<ReplyBody, SendError> {
+        let token = format!("Bearer {}", Scripted::TOKEN).try_into().unwrap();
+        let head = Head {
+            method: &Method::GET,
+            target: Cow::Owned(PathAndQuery::from_static("/")),
+            headers: &HeaderMap::from_iter([(AUTHORIZATION, token)]),
+            credential: &[],
+            has_body: false,
+        };
+        Ok(self.pool.send(lane, &head, &self.pool.account).await?.await?.into_body())
+    }
+
+    async fn until(&self, condition: impl Fn(&Self) -> bool) {
+        let began = std::time::Instant::now();
+        while !condition(self) {
+            assert!(began.elapsed() < Duration::from_secs(90), "gave up waiting");
+            yield_now().await;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_share_a_dial_up_to_the_streams_that_it_will_give() {
+    let rig = Rig::new(100).await;
+    let watches = join_all((0..250).map(|_| rig.send(Lane::Watch))).await;
+    assert!(watches.iter().all(Result::is_ok));
+    assert_eq!(rig.link.accepted(), 3);
+    rig.send(Lane::Watch).await.unwrap();
+    rig.send(Lane::Short).await.unwrap();
+    assert_eq!(rig.link.accepted(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_an_outage_requests_fail_fast_and_one_dial_at_a_time_finds_its_end() {
+    let rig = Rig::new(100).await;
+    rig.link.cut();
+    assert!(matches!(rig.send(Lane::Short).await, Err(SendError::Dial(_))));
+    rig.link.freeze();
+    assert!(matches!(rig.send(Lane::Short).now_or_never(), Some(Err(SendError::Dial(_)))));
+
+    advance(REDIAL_PAUSE).await;
+    let mut crowd = pin!(join_all((0..300).map(|_| rig.send(Lane::Short))));
+    assert!(crowd.as_mut().now_or_never().is_none());
+    rig.until(|rig| rig.link.accepted() == 2).await;
+    advance(REDIAL_WAIT).await;
+    assert!(crowd.await.iter().all(Result::is_err));
+
+    rig.link.mend();
+    rig.until(|rig| rig.pool.outage.lock().is_none()).await;
+    rig.send(Lane::Short).await.unwrap();
+    assert_eq!(rig.link.accepted(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retired_pool_closes_each_connection_after_its_last_stream() {
+    let rig = Rig::new(100).await;
+    let watch = rig.send(Lane::Watch).await.unwrap();
+    rig.send(Lane::Short).await.unwrap();
+    rig.pool.retire();
+    rig.until(|rig| rig.pool.open_connections.get() == 1).await;
+    drop(watch);
+    rig.until(|rig| rig.pool.account.cluster_sockets() == 0).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_the_limit_a_request_waits_a_second_and_an_idle_connection_makes_way() {
+    let rig = Rig::new(1).await;
+    let watch = rig.send(Lane::Watch).await.unwrap();
+    let mut refused = pin!(rig.send(Lane::Short));
+    for _ in 0..LIMIT_WAIT.div_duration_f64(LIMIT_RETRY).round() as u32 {
+        assert!(refused.as_mut().now_or_never().is_none());
+        advance(LIMIT_RETRY).await;
+    }
+    assert!(matches!(refused.await, Err(SendError::OverBudget(OverBudget::ClusterConnections))));
+    rig.send(Lane::Probe).await.unwrap();
+
+    drop(watch);
+    let mut served = pin!(rig.send(Lane::Short));
+    assert!(served.as_mut().now_or_never().is_none());
+    rig.until(|rig| rig.pool.account.cluster_sockets() == 0).await;
+    advance(LIMIT_RETRY).await;
+    served.await.unwrap();
+}

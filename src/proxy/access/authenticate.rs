@@ -1,0 +1,264 @@
+//! From a client certificate or a bearer token to a [`Caller`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use http::HeaderMap;
+use http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
+use jiff::Timestamp;
+use rustls::pki_types::CertificateDer;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::Instant;
+
+use super::Rejection;
+use super::cache::{Age, Backend, Cache, Verdict};
+use super::caller::{Caller, Proof};
+use super::queue::Lane;
+use super::review::{Reviewer, Ticket, Unavailable};
+use super::token_file::StaticTokens;
+use crate::cluster::credential::{jwt_claims, token_expiry};
+use crate::config::{Config, TokenReview};
+use crate::metrics::Metrics;
+use crate::model::{Failure, Refusal};
+use crate::net::budget::Budget;
+use crate::net::listener::{Holdings, Peer};
+use crate::net::tls::CallerRoots;
+use crate::util::digest::{Digest, sha256};
+use crate::util::text::root_cause;
+
+/// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
+pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
+const OWN_AUDIENCE: &str = "fleetgate";
+const MAX_CACHED_CERTIFICATES: usize = 4096;
+/// What a remembered caller takes, apart from its token.
+const CALLER_SIZE: usize = 1 << 10;
+
+pub struct Authenticator {
+    static_tokens: ArcSwap<StaticTokens>,
+    certificates: ArcSwapOption<Certificates>,
+    reviewer: Option<Arc<Reviewer>>,
+    reviewed: Cache<Digest, Option<Arc<Caller>>>,
+    settings: Arc<TokenReview>,
+}
+
+/// Who pays for a token's review.
+#[derive(Clone, Copy)]
+enum Payer<'a> {
+    Connection(&'a Holdings),
+    Caller(&'a Caller),
+}
+
+/// Replaced as a whole, so that no verdict outlives the CA that gave it.
+struct Certificates {
+    roots: CallerRoots,
+    verified: quick_cache::sync::Cache<Digest, (Arc<Caller>, Timestamp)>,
+}
+
+impl Authenticator {
+    pub(super) fn new(
+        config: &Config,
+        reviewer: Option<Arc<Reviewer>>,
+        budget: &Budget,
+        metrics: &Metrics,
+    ) -> Self {
+        Self {
+            static_tokens: ArcSwap::default(),
+            certificates: ArcSwapOption::empty(),
+            reviewer,
+            reviewed: Cache::new(
+                config.limits.max_cached_tokens,
+                budget.token_cache_bytes,
+                config.management.stale_answers_for.get(),
+                metrics.token_cache.clone(),
+            ),
+            settings: Arc::new(config.authentication.token_review.clone().unwrap_or_default()),
+        }
+    }
+
+    pub fn set_static_tokens(&self, tokens: StaticTokens) {
+        self.static_tokens.store(Arc::new(tokens));
+    }
+
+    pub fn set_caller_roots(&self, roots: CallerRoots) {
+        let verified = quick_cache::sync::Cache::new(MAX_CACHED_CERTIFICATES);
+        self.certificates.store(Some(Arc::new(Certificates { roots, verified })));
+    }
+
+    /// As in kube-apiserver, a trusted certificate comes first, and a token may follow another.
+    pub(super) async fn authenticate(
+        &self,
+        headers: &HeaderMap,
+        peer: &Peer,
+    ) -> Result<Arc<Caller>, Rejection> {
+        let untrusted = match peer.certificates.as_ref().map(|chain| self.by_certificate(chain)) {
+            Some(Ok(caller)) => return Ok(caller),
+            Some(Err(refusal)) => Some(refusal),
+            None => None,
+        };
+        let payer = Payer::Connection(&peer.holdings);
+        if let Some(token) = bearer(headers)? {
+            return Ok(self.by_token(token, peer.last_token.sha256(token), payer).await?.0);
+        }
+        match subprotocol_bearer(headers) {
+            Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer).await?.0),
+            None => Err(Rejection::Refused(untrusted.unwrap_or_else(|| {
+                Failure::Unauthenticated.because(
+                    "the request has no bearer token; send the caller's own ServiceAccount token",
+                )
+            }))),
+        }
+    }
+
+    pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), Rejection> {
+        match &caller.proof {
+            Proof::Token(token) => {
+                let token = token.expose_secret().as_bytes();
+                self.by_token(token, sha256([token]), Payer::Caller(caller)).await
+            }
+            Proof::Certificates(chain) => Ok((self.by_certificate(chain)?, Age::Fresh)),
+        }
+    }
+
+    fn by_certificate(
+        &self,
+        chain: &Arc<[CertificateDer<'static>]>,
+    ) -> Result<Arc<Caller>, Refusal> {
+        let refuse = |cause: &str| {
+            Failure::Unauthenticated
+                .because(format!("the client certificate is not accepted: {cause}"))
+        };
+        let certificates = self.certificates.load();
+        let certificates = certificates.as_ref().ok_or_else(|| refuse("no CA is configured"))?;
+        let key = sha256(chain.iter().map(AsRef::as_ref));
+        match certificates.verified.get(&key) {
+            Some((caller, expiry)) if Timestamp::now() <= expiry => Ok(caller),
+            _ => {
+                let verdict = certificates.roots.identify(chain);
+                let (identity, expiry) = verdict.map_err(|error| refuse(&root_cause(&error)))?;
+                let caller = Caller::new(identity, Proof::Certificates(chain.clone()));
+                let caller = caller.ok_or_else(|| refuse("it has no common name"))?;
+                certificates.verified.insert(key, (caller.clone(), expiry));
+                Ok(caller)
+            }
+        }
+    }
+
+    async fn by_token(
+        &self,
+        token: &[u8],
+        key: Digest,
+        payer: Payer<'_>,
+    ) -> Result<(Arc<Caller>, Age), Rejection> {
+        let refuse = |why: &str| Rejection::Refused(Failure::Unauthenticated.because(why));
+        if let Some(caller) = self.static_tokens.load().get(&key) {
+            return Ok((caller, Age::Fresh));
+        }
+        let Some(reviewer) = &self.reviewer else {
+            return Err(refuse("the token is not in fleetgate's token file"));
+        };
+        let (caller, age) = match self.reviewed.peek(&key, Instant::now()) {
+            Some(remembered) => (remembered, Age::Fresh),
+            None => Box::pin(self.by_review(reviewer, token, key, payer)).await?,
+        };
+        match caller {
+            Some(caller) => Ok((caller, age)),
+            None => Err(refuse(
+                "the management cluster does not accept this token; it may have expired, or be for \
+                 another cluster or audience",
+            )),
+        }
+    }
+
+    async fn by_review(
+        &self,
+        reviewer: &Arc<Reviewer>,
+        token: &[u8],
+        key: Digest,
+        payer: Payer<'_>,
+    ) -> Result<(Option<Arc<Caller>>, Age), Unavailable> {
+        let Ok(token) = str::from_utf8(token) else {
+            return Ok((None, Age::Fresh));
+        };
+        let ask = |previous: Option<&Option<Arc<Caller>>>, sent_at| {
+            // A known token is renewed at its own user's expense, whichever connection shows it.
+            let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
+            let (lane, user, account) = match payer {
+                Payer::Connection(holdings) => {
+                    (Lane::NewToken, holdings.owner().copied(), holdings.account().clone())
+                }
+                Payer::Caller(caller) => {
+                    (Lane::KnownToken, Some(*caller.account()), reviewer.account_of(caller))
+                }
+            };
+            let ticket = Ticket::new(lane, user, &account, token.len(), sent_at);
+            review(reviewer.clone(), self.settings.clone(), token.into(), ticket)
+        };
+        let backend =
+            Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.are_tokens_failing() };
+        self.reviewed.get(key, CALLER_SIZE + token.len(), backend, ask).await
+    }
+}
+
+async fn review(
+    reviewer: Arc<Reviewer>,
+    settings: Arc<TokenReview>,
+    token: SecretString,
+    ticket: Result<Ticket, Unavailable>,
+) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
+    let text = token.expose_secret();
+    // One review cannot ask for "your own audience or ours", so the token's claim picks which.
+    let own = [OWN_AUDIENCE.to_owned()];
+    let audiences = match &settings.audiences[..] {
+        [] if claims_audience(text, OWN_AUDIENCE) => &own,
+        configured => configured,
+    };
+    let identity = reviewer.token(text, audiences, ticket?).await?;
+    let caller = identity.and_then(|identity| Caller::new(identity, Proof::Token(token.clone())));
+    let life_left = |expiry: Timestamp| {
+        Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()
+    };
+    Ok(match caller {
+        Some(caller) => Verdict {
+            value: Some(caller),
+            fresh_for: settings.cache_accepted_for.get(),
+            at_most: token_expiry(text).map(life_left),
+        },
+        None => {
+            Verdict { value: None, fresh_for: settings.cache_rejected_for.get(), at_most: None }
+        }
+    })
+}
+
+fn claims_audience(token: &str, audience: &str) -> bool {
+    jwt_claims(token).is_some_and(|claims| match &claims["aud"] {
+        serde_json::Value::Array(audiences) => audiences.iter().any(|one| one == audience),
+        one => one == audience,
+    })
+}
+
+fn bearer(headers: &HeaderMap) -> Result<Option<&[u8]>, Refusal> {
+    let mut values = headers.get_all(AUTHORIZATION).iter();
+    let Some(value) = values.next() else {
+        return Ok(None);
+    };
+    match (value.as_bytes().split_at_checked("bearer ".len()), values.next()) {
+        (Some((scheme, token)), None)
+            if scheme.eq_ignore_ascii_case(b"bearer ") && !token.trim_ascii().is_empty() =>
+        {
+            Ok(Some(token.trim_ascii()))
+        }
+        _ => Err(Failure::Unauthenticated
+            .because("the request must have one Authorization header, `Bearer` and a token")),
+    }
+}
+
+fn subprotocol_bearer(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let offers = headers.get_all(SEC_WEBSOCKET_PROTOCOL).iter();
+    let mut offers =
+        offers.filter_map(|value| value.to_str().ok()).flat_map(|value| value.split(','));
+    let encoded = offers.find_map(|offer| offer.trim().strip_prefix(BEARER_SUBPROTOCOL))?;
+    URL_SAFE_NO_PAD.decode(encoded).ok().filter(|token| !token.is_empty())
+}

@@ -1,0 +1,92 @@
+//! The order in which reviews get their turn, so that one party's flood delays only its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use crate::util::digest::Digest;
+
+/// Reviews that may wait for each one in flight.
+const PLACES_PER_TURN: usize = 1024;
+/// One user gets this part of a lane.
+const USERS_PER_LANE: usize = 4;
+
+/// Renewals wait apart from first reviews, so that no flood of new questions delays the news that a
+/// known caller's token or grant is gone.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Lane {
+    NewToken,
+    KnownToken,
+    NewAccess,
+    KnownAccess,
+}
+
+pub struct Queues {
+    shared: [Queue; 4],
+    /// A user's reviews wait here first, so that none can fill a shared queue.
+    by_user: DashMap<(Digest, Lane), Arc<Queue>>,
+    turns: usize,
+    /// For the wait in each queue.
+    patience: Duration,
+}
+
+struct Queue {
+    places: Arc<Semaphore>,
+    turns: Arc<Semaphore>,
+}
+
+/// A place in a queue, and the turn that it led to.
+type Permits = [OwnedSemaphorePermit; 2];
+
+pub struct Turn<'a> {
+    _shared: Permits,
+    _own: Option<(Permits, UserQueue<'a>)>,
+}
+
+/// Forgets a user's queue when its last review leaves.
+struct UserQueue<'a> {
+    queues: &'a Queues,
+    key: (Digest, Lane),
+    queue: Arc<Queue>,
+}
+
+impl Queues {
+    pub fn new(turns: usize, patience: Duration) -> Self {
+        Self { shared: [turns; 4].map(Queue::new), by_user: DashMap::new(), turns, patience }
+    }
+
+    /// `None` if a queue is full, or the wait is too long.
+    pub async fn turn(&self, lane: Lane, user: Option<Digest>) -> Option<Turn<'_>> {
+        let mut own = None;
+        if let Some(user) = user {
+            let new = || Arc::new(Queue::new(self.turns.div_ceil(USERS_PER_LANE)));
+            let queue = self.by_user.entry((user, lane)).or_insert_with(new).clone();
+            let entry = UserQueue { queues: self, key: (user, lane), queue };
+            own = Some((entry.queue.wait(self.patience).await?, entry));
+        }
+        Some(Turn { _shared: self.shared[lane as usize].wait(self.patience).await?, _own: own })
+    }
+}
+
+impl Queue {
+    fn new(turns: usize) -> Self {
+        let places = Semaphore::new(turns * PLACES_PER_TURN).into();
+        Self { places, turns: Semaphore::new(turns).into() }
+    }
+
+    async fn wait(&self, patience: Duration) -> Option<Permits> {
+        let place = self.places.clone().try_acquire_owned().ok()?;
+        let turn = timeout(patience, self.turns.clone().acquire_owned()).await.ok()?.ok()?;
+        Some([place, turn])
+    }
+}
+
+impl Drop for UserQueue<'_> {
+    fn drop(&mut self) {
+        // One reference is the map's, and one is this.
+        self.queues.by_user.remove_if(&self.key, |_, queue| Arc::strong_count(queue) == 2);
+    }
+}

@@ -1,0 +1,258 @@
+//! A request, read as kube-apiserver will read it.
+//!
+//! The bytes are forwarded untouched, so whatever the two might read differently is refused.
+
+mod query;
+mod segments;
+
+use http::header::{CONNECTION, UPGRADE};
+use http::{HeaderMap, HeaderValue, Method};
+
+use crate::cluster::credential::Impersonation;
+use crate::model::{Failure, Refusal, Verb};
+use segments::Segments;
+
+const NON_RESOURCE: &str = "nonresource";
+
+pub struct ApiRequest {
+    pub verb: Verb,
+    /// As a Role names it: `pods/log`, `deployments.apps/scale`, or `nonresource`.
+    pub resource: String,
+    pub namespace: String,
+    pub name: String,
+    class: Class,
+    /// Where a watch starts. It means nothing for other verbs.
+    pub watch_start: WatchStart,
+    /// The protocol that the caller asks to switch to.
+    pub upgrade: Option<HeaderValue>,
+    /// The caller's own `Impersonate-*` headers.
+    pub acts_as: Option<Impersonation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WatchStart {
+    /// After a given `resourceVersion`, so every event is one that the caller can resume from.
+    AfterVersion,
+    /// With an ADDED event for each object that exists, in the order of their keys.
+    CurrentState,
+    /// The same, with `sendInitialEvents=true`. Such a caller starts over unless it has seen the
+    /// bookmark that follows the initial events.
+    StreamingList,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    /// Discovery, OpenAPI, the version and health, which `use` alone allows.
+    Public,
+    Ordinary,
+    Log {
+        follow: bool,
+    },
+    /// Any other subresource outside the core group, such as KubeVirt's `console`.
+    Extension,
+    /// `exec`, `attach`, `portforward`, or an upgraded [`Self::Extension`].
+    Session,
+    Proxy,
+}
+
+impl ApiRequest {
+    /// `path` is what the cluster will get, still percent-encoded.
+    pub fn parse(
+        method: &Method,
+        path: &str,
+        query: &str,
+        headers: &HeaderMap,
+    ) -> Result<Self, Refusal> {
+        let request = Self::parse_target(method, path, query).and_then(|mut request| {
+            request.upgrade = request.permitted_upgrade(headers)?;
+            if request.class == Class::Extension && request.upgrade.is_some() {
+                request.class = Class::Session;
+            }
+            request.acts_as = Impersonation::requested(headers);
+            let is_known =
+                |headers: &Impersonation| headers.names().all(|n| impersonated(n).is_some());
+            match request.acts_as.as_ref().is_none_or(is_known) {
+                true => Ok(request),
+                false => Err("only Impersonate-User, -Group, -Uid and -Extra-* are understood"),
+            }
+        });
+        request.map_err(|why| Failure::BadRequest.because(why))
+    }
+
+    /// One that needs `use` and no more.
+    pub fn public() -> Self {
+        Self::new(Verb::Get, String::new(), Class::Public)
+    }
+
+    /// Each verb and resource that the caller must hold.
+    pub fn needs(&self) -> impl Iterator<Item = (Verb, &str)> {
+        let own = (self.class != Class::Public).then_some((self.verb, &*self.resource));
+        // Otherwise `get` on everything would be a shell.
+        let opens =
+            matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create;
+        let impersonates =
+            self.acts_as.iter().flat_map(Impersonation::names).filter_map(impersonated);
+        std::iter::once((Verb::Use, "clusters"))
+            .chain(own)
+            .chain(opens.then_some((Verb::Create, &*self.resource)))
+            .chain(impersonates.map(|resource| (Verb::Impersonate, resource)))
+    }
+
+    /// Whether the reply may never end.
+    pub fn is_stream(&self) -> bool {
+        self.verb == Verb::Watch
+            || self.upgrade.is_some()
+            || matches!(self.class, Class::Log { follow: true } | Class::Session | Class::Proxy)
+    }
+
+    /// Whether the cluster may change something because of it, so that it must not be repeated.
+    pub fn is_write(&self) -> bool {
+        let is_read =
+            matches!(self.verb, Verb::Get | Verb::List | Verb::Watch | Verb::Head | Verb::Options);
+        !is_read || self.class == Class::Session || (self.is_proxied() && self.upgrade.is_some())
+    }
+
+    /// Whether a workload, and not the API server, may be the one that answers.
+    pub fn is_proxied(&self) -> bool {
+        self.class == Class::Proxy
+    }
+
+    fn parse_target(method: &Method, path: &str, query: &str) -> Result<Self, &'static str> {
+        let (verb, plain_verb) = match *method {
+            Method::GET => (Verb::Get, Verb::Get),
+            Method::HEAD => (Verb::Get, Verb::Head),
+            Method::POST => (Verb::Create, Verb::Post),
+            Method::PUT => (Verb::Update, Verb::Put),
+            Method::PATCH => (Verb::Patch, Verb::Patch),
+            Method::DELETE => (Verb::Delete, Verb::Delete),
+            Method::OPTIONS => (Verb::Options, Verb::Options),
+            _ => return Err("the Kubernetes API has no such method"),
+        };
+        let mut segments = Segments::new(path)?;
+        let root = segments.next()?.unwrap_or_default();
+        let group = match &*root {
+            "apis" => segments.next()?,
+            _ => None,
+        };
+        let is_api = matches!(&*root, "api" | "apis");
+        if is_api && segments.next()?.is_some() && !segments.is_empty() {
+            return Self::parse_resource(verb, group.as_deref(), segments, query);
+        }
+        let is_public = is_api
+            || matches!(&*root, "openapi" | "livez" | "readyz" | "healthz")
+            || (matches!(&*root, "" | "version") && segments.is_empty());
+        let class = match is_public && verb == Verb::Get {
+            true => Class::Public,
+            false => Class::Ordinary,
+        };
+        Ok(Self::new(plain_verb, NON_RESOURCE.into(), class))
+    }
+
+    fn parse_resource(
+        mut verb: Verb,
+        group: Option<&str>,
+        mut segments: Segments<'_>,
+        query: &str,
+    ) -> Result<Self, &'static str> {
+        let mut resource = segments.next()?.unwrap_or_default();
+        if matches!(&*resource, "watch" | "proxy") {
+            verb = match (&*resource, verb) {
+                ("proxy", _) => Verb::Proxy,
+                (_, Verb::Get) => Verb::Watch,
+                _ => return Err("a /watch/ path can only be read"),
+            };
+            resource = segments.next()?.ok_or("the path names no resource")?;
+        }
+        let (mut namespace, mut name) = (None, segments.next()?);
+        let mut subresource = None;
+        if resource == "namespaces" {
+            namespace = name.clone();
+            match segments.next()? {
+                Some(own) if matches!(&*own, "status" | "finalize") => subresource = Some(own),
+                Some(inner) => (resource, name) = (inner, segments.next()?),
+                None => {}
+            }
+        }
+        if subresource.is_none() && verb != Verb::Proxy {
+            subresource = segments.next()?;
+        }
+        verb = match (verb, &name) {
+            (Verb::Get, None) if query::flag(query, "watch")? => Verb::Watch,
+            (Verb::Get, None) => Verb::List,
+            (Verb::Delete, None) => Verb::DeleteCollection,
+            (verb, _) => verb,
+        };
+        let class = match subresource.as_deref() {
+            _ if verb == Verb::Proxy => Class::Proxy,
+            Some("proxy") => Class::Proxy,
+            Some("exec" | "attach" | "portforward") => Class::Session,
+            Some("log") => Class::Log { follow: query::flag(query, "follow")? },
+            Some(_) if group.is_some() && verb != Verb::Watch => Class::Extension,
+            _ => Class::Ordinary,
+        };
+        let mut resource = resource.into_owned();
+        for (separator, part) in [('.', group), ('/', subresource.as_deref())] {
+            if let Some(part) = part {
+                resource.push(separator);
+                resource.push_str(part);
+            }
+        }
+        Ok(Self {
+            namespace: namespace.unwrap_or_default().into_owned(),
+            name: name.unwrap_or_default().into_owned(),
+            watch_start: match verb {
+                Verb::Watch => query::watch_start(query),
+                _ => WatchStart::CurrentState,
+            },
+            ..Self::new(verb, resource, class)
+        })
+    }
+
+    fn new(verb: Verb, resource: String, class: Class) -> Self {
+        Self {
+            verb,
+            resource,
+            namespace: String::new(),
+            name: String::new(),
+            class,
+            watch_start: WatchStart::CurrentState,
+            upgrade: None,
+            acts_as: None,
+        }
+    }
+
+    fn permitted_upgrade(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, &'static str> {
+        let asks = |value: &HeaderValue| {
+            let mut options = value.as_bytes().split(|byte| *byte == b',');
+            options.any(|option| option.trim_ascii().eq_ignore_ascii_case(b"upgrade"))
+        };
+        let asked = |_: &&HeaderValue| headers.get_all(CONNECTION).iter().any(asks);
+        let Some(protocol) = headers.get(UPGRADE).filter(asked) else {
+            return Ok(None);
+        };
+        let is_websocket = protocol.as_bytes().eq_ignore_ascii_case(b"websocket");
+        match (self.class, self.verb) {
+            (Class::Session | Class::Proxy | Class::Extension, _) => Ok(Some(protocol.clone())),
+            (Class::Log { .. }, Verb::Get) | (_, Verb::Watch) if is_websocket => {
+                Ok(Some(protocol.clone()))
+            }
+            _ => Err(
+                "only exec, attach, portforward, proxy, subresources outside the core group, and \
+                 WebSocket watches and logs can be upgraded",
+            ),
+        }
+    }
+}
+
+/// The resource on which a header needs the verb `impersonate`.
+fn impersonated(header: &http::HeaderName) -> Option<&'static str> {
+    match header {
+        name if name == Impersonation::USER => Some("users"),
+        name if name == Impersonation::GROUP => Some("groups"),
+        name if name == Impersonation::UID => Some("uids"),
+        name => name.as_str().starts_with(Impersonation::EXTRA_PREFIX).then_some("userextras"),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,210 @@
+//! TokenReview and SubjectAccessReview on the management cluster.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
+};
+use kube::api::{Api, PostParams};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use super::caller::Caller;
+use super::queue::{Lane, Queues};
+use crate::model::{Failure, Identity, Refusal};
+use crate::net::budget::{Account, Budget, Charge, Need};
+use crate::net::management::Management;
+use crate::util::digest::Digest;
+use crate::util::text::excerpt;
+
+/// What a review's task takes, apart from the text that it asks about.
+const REVIEW_COST: usize = 4 << 10;
+/// That text is in the task, in the review, and in the request's body.
+const COPIES: usize = 3;
+
+pub struct Reviewer {
+    management: Management,
+    budget: Arc<Budget>,
+    queues: Queues,
+    /// Apart, so that no stranger's token bears on how access is judged.
+    tokens_failing: AtomicBool,
+    access_failing: AtomicBool,
+    /// The same as `tokens_failing`, but only for tokens that were accepted before.
+    known_tokens_failing: AtomicBool,
+}
+
+/// Set when a review has had its turn and goes to the management cluster.
+pub type SentAt = Arc<SetOnce<Instant>>;
+
+/// A review that is paid for, and so may wait for its turn.
+pub struct Ticket {
+    pub lane: Lane,
+    /// Whose own queue it waits in first. An anonymous connection has only one review at a time.
+    pub user: Option<Digest>,
+    pub sent_at: SentAt,
+    pub _charge: Charge,
+}
+
+/// A review gave no answer, which says nothing about the caller.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unavailable {
+    /// It never had its turn, which says nothing about the management cluster either.
+    #[error("too many reviews are waiting")]
+    Busy,
+    #[error("{0}")]
+    Failed(Arc<str>),
+    /// An authorizer failed, and no other allowed or denied the request.
+    #[error("an authorizer failed: {0}")]
+    Inconclusive(Arc<str>),
+}
+
+impl Ticket {
+    /// `text` is the length of what is asked about. A review outlives a request that is cancelled,
+    /// so it has a charge of its own.
+    pub fn new(
+        lane: Lane,
+        user: Option<Digest>,
+        account: &Arc<Account>,
+        text: usize,
+        sent_at: SentAt,
+    ) -> Result<Self, Unavailable> {
+        let charge = account.charge(REVIEW_COST + COPIES * text, Need::OpenRequest);
+        Ok(Self { lane, user, sent_at, _charge: charge.map_err(|_| Unavailable::Busy)? })
+    }
+}
+
+impl Reviewer {
+    pub fn new(management: Management, budget: Arc<Budget>) -> Self {
+        Self {
+            queues: Queues::new(management.max_concurrent_calls, management.timeout),
+            management,
+            budget,
+            tokens_failing: AtomicBool::new(false),
+            access_failing: AtomicBool::new(false),
+            known_tokens_failing: AtomicBool::new(false),
+        }
+    }
+
+    pub fn runtime(&self) -> &Handle {
+        &self.management.runtime
+    }
+
+    pub fn account_of(&self, caller: &Caller) -> Arc<Account> {
+        self.budget.caller(caller.account())
+    }
+
+    /// Whether the last token review got no answer.
+    pub fn are_tokens_failing(&self) -> bool {
+        self.tokens_failing.load(Relaxed)
+    }
+
+    /// Whether the last access review got no answer.
+    pub fn is_access_failing(&self) -> bool {
+        self.access_failing.load(Relaxed)
+    }
+
+    /// Whether the last review of either kind that an open stream needs got no answer.
+    pub fn are_rechecks_failing(&self) -> bool {
+        self.known_tokens_failing.load(Relaxed) || self.is_access_failing()
+    }
+
+    /// No audiences means the management cluster's own.
+    pub async fn token(
+        &self,
+        token: &str,
+        audiences: &[String],
+        ticket: Ticket,
+    ) -> Result<Option<Identity>, Unavailable> {
+        let review = || TokenReview {
+            spec: TokenReviewSpec {
+                token: Some(token.into()),
+                audiences: (!audiences.is_empty()).then(|| audiences.into()),
+            },
+            ..TokenReview::default()
+        };
+        let status = self.create(review, ticket, &self.tokens_failing).await?.status;
+        let status = status.unwrap_or_default();
+        // An authenticator that knows nothing of audiences accepts a token and confirms none.
+        let mut confirmed = status.audiences.iter().flatten();
+        let meant_for_us = audiences.is_empty() || confirmed.any(|a| audiences.contains(a));
+        let user = status.user.filter(|_| status.authenticated == Some(true) && meant_for_us);
+        Ok(user.map(|user| Identity {
+            user: user.username.unwrap_or_default(),
+            uid: user.uid.unwrap_or_default(),
+            groups: user.groups.unwrap_or_default(),
+            extra: user.extra.unwrap_or_default(),
+        }))
+    }
+
+    pub async fn access(
+        &self,
+        caller: &Caller,
+        what: ResourceAttributes,
+        ticket: Ticket,
+    ) -> Result<bool, Unavailable> {
+        let who = caller.identity();
+        let review = || SubjectAccessReview {
+            spec: SubjectAccessReviewSpec {
+                user: Some(who.user.clone()),
+                uid: Some(who.uid.clone()),
+                groups: Some(who.groups.clone()),
+                extra: Some(who.extra.clone()),
+                resource_attributes: Some(what),
+                non_resource_attributes: None,
+            },
+            ..SubjectAccessReview::default()
+        };
+        let status = self.create(review, ticket, &self.access_failing).await?.status;
+        let status = status.unwrap_or_default();
+        let is_decided = status.allowed || status.denied == Some(true);
+        match status.evaluation_error {
+            Some(error) if !is_decided && !error.is_empty() => {
+                Err(Unavailable::Inconclusive(excerpt(&error, 400).into()))
+            }
+            _ => Ok(status.allowed),
+        }
+    }
+
+    async fn create<K>(
+        &self,
+        review: impl FnOnce() -> K,
+        ticket: Ticket,
+        is_failing: &AtomicBool,
+    ) -> Result<K, Unavailable>
+    where
+        K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+    {
+        let _turn = self.queues.turn(ticket.lane, ticket.user).await.ok_or(Unavailable::Busy)?;
+        let _ = ticket.sent_at.set(Instant::now());
+        let api = Api::<K>::all(self.management.client.clone());
+        // Boxed, so that a review that waits does not carry this future's size.
+        let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
+        let outcome = self.management.call(call).await;
+        if ticket.lane == Lane::KnownToken {
+            self.known_tokens_failing.store(outcome.is_err(), Relaxed);
+        }
+        match (is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
+            (false, Err(error)) => {
+                warn!(error = error.to_string(), "reviews on the management cluster are failing")
+            }
+            (true, Ok(_)) => info!("reviews on the management cluster work again"),
+            _ => {}
+        }
+        outcome.map_err(|error| Unavailable::Failed(error.to_string().into()))
+    }
+}
+
+impl From<Unavailable> for Refusal {
+    fn from(cause: Unavailable) -> Self {
+        Failure::AuthUnavailable.because(format!(
+            "the management cluster could not review this request ({cause}); try again shortly"
+        ))
+    }
+}

@@ -1,0 +1,109 @@
+//! A reply that a task of the proxy's own writes, no faster than the caller reads.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response};
+use serde::Serialize;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::net::wire::{Broken, Interrupt, Order};
+
+const CHUNK: usize = 32 << 10;
+
+/// The reading end. Dropping it cancels the task.
+pub struct Produced {
+    /// `None` is the clean end. Without one, the reply was cut off.
+    chunks: mpsc::Receiver<Option<Bytes>>,
+    pub interrupt: Arc<Interrupt>,
+    _task: AbortOnDropHandle<Result<(), Broken>>,
+}
+
+pub struct Output {
+    pending: Vec<u8>,
+    chunks: mpsc::Sender<Option<Bytes>>,
+    interrupt: Arc<Interrupt>,
+    stall_timeout: Duration,
+}
+
+impl Produced {
+    pub(super) fn reply<F>(
+        content_type: &'static str,
+        stall_timeout: Duration,
+        write: impl FnOnce(Output) -> F,
+    ) -> Response<Self>
+    where
+        F: Future<Output = Result<(), Broken>> + Send + 'static,
+    {
+        let ((sender, chunks), interrupt) = (mpsc::channel(1), Arc::<Interrupt>::default());
+        let output = Output {
+            pending: Vec::new(),
+            chunks: sender,
+            interrupt: interrupt.clone(),
+            stall_timeout,
+        };
+        let task = AbortOnDropHandle::new(tokio::spawn(write(output)));
+        let mut reply = Response::new(Self { chunks, interrupt, _task: task });
+        let headers = [
+            (CONTENT_TYPE, content_type),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (CACHE_CONTROL, "no-store"),
+        ];
+        reply
+            .headers_mut()
+            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        reply
+    }
+
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
+        Poll::Ready(ready!(self.chunks.poll_recv(cx)).ok_or(Broken).transpose())
+    }
+}
+
+impl Output {
+    pub fn text(&mut self, text: &str) {
+        self.pending.extend_from_slice(text.as_bytes());
+    }
+
+    pub async fn json(&mut self, value: &impl Serialize) -> Result<(), Broken> {
+        serde_json::to_writer(&mut self.pending, value).map_err(|_| Broken)?;
+        if self.pending.len() >= CHUNK {
+            self.flush().await?;
+        }
+        Ok(())
+    }
+
+    async fn flush(&mut self) -> Result<(), Broken> {
+        let pending = std::mem::take(&mut self.pending);
+        self.send(pending.into()).await
+    }
+
+    /// In pieces, so that a slow reader is told from one that has stopped.
+    pub async fn send(&self, mut bytes: Bytes) -> Result<(), Broken> {
+        while !bytes.is_empty() {
+            let chunk = bytes.split_to(bytes.len().min(2 * CHUNK));
+            self.unless_stalled(self.chunks.send(Some(chunk))).await?.map_err(|_| Broken)?;
+        }
+        Ok(())
+    }
+
+    /// Returns once the caller has taken it all, so that what the task holds counts until then.
+    pub async fn finish(mut self, text: &str) -> Result<(), Broken> {
+        self.text(text);
+        self.flush().await?;
+        self.unless_stalled(self.chunks.send(None)).await?.map_err(|_| Broken)?;
+        self.unless_stalled(self.chunks.closed()).await
+    }
+
+    async fn unless_stalled<T>(&self, wait: impl Future<Output = T>) -> Result<T, Broken> {
+        timeout(self.stall_timeout, wait).await.map_err(|_| {
+            self.interrupt.give(Order::Abort);
+            Broken
+        })
+    }
+}

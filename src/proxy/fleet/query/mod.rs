@@ -1,0 +1,148 @@
+//! One read across many clusters. Each selected cluster ends up as results or as an error.
+
+mod page;
+mod read;
+mod room;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{ACCEPT, USER_AGENT};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Method};
+use serde_json::json;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::output::Output;
+use super::{Asker, Fleet, Selection};
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::Cluster;
+use crate::model::{Failure, Refusal, Verb};
+use crate::net::budget::{Account, Charge};
+use crate::net::wire::Broken;
+use crate::proxy::access::ApiRequest;
+use room::{Room, Share};
+
+/// kubectl's page size.
+const DEFAULT_LIMIT: &str = "500";
+
+/// What each cluster is asked.
+pub struct Question {
+    path: String,
+    parameters: Vec<(String, String)>,
+    headers: HeaderMap,
+    is_list: bool,
+}
+
+struct Query {
+    fleet: Arc<Fleet>,
+    asker: Asker,
+    account: Arc<Account>,
+    question: Question,
+    room: Room,
+    lines: mpsc::Sender<Line>,
+}
+
+struct Line {
+    bytes: Vec<u8>,
+    _share: Share,
+    charge: Charge,
+}
+
+impl AsRef<[u8]> for Line {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Question {
+    pub fn new(target: &PathAndQuery, headers: &HeaderMap) -> Result<Self, Refusal> {
+        let pairs = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
+        let is_passed = |name: &str| name == USER_AGENT || name.starts_with(Impersonation::PREFIX);
+        let passed = headers.iter().filter(|(name, _)| is_passed(name.as_str()));
+        let mut this = Self {
+            path: target.path().into(),
+            parameters: pairs
+                .into_owned()
+                .filter(|(name, _)| !Selection::OF_QUERY.contains(&name.as_str()))
+                .collect(),
+            headers: passed.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            is_list: false,
+        };
+        this.headers.insert(ACCEPT, only_json(headers));
+        let (_, api) = this.page(None)?;
+        let has = |wanted: &str| this.parameters.iter().any(|(name, _)| name == wanted);
+        if api.is_stream() {
+            return Err(Failure::BadRequest.because(
+                "a fleet query is one read; ask each cluster for a watch, a followed log or a session",
+            ));
+        }
+        if has("continue") {
+            return Err(Failure::BadRequest.because("a fleet query follows continue by itself"));
+        }
+        this.is_list = api.verb == Verb::List;
+        if this.is_list && !has("limit") {
+            this.parameters.push(("limit".into(), DEFAULT_LIMIT.into()));
+        }
+        Ok(this)
+    }
+
+    /// The request for the first page, or for the one after `token`.
+    fn page(&self, token: Option<&str>) -> Result<(PathAndQuery, ApiRequest), Refusal> {
+        // The token has the version in it, and the API server refuses a second one.
+        let is_kept = |name: &str| token.is_none() || !name.starts_with("resourceVersion");
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(self.parameters.iter().filter(|(name, _)| is_kept(name)));
+        let query = query.extend_pairs(token.map(|token| ("continue", token))).finish();
+        let api = ApiRequest::parse(&Method::GET, &self.path, &query, &self.headers)?;
+        let mark = if query.is_empty() { "" } else { "?" };
+        let target = format!("{}{mark}{query}", self.path).try_into();
+        Ok((target.map_err(|_| Failure::HeadersTooLarge.because("the query is too long"))?, api))
+    }
+}
+
+/// Dropping this cancels every read.
+pub async fn run(
+    fleet: Arc<Fleet>,
+    asker: Asker,
+    question: Question,
+    clusters: Vec<Arc<Cluster>>,
+    output: Output,
+) -> Result<(), Broken> {
+    let (lines, mut ready) = mpsc::channel(1);
+    let concurrency = fleet.limits.max_query_concurrency.get() as usize;
+    let room = Room::new(fleet.limits.max_query_page_size.get());
+    let account = fleet.budget.caller(asker.caller.account());
+    let query = Arc::new(Query { fleet, asker, account, question, room, lines });
+    // Each has a task, so that a caller who is slow to read makes no cluster late.
+    let (mut waiting, mut reads) = (clusters.into_iter(), JoinSet::new());
+    let (mut succeeded, mut failed) = (0, 0);
+    loop {
+        for cluster in waiting.by_ref().take(concurrency - reads.len()) {
+            reads.spawn(query.clone().read(cluster));
+        }
+        tokio::select! {
+            biased;
+            Some(line) = ready.recv() => output.send(Bytes::from_owner(line)).await?,
+            read = reads.join_next() => match read {
+                Some(Ok(true)) => succeeded += 1,
+                Some(Ok(false)) => failed += 1,
+                Some(Err(_)) => return Err(Broken),
+                None => break,
+            },
+        }
+    }
+    output
+        .finish(&format!("{}\n", json!({"summary": {"succeeded": succeeded, "failed": failed}})))
+        .await
+}
+
+/// The caller's JSON types, such as a Table, and plain JSON. Nothing else fits in a line.
+fn only_json(headers: &HeaderMap) -> HeaderValue {
+    const JSON: &str = "application/json";
+    let offers = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());
+    let offers = offers.flat_map(|value| value.split(',')).map(str::trim);
+    let kept = offers.filter(|offer| offer.starts_with("application/json;")).chain([JSON, "*/*"]);
+    Vec::from_iter(kept).join(",").try_into().unwrap_or(HeaderValue::from_static(JSON))
+}

@@ -1,0 +1,138 @@
+//! Which headers cross the proxy. Everything is stripped first and injected last, so that
+//! `Connection` cannot name a header of ours.
+
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Response, StatusCode};
+
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::Cluster;
+use crate::model::{ClusterId, Failure, Refusal, Verb};
+use crate::net::upstream::huffman_length;
+use crate::net::wire::headers_size;
+use crate::proxy::access::{ApiRequest, BEARER_SUBPROTOCOL};
+
+pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
+const OWN_PREFIX: &str = "fleetgate-";
+
+/// All but the credential, which depends on the attempt.
+pub fn for_cluster(
+    mut headers: HeaderMap,
+    request: &ApiRequest,
+    acts_as: Option<&Impersonation>,
+    forwarded_for: Option<HeaderValue>,
+) -> Result<HeaderMap, Refusal> {
+    headers.remove(header::AUTHORIZATION);
+    strip(&mut headers, |name| {
+        // The API server takes these for a front proxy's word on who is calling, and from where.
+        let prefixes = [OWN_PREFIX, Impersonation::PREFIX, "x-remote-", "x-forwarded-"];
+        matches!(name, "host" | "expect" | "forwarded" | "x-real-ip")
+            || prefixes.iter().any(|prefix| name.starts_with(prefix))
+    });
+    strip_bearer_subprotocol(&mut headers);
+    // A compressed watch cannot be ended between two events.
+    if request.verb == Verb::Watch {
+        headers.remove(header::ACCEPT_ENCODING);
+    }
+
+    let inject = |headers: &mut HeaderMap| {
+        if let Some(protocol) = &request.upgrade {
+            announce_upgrade(headers, protocol.clone());
+        }
+        if let Some(address) = forwarded_for {
+            headers.try_insert(FORWARDED_FOR, address)?;
+        }
+        acts_as.map_or(Ok(()), |impersonation| impersonation.add_to(headers))
+    };
+    inject(&mut headers)
+        .map_err(|_| Failure::HeadersTooLarge.because("the request has too many headers"))?;
+    Ok(headers)
+}
+
+/// The size of a reply's headers, unless they are over `limit`. Some clients close their whole
+/// connection over large ones, and it may carry requests to other clusters.
+pub fn check_reply_size(
+    headers: &HeaderMap,
+    limit: usize,
+    id: &ClusterId,
+) -> Result<usize, Refusal> {
+    let size = headers_size(headers);
+    // h2 Huffman-codes every value, which makes bytes outside ASCII almost four times as long.
+    let coded = || headers.values().map(|value| huffman_length(value.as_bytes())).sum::<usize>();
+    if size > limit || (size > limit / 4 && coded() > limit) {
+        return Err(Failure::BadUpstream.because(format!(
+            "cluster {id}: the headers of its reply are over upstream.maxReplyHeaderSize"
+        )));
+    }
+    Ok(size)
+}
+
+pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
+    let switched = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
+    // These carry the cluster's HTTP version and reason phrase, which are not ours to repeat.
+    *reply.version_mut() = http::Version::default();
+    reply.extensions_mut().clear();
+    let headers = reply.headers_mut();
+    let protocol = switched.then(|| headers.get(header::UPGRADE).cloned()).flatten();
+    // An Alt-Svc would steer the caller's requests for every cluster.
+    strip(headers, |name| name.starts_with(OWN_PREFIX) || name == "alt-svc");
+    if let Some(protocol) = protocol {
+        announce_upgrade(headers, protocol);
+    }
+    // It is never the same twice. Marked so, it stays out of HPACK's table and evicts nothing.
+    if let Some(id) = headers.get_mut(AUDIT_ID) {
+        id.set_sensitive(true);
+    }
+    headers.insert(CLUSTER_HEADER, cluster.header.clone());
+}
+
+/// Removes the hop-by-hop headers, and those that `unwanted` picks.
+fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
+    let is_hop_by_hop = |name: &str| {
+        matches!(
+            name,
+            "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade"
+        ) || name.starts_with("proxy-")
+    };
+    let picked =
+        headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || unwanted(name.as_str()));
+    let mut names: Vec<HeaderName> = picked.cloned().collect();
+    if names.is_empty() {
+        return;
+    }
+    let options = headers.get_all(header::CONNECTION).iter().flat_map(list_items);
+    names.extend(options.filter_map(|name| HeaderName::from_bytes(name).ok()));
+    // The body was framed by the other header, so this one may be a lie.
+    if headers.contains_key(header::TRANSFER_ENCODING) {
+        names.push(header::CONTENT_LENGTH);
+    }
+    for name in names {
+        headers.remove(name);
+    }
+}
+
+/// Keeps repeated headers apart, since that is how SPDY and WebSocket clients offer versions.
+fn strip_bearer_subprotocol(headers: &mut HeaderMap) {
+    let header::Entry::Occupied(offers) = headers.entry(header::SEC_WEBSOCKET_PROTOCOL) else {
+        return;
+    };
+    let offers: Vec<_> = offers.remove_entry_mult().1.collect();
+    for value in offers {
+        let kept =
+            list_items(&value).filter(|offer| !offer.starts_with(BEARER_SUBPROTOCOL.as_bytes()));
+        let kept = kept.collect::<Vec<_>>().join(&b", "[..]);
+        if let Some(value) = HeaderValue::from_bytes(&kept).ok().filter(|value| !value.is_empty()) {
+            headers.append(header::SEC_WEBSOCKET_PROTOCOL, value);
+        }
+    }
+}
+
+fn announce_upgrade(headers: &mut HeaderMap, protocol: HeaderValue) {
+    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+    headers.insert(header::UPGRADE, protocol);
+}
+
+fn list_items(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    value.as_bytes().split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
+}

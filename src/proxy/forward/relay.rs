@@ -1,0 +1,148 @@
+//! A reply's body on its way to the caller.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use super::events::Events;
+use super::streams::Guard;
+use crate::net::budget::Account;
+use crate::net::upstream::ReplyBody;
+use crate::net::wire::{Broken, Interrupt, Order};
+
+/// client-go takes a watch that ends within a second for a failure, and lists everything again.
+const SHORTEST_WATCH: Duration = Duration::from_millis(1100);
+
+pub struct Relay {
+    state: State,
+    guard: Option<Guard>,
+}
+
+enum State {
+    Bytes(ReplyBody),
+    Watch(ReplyBody, Box<Watch>),
+    /// A watch was cut where it can be resumed. Ended cleanly, it resumes without a new list.
+    Ending(Pin<Box<Sleep>>),
+    /// The reply was cut off, and the caller is about to be told.
+    Breaking,
+    Done,
+}
+
+struct Watch {
+    events: Events,
+    began: Instant,
+}
+
+type Chunk = Option<Result<Bytes, Broken>>;
+
+impl Relay {
+    pub(super) fn new(body: ReplyBody, events: Option<Events>, guard: Guard) -> Self {
+        let state = match events {
+            Some(events) => State::Watch(body, Box::new(Watch { events, began: Instant::now() })),
+            None => State::Bytes(body),
+        };
+        Self { state, guard: Some(guard) }
+    }
+
+    pub(super) fn empty() -> Self {
+        Self { state: State::Done, guard: None }
+    }
+
+    pub fn interrupt(&self) -> Option<&Arc<Interrupt>> {
+        self.guard.as_ref().map(|guard| &guard.open().interrupt)
+    }
+
+    /// The account of the request's caller on its cluster.
+    pub fn account(&self) -> Option<&Arc<Account>> {
+        self.guard.as_ref().map(Guard::account)
+    }
+
+    pub fn is_end(&self) -> bool {
+        match &self.state {
+            State::Bytes(body) => body.is_end(),
+            State::Watch(..) | State::Ending(_) | State::Breaking => false,
+            State::Done => true,
+        }
+    }
+
+    pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Chunk> {
+        let Some(open) = self.guard.as_ref().map(Guard::open) else {
+            return Poll::Ready(None);
+        };
+        let chunk = self.state.poll(&open.interrupt, cx);
+        open.set_waiting_for_caller(chunk.is_ready());
+        chunk
+    }
+}
+
+impl State {
+    fn poll(&mut self, interrupt: &Interrupt, cx: &mut Context<'_>) -> Poll<Chunk> {
+        loop {
+            *self = match self {
+                Self::Bytes(body) => match ready!(next(body, interrupt, Order::Finish, cx)) {
+                    Some(Err(Broken)) => Self::Breaking,
+                    chunk => return Poll::Ready(chunk),
+                },
+                Self::Watch(body, watch) => {
+                    watch.events.release_relayed();
+                    let is_at_boundary = watch.events.is_at_boundary();
+                    let heeded = if is_at_boundary { Order::Finish } else { Order::Abort };
+                    match ready!(next(body, interrupt, heeded, cx)) {
+                        Some(Ok(chunk)) => match watch.events.push(chunk) {
+                            Some(events) => return Poll::Ready(Some(Ok(events))),
+                            None => continue,
+                        },
+                        Some(Err(Broken)) => watch.after_break(),
+                        None => match watch.events.finish() {
+                            Ok(last) => {
+                                *self = Self::Done;
+                                return Poll::Ready(last.map(Ok));
+                            }
+                            Err(Broken) => watch.after_break(),
+                        },
+                    }
+                }
+                Self::Ending(pause) => {
+                    ready!(pause.as_mut().poll(cx));
+                    Self::Done
+                }
+                Self::Breaking => return Poll::Ready(Some(Err(Broken))),
+                Self::Done => return Poll::Ready(None),
+            };
+            // A reset discards what is still unwritten, the status included. So the connection
+            // gets a turn to write first.
+            if matches!(self, Self::Breaking) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+    }
+}
+
+impl Watch {
+    fn after_break(&self) -> State {
+        match self.events.can_resume() {
+            true => State::Ending(Box::pin(sleep_until(self.began + SHORTEST_WATCH))),
+            false => State::Breaking,
+        }
+    }
+}
+
+/// The next chunk, with `order` counting as a break.
+fn next(
+    body: &mut ReplyBody,
+    interrupt: &Interrupt,
+    order: Order,
+    cx: &mut Context<'_>,
+) -> Poll<Chunk> {
+    if !interrupt.is_given(order)
+        && let Poll::Ready(chunk) = body.poll_chunk(cx)
+    {
+        return Poll::Ready(chunk);
+    }
+    interrupt.poll(order, cx).map(|()| Some(Err(Broken)))
+}

@@ -1,0 +1,186 @@
+//! Sending a request, and sending it again where that cannot apply it twice.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method, Response, StatusCode};
+use tokio::time::{Instant, sleep};
+
+use super::Forwarder;
+use super::streams::{Guard, Open};
+use super::upload::Upload;
+use crate::cluster::registry::Generation;
+use crate::metrics::ReplayCause;
+use crate::model::{Failure, Refusal, Stage, Verb};
+use crate::net::budget::Account;
+use crate::net::upstream::{Lane, Pool, ReplyBody, SendError, size_on_http2};
+use crate::net::wire::Via;
+
+/// A busy connection that draws a GOAWAY turns many requests back at once, some of them repeatedly.
+const MAX_UNPROCESSED: u32 = 40;
+/// Beyond this many, the server is shedding load rather than moving us along.
+const EAGER_UNPROCESSED: u32 = 8;
+const SHEDDING_PAUSE: Duration = Duration::from_millis(25);
+const MAX_LOST: u32 = 2;
+const MAX_CREDENTIALS: usize = 16;
+/// The most that a request on a shared connection has. A field leaves room for a server's base path.
+const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
+const MAX_SHARED_HEAD: usize = 16 << 10;
+const MAX_SHARED_FIELDS: usize = 90;
+
+/// A request without its credential.
+pub struct Outbound {
+    pub method: Method,
+    pub target: PathAndQuery,
+    pub headers: HeaderMap,
+    pub impersonates: bool,
+}
+
+impl Outbound {
+    /// nginx, in front of a cluster, closes an HTTP/2 connection over a field that takes more than
+    /// 8 KiB on the wire, or four such.
+    fn is_outsize(&self) -> bool {
+        let fields = self.headers.iter().map(|(name, value)| (name.as_ref(), value.as_bytes()));
+        let mut total = 0;
+        for (name, value) in fields.chain([(&b""[..], self.target.as_str().as_bytes())]) {
+            total += name.len() + value.len();
+            if size_on_http2(name).max(size_on_http2(value)) > MAX_SHARED_FIELD {
+                return true;
+            }
+        }
+        total > MAX_SHARED_HEAD || self.headers.len() > MAX_SHARED_FIELDS
+    }
+}
+
+impl Forwarder {
+    /// Keeps `may_be_applied` true exactly while the cluster may have acted on the request, so that
+    /// it still holds if this future is dropped.
+    pub(super) async fn send(
+        &self,
+        guard: &Guard,
+        outbound: &Outbound,
+        upload: &mut Upload,
+        may_be_applied: &mut bool,
+    ) -> Result<(Response<ReplyBody>, Arc<Pool>), Refusal> {
+        let open = guard.open();
+        let (api, cluster) = (open.grant.request(), &open.cluster);
+        let lane = match api.is_stream() {
+            _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Alone,
+            true if api.verb == Verb::Watch => Lane::Watch,
+            true => Lane::Workload,
+            false => Lane::Short,
+        };
+        let is_safe = matches!(outbound.method, Method::GET | Method::HEAD)
+            && api.upgrade.is_none()
+            && !api.is_write();
+        let (mut refused, mut refused_at) = (Vec::new(), None);
+        let (mut unprocessed, mut lost) = (0, 0);
+        loop {
+            let generation = cluster.generation(&refused, refused_at).await?;
+            if outbound.impersonates && generation.acts_as_another() {
+                return Err(Failure::Forbidden.because(format!(
+                    "the kubeconfig of cluster {} sets `as`, so Impersonate-* headers are refused",
+                    cluster.id
+                )));
+            }
+            let outcome =
+                attempt(&generation, lane, guard.account(), outbound, upload, may_be_applied).await;
+            // A reply speaks for itself, and a body that the caller failed to send is never whole.
+            *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
+            let cause = match outcome? {
+                Ok(reply) if Via::came_back(&reply) => {
+                    return Err(Failure::Loop.because(format!(
+                        "cluster {}: {}",
+                        cluster.id,
+                        Via::REMEDY
+                    )));
+                }
+                Ok(reply) if !is_our_401(&reply, open) => {
+                    if reply.status() == StatusCode::UNAUTHORIZED {
+                        cluster.doubt(&generation);
+                    }
+                    return Ok((reply, generation.pool.clone()));
+                }
+                Ok(_) => {
+                    cluster.doubt(&generation);
+                    if !upload.rewind() || refused.len() == MAX_CREDENTIALS {
+                        return Err(Failure::CredentialRejected.because(format!(
+                            "cluster {} answered 401, and the request's body could not be kept \
+                             for another credential (limits.maxReplayBodySize, limits.replayBudget, limits.memoryBudget); try again",
+                            cluster.id
+                        )));
+                    }
+                    refused.push(generation);
+                    refused_at = Some(Instant::now());
+                    ReplayCause::Unauthorized
+                }
+                Err(SendError::Unprocessed(_))
+                    if unprocessed < MAX_UNPROCESSED && upload.rewind() =>
+                {
+                    unprocessed += 1;
+                    if unprocessed > EAGER_UNPROCESSED {
+                        Box::pin(sleep(SHEDDING_PAUSE)).await;
+                    }
+                    ReplayCause::Unprocessed
+                }
+                Err(SendError::Lost(_)) if is_safe && lost < MAX_LOST && upload.rewind() => {
+                    lost += 1;
+                    ReplayCause::ConnectionLost
+                }
+                Err(error) => return Err(refusal(&error, open)),
+            };
+            self.metrics.count_replay(cause);
+        }
+    }
+}
+
+/// The outer error is the caller's fault, and the inner one the cluster's.
+async fn attempt(
+    generation: &Generation,
+    lane: Lane,
+    account: &Arc<Account>,
+    outbound: &Outbound,
+    upload: &mut Upload,
+    is_sent: &mut bool,
+) -> Result<Result<Response<ReplyBody>, SendError>, Refusal> {
+    let head = generation.sign(&outbound.method, &outbound.target, &outbound.headers);
+    let mut head = head
+        .ok_or_else(|| Failure::HeadersTooLarge.because("the request is too large to forward"))?;
+    head.has_body = upload.has_body();
+    let mut exchange = match generation.pool.send(lane, &head, account).await {
+        Ok(exchange) => exchange,
+        Err(error) => return Ok(Err(error)),
+    };
+    *is_sent = true;
+    let Some(sink) = exchange.sink.take() else {
+        return Ok(exchange.await);
+    };
+    upload.attach(sink);
+    // The cluster may answer before it has read the whole body.
+    tokio::select! {
+        biased;
+        reply = &mut exchange => Ok(reply),
+        Err(refusal) = upload.send() => Err(refusal),
+    }
+}
+
+/// A 401 from behind a proxy subresource may be the workload's own, so that one is passed on. It
+/// still casts doubt, in case it was not.
+fn is_our_401(reply: &Response<ReplyBody>, open: &Open) -> bool {
+    reply.status() == StatusCode::UNAUTHORIZED && !open.grant.request().is_proxied()
+}
+
+fn refusal(error: &SendError, open: &Open) -> Refusal {
+    let id = &open.cluster.id;
+    match error {
+        SendError::Dial(dial) if dial.stage == Stage::Resolve => {
+            Failure::InvalidCluster.because(format!("cluster {id} cannot be used: {error}"))
+        }
+        SendError::OverBudget(over) => (*over).into(),
+        SendError::Malformed(_) => Failure::BadUpstream.because(format!("cluster {id}: {error}")),
+        _ => Failure::Unreachable.because(format!(
+            "cluster {id} is unreachable: {error}; see /health/{id} on fleetgate's admin listener"
+        )),
+    }
+}

@@ -1,0 +1,206 @@
+//! Every request in flight, so that any of them can be ended from outside.
+
+mod recheck;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use slab::Slab;
+use thread_local::ThreadLocal;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use recheck::Authority;
+
+use super::admission::{Admission, Permit};
+use crate::cluster::registry::Cluster;
+use crate::config::Config;
+use crate::metrics::Counted;
+use crate::model::Refusal;
+use crate::net::budget::{Account, Budget, Charge, Need};
+use crate::net::upstream::Pool;
+use crate::net::wire::{Interrupt, Order};
+use crate::proxy::access::Grant;
+use crate::proxy::audit;
+
+type Table = Mutex<Slab<Arc<Open>>>;
+
+pub struct Streams {
+    /// One for each data-path thread, which shares it only with the sweep.
+    tables: ThreadLocal<Arc<Table>>,
+    admission: Admission,
+    /// When the drain began, and the period to spread it over.
+    drain: OnceLock<(Instant, Duration)>,
+    stall_timeout: Duration,
+    response_timeout: Duration,
+    retire_over: Duration,
+    recheck_interval: Duration,
+    /// How long a stream may wait to be checked again while reviews work.
+    recheck_deadline: Duration,
+    stale_answers_for: Duration,
+}
+
+/// What both a request's task and the sweep know of it.
+pub struct Open {
+    pub grant: Grant,
+    pub cluster: Arc<Cluster>,
+    pub interrupt: Arc<Interrupt>,
+    began: Instant,
+    /// Set once the cluster has answered.
+    pool: OnceLock<Arc<Pool>>,
+    /// Zero while waiting for the cluster. Otherwise, one more than the sweeps for which the
+    /// caller has left the last chunk unread.
+    unread_for: AtomicU32,
+    checked: Moment,
+    /// When the management cluster last said that it may go on.
+    confirmed: Moment,
+    ended: OnceLock<Box<(Instant, Refusal)>>,
+}
+
+/// A time in a stream's life, in half seconds from its start, since there are many streams.
+#[derive(Default)]
+struct Moment(AtomicU32);
+
+/// Holds all that a request takes, until its reply's body ends.
+pub struct Guard {
+    open: Arc<Open>,
+    table: Arc<Table>,
+    key: usize,
+    _permit: Permit,
+    /// The request's head and body, on the account of its caller on its cluster.
+    pub charge: Charge,
+    _counted: Option<Counted>,
+    _upload: Option<AbortOnDropHandle<()>>,
+    _audit: Option<Box<audit::Entry>>,
+}
+
+impl Streams {
+    pub(super) fn new(config: &Config, budget: Arc<Budget>) -> Self {
+        let recheck_interval = config.authorization.recheck_interval.get();
+        Self {
+            tables: ThreadLocal::new(),
+            admission: Admission::new(&config.limits, budget),
+            drain: OnceLock::new(),
+            stall_timeout: config.timeouts.stall.get(),
+            response_timeout: config.upstream.response_timeout.get(),
+            retire_over: config.upstream.retire_over.get(),
+            recheck_interval,
+            // A token's review and a grant's may each wait in two queues, and then for the answer.
+            recheck_deadline: recheck_interval + 6 * config.management.timeout.get(),
+            stale_answers_for: config.management.stale_answers_for.get(),
+        }
+    }
+
+    /// `size` is what the request's head and body take.
+    pub(super) fn admit(
+        &self,
+        grant: Grant,
+        cluster: Arc<Cluster>,
+        size: usize,
+        now: Instant,
+    ) -> Result<Guard, Refusal> {
+        let permit = self.admission.admit(&grant, now)?;
+        let charge = permit.memory().charge(size, Need::NewWork)?;
+        let counted = grant.request().is_stream().then(|| cluster.counters.streams.count());
+        let open = Arc::new(Open {
+            grant,
+            cluster,
+            interrupt: Arc::default(),
+            began: now,
+            pool: OnceLock::new(),
+            unread_for: AtomicU32::new(0),
+            checked: Moment::default(),
+            confirmed: Moment::default(),
+            ended: OnceLock::new(),
+        });
+        let table = self.tables.get_or_default().clone();
+        let key = table.lock().insert(open.clone());
+        Ok(Guard {
+            open,
+            table,
+            key,
+            _permit: permit,
+            charge,
+            _counted: counted,
+            _upload: None,
+            _audit: None,
+        })
+    }
+
+    /// Ends the watches, spread over `period` so that they do not all come back at once.
+    pub fn drain(&self, period: Duration) {
+        self.drain.get_or_init(|| (Instant::now(), period));
+    }
+
+    pub fn count(&self) -> usize {
+        self.tables.iter().map(|table| table.lock().len()).sum()
+    }
+
+    fn snapshot(&self) -> Vec<Arc<Open>> {
+        let mut all = Vec::new();
+        for table in &self.tables {
+            all.extend(table.lock().iter().map(|(_, open)| open.clone()));
+        }
+        all
+    }
+}
+
+impl Open {
+    pub fn set_waiting_for_caller(&self, waiting: bool) {
+        self.unread_for.store(waiting.into(), Relaxed);
+    }
+
+    /// For a request that was ended before it had a reply.
+    pub fn why_ended(&self) -> Refusal {
+        self.ended.get().map_or_else(|| self.cluster.refusal(), |ended| ended.1.clone())
+    }
+
+    fn end(&self, why: Refusal) {
+        tracing::debug!(cluster = %self.cluster.id, why = why.message, "ending a stream");
+        self.ended.get_or_init(|| Box::new((Instant::now(), why)));
+        self.interrupt.give(Order::Finish);
+    }
+}
+
+impl Moment {
+    const UNIT: Duration = Duration::from_millis(500);
+
+    fn set(&self, open: &Open, now: Instant) {
+        self.0.store((now - open.began).div_duration_f64(Self::UNIT) as u32, Relaxed);
+    }
+
+    fn get(&self, open: &Open) -> Instant {
+        open.began + Self::UNIT * self.0.load(Relaxed)
+    }
+}
+
+impl Guard {
+    pub fn account(&self) -> &Arc<Account> {
+        self.charge.account()
+    }
+
+    pub fn open(&self) -> &Open {
+        &self.open
+    }
+
+    pub fn answered(
+        &mut self,
+        pool: Arc<Pool>,
+        upload: Option<AbortOnDropHandle<()>>,
+        audit: Option<Box<audit::Entry>>,
+    ) {
+        self.open.pool.get_or_init(|| pool);
+        (self._upload, self._audit) = (upload, audit);
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.table.lock().try_remove(self.key);
+    }
+}

@@ -1,0 +1,92 @@
+//! Checking the caller and the grant of each open stream again.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures_util::stream::FuturesUnordered;
+use futures_util::{StreamExt, stream};
+use tokio::task::coop::consume_budget;
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+
+use super::{Open, Streams};
+use crate::proxy::access::{Access, Grant, Recheck};
+use crate::util::digest::Digest;
+
+const CONCURRENT_PER_USER: usize = 32;
+
+/// Whatever says whether a stream may go on.
+pub trait Authority: Sync {
+    fn recheck(&self, grant: &Grant) -> impl Future<Output = Recheck> + Send;
+    fn are_reviews_failing(&self) -> bool;
+}
+
+impl Authority for Access {
+    fn recheck(&self, grant: &Grant) -> impl Future<Output = Recheck> + Send {
+        self.recheck(grant)
+    }
+
+    fn are_reviews_failing(&self) -> bool {
+        self.are_reviews_failing()
+    }
+}
+
+impl Streams {
+    /// Each user has rounds of its own, so that one whose reviews are slow delays no other's.
+    pub(super) async fn recheck_forever(&self, authority: &impl Authority) {
+        let mut ticks = interval_at(Instant::now() + self.recheck_interval, self.recheck_interval);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut rounds, mut in_round) = (FuturesUnordered::new(), HashSet::new());
+        loop {
+            tokio::select! {
+                Some(user) = rounds.next() => drop(in_round.remove(&user)),
+                _ = ticks.tick() => {
+                    self.admission.prune();
+                    for (user, streams) in self.by_user() {
+                        if in_round.insert(user) {
+                            rounds.push(self.recheck_all(user, streams, authority));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    fn by_user(&self) -> HashMap<Digest, Vec<Arc<Open>>> {
+        let mut by_user = HashMap::<_, Vec<_>>::new();
+        for open in self.snapshot() {
+            by_user.entry(*open.grant.caller().account()).or_default().push(open);
+        }
+        by_user
+    }
+
+    /// Returns `user`.
+    async fn recheck_all(
+        &self,
+        user: Digest,
+        streams: Vec<Arc<Open>>,
+        authority: &impl Authority,
+    ) -> Digest {
+        let recheck = |open: Arc<Open>| async move {
+            consume_budget().await;
+            if open.ended.get().is_none() {
+                self.record(&open, authority.recheck(&open.grant).await);
+            }
+        };
+        stream::iter(streams).for_each_concurrent(CONCURRENT_PER_USER, recheck).await;
+        user
+    }
+
+    fn record(&self, open: &Open, outcome: Recheck) {
+        let now = Instant::now();
+        match outcome {
+            // Not counted as a check, so the sweep ends the stream if this goes on.
+            Recheck::Postponed => return,
+            Recheck::Confirmed => open.confirmed.set(open, now),
+            Recheck::Stale => {}
+            // The cache may have evicted its answer, which must not cut the stream's time short.
+            Recheck::Unanswered(_) if now < open.confirmed.get(open) + self.stale_answers_for => {}
+            Recheck::Unanswered(why) | Recheck::Refused(why) => open.end(why),
+        }
+        open.checked.set(open, now);
+    }
+}

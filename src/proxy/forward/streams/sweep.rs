@@ -1,0 +1,92 @@
+//! The rounds that end streams. They run off the data path, so a request sets no timer of its own.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Authority, Open, Streams};
+use crate::model::{Failure, Refusal, Verb};
+use crate::net::wire::Order;
+
+const SWEEP: Duration = Duration::from_millis(500);
+/// How long a stream has to end cleanly before it is reset.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
+const GOAWAY_LEAD: Duration = Duration::from_millis(250);
+
+impl Streams {
+    /// Never returns.
+    pub async fn supervise(&self, authority: &impl Authority) {
+        let sweeps = async {
+            let (turns, mut reviews_failed_at) = (RandomState::new(), Instant::now());
+            loop {
+                sleep(SWEEP).await;
+                let now = Instant::now();
+                if authority.are_reviews_failing() {
+                    reviews_failed_at = now;
+                }
+                for open in self.snapshot() {
+                    self.sweep(&open, now, reviews_failed_at, &turns);
+                }
+            }
+        };
+        tokio::join!(sweeps, self.recheck_forever(authority));
+    }
+
+    fn sweep(&self, open: &Open, now: Instant, reviews_failed_at: Instant, turns: &RandomState) {
+        let tick = |sweeps: u32| (sweeps > 0).then(|| sweeps.saturating_add(1));
+        let unread_for = open.unread_for.fetch_update(Relaxed, Relaxed, tick).unwrap_or(0);
+        let is_stalled = SWEEP * unread_for.saturating_sub(1) >= self.stall_timeout;
+        match open.ended.get() {
+            Some(ended) if now >= ended.0 + LAST_WORDS => open.interrupt.give(Order::Abort),
+            _ if is_stalled => open.interrupt.give(Order::Abort),
+            Some(_) => {}
+            None => {
+                // Each watch has a fixed, random turn within any period that watches are spread over.
+                let turn = turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
+                if let Some(why) = self.reason_to_end(open, now, reviews_failed_at, turn) {
+                    open.end(why);
+                }
+            }
+        }
+    }
+
+    fn reason_to_end(
+        &self,
+        open: &Open,
+        now: Instant,
+        reviews_failed_at: Instant,
+        turn: f64,
+    ) -> Option<Refusal> {
+        if let Some(why) = open.cluster.revocation(open.pool.get()) {
+            return Some(why);
+        }
+        // Otherwise a caller could put off its streams' checks by keeping its own reviews slow.
+        if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {
+            let why = "this caller has more reviews waiting than can be answered in time";
+            return Some(Failure::AuthUnavailable.because(why));
+        }
+        let Some(pool) = open.pool.get() else {
+            // A workload may take an upload, or hold a long poll, for as long as it likes.
+            let is_late =
+                now >= open.began + self.response_timeout && !open.grant.request().is_proxied();
+            return is_late.then(|| {
+                let id = &open.cluster.id;
+                Failure::Unreachable
+                    .because(format!("cluster {id} did not answer within upstream.responseTimeout"))
+            });
+        };
+        // Only a watch can pick up where it left off. Other streams stay as long as they can.
+        if open.grant.request().verb != Verb::Watch {
+            return None;
+        }
+        let is_due = |(start, period): (Instant, Duration)| now >= start + period.mul_f64(turn);
+        if self.drain.get().is_some_and(|(start, period)| is_due((*start + GOAWAY_LEAD, *period))) {
+            return Some(Failure::NotReady.because("fleetgate is shutting down"));
+        }
+        let is_retired = pool.retired_at().is_some_and(|start| is_due((start, self.retire_over)));
+        is_retired.then(|| Failure::Unreachable.because("the cluster's endpoint was replaced"))
+    }
+}

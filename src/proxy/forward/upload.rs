@@ -1,0 +1,228 @@
+//! A request's body: streamed as it comes, with a copy kept while that is affordable.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::{Bytes, BytesMut};
+use http::HeaderMap;
+use http::header::CONTENT_LENGTH;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::config::Limits;
+use crate::model::{Failure, Refusal};
+use crate::net::budget::{Account, Charge, Need};
+use crate::net::listener::BODY_WINDOW;
+use crate::net::upstream::Sink;
+use crate::net::wire::Incoming;
+
+/// Each body keeps this much as part of its request's charge, so that nobody's large writes can take
+/// replay away from everybody's ordinary ones.
+const FREE: usize = 64 << 10;
+
+/// The limits on bodies, and what is left of `limits.replayBudget`.
+pub struct BodyLimits {
+    left: AtomicUsize,
+    per_body: usize,
+    max_body: Option<usize>,
+}
+
+/// `None` for a request with no body, which is most.
+pub struct Upload(Option<Box<Body>>);
+
+struct Body {
+    source: Incoming,
+    source_ended: bool,
+    received: usize,
+    /// All that `source` has yielded, unless that outgrew the budget.
+    copy: Option<Kept>,
+    /// How much of `copy` this attempt has taken.
+    replayed: usize,
+    /// Taken from `source` or from `copy`, but not yet accepted by the sink.
+    unsent: Bytes,
+    sink: Option<Sink>,
+    budget: Arc<BodyLimits>,
+}
+
+struct Kept {
+    /// Copied, since a slice would pin the whole buffer that it was read into.
+    bytes: BytesMut,
+    charge: Charge,
+    budget: Arc<BodyLimits>,
+}
+
+impl BodyLimits {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            left: AtomicUsize::new(limits.replay_budget.get()),
+            per_body: limits.max_replay_body_size.get(),
+            max_body: limits.max_body_size.map(|size| size.get()),
+        }
+    }
+
+    fn check(&self, size: usize) -> Result<(), Refusal> {
+        match self.max_body {
+            Some(max) if size > max => Err(Failure::BodyTooLarge
+                .because(format!("the request's body is over limits.maxBodySize of {max} bytes"))),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Upload {
+    /// The most that a request's body takes without a further charge.
+    pub fn size_of(source: &Incoming, headers: &HeaderMap) -> usize {
+        if matches!(source, Incoming::Empty) || source.is_end() {
+            return 0;
+        }
+        let length = declared_length(headers).unwrap_or(usize::MAX);
+        length.min(BODY_WINDOW as usize) + length.min(FREE)
+    }
+
+    pub fn new(
+        source: Incoming,
+        headers: &HeaderMap,
+        budget: &Arc<BodyLimits>,
+        account: &Arc<Account>,
+    ) -> Result<Self, Refusal> {
+        if source.is_end() {
+            return Ok(Self(None));
+        }
+        budget.check(declared_length(headers).unwrap_or(0))?;
+        Ok(Self(Some(Box::new(Body {
+            source,
+            source_ended: false,
+            received: 0,
+            copy: Some(Kept {
+                bytes: BytesMut::new(),
+                charge: account.empty_charge(),
+                budget: budget.clone(),
+            }),
+            replayed: 0,
+            unsent: Bytes::new(),
+            sink: None,
+            budget: budget.clone(),
+        }))))
+    }
+
+    pub fn has_body(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn attach(&mut self, sink: Sink) {
+        if let Some(body) = &mut self.0 {
+            body.sink = Some(sink);
+        }
+    }
+
+    /// Safe to cancel. An error is the caller's doing; the cluster's shows in its reply.
+    pub async fn send(&mut self) -> Result<(), Refusal> {
+        match &mut self.0 {
+            Some(body) => body.pump().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Prepares to send the body again from its start, if that is possible.
+    pub fn rewind(&mut self) -> bool {
+        let Some(body) = &mut self.0 else {
+            return true;
+        };
+        body.sink = None;
+        body.unsent = Bytes::new();
+        body.replayed = 0;
+        body.copy.is_some()
+    }
+
+    /// Lets go of the copy. If the cluster answered early, the rest streams until the result drops.
+    pub fn finish_in_background(self) -> Option<AbortOnDropHandle<()>> {
+        let mut body = self.0.filter(|body| body.sink.is_some())?;
+        // The part of the copy that this attempt has yet to send is still needed.
+        if body.unreplayed().is_empty() {
+            body.copy = None;
+        }
+        Some(AbortOnDropHandle::new(tokio::spawn(async move { drop(body.pump().await) })))
+    }
+}
+
+impl Body {
+    async fn pump(&mut self) -> Result<(), Refusal> {
+        let outcome = self.copy_to_sink().await;
+        self.sink = None;
+        outcome
+    }
+
+    async fn copy_to_sink(&mut self) -> Result<(), Refusal> {
+        loop {
+            if self.unsent.is_empty() {
+                let next = self.unreplayed();
+                self.unsent = Bytes::copy_from_slice(&next[..next.len().min(FREE)]);
+                self.replayed += self.unsent.len();
+            }
+            let is_last = self.source_ended && self.unreplayed().is_empty();
+            let Some(sink) = &mut self.sink else { break };
+            if self.unsent.is_empty() && !self.source_ended {
+                let chunk = tokio::select! {
+                    biased;
+                    chunk = self.source.chunk() => chunk,
+                    () = sink.closed() => break,
+                };
+                let broken = |_| Failure::BadRequest.because("the request's body was cut off");
+                self.receive(chunk.transpose().map_err(broken)?)?;
+                continue;
+            }
+            let sent = sink.send(&mut self.unsent, is_last).await;
+            if is_last || sent.is_err() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn unreplayed(&self) -> &[u8] {
+        self.copy.as_ref().map_or(&[], |copy| &copy.bytes[self.replayed..])
+    }
+
+    fn receive(&mut self, chunk: Option<Bytes>) -> Result<(), Refusal> {
+        self.source_ended = chunk.is_none() || self.source.is_end();
+        if let Some(chunk) = &chunk {
+            self.received += chunk.len();
+            self.budget.check(self.received)?;
+            self.copy = self.copy.take().and_then(|copy| copy.with(chunk));
+            self.replayed += chunk.len();
+        }
+        self.unsent = chunk.unwrap_or_default();
+        Ok(())
+    }
+}
+
+impl Kept {
+    fn with(mut self, chunk: &[u8]) -> Option<Self> {
+        let length = self.bytes.len() + chunk.len();
+        if length > self.budget.per_body {
+            return None;
+        }
+        let price = cost(length) - cost(self.bytes.len());
+        if price > 0 {
+            self.charge.resize(cost(length), Need::Optional).ok()?;
+            self.budget.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(price)).ok()?;
+        }
+        self.bytes.extend_from_slice(chunk);
+        Some(self)
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        if let refund @ 1.. = cost(self.bytes.len()) {
+            self.budget.left.fetch_add(refund, Relaxed);
+        }
+    }
+}
+
+fn declared_length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+fn cost(length: usize) -> usize {
+    length.saturating_sub(FREE)
+}

@@ -1,0 +1,138 @@
+//! Replies: a cluster's, relayed, or the proxy's own as a Kubernetes `Status`.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WARNING, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response, StatusCode};
+use hyper::body::{Body, Frame};
+use serde_json::json;
+use tokio::time::{Sleep, sleep};
+
+use crate::cluster::registry::Cluster;
+use crate::model::{Failure, Refusal};
+use crate::net::listener::ReplyBody;
+use crate::net::wire::{Broken, ERROR_HEADER, Interrupt, Order};
+use crate::proxy::fleet::Produced;
+use crate::proxy::forward::{CLUSTER_HEADER, Relay};
+
+pub enum Reply {
+    Own { body: Option<Bytes>, stall_timeout: Duration, stall: Option<Pin<Box<Sleep>>> },
+    Relayed(Relay),
+    Fleet(Produced),
+}
+
+pub fn refusal(
+    refusal: &Refusal,
+    is_resumed_watch: bool,
+    cluster: Option<&Cluster>,
+) -> Response<Bytes> {
+    let failure = refusal.failure;
+    // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
+    // else gets Retry-After: client-go would try ten more times before it reported the fault.
+    let code = match is_resumed_watch && failure.is_outage() {
+        true => StatusCode::TOO_MANY_REQUESTS,
+        false => failure.code(),
+    };
+    let retry = code == StatusCode::TOO_MANY_REQUESTS;
+    let message = format!("fleetgate: {}", refusal.message);
+    let body = json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Failure",
+        "message": message,
+        "reason": status_reason(code),
+        "details": if retry { json!({"retryAfterSeconds": 1}) } else { json!({}) },
+        "code": code.as_u16(),
+    });
+    let body = Bytes::from(format!("{body}\n"));
+
+    let mut reply = Response::new(body.clone());
+    *reply.status_mut() = code;
+    let headers = reply.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CONTENT_LENGTH, body.len().into());
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(ERROR_HEADER, HeaderValue::from_static(failure.reason()));
+    // kubectl and Helm drop the body during discovery, but always print a warning.
+    headers.extend(warning(&message).map(|warning| (WARNING, warning)));
+    headers.extend(cluster.map(|cluster| (CLUSTER_HEADER, cluster.header.clone())));
+    headers.extend(retry.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
+    if failure == Failure::MissingClusterPrefix {
+        // Flux asks the host's root for this, and throttles itself if it is missing.
+        headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));
+    }
+    reply
+}
+
+/// The reason by which clients classify a `Status`. Ours is in `Fleetgate-Error`.
+fn status_reason(code: StatusCode) -> &'static str {
+    match code {
+        StatusCode::UNAUTHORIZED => "Unauthorized",
+        StatusCode::FORBIDDEN => "Forbidden",
+        StatusCode::PAYLOAD_TOO_LARGE => "RequestEntityTooLarge",
+        StatusCode::TOO_MANY_REQUESTS => "TooManyRequests",
+        StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailable",
+        code if code.is_client_error() => "BadRequest",
+        _ => "InternalError",
+    }
+}
+
+fn warning(message: &str) -> Option<HeaderValue> {
+    let plain = |c: char| if c.is_ascii() && !c.is_ascii_control() { c } else { '?' };
+    let text: String = message.chars().take(2048).map(plain).collect();
+    let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
+    format!("299 - \"{quoted}\"").try_into().ok()
+}
+
+impl Reply {
+    pub fn own(body: Option<Bytes>, stall_timeout: Duration) -> Self {
+        Self::Own { body, stall_timeout, stall: None }
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = Broken;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
+        match self.get_mut() {
+            Self::Own { body, .. } => Poll::Ready(body.take().map(Ok)),
+            Self::Relayed(relay) => relay.poll_chunk(cx),
+            Self::Fleet(body) => body.poll_chunk(cx),
+        }
+        .map_ok(Frame::data)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match self {
+            Self::Own { body, .. } => body.is_none(),
+            Self::Relayed(relay) => relay.is_end(),
+            Self::Fleet(_) => false,
+        }
+    }
+}
+
+impl ReplyBody for Reply {
+    fn interrupt(&self) -> Option<&Arc<Interrupt>> {
+        match self {
+            Self::Own { .. } => None,
+            Self::Relayed(relay) => relay.interrupt(),
+            Self::Fleet(body) => Some(&body.interrupt),
+        }
+    }
+
+    fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Self::Own { stall_timeout, stall, .. } = self {
+            return stall.get_or_insert_with(|| Box::pin(sleep(*stall_timeout))).as_mut().poll(cx);
+        }
+        self.interrupt().map_or(Poll::Pending, |interrupt| interrupt.poll(Order::Abort, cx))
+    }
+}

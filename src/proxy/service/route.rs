@@ -1,0 +1,75 @@
+//! What a request is for. There is no default: a guess would be a write to the wrong cluster.
+
+use http::Request;
+use http::header::HOST;
+use http::uri::{Authority, PathAndQuery};
+
+use crate::model::{ClusterId, Domain, Failure, Refusal};
+use crate::proxy::fleet;
+
+pub enum Route {
+    /// With what follows any prefix, byte for byte.
+    Cluster(Name, PathAndQuery),
+    Fleet(fleet::Route),
+}
+
+pub enum Name {
+    Id(ClusterId),
+    HostLabel(String),
+}
+
+impl Route {
+    pub fn of<B>(request: &Request<B>, domain: Option<&Domain>) -> Result<Self, Refusal> {
+        let uri = request.uri();
+        let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
+        if let Some(label) = domain.and_then(|domain| domain.label_in(authority(request)?.host())) {
+            return Ok(Self::Cluster(Name::HostLabel(label), target(whole)?));
+        }
+        if let Some(after) = whole.strip_prefix("/clusters/") {
+            let path_end = after.find('?').unwrap_or(after.len());
+            let id_end = after[..path_end].match_indices('/').nth(2).map_or(path_end, |(at, _)| at);
+            let (id, rest) = after.split_at(id_end);
+            return Ok(Self::Cluster(Name::Id(cluster_id(id)?), target(rest)?));
+        }
+        if let Some(rest) =
+            whole.strip_prefix("/fleet/v1/query").filter(|rest| rest.starts_with('/'))
+        {
+            return Ok(Self::Fleet(fleet::Route::Query(target(rest)?)));
+        }
+        match uri.path().strip_prefix("/fleet/v1/clusters") {
+            Some("" | "/") => Ok(Self::Fleet(fleet::Route::Clusters)),
+            Some(rest) if rest.starts_with('/') => {
+                Ok(Self::Fleet(fleet::Route::Cluster(cluster_id(&rest[1..])?)))
+            }
+            _ => Err(no_route("this path names no cluster")),
+        }
+    }
+}
+
+fn authority<B>(request: &Request<B>) -> Option<Authority> {
+    let header = || request.headers().get(HOST)?.as_bytes().try_into().ok();
+    request.uri().authority().cloned().or_else(header)
+}
+
+fn cluster_id(id: &str) -> Result<ClusterId, Refusal> {
+    ClusterId::parse(id).map_err(|error| {
+        match id.contains('%') || id.split('/').any(|part| matches!(part, "." | "..")) {
+            true => Failure::BadRequest.because("the cluster's id has a dot segment or an escape"),
+            false => no_route(&error.to_string()),
+        }
+    })
+}
+
+fn target(rest: &str) -> Result<PathAndQuery, Refusal> {
+    let target = match rest.starts_with('/') {
+        true => rest.try_into(),
+        false => format!("/{rest}").try_into(),
+    };
+    target.map_err(|_| Failure::BadRequest.because("the path is not valid"))
+}
+
+fn no_route(cause: &str) -> Refusal {
+    Failure::MissingClusterPrefix.because(format!(
+        "{cause}; this is fleetgate, and the server's URL must end in /clusters/{{source}}/{{namespace}}/{{name}}"
+    ))
+}

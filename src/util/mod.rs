@@ -1,0 +1,5 @@
+//! Small helpers that know nothing of clusters or requests.
+
+pub mod backoff;
+pub mod digest;
+pub mod text;
