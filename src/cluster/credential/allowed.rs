@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
 
 use super::mint::{Eks, Mint, Plugin};
-use crate::cluster::kubeconfig::{Cloud, Profile, Stanza, Wish};
+use crate::cluster::kubeconfig::{Cloud, CredentialRequest, ExecConfig, Profile};
 use crate::config::{Allowance, Credentials, Exec};
 use crate::model::{ClusterId, SourceKind};
 use crate::net::upstream::Endpoint;
@@ -58,22 +58,22 @@ impl Allowed {
 
     pub fn grant(
         &self,
-        wish: &Wish,
+        request: &CredentialRequest,
         profile: &Profile,
         endpoint: &Endpoint,
     ) -> Result<Mint, Denial> {
         let recognised;
-        let (stanza, cloud) = match wish {
-            Wish::AuthProvider => return Err(Denial::AuthProvider),
-            Wish::Cloud(cloud) => (None, Some(cloud)),
-            Wish::Exec(stanza) if self.runs_own_plugins => {
-                let (args, env) = (stanza.args.clone(), stanza.env.clone());
-                let exec = Exec { command: (&stanza.command).into(), args, env };
-                return plugin(exec, true, stanza, profile, endpoint);
+        let (config, cloud) = match request {
+            CredentialRequest::AuthProvider => return Err(Denial::AuthProvider),
+            CredentialRequest::Cloud(cloud) => (None, Some(cloud)),
+            CredentialRequest::Exec(config) if self.runs_own_plugins => {
+                let (args, env) = (config.args.clone(), config.env.clone());
+                let exec = Exec { command: (&config.command).into(), args, env };
+                return plugin(exec, true, config, profile, endpoint);
             }
-            Wish::Exec(stanza) => {
-                recognised = stanza.as_cloud();
-                (Some(stanza), recognised.as_ref())
+            CredentialRequest::Exec(config) => {
+                recognised = config.as_cloud();
+                (Some(config), recognised.as_ref())
             }
         };
         let what = match cloud {
@@ -84,9 +84,9 @@ impl Allowed {
         };
         let mut denial = Denial::Namespace(what);
         for entry in &self.entries {
-            let mint = match (&entry.exec, stanza) {
-                (Some(exec), Some(stanza)) if names(stanza, exec) => {
-                    Some(plugin(exec.clone(), false, stanza, profile, endpoint))
+            let mint = match (&entry.exec, config) {
+                (Some(exec), Some(config)) if names(config, exec) => {
+                    Some(plugin(exec.clone(), false, config, profile, endpoint))
                 }
                 _ => cloud.and_then(|cloud| native(cloud, entry, endpoint)),
             };
@@ -104,24 +104,24 @@ impl Allowed {
 }
 
 /// What is run is always the operator's. The stanza may only leave out some of its environment.
-fn names(stanza: &Stanza, exec: &Exec) -> bool {
-    let command = Path::new(&stanza.command);
+fn names(config: &ExecConfig, exec: &Exec) -> bool {
+    let command = Path::new(&config.command);
     (command == exec.command || Some(command.as_os_str()) == exec.command.file_name())
-        && stanza.args == exec.args
-        && stanza.env.iter().all(|(name, value)| exec.env.get(name) == Some(value))
+        && config.args == exec.args
+        && config.env.iter().all(|(name, value)| exec.env.get(name) == Some(value))
 }
 
 fn plugin(
     exec: Exec,
     is_own: bool,
-    stanza: &Stanza,
+    config: &ExecConfig,
     profile: &Profile,
     endpoint: &Endpoint,
 ) -> Result<Mint, Denial> {
-    let api_version = EXEC_VERSIONS.into_iter().find(|known| *known == stanza.api_version);
+    let api_version = EXEC_VERSIONS.into_iter().find(|known| *known == config.api_version);
     let api_version = api_version.ok_or(Denial::ExecVersion)?;
     let mut info = json!({"apiVersion": api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
-    if stanza.wants_cluster_info {
+    if config.wants_cluster_info {
         info["spec"]["cluster"] = json!({
             "server": endpoint.server.to_string(),
             "certificate-authority-data": profile.ca.as_ref().map(|ca| STANDARD.encode(ca)),

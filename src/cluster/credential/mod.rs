@@ -17,7 +17,7 @@ pub use expiry::{jwt_claims, token_expiry};
 pub use impersonation::Impersonation;
 pub use mint::{Eks, Mint, Plugin, Registration};
 
-use crate::cluster::kubeconfig::{Profile, Wish};
+use crate::cluster::kubeconfig::{CredentialRequest, Profile};
 use crate::model::CredentialKind;
 use crate::net::tls::KeyPair;
 
@@ -60,7 +60,7 @@ impl Credential {
     pub fn new(
         profile: &Profile,
         certificate: Option<&KeyPair>,
-        grant: impl FnOnce(&Wish) -> Result<Mint, Denial>,
+        grant: impl FnOnce(&CredentialRequest) -> Result<Mint, Denial>,
     ) -> Result<(Self, Option<Mint>), Error> {
         use CredentialKind as Kind;
 
@@ -81,8 +81,8 @@ impl Credential {
             (None, None, true) => (None, Kind::Certificate),
             // As in client-go, a plugin counts only when there is no static credential.
             (None, None, false) => {
-                let wish = profile.wish.as_ref().ok_or(Error::Absent)?;
-                (None, mint.insert(grant(wish)?).kind())
+                let request = profile.request.as_ref().ok_or(Error::Absent)?;
+                (None, mint.insert(grant(request)?).kind())
             }
         };
         let certificate_expires_at = certificate.and_then(|pair| pair.expires_at);

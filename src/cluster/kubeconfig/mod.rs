@@ -5,11 +5,11 @@
 
 mod document;
 mod profile;
-mod wish;
+mod request;
 
 use document::{Cluster, Context, Document, Named, User};
 pub use profile::{Profile, decode_base64, present};
-pub use wish::{AKS_SERVER_ID, Cloud, Stanza, Wish};
+pub use request::{AKS_SERVER_ID, Cloud, CredentialRequest, ExecConfig};
 
 use crate::model::Identity;
 use crate::util::text::{self, yaml};
@@ -143,8 +143,11 @@ impl Kubeconfig {
             username: present(&user.username).map(Into::into),
             password: user.password.as_deref().map(Into::into),
             act_as: act_as(user)?,
-            wish: (user.exec.as_ref().map(|exec| Wish::Exec(Stanza::read(exec))))
-                .or(user.auth_provider.map(|_| Wish::AuthProvider)),
+            request: (user
+                .exec
+                .as_ref()
+                .map(|exec| CredentialRequest::Exec(ExecConfig::read(exec))))
+            .or(user.auth_provider.map(|_| CredentialRequest::AuthProvider)),
         })
     }
 

@@ -5,7 +5,7 @@ use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use secrecy::{SecretSlice, SecretString};
 
-use super::wish::Wish;
+use super::request::CredentialRequest;
 use crate::model::Identity;
 
 /// A server and a way to sign in to it, with every file reference already followed.
@@ -24,7 +24,7 @@ pub struct Profile {
     pub username: Option<String>,
     pub password: Option<SecretString>,
     pub act_as: Option<Identity>,
-    pub wish: Option<Wish>,
+    pub request: Option<CredentialRequest>,
 }
 
 /// Decodes base64 that may be wrapped or unpadded.

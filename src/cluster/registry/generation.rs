@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use tokio::time::Instant;
 
 use super::Shared;
-use super::identity::Sighting;
+use super::identity::UidCheck;
 use crate::cluster::credential::Credential;
 use crate::cluster::spec::Candidate;
 use crate::metrics::Gauge;
@@ -23,9 +23,9 @@ pub struct Generation {
     headers: Box<[(HeaderName, HeaderValue)]>,
     pub pool: Arc<Pool>,
     /// Shared by the generations that share the pool.
-    pub(super) sighting: Arc<ArcSwap<Sighting>>,
+    pub(super) uid_check: Arc<ArcSwap<UidCheck>>,
     /// A request met a 401. That alone proves little: an aggregated API may be the one at fault.
-    doubted: AtomicBool,
+    is_suspect: AtomicBool,
     /// When the API server itself turned the credential down.
     rejected_at: ArcSwapOption<Instant>,
 }
@@ -53,8 +53,8 @@ impl Generation {
             is_renewable: candidate.mint.is_some(),
             headers: candidate.credential.headers().chain([shared.via.header()]).collect(),
             pool: sibling.map_or_else(|| Arc::new(new_pool()), |sibling| sibling.pool.clone()),
-            sighting: sibling.map(|sibling| sibling.sighting.clone()).unwrap_or_default(),
-            doubted: AtomicBool::new(false),
+            uid_check: sibling.map(|sibling| sibling.uid_check.clone()).unwrap_or_default(),
+            is_suspect: AtomicBool::new(false),
             rejected_at: ArcSwapOption::empty(),
         }
     }
@@ -90,18 +90,18 @@ impl Generation {
         self.rejected_at.load().as_deref().copied()
     }
 
-    pub fn is_doubted(&self) -> bool {
-        self.doubted.load(Relaxed)
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Relaxed)
     }
 
     /// Whether this is news.
-    pub(super) fn doubt(&self) -> bool {
-        self.rejected_at().is_none() && !self.doubted.swap(true, Relaxed)
+    pub(super) fn mark_suspect(&self) -> bool {
+        self.rejected_at().is_none() && !self.is_suspect.swap(true, Relaxed)
     }
 
-    pub(super) fn settle(&self, accepted: bool) {
+    pub(super) fn set_accepted(&self, accepted: bool) {
         let rejected_at = (!accepted).then(|| self.rejected_at().unwrap_or_else(Instant::now));
         self.rejected_at.store(rejected_at.map(Arc::new));
-        self.doubted.store(false, Relaxed);
+        self.is_suspect.store(false, Relaxed);
     }
 }

@@ -7,7 +7,7 @@ use super::generation::Generation;
 use crate::model::{Failure, Refusal};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Sighting {
+pub enum UidCheck {
     /// A probe is about to find out.
     #[default]
     Pending,
@@ -19,23 +19,23 @@ pub enum Sighting {
 
 impl Cluster {
     /// Resolves when a request is waiting for a probe, which should then not wait its turn.
-    pub async fn awaits_sighting(&self) {
-        self.sighting_wanted.notified().await;
+    pub async fn uid_check_requested(&self) {
+        self.uid_check_wanted.notified().await;
     }
 
     /// What a probe saw through `generation`. No answer does not undo an earlier one.
-    pub fn sighted(&self, generation: &Generation, sighting: Sighting) {
-        let known = generation.sighting.load();
-        let is_news = match (&**known, &sighting) {
-            (Sighting::Uid(_), Sighting::Unreadable | Sighting::Unanswered) => false,
-            (Sighting::Unreadable, Sighting::Unanswered) => false,
-            (known, sighting) => known != sighting,
+    pub fn record_uid_check(&self, generation: &Generation, uid_check: UidCheck) {
+        let known = generation.uid_check.load();
+        let is_news = match (&**known, &uid_check) {
+            (UidCheck::Uid(_), UidCheck::Unreadable | UidCheck::Unanswered) => false,
+            (UidCheck::Unreadable, UidCheck::Unanswered) => false,
+            (known, uid_check) => known != uid_check,
         };
-        if let Sighting::Uid(uid) = &sighting {
+        if let UidCheck::Uid(uid) = &uid_check {
             self.findings.lock().note_uid(uid);
         }
         if is_news {
-            generation.sighting.store(Arc::new(sighting));
+            generation.uid_check.store(Arc::new(uid_check));
             self.announce();
         }
     }
@@ -44,22 +44,22 @@ impl Cluster {
 impl View {
     /// Whether requests may go through `generation`, or `None` until a probe has said.
     pub fn admits(&self, generation: &Generation) -> Option<Result<(), Refusal>> {
-        if self.latest.about.expectations.uid.is_none() {
+        if self.latest.meta.expectations.uid.is_none() {
             return Some(Ok(()));
         }
         let id = &self.latest.id;
-        Some(match (&**generation.sighting.load(), self.mismatch(generation)) {
-            (Sighting::Pending, _) => return None,
-            (Sighting::Unanswered, _) => Err(self.unconfirmed()),
+        Some(match (&**generation.uid_check.load(), self.mismatch(generation)) {
+            (UidCheck::Pending, _) => return None,
+            (UidCheck::Unanswered, _) => Err(self.unconfirmed()),
             (_, Some(why)) => Err(Failure::WrongCluster.because(format!("cluster {id}: {why}"))),
             (_, None) => Ok(()),
         })
     }
 
     pub fn mismatch(&self, generation: &Generation) -> Option<String> {
-        let expected = self.latest.about.expectations.uid.as_ref()?;
-        match &**generation.sighting.load() {
-            Sighting::Uid(uid) if !uid.eq_ignore_ascii_case(expected) => Some(format!(
+        let expected = self.latest.meta.expectations.uid.as_ref()?;
+        match &**generation.uid_check.load() {
+            UidCheck::Uid(uid) if !uid.eq_ignore_ascii_case(expected) => Some(format!(
                 "the server is the cluster with UID {uid}, and {expected} is expected, so no request \
                  is sent to it; mend the kubeconfig, or fleetgate.dev/expected-uid if the cluster \
                  was rebuilt"

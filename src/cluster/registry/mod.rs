@@ -21,7 +21,7 @@ use tracing::info;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
 pub use generation::Generation;
-pub use identity::Sighting;
+pub use identity::UidCheck;
 pub use status::Outcome;
 
 use crate::cluster::spec::{ScopeState, Update};

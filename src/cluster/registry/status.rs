@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::cluster::{Cluster, View};
-use super::identity::Sighting;
+use super::identity::UidCheck;
 use crate::model::{Api, Stage, State, Status, Warning, WarningReason};
 
 const IDENTITY_WARNING_LASTS: Duration = Duration::from_hours(24);
@@ -80,7 +80,7 @@ impl Cluster {
         if let Some((_, error @ Some(_))) = &view.latest.renewal {
             status.credential.renewal_error.clone_from(error);
         }
-        status.labels = view.latest.about.labels.clone();
+        status.labels = view.latest.meta.labels.clone();
         status.version = findings.version;
         status.uid = findings.uid;
         status.credential.rotated_at = self.rotation.lock().at;
@@ -108,7 +108,7 @@ impl Cluster {
     }
 
     fn identity_warnings(&self, view: &View, findings: &Findings) -> [Option<Warning>; 3] {
-        let (uid, expected) = (findings.uid.as_ref(), view.latest.about.expectations.uid.as_ref());
+        let (uid, expected) = (findings.uid.as_ref(), view.latest.meta.expectations.uid.as_ref());
         // An owner who expects this very UID needs no telling.
         let unexpected = uid.filter(|uid| Some(*uid) != expected);
         let is_management =
@@ -116,7 +116,7 @@ impl Cluster {
         let former = (findings.former_uid.as_ref())
             .filter(|(_, when)| unexpected.is_some() && when.elapsed() < IDENTITY_WARNING_LASTS);
         let is_unreadable =
-            |index: usize| **view.generations[index].sighting.load() == Sighting::Unreadable;
+            |index: usize| **view.generations[index].uid_check.load() == UidCheck::Unreadable;
         [
             is_management.then(|| {
                 WarningReason::ManagementCluster.because(
@@ -150,7 +150,7 @@ fn verdict(view: &View, findings: &Findings) -> Verdict {
             }
         };
     };
-    let required = &view.latest.about.expectations.apis;
+    let required = &view.latest.meta.expectations.apis;
     let missing = findings.missing_apis.iter().filter(|api| required.contains(api));
     let missing = Vec::from_iter(missing.map(Api::to_string)).join(", ");
     let (stage, why) = match (view.mismatch(&view.generations[active]), &findings.outcome) {

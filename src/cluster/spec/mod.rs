@@ -20,7 +20,7 @@ use crate::net::upstream::Endpoint;
 #[derive(Clone)]
 pub struct ClusterSpec {
     pub id: ClusterId,
-    pub about: About,
+    pub meta: ClusterMeta,
     pub host: Option<String>,
     pub mode: IdentityMode,
     pub resolution: Resolution,
@@ -31,7 +31,7 @@ pub struct ClusterSpec {
 
 /// What a cluster's object says of it, apart from where its Secret is.
 #[derive(Clone, Default)]
-pub struct About {
+pub struct ClusterMeta {
     pub labels: Labels,
     pub expectations: Expectations,
     /// `None` for a file.
@@ -46,7 +46,7 @@ pub struct Resolution {
     /// Best first, and never empty.
     pub candidates: Result<Vec<Candidate>, Fault>,
     /// The Secrets that exist and cannot be used. Only their last good version may stand in.
-    pub botched: Vec<String>,
+    pub unusable: Vec<String>,
     pub passed_over: Vec<KeyVerdict>,
     /// The key that should be in use. Any other draws a warning.
     pub wanted_key: Option<String>,
@@ -79,7 +79,7 @@ pub struct Fault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FaultKind {
-    Botched,
+    Unusable,
     /// The Secret was taken away, so no earlier version may stand in.
     Withdrawn,
     /// The management cluster keeps failing to give the Secret, so nothing is known of it.
@@ -106,10 +106,10 @@ impl ClusterSpec {
 
 impl Resolution {
     pub fn new(secret: Option<&str>, candidates: Result<Vec<Candidate>, Fault>) -> Self {
-        let is_botched = candidates.as_ref().is_err_and(|fault| fault.kind == FaultKind::Botched);
+        let is_unusable = candidates.as_ref().is_err_and(|fault| fault.kind == FaultKind::Unusable);
         Self {
             secret: secret.map(Into::into),
-            botched: secret.filter(|_| is_botched).into_iter().map(Into::into).collect(),
+            unusable: secret.filter(|_| is_unusable).into_iter().map(Into::into).collect(),
             candidates,
             passed_over: Vec::new(),
             wanted_key: None,
@@ -142,7 +142,7 @@ impl Candidate {
 
 impl Fault {
     pub fn unusable(message: impl Display) -> Self {
-        Self { stage: Stage::Resolve, message: message.to_string(), kind: FaultKind::Botched }
+        Self { stage: Stage::Resolve, message: message.to_string(), kind: FaultKind::Unusable }
     }
 
     pub fn withdrawn(message: impl Display) -> Self {
@@ -156,7 +156,7 @@ impl Fault {
     /// The state, stage and message of a cluster that has this fault.
     pub fn verdict(&self) -> (State, Option<Stage>, String) {
         let (state, stage) = match self.kind {
-            FaultKind::Botched | FaultKind::Withdrawn | FaultKind::Unread => {
+            FaultKind::Unusable | FaultKind::Withdrawn | FaultKind::Unread => {
                 (State::Invalid, Some(self.stage))
             }
             FaultKind::Minting => (State::Pending, None),

@@ -19,7 +19,7 @@ impl ClusterSpec {
     pub fn status(&self, active: usize, now: Timestamp) -> Status {
         let mut status = Status {
             id: self.id.to_string(),
-            labels: self.about.labels.clone(),
+            labels: self.meta.labels.clone(),
             host: self.host.clone(),
             url: Some(format!("/clusters/{}", self.id)),
             keys: self.verdicts(active, now),
@@ -57,7 +57,7 @@ impl ClusterSpec {
             }));
         }
         status.warnings.extend(self.notes.iter().cloned());
-        let flaw = self.about.expectations.flaw.as_ref();
+        let flaw = self.meta.expectations.flaw.as_ref();
         status.warnings.extend(flaw.map(|flaw| {
             WarningReason::BadRequiredApis
                 .because(format!("in fleetgate.dev/required-apis, {flaw}"))

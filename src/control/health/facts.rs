@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::call::Call;
 use crate::cluster::credential::Impersonation;
-use crate::cluster::registry::{Cluster, Sighting};
+use crate::cluster::registry::{Cluster, UidCheck};
 use crate::model::{Api, Identity};
 
 pub async fn read_version(cluster: &Cluster, call: &Call<'_>) {
@@ -17,22 +17,22 @@ pub async fn read_version(cluster: &Cluster, call: &Call<'_>) {
 }
 
 pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
-    let sighting = match call.get("/api/v1/namespaces/kube-system").await {
+    let uid_check = match call.get("/api/v1/namespaces/kube-system").await {
         Ok(answer) => match answer.code.as_u16() {
-            200 => answer.text("/metadata/uid", 64).map_or(Sighting::Unreadable, Sighting::Uid),
+            200 => answer.text("/metadata/uid", 64).map_or(UidCheck::Unreadable, UidCheck::Uid),
             403 => {
                 let mut findings = cluster.findings.lock();
                 findings.has_lost_access = findings.has_read_uid();
-                Sighting::Unreadable
+                UidCheck::Unreadable
             }
-            404 => Sighting::Unreadable,
+            404 => UidCheck::Unreadable,
             // The inquiry will settle it, and another credential may follow at once.
             401 => return,
-            _ => Sighting::Unanswered,
+            _ => UidCheck::Unanswered,
         },
-        Err(_) => Sighting::Unanswered,
+        Err(_) => UidCheck::Unanswered,
     };
-    cluster.sighted(call.generation, sighting);
+    cluster.record_uid_check(call.generation, uid_check);
 }
 
 /// `required` is sorted, so each group and version is asked for once.

@@ -1,17 +1,17 @@
 //! Looking after each cluster: probing it, finding out what a 401 meant, and reporting changes.
 
 mod call;
-mod events;
 mod facts;
-mod inquiry;
 mod probe;
+mod reporter;
+mod verify;
 
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{Semaphore, mpsc};
 
-pub use events::Reporter;
+pub use reporter::Reporter;
 
 use crate::cluster::registry::Cluster;
 use crate::config;
@@ -47,11 +47,11 @@ impl Monitor {
         let monitor = self.clone();
         self.thread.spawn(async move {
             let reporter =
-                monitor.reporter.as_ref().filter(|_| cluster.spec().about.object.is_some());
+                monitor.reporter.as_ref().filter(|_| cluster.spec().meta.object.is_some());
             tokio::select! {
                 () = cluster.closed.cancelled() => {}
                 () = monitor.probe_forever(&cluster) => {}
-                () = monitor.inquire_forever(&cluster) => {}
+                () = monitor.verify_forever(&cluster) => {}
                 Some(()) = OptionFuture::from(reporter.map(|to| to.report_forever(&cluster))) => {}
             }
         });

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::call::Answer;
 use super::{Monitor, facts};
-use crate::cluster::registry::{Cluster, Generation, Outcome, Sighting};
+use crate::cluster::registry::{Cluster, Generation, Outcome, UidCheck};
 use crate::config::IdentityMode;
 use crate::model::{Expectations, Stage};
 use crate::util::backoff::{Backoff, jitter};
@@ -44,14 +44,14 @@ impl Monitor {
             };
             tokio::select! {
                 () = sleep(pause) => {}
-                () = replaced(cluster, probed.as_ref(), &spec.about.expectations) => {
+                () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
                     (facts_due, retest_due) = (Instant::now(), Instant::now());
                     retests.reset();
                     continue;
                 }
             }
             if probed.is_none() || retest_due <= Instant::now() {
-                Box::pin(self.give_another_chance(cluster)).await;
+                Box::pin(self.retest_rejected(cluster)).await;
                 retest_due = Instant::now() + retests.step();
             }
         }
@@ -65,7 +65,7 @@ impl Monitor {
     ) -> bool {
         let turn = tokio::select! {
             turn = self.probes.acquire() => turn.ok(),
-            () = cluster.awaits_sighting() => None,
+            () = cluster.uid_check_requested() => None,
         };
         let call = self.call(generation);
         let answer = call.get("/readyz").await;
@@ -74,22 +74,22 @@ impl Monitor {
         let has_answered = answer.is_ok();
         let outcome = match answer {
             Ok(answer) if answer.code == StatusCode::UNAUTHORIZED => {
-                cluster.doubt(generation);
+                cluster.report_401(generation);
                 Outcome::Failed(Stage::Authenticate, "the cluster answered 401 to /readyz".into())
             }
             Ok(answer) => readiness(&answer),
             Err((stage, message)) => Outcome::Failed(stage, message),
         };
         let (is_ready, spec) = (outcome == Outcome::Ready, cluster.spec());
-        let expected = &spec.about.expectations;
+        let expected = &spec.meta.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
         // A server may fail a readiness check and still serve requests, which wait for its UID.
-        let doubts_access =
+        let may_have_lost_access =
             cluster.met_forbidden.swap(false, Relaxed) || cluster.findings.lock().has_lost_access;
-        if are_facts_due || (has_answered && (expected.uid.is_some() || doubts_access)) {
+        if are_facts_due || (has_answered && (expected.uid.is_some() || may_have_lost_access)) {
             facts::read_identity(cluster, &call).await;
         } else if !has_answered {
-            cluster.sighted(generation, Sighting::Unanswered);
+            cluster.record_uid_check(generation, UidCheck::Unanswered);
         }
         if are_facts_due {
             *facts_due = Instant::now() + jitter(FACTS_LAST);
@@ -109,12 +109,12 @@ impl Monitor {
 
     /// Tests the rejected credentials that rank above the one in use. One may work again, as when
     /// its ServiceAccount's issuer is back.
-    async fn give_another_chance(&self, cluster: &Cluster) {
+    async fn retest_rejected(&self, cluster: &Cluster) {
         let better = cluster.generations().into_iter().take_while(|g| g.rejected_at().is_some());
         for generation in better {
             let _turn = self.probes.acquire().await;
             match self.is_accepted(&generation).await {
-                Some(true) => cluster.settle(&generation, true),
+                Some(true) => cluster.set_accepted(&generation, true),
                 // A plugin or a metadata server may have given the same token again.
                 Some(false) if active(cluster).is_none() => {
                     self.force_renewal(cluster, &generation)
@@ -134,7 +134,7 @@ async fn replaced(cluster: &Cluster, probed: Option<&Arc<Generation>>, expected:
     loop {
         let changed = cluster.changed();
         if active(cluster).as_ref().map(Arc::as_ptr) != probed.map(Arc::as_ptr)
-            || cluster.spec().about.expectations != *expected
+            || cluster.spec().meta.expectations != *expected
         {
             return;
         }

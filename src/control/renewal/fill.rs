@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::minter::{Minter, Occasion};
+use super::minter::{MintReason, Minter};
 use crate::cluster::credential::{Mint, Minted};
 use crate::cluster::spec::{Candidate, ClusterSpec, Fault, FaultKind};
 use crate::model::KeyVerdict;
@@ -20,7 +20,7 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
     let mut attempts = HashMap::new();
     for candidate in spec.candidates() {
         if let Some(mint) = &candidate.mint {
-            let progress = match minter.mint(mint, candidate, Occasion::Trial).await {
+            let progress = match minter.mint(mint, candidate, MintReason::Trial).await {
                 // The stored token is the one in use, and this one is thrown away.
                 Ok(_) if candidate.awaited_mint().is_none() => Progress::default(),
                 Ok(minted) => Progress { minted: Some(minted), error: None },
@@ -55,7 +55,7 @@ pub fn fill<'a>(spec: &ClusterSpec, find: impl Fn(&Mint) -> Option<&'a Progress>
                     reason: fault.message.clone(),
                 }));
                 // So that a cluster which is moving to a mint keeps its last good credential.
-                filled.resolution.botched.push(candidate.secret.clone());
+                filled.resolution.unusable.push(candidate.secret.clone());
                 first_fault.get_or_insert(fault.within(&candidate.place()));
             }
         }

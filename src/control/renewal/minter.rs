@@ -31,7 +31,7 @@ pub struct Minter {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occasion {
+pub enum MintReason {
     Due,
     /// A cluster answered 401, so what the last one was made from may be bad too.
     Rejected,
@@ -64,7 +64,7 @@ impl Minter {
         &self,
         mint: &Mint,
         candidate: &Candidate,
-        occasion: Occasion,
+        reason: MintReason,
     ) -> Result<Minted, Failed> {
         // A registered cluster is a tenant's, and may be slow on purpose, so it takes no one's turn.
         let _turn = match mint {
@@ -74,13 +74,13 @@ impl Minter {
         };
         let attempt = async {
             match mint {
-                Mint::Eks(eks) => self.aws.token(&self.http, eks, occasion).await,
+                Mint::Eks(eks) => self.aws.token(&self.http, eks, reason).await,
                 Mint::Aks(identity) => azure::token(&self.http, identity).await,
                 Mint::Gke => gcp::token(&self.http).await,
                 Mint::Exec(plugin) => exec::run(plugin, self.http.max_size).await,
                 Mint::Registered(registration) => {
                     let management =
-                        self.management.as_ref().filter(|_| occasion != Occasion::Trial);
+                        self.management.as_ref().filter(|_| reason != MintReason::Trial);
                     registered::renew(registration, candidate, &self.upstream, management).await
                 }
             }

@@ -119,7 +119,7 @@ impl Renewal {
             let (minter, candidate, mint) = (self.minter.clone(), candidate.clone(), mint.clone());
             let (within, forced) = (minter.renew_within, force.clone());
             let task = async move {
-                let attempt = |occasion| minter.mint(&mint, &candidate, occasion);
+                let attempt = |reason| minter.mint(&mint, &candidate, reason);
                 let first_rest = schedule::stored_rest(&candidate, within);
                 schedule::run(attempt, first_rest, within, &forced, report).await;
             };

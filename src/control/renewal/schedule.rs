@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::minter::{Failed, Occasion};
+use super::minter::{Failed, MintReason};
 use crate::cluster::credential::{Minted, jwt_claims};
 use crate::cluster::spec::Candidate;
 use crate::util::backoff::{Backoff, jitter};
@@ -18,7 +18,7 @@ const SHORTEST_FOR_STORED: Duration = Duration::from_secs(10);
 
 /// `rest` is the time until the first attempt, and `within` is `credentials.renewWithin`.
 pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
-    mint: impl Fn(Occasion) -> F,
+    mint: impl Fn(MintReason) -> F,
     mut rest: Duration,
     within: Duration,
     force: &Notify,
@@ -26,13 +26,13 @@ pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
 ) {
     let mut retries = Backoff::new(SHORTEST, LONGEST_RETRY);
     loop {
-        let (began, mut occasion) = (Instant::now(), Occasion::Due);
+        let (began, mut reason) = (Instant::now(), MintReason::Due);
         if !rest.is_zero() && timeout(rest, force.notified()).await.is_ok() {
-            occasion = Occasion::Rejected;
+            reason = MintReason::Rejected;
             sleep_until(began + SHORTEST.min(rest)).await;
         }
         let minted = loop {
-            match mint(occasion).await {
+            match mint(reason).await {
                 Ok(minted) => break minted,
                 Err(failed) => {
                     report(Err(failed.why));
@@ -81,11 +81,11 @@ mod tests {
         first_rest: Duration,
         rejections: &[u64],
         outcome: impl Fn(usize) -> Result<(), Failed>,
-    ) -> Vec<(u64, Occasion)> {
+    ) -> Vec<(u64, MintReason)> {
         let (began, force, attempts) = (Instant::now(), Notify::new(), RefCell::new(Vec::new()));
-        let mint = |occasion| {
+        let mint = |reason| {
             let number = attempts.borrow().len();
-            attempts.borrow_mut().push((began.elapsed().as_secs(), occasion));
+            attempts.borrow_mut().push((began.elapsed().as_secs(), reason));
             let expiry = Timestamp::now() + SignedDuration::from_mins(20);
             let minted = Minted::new(Some("token"), None, Some(expiry)).unwrap();
             std::future::ready(outcome(number).map(|()| minted))
@@ -103,7 +103,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_credential_is_minted_at_once_unless_one_is_stored_and_again_after_half_its_life() {
         let all = attempts(Duration::ZERO, &[], |_| Ok(())).await;
-        assert_eq!((all[0], all.len() >= 5), ((0, Occasion::Due), true));
+        assert_eq!((all[0], all.len() >= 5), ((0, MintReason::Due), true));
         assert!(all.windows(2).all(|pair| (599..=751).contains(&(pair[1].0 - pair[0].0))));
         assert_eq!(attempts(HOUR / 2, &[], |_| Ok(())).await[0].0, 1800);
     }
@@ -123,9 +123,9 @@ mod tests {
     async fn a_rejection_renews_at_once_and_its_retries_are_for_a_rejection_too() {
         let fails_once = |n| if n == 1 { Err("down".into()) } else { Ok(()) };
         let all = attempts(Duration::ZERO, &[100, 110], fails_once).await;
-        let rejected = |second| (second, Occasion::Rejected);
+        let rejected = |second| (second, MintReason::Rejected);
         assert_eq!(all[1..4], [rejected(100), rejected(100), rejected(110)]);
-        assert_eq!(all[4].1, Occasion::Due);
+        assert_eq!(all[4].1, MintReason::Due);
     }
 
     #[test]

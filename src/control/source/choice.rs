@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use jiff::Timestamp;
 
-use super::rules::Judge;
+use super::rules::Validator;
 use super::secret::{Overrides, Secret};
 use crate::cluster::kubeconfig::Profile;
 use crate::cluster::spec::{Candidate, Fault, Resolution};
@@ -36,16 +36,16 @@ pub struct Plan<'a> {
 }
 
 /// The server that a key names. One that cannot be parsed is the same as no other.
-struct Claim(Option<Server>);
+struct ClaimedServer(Option<Server>);
 
-struct Reading<'a> {
+struct ParsedKey<'a> {
     key: &'a str,
     /// `None` if the key does not say.
-    server: Option<Claim>,
+    server: Option<ClaimedServer>,
     profile: Result<Profile, Fault>,
 }
 
-pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, judge: &Judge) -> Resolution {
+pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, validator: &Validator) -> Resolution {
     let plan = match secret.overrides.key.as_deref() {
         Some(key) => Plan {
             keys: vec![key],
@@ -56,15 +56,15 @@ pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, judge: &Judge) -> Resoluti
         None => plan,
     };
     let overrides = secret.overrides.or(&plan.defaults);
-    let read = |key| Reading::new(secret, key, overrides.context.as_deref(), judge);
+    let read = |key| ParsedKey::new(secret, key, overrides.context.as_deref(), validator);
     let template = plan.template.and_then(read);
-    let mut outcomes: Vec<(&str, Option<Claim>, Result<Candidate, Fault>)> = Vec::new();
+    let mut outcomes: Vec<(&str, Option<ClaimedServer>, Result<Candidate, Fault>)> = Vec::new();
     for &key in &plan.keys {
         let seen = outcomes.iter().any(|(seen, ..)| *seen == key);
-        if let Some(mut reading) = (!seen).then(|| read(key)).flatten() {
-            reading.inherit(template.as_ref());
-            let candidate = reading.profile.and_then(|p| judge.admit(&p, &overrides));
-            outcomes.push((key, reading.server, candidate));
+        if let Some(mut parsed) = (!seen).then(|| read(key)).flatten() {
+            parsed.inherit(template.as_ref());
+            let candidate = parsed.profile.and_then(|p| validator.validate(&p, &overrides));
+            outcomes.push((key, parsed.server, candidate));
         }
     }
     if plan.by_expiry {
@@ -72,21 +72,21 @@ pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, judge: &Judge) -> Resoluti
         outcomes.sort_by_key(|(.., candidate)| Reverse(candidate.as_ref().ok().map(expiry)));
     }
 
-    let mut tally = Tally::new(secret);
+    let mut ranking = KeyRanking::new(secret);
     let mut anchor = None;
     for (key, server, outcome) in outcomes {
         // A key for another server may be another cluster's, so it is never a fallback.
         match (&anchor, server) {
             (None, Some(server)) => anchor = Some((key, server)),
             (Some((first, theirs)), Some(ours)) if !plan.any_server && !ours.is_same(theirs) => {
-                tally.pass_over(key, format!("its server differs from that of key \"{first}\""));
+                ranking.pass_over(key, format!("its server differs from that of key \"{first}\""));
                 continue;
             }
             _ => {}
         }
-        tally.add(key, outcome);
+        ranking.add(key, outcome);
     }
-    tally.finish(&plan, judge.now)
+    ranking.finish(&plan, validator.now)
 }
 
 /// The resolution of a Secret that holds one credential in a format of its own.
@@ -103,19 +103,24 @@ pub fn single(
     Resolution::new(Some(&secret.name), outcome.map_err(|fault| fault.within(&place)))
 }
 
-impl Claim {
+impl ClaimedServer {
     fn is_same(&self, other: &Self) -> bool {
         matches!((&self.0, &other.0), (Some(ours), Some(theirs)) if ours.is_same(theirs))
     }
 }
 
-impl<'a> Reading<'a> {
-    fn new(secret: &Secret, key: &'a str, context: Option<&str>, judge: &Judge) -> Option<Self> {
-        let kubeconfig = judge.parse(secret.get(key)?);
+impl<'a> ParsedKey<'a> {
+    fn new(
+        secret: &Secret,
+        key: &'a str,
+        context: Option<&str>,
+        validator: &Validator,
+    ) -> Option<Self> {
+        let kubeconfig = validator.parse(secret.get(key)?);
         let server = kubeconfig.as_ref().ok().and_then(|k| k.server(context));
         Some(Self {
             key,
-            server: server.map(|url| Claim(Server::parse(url).ok())),
+            server: server.map(|url| ClaimedServer(Server::parse(url).ok())),
             profile: kubeconfig.and_then(|k| k.profile(context, secret).map_err(Fault::unusable)),
         })
     }
@@ -137,14 +142,14 @@ impl<'a> Reading<'a> {
 }
 
 /// The keys judged so far.
-struct Tally<'a> {
+struct KeyRanking<'a> {
     secret: &'a Secret,
     candidates: Vec<Candidate>,
     passed_over: Vec<KeyVerdict>,
     first_fault: Option<Fault>,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> KeyRanking<'a> {
     fn new(secret: &'a Secret) -> Self {
         Self { secret, candidates: Vec::new(), passed_over: Vec::new(), first_fault: None }
     }

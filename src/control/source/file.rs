@@ -11,13 +11,13 @@ use std::{fs, io};
 
 use tokio::sync::mpsc;
 
-use super::manager::Recipe;
+use super::manager::SecretReader;
 use super::manager::generic::Generic;
-use super::rules::{Judge, Rules};
+use super::rules::{Rules, Validator};
 use super::secret::{Overrides, Secret};
-use crate::cluster::kubeconfig::{self, FileError, Wish};
+use crate::cluster::kubeconfig::{self, CredentialRequest, FileError};
 use crate::cluster::spec::Update;
-use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Config, FileSource};
 use crate::model::{ClusterId, Expectations, Labels, SourceKind};
 use crate::util::digest::{Digest, sha256};
@@ -156,20 +156,20 @@ fn resolve(
     let name = text::printable(&source.path.to_string_lossy()).into_owned();
     let defaults = Overrides { context: source.context.clone(), ..Overrides::default() };
     let mut disk = Disk::default();
-    let about = About {
+    let meta = ClusterMeta {
         labels: source.labels.clone(),
         expectations: source.expectations.clone(),
         object: None,
     };
-    let spec = rules.spec(&source.id, about, |judge| {
+    let spec = rules.spec(&source.id, meta, |validator| {
         let outcome = match content {
             Ok(Content::Secret { data, key }) => {
-                let recipe = Generic { keys: Vec::from_iter(key), defaults };
-                return recipe.resolve(&Secret::new(name, &Labels::new(), data), judge);
+                let reader = Generic { keys: Vec::from_iter(key), defaults };
+                return reader.resolve(&Secret::new(name, &Labels::new(), data), validator);
             }
             Ok(Content::Kubeconfig { bytes, folder }) => {
                 (disk.folder, disk.limit) = (folder, rules.max_size());
-                candidate(&bytes, &disk, &defaults, judge)
+                candidate(&bytes, &disk, &defaults, validator)
             }
             Err(error) if is_missing(&error) => Err(Fault::withdrawn("it does not exist")),
             Err(error) => Err(Fault::unusable(format!("it cannot be read: {error}"))),
@@ -184,17 +184,17 @@ fn candidate(
     bytes: &[u8],
     disk: &Disk,
     overrides: &Overrides,
-    judge: &Judge,
+    validator: &Validator,
 ) -> Result<Candidate, Fault> {
-    let profile = judge.parse(bytes)?.profile(overrides.context.as_deref(), disk);
+    let profile = validator.parse(bytes)?.profile(overrides.context.as_deref(), disk);
     let mut profile = profile.map_err(Fault::unusable)?;
     // As in client-go, a command with a slash is relative to the kubeconfig.
-    if let Some(Wish::Exec(stanza)) = &mut profile.wish
-        && stanza.command.contains('/')
+    if let Some(CredentialRequest::Exec(exec)) = &mut profile.request
+        && exec.command.contains('/')
     {
-        stanza.command = disk.folder.join(&stanza.command).to_string_lossy().into();
+        exec.command = disk.folder.join(&exec.command).to_string_lossy().into();
     }
-    judge.admit(&profile, overrides)
+    validator.validate(&profile, overrides)
 }
 
 /// A path inside a mounted Secret follows the Secret rules too: its author is not the operator.

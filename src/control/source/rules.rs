@@ -1,4 +1,4 @@
-//! What the operator lets a Secret ask for. Every candidate passes through [`Judge::admit`].
+//! What the operator lets a Secret ask for. Every candidate passes through [`Validator::validate`].
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use secrecy::ExposeSecret;
 
 use super::secret::Overrides;
 use crate::cluster::credential::{Allowed, Credential};
-use crate::cluster::kubeconfig::{Kubeconfig, Profile, Wish};
-use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::cluster::kubeconfig::{CredentialRequest, Kubeconfig, Profile};
+use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream};
 use crate::model::{ClusterId, Domain, SourceKind};
 use crate::net::tls::{KeyPair, Trust};
@@ -24,7 +24,7 @@ pub struct Rules {
 }
 
 /// The rules as they apply to one cluster at one moment.
-pub struct Judge {
+pub struct Validator {
     pub now: Timestamp,
     policy: AddressPolicy,
     allowed: Allowed,
@@ -56,10 +56,10 @@ impl Rules {
     pub(super) fn spec(
         &self,
         id: &ClusterId,
-        about: About,
-        resolve: impl FnOnce(&Judge) -> Resolution,
+        meta: ClusterMeta,
+        resolve: impl FnOnce(&Validator) -> Resolution,
     ) -> ClusterSpec {
-        let judge = Judge {
+        let validator = Validator {
             now: Timestamp::now(),
             policy: AddressPolicy {
                 allow_loopback: self.upstream.allow_loopback || id.source() == SourceKind::File,
@@ -71,17 +71,17 @@ impl Rules {
         };
         ClusterSpec {
             id: id.clone(),
-            about,
+            meta,
             host: self.host_domain.as_ref().map(|domain| domain.host_of(id)),
-            mode: judge.mode,
-            resolution: resolve(&judge),
+            mode: validator.mode,
+            resolution: resolve(&validator),
             renewal: None,
             notes: Vec::new(),
         }
     }
 }
 
-impl Judge {
+impl Validator {
     pub fn check_size<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], Fault> {
         match bytes.len() > self.max_size {
             true => Err(Fault::unusable(format!(
@@ -97,7 +97,7 @@ impl Judge {
     }
 
     /// The caller names the candidate's Secret and key, and says why it was chosen.
-    pub fn admit(&self, profile: &Profile, overrides: &Overrides) -> Result<Candidate, Fault> {
+    pub fn validate(&self, profile: &Profile, overrides: &Overrides) -> Result<Candidate, Fault> {
         let token = profile.token.as_ref().map(|token| token.expose_secret().as_bytes());
         for referred in
             [profile.ca.as_deref(), profile.certificate.as_deref(), token].into_iter().flatten()
@@ -120,7 +120,7 @@ impl Judge {
             certificate: pair.as_ref(),
         };
         let endpoint = Endpoint::new(&parts, self.policy).map_err(Fault::unusable)?;
-        let grant = |wish: &Wish| self.allowed.grant(wish, profile, &endpoint);
+        let grant = |request: &CredentialRequest| self.allowed.grant(request, profile, &endpoint);
         let (credential, mint) =
             Credential::new(profile, pair.as_ref(), grant).map_err(Fault::credential)?;
         if credential.act_as.is_some() && self.mode == IdentityMode::Impersonate {

@@ -22,7 +22,7 @@ use tokio_rustls::server::TlsStream;
 use super::activity::Activity;
 use super::meter::Metered;
 use super::outbox::{Outbox, Piece, Turn};
-use super::{Handler, Inbound, Listener, Peer, ReplyBody};
+use super::{Handler, Inbound, InterruptibleBody, Listener, Peer};
 use crate::metrics::Counted;
 use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket};
 
@@ -125,7 +125,7 @@ struct PacedBody<B> {
     _counted: Counted,
 }
 
-impl<B: ReplyBody> Body for PacedBody<B> {
+impl<B: InterruptibleBody> Body for PacedBody<B> {
     type Data = Piece;
     type Error = Broken;
 

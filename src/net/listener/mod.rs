@@ -65,7 +65,7 @@ pub struct Peer {
     pub holdings: Arc<Holdings>,
 }
 
-pub trait ReplyBody:
+pub trait InterruptibleBody:
     hyper::body::Body<Data = Bytes, Error = Broken> + Send + Unpin + 'static
 {
     /// Heard even while the caller is not reading.
@@ -87,7 +87,7 @@ pub trait Handler:
     + Sync
     + 'static
 {
-    type Body: ReplyBody;
+    type Body: InterruptibleBody;
 }
 
 pub struct Listener<H> {

@@ -13,7 +13,7 @@ use h2::{Reason, SendStream};
 use http::Response;
 use tokio::time::timeout;
 
-use super::ReplyBody;
+use super::InterruptibleBody;
 use super::outbox::{Outbox, Piece, Turn};
 use crate::metrics::Counted;
 use crate::net::wire::{BodyCollector, Broken, headers_size};
@@ -44,7 +44,7 @@ struct BodyWriter<B> {
 }
 
 impl Answer {
-    pub async fn send<B: ReplyBody, E>(
+    pub async fn send<B: InterruptibleBody, E>(
         self,
         mut reply: impl Future<Output = Result<Response<B>, E>> + Unpin,
         mut respond: SendResponse<Piece>,
@@ -84,7 +84,7 @@ impl Answer {
     }
 }
 
-impl<B: ReplyBody> BodyWriter<B> {
+impl<B: InterruptibleBody> BodyWriter<B> {
     /// Even a reply with no body ends with a piece, whose ticket pays for its headers.
     fn start(reply: Response<B>, respond: &mut SendResponse<Piece>) -> Option<Self> {
         let (head, body) = reply.into_parts();

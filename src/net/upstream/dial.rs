@@ -17,7 +17,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::address::AddressPolicy;
 use super::endpoint::{Endpoint, HostPort};
-use super::{resolve, tunnel};
+use super::{egress, resolve};
 use crate::config::Upstream;
 use crate::model::Stage;
 use crate::net::budget::Descriptor;
@@ -71,7 +71,7 @@ pub async fn dial(
     };
     let mut io = step(Stage::Connect, "connect to", first_hop, deadline, connected).await?;
     if let Some(proxy) = &endpoint.proxy {
-        let opened = tunnel::open(io, proxy, server);
+        let opened = egress::open(io, proxy, server);
         io = step(Stage::Connect, "tunnel through the proxy at", first_hop, deadline, opened)
             .await?;
     }

@@ -36,7 +36,7 @@ pub struct Exchange {
 
 pub(super) enum PendingReply {
     Http2(Option<http2::Receiver>),
-    Http1(BoxFuture<'static, Result<Response<ReplyBody>, SendError>>),
+    Http1(BoxFuture<'static, Result<Response<UpstreamBody>, SendError>>),
 }
 
 /// Dropping it before the last chunk breaks the request, so half a body never passes for a whole.
@@ -48,7 +48,7 @@ pub(super) enum SinkKind {
     Http1(mpsc::Sender<(Bytes, bool)>),
 }
 
-pub struct ReplyBody(pub(super) BodyKind);
+pub struct UpstreamBody(pub(super) BodyKind);
 
 pub(super) enum BodyKind {
     Http2(http2::Receiver),
@@ -102,7 +102,7 @@ impl Exchange {
 }
 
 impl Future for Exchange {
-    type Output = Result<Response<ReplyBody>, SendError>;
+    type Output = Result<Response<UpstreamBody>, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.reply {
@@ -115,13 +115,13 @@ impl Future for Exchange {
                     *receiver = Some(body);
                     return Poll::Pending;
                 };
-                Poll::Ready(Ok(head.map(|()| ReplyBody(BodyKind::Http2(body)))))
+                Poll::Ready(Ok(head.map(|()| UpstreamBody(BodyKind::Http2(body)))))
             }
         }
     }
 }
 
-impl ReplyBody {
+impl UpstreamBody {
     /// Never yields an empty chunk.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 
 use super::dial::Stream;
 use super::exchange::{
-    BodyKind, Exchange, Head, PendingReply, ReplyBody, SendError, Sink, SinkKind,
+    BodyKind, Exchange, Head, PendingReply, SendError, Sink, SinkKind, UpstreamBody,
 };
 use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
 use crate::net::wire::{Broken, Incoming};
@@ -100,8 +100,9 @@ impl Connection {
                     }
                 });
             }
-            Ok(reply
-                .map(|body| ReplyBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))))
+            Ok(reply.map(|body| {
+                UpstreamBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))
+            }))
         };
         Ok(Exchange {
             reply: PendingReply::Http1(Box::pin(reply)),

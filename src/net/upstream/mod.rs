@@ -2,17 +2,17 @@
 
 mod address;
 mod dial;
+mod egress;
 mod endpoint;
 mod exchange;
 mod http1;
 mod http2;
 mod pool;
 mod resolver;
-mod tunnel;
 
 pub use address::AddressPolicy;
 pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
-pub use exchange::{Head, ReplyBody, SendError, Sink};
+pub use exchange::{Head, SendError, Sink, UpstreamBody};
 #[cfg(any(test, fuzzing))]
 pub use http2::simulation;
 pub use http2::{huffman_length, size_on_http2};

@@ -38,7 +38,7 @@ pub struct Authorizer {
 
 /// One SubjectAccessReview. An empty namespace or name stands for all.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Question<'a> {
+struct ReviewKey<'a> {
     caller: Digest,
     source: SourceKind,
     verb: Verb,
@@ -49,7 +49,7 @@ struct Question<'a> {
 
 /// A distinct type, so that a borrowed question can look it up without allocating.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Stored(Question<'static>);
+struct Stored(ReviewKey<'static>);
 
 impl Grant {
     pub fn caller(&self) -> &Caller {
@@ -135,7 +135,7 @@ impl Authorizer {
         cluster: &'a ClusterId,
         verb: Verb,
         resource: &'a str,
-    ) -> impl Iterator<Item = Question<'a>> + Clone + use<'a> {
+    ) -> impl Iterator<Item = ReviewKey<'a>> + Clone + use<'a> {
         let broad = self.settings.broad_reviews;
         let namespace = rbac_namespace(cluster);
         let rungs = [
@@ -145,7 +145,7 @@ impl Authorizer {
             Some((resource, namespace, cluster.name())),
         ];
         let caller = caller.digest;
-        rungs.into_iter().flatten().map(move |(resource, namespace, name)| Question {
+        rungs.into_iter().flatten().map(move |(resource, namespace, name)| ReviewKey {
             caller,
             source: cluster.source(),
             verb,
@@ -160,7 +160,7 @@ impl Authorizer {
         &self,
         reviewer: &Arc<Reviewer>,
         caller: &Arc<Caller>,
-        ladder: impl Iterator<Item = Question<'a>>,
+        ladder: impl Iterator<Item = ReviewKey<'a>>,
         lane: Lane,
     ) -> Result<Option<Age>, Unavailable> {
         // What said yes last time is renewed first, so that a narrow grant waits for no broad no.
@@ -183,7 +183,7 @@ impl Authorizer {
         &self,
         reviewer: &Arc<Reviewer>,
         caller: &Arc<Caller>,
-        question: &Question<'_>,
+        question: &ReviewKey<'_>,
         lane: Lane,
     ) -> Result<(bool, Age), Unavailable> {
         let text = question.resource.len() + question.namespace.len() + question.name.len();
@@ -207,10 +207,10 @@ impl Authorizer {
     }
 }
 
-impl Question<'_> {
+impl ReviewKey<'_> {
     fn stored(&self) -> Stored {
         let own = |text: &str| Cow::Owned(text.to_owned());
-        Stored(Question {
+        Stored(ReviewKey {
             resource: own(&self.resource),
             namespace: own(&self.namespace),
             name: own(&self.name),
@@ -232,7 +232,7 @@ impl Question<'_> {
     }
 }
 
-impl Equivalent<Stored> for Question<'_> {
+impl Equivalent<Stored> for ReviewKey<'_> {
     fn equivalent(&self, Stored(stored): &Stored) -> bool {
         self == stored
     }

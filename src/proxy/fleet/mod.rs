@@ -27,7 +27,7 @@ use crate::proxy::audit;
 use crate::proxy::forward::Forwarder;
 use crate::util::digest::Digest;
 use output::Output;
-use query::Question;
+use query::QuerySpec;
 use selection::Selection;
 
 const JSON: &str = "application/json";
@@ -60,7 +60,7 @@ pub struct Fleet {
 /// What a list or a query holds until its answer has been read.
 type Place = (OwnedSemaphorePermit, Charge);
 
-pub struct Asker {
+pub struct Requester {
     pub caller: Arc<Caller>,
     pub peer: Arc<Peer>,
 }
@@ -70,7 +70,7 @@ impl Fleet {
         self: Arc<Self>,
         route: Route,
         request: &Request<()>,
-        asker: Asker,
+        requester: Requester,
     ) -> Result<Response<Produced>, Refusal> {
         if request.method() != Method::GET {
             return Err(Failure::BadRequest.because("the fleet API takes only GET"));
@@ -80,7 +80,7 @@ impl Fleet {
         {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
-        let (caller, stall) = (&asker.caller, self.timeouts.stall.get());
+        let (caller, stall) = (&requester.caller, self.timeouts.stall.get());
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             Route::Cluster(id) => {
@@ -105,13 +105,13 @@ impl Fleet {
                 })
             }
             Route::Query(target) => {
-                let (place, question) =
-                    (self.admit(caller)?, Question::new(&target, request.headers())?);
+                let (place, spec) =
+                    (self.admit(caller)?, QuerySpec::new(&target, request.headers())?);
                 let clusters = self
                     .select(caller, &Selection::parse(parameters, Selection::OF_QUERY)?)
                     .await?;
                 Produced::reply(JSON_LINES, stall, |output| {
-                    holding(place, query::run(self, asker, question, clusters, output))
+                    holding(place, query::run(self, requester, spec, clusters, output))
                 })
             }
         })
@@ -150,7 +150,7 @@ impl Fleet {
             tokio::task::coop::consume_budget().await;
             match self.access.may_use(caller, &cluster.id).await {
                 Ok(()) => {
-                    Ok(selection.labels.matches(&cluster.spec().about.labels).then_some(cluster))
+                    Ok(selection.labels.matches(&cluster.spec().meta.labels).then_some(cluster))
                 }
                 Err(refusal) if refusal.failure == Failure::Forbidden => Ok(None),
                 Err(refusal) => Err(refusal),

@@ -1,13 +1,13 @@
 //! One authorized request to one cluster: admit, inject, replay, relay.
 
 mod admission;
-mod events;
+mod framing;
 mod headers;
 mod redirect;
 mod relay;
 mod send;
 mod streams;
-mod tunnel;
+mod upgrade;
 mod upload;
 
 use std::sync::Arc;
@@ -31,7 +31,7 @@ use crate::net::budget::{Budget, Charge, Need};
 use crate::net::wire::{Incoming, Order};
 use crate::proxy::access::Grant;
 use crate::proxy::audit;
-use events::{Events, Framing};
+use framing::{Events, Framing};
 use send::Outbound;
 use upload::BodyLimits;
 
@@ -165,7 +165,7 @@ impl Forwarder {
         Ok(reply.map(|body| match tunnel {
             Some(((caller_side, descriptor), cluster_side)) => {
                 tokio::spawn(async move {
-                    tunnel::run(caller_side, cluster_side, guard).await;
+                    upgrade::run(caller_side, cluster_side, guard).await;
                     // The empty body holds the charge for the connection.
                     drop((descriptor, body));
                 });

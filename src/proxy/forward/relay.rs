@@ -8,10 +8,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::events::Events;
+use super::framing::Events;
 use super::streams::Guard;
 use crate::net::budget::Account;
-use crate::net::upstream::ReplyBody;
+use crate::net::upstream::UpstreamBody;
 use crate::net::wire::{Broken, Interrupt, Order};
 
 /// client-go takes a watch that ends within a second for a failure, and lists everything again.
@@ -23,8 +23,8 @@ pub struct Relay {
 }
 
 enum State {
-    Bytes(ReplyBody),
-    Watch(ReplyBody, Box<Watch>),
+    Bytes(UpstreamBody),
+    Watch(UpstreamBody, Box<Watch>),
     /// A watch was cut where it can be resumed. Ended cleanly, it resumes without a new list.
     Ending(Pin<Box<Sleep>>),
     /// The reply was cut off, and the caller is about to be told.
@@ -40,7 +40,7 @@ struct Watch {
 type Chunk = Option<Result<Bytes, Broken>>;
 
 impl Relay {
-    pub(super) fn new(body: ReplyBody, events: Option<Events>, guard: Guard) -> Self {
+    pub(super) fn new(body: UpstreamBody, events: Option<Events>, guard: Guard) -> Self {
         let state = match events {
             Some(events) => State::Watch(body, Box::new(Watch { events, began: Instant::now() })),
             None => State::Bytes(body),
@@ -134,7 +134,7 @@ impl Watch {
 
 /// The next chunk, with `order` counting as a break.
 fn next(
-    body: &mut ReplyBody,
+    body: &mut UpstreamBody,
     interrupt: &Interrupt,
     order: Order,
     cx: &mut Context<'_>,

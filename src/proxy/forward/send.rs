@@ -8,13 +8,13 @@ use http::{HeaderMap, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::Forwarder;
-use super::streams::{Guard, Open};
+use super::streams::{Guard, InFlight};
 use super::upload::Upload;
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
 use crate::model::{Failure, Refusal, Stage, Verb};
 use crate::net::budget::Account;
-use crate::net::upstream::{Lane, Pool, ReplyBody, SendError, size_on_http2};
+use crate::net::upstream::{Lane, Pool, SendError, UpstreamBody, size_on_http2};
 use crate::net::wire::Via;
 
 /// A busy connection that draws a GOAWAY turns many requests back at once, some of them repeatedly.
@@ -62,11 +62,11 @@ impl Forwarder {
         outbound: &Outbound,
         upload: &mut Upload,
         may_be_applied: &mut bool,
-    ) -> Result<(Response<ReplyBody>, Arc<Pool>), Refusal> {
+    ) -> Result<(Response<UpstreamBody>, Arc<Pool>), Refusal> {
         let open = guard.open();
         let (api, cluster) = (open.grant.request(), &open.cluster);
         let lane = match api.is_stream() {
-            _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Alone,
+            _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Dedicated,
             true if api.verb == Verb::Watch => Lane::Watch,
             true => Lane::Workload,
             false => Lane::Short,
@@ -98,12 +98,12 @@ impl Forwarder {
                 }
                 Ok(reply) if !is_our_401(&reply, open) => {
                     if reply.status() == StatusCode::UNAUTHORIZED {
-                        cluster.doubt(&generation);
+                        cluster.report_401(&generation);
                     }
                     return Ok((reply, generation.pool.clone()));
                 }
                 Ok(_) => {
-                    cluster.doubt(&generation);
+                    cluster.report_401(&generation);
                     if !upload.rewind() || refused.len() == MAX_CREDENTIALS {
                         return Err(Failure::CredentialRejected.because(format!(
                             "cluster {} answered 401, and the request's body could not be kept \
@@ -143,7 +143,7 @@ async fn attempt(
     outbound: &Outbound,
     upload: &mut Upload,
     is_sent: &mut bool,
-) -> Result<Result<Response<ReplyBody>, SendError>, Refusal> {
+) -> Result<Result<Response<UpstreamBody>, SendError>, Refusal> {
     let head = generation.sign(&outbound.method, &outbound.target, &outbound.headers);
     let mut head = head
         .ok_or_else(|| Failure::HeadersTooLarge.because("the request is too large to forward"))?;
@@ -167,11 +167,11 @@ async fn attempt(
 
 /// A 401 from behind a proxy subresource may be the workload's own, so that one is passed on. It
 /// still casts doubt, in case it was not.
-fn is_our_401(reply: &Response<ReplyBody>, open: &Open) -> bool {
+fn is_our_401(reply: &Response<UpstreamBody>, open: &InFlight) -> bool {
     reply.status() == StatusCode::UNAUTHORIZED && !open.grant.request().is_proxied()
 }
 
-fn refusal(error: &SendError, open: &Open) -> Refusal {
+fn refusal(error: &SendError, open: &InFlight) -> Refusal {
     let id = &open.cluster.id;
     match error {
         SendError::Dial(dial) if dial.stage == Stage::Resolve => {

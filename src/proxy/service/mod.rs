@@ -22,7 +22,7 @@ use crate::net::listener::{Handler, Inbound, Peer, UnderReview};
 use crate::net::wire::{Incoming, headers_size};
 use crate::proxy::access::{Access, ApiRequest, Caller, WatchStart};
 use crate::proxy::audit;
-use crate::proxy::fleet::{self, Asker, Fleet};
+use crate::proxy::fleet::{self, Fleet, Requester};
 use crate::proxy::forward::{Authorized, Forwarder, Upload};
 use reply::Reply;
 pub use route::{Name, Route};
@@ -183,7 +183,7 @@ impl Parts {
         let caller = self.access.authenticate(request.headers(), &peer).await?;
         progress.note(|entry| entry.set_caller(&caller));
         self.adopt_connection(&peer, &caller, &mut held)?;
-        let reply = self.fleet.clone().answer(route, &request, Asker { caller, peer }).await?;
+        let reply = self.fleet.clone().answer(route, &request, Requester { caller, peer }).await?;
         progress.note(|entry| entry.set_reply(&reply, None));
         Ok(reply.map(Reply::Fleet))
     }

@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep};
 
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal};
-use crate::net::listener::ReplyBody;
+use crate::net::listener::InterruptibleBody;
 use crate::net::wire::{Broken, ERROR_HEADER, Interrupt, Order};
 use crate::proxy::fleet::Produced;
 use crate::proxy::forward::{CLUSTER_HEADER, Relay};
@@ -120,7 +120,7 @@ impl Body for Reply {
     }
 }
 
-impl ReplyBody for Reply {
+impl InterruptibleBody for Reply {
     fn interrupt(&self) -> Option<&Arc<Interrupt>> {
         match self {
             Self::Own { .. } => None,

@@ -41,8 +41,8 @@ pub struct Cluster {
     pub(super) rotation: Mutex<Rotation>,
     pub(super) history: Mutex<History>,
     changed: Notify,
-    doubts: Notify,
-    pub(super) sighting_wanted: Notify,
+    reported_401: Notify,
+    pub(super) uid_check_wanted: Notify,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -79,8 +79,8 @@ impl Cluster {
             rotation: Mutex::default(),
             history: Mutex::new(History::new(Timestamp::now())),
             changed: Notify::new(),
-            doubts: Notify::new(),
-            sighting_wanted: Notify::new(),
+            reported_401: Notify::new(),
+            uid_check_wanted: Notify::new(),
             shared,
         };
         log_fault(&spec);
@@ -117,7 +117,7 @@ impl Cluster {
                     return outcome;
                 }
                 if pick(&view).is_some() {
-                    self.sighting_wanted.notify_one();
+                    self.uid_check_wanted.notify_one();
                     timeout_at(checked_by, changed).await.map_err(|_| view.unconfirmed())?;
                     continue;
                 }
@@ -166,20 +166,20 @@ impl Cluster {
     }
 
     /// Reports a 401. However many requests do, there is one inquiry.
-    pub fn doubt(&self, generation: &Generation) {
-        if generation.doubt() {
-            self.doubts.notify_one();
+    pub fn report_401(&self, generation: &Generation) {
+        if generation.mark_suspect() {
+            self.reported_401.notify_one();
         }
     }
 
-    pub async fn doubted(&self) {
-        self.doubts.notified().await;
+    pub async fn next_401(&self) {
+        self.reported_401.notified().await;
     }
 
     /// Records what the API server itself says of a credential.
-    pub fn settle(&self, generation: &Generation, accepted: bool) {
+    pub fn set_accepted(&self, generation: &Generation, accepted: bool) {
         let was_accepted = generation.rejected_at().is_none();
-        generation.settle(accepted);
+        generation.set_accepted(accepted);
         if accepted != was_accepted {
             self.announce();
         }
@@ -213,10 +213,10 @@ impl Cluster {
         if spec.fault() != view.latest.fault() {
             log_fault(&spec);
         }
-        let is_botched =
-            |candidate: &Candidate| spec.resolution.botched.contains(&candidate.secret);
+        let is_unusable =
+            |candidate: &Candidate| spec.resolution.unusable.contains(&candidate.secret);
         let keeps_last_good =
-            spec.fault().is_some() && view.serving.candidates().iter().all(is_botched);
+            spec.fault().is_some() && view.serving.candidates().iter().all(is_unusable);
         if view.generations.is_empty() || !keeps_last_good {
             self.serve(spec);
             return None;

@@ -45,11 +45,11 @@ async fn a_request_gets_the_best_generation_that_is_neither_rejected_nor_tried()
     assert_eq!(choice(&cluster, std::slice::from_ref(&best)).await, (Ok(1), Duration::ZERO));
 
     // One 401 condemns nothing.
-    cluster.doubt(&best);
+    cluster.report_401(&best);
     assert_eq!(choice(&cluster, &[]).await.0, Ok(0));
-    cluster.settle(&best, false);
+    cluster.set_accepted(&best, false);
     assert_eq!(choice(&cluster, &[]).await.0, Ok(1));
-    cluster.settle(&best, true);
+    cluster.set_accepted(&best, true);
     assert_eq!(choice(&cluster, &[]).await.0, Ok(0));
     assert_eq!(cluster.counters.rotations.load(Relaxed), 2);
 }
@@ -57,7 +57,7 @@ async fn a_request_gets_the_best_generation_that_is_neither_rejected_nor_tried()
 #[tokio::test(start_paused = true)]
 async fn after_a_rejection_requests_wait_for_the_rest_of_refresh_wait_and_then_fail_at_once() {
     let cluster = cluster(&["old"]);
-    cluster.settle(&cluster.generations()[0], false);
+    cluster.set_accepted(&cluster.generations()[0], false);
     advance(2 * SECOND).await;
     assert_eq!(choice(&cluster, &[]).await, (Err(Failure::CredentialRejected), 5 * SECOND));
     assert_eq!(choice(&cluster, &[]).await, (Err(Failure::CredentialRejected), Duration::ZERO));

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::http::{Http, form, xml_text};
-use super::minter::{Failed, Occasion, bearer, identity_file, required, variable};
+use super::minter::{Failed, MintReason, bearer, identity_file, required, variable};
 use crate::cluster::credential::{Eks, Minted};
 use sign::API_VERSION;
 
@@ -43,19 +43,19 @@ impl Sessions {
         &self,
         http: &Http,
         eks: &Eks,
-        occasion: Occasion,
+        reason: MintReason,
     ) -> Result<Minted, Failed> {
         let own_region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
         let region = eks.region.as_ref().or(own_region.as_ref());
         let region =
             region.ok_or("the cluster's region is not known; name it, or set AWS_REGION")?;
         let sts = Sts { http, region: own_region.as_ref().unwrap_or(region) };
-        let own = || self.shared(None, sts.region, occasion, sts.own_session());
+        let own = || self.shared(None, sts.region, reason, sts.own_session());
         let keys = match &eks.role {
             None => own().await?,
             Some(role) => {
                 let assume = async { sts.assume(&own().await?, role).await };
-                self.shared(Some(role), sts.region, occasion, assume).await?
+                self.shared(Some(role), sts.region, reason, assume).await?
             }
         };
         let token = sign::eks_token(&keys, region, &eks.cluster, SystemTime::now())?;
@@ -70,14 +70,14 @@ impl Sessions {
         &self,
         role: Option<&String>,
         region: &str,
-        occasion: Occasion,
+        reason: MintReason,
         fetch: impl Future<Output = Result<Credentials, Failed>>,
     ) -> Result<Credentials, Failed> {
         let key = (role.cloned(), region.to_owned());
         let Ok::<_, std::convert::Infallible>(slot) =
             self.0.get_or_insert_with(&key, || Ok(Arc::default()));
         let mut slot = slot.lock().await;
-        let is_good = |last: &&Fetched| match occasion == Occasion::Rejected && last.outcome.is_ok()
+        let is_good = |last: &&Fetched| match reason == MintReason::Rejected && last.outcome.is_ok()
         {
             true => last.at.elapsed() < SHARED_FOR,
             false => last.at.elapsed() < last.good_for,

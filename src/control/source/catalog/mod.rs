@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, interval_at, sleep};
 use tracing::warn;
 
-use super::feed::{self, Event, Feed, Sighting};
+use super::feed::{self, Event, Feed, ObjectUpdate};
 use super::manager::Enrolment;
 use super::rules::Rules;
 use super::secret::SecretRef;
@@ -175,7 +175,7 @@ impl<R: Fn(Update)> Catalog<R> {
                     self.replace(feed, object, Vec::new());
                 }
             }
-            Event::Seen(Sighting { namespace, name, version, enrolments }) => {
+            Event::Seen(ObjectUpdate { namespace, name, version, enrolments }) => {
                 if of_secrets && let Some(secret) = SecretRef::new(&namespace, &name) {
                     self.store.sighted(&secret, version);
                 }

@@ -38,10 +38,10 @@ pub enum Event {
     Watching,
     /// A call failed for this reason, and will be tried again.
     Failed(String),
-    Seen(Sighting),
+    Seen(ObjectUpdate),
 }
 
-pub struct Sighting {
+pub struct ObjectUpdate {
     pub namespace: String,
     pub name: String,
     /// `None` if the object was deleted.
@@ -93,12 +93,12 @@ impl Feed {
             None => Api::all(client),
         };
         let kind = ApiResource::erase::<Secret>(&());
-        let sight = |secret: PartialObjectMeta<Secret>, exists| {
+        let reduce = |secret: PartialObjectMeta<Secret>, exists| {
             let enrol = |object: &Object| manager::enrol_secret(object, &context.sources);
-            Sighting::new(&kind, secret.metadata, Value::Null, exists, enrol)
+            ObjectUpdate::new(&kind, secret.metadata, Value::Null, exists, enrol)
         };
         loop {
-            let not_found = Watch { feed: self, context, api: &api, sight }.run().await;
+            let not_found = Watch { feed: self, context, api: &api, reduce }.run().await;
             self.fail(context, &not_found).await;
             tokio::time::sleep(context.discovery_interval).await;
         }
@@ -117,14 +117,14 @@ impl Feed {
                         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
                         None => Api::all_with(client, &kind),
                     };
-                    let sight = |object: DynamicObject, exists| {
+                    let reduce = |object: DynamicObject, exists| {
                         let enrol = |object: &Object| {
                             Vec::from_iter(resource.enrol(object, &context.sources))
                         };
-                        Sighting::new(&kind, object.metadata, object.data, exists, enrol)
+                        ObjectUpdate::new(&kind, object.metadata, object.data, exists, enrol)
                     };
                     // Until discovery says that it is gone, its clusters are merely not watched.
-                    let not_found = Watch { feed: self, context, api: &api, sight }.run().await;
+                    let not_found = Watch { feed: self, context, api: &api, reduce }.run().await;
                     self.send(context, Event::Failed(self.describe(&not_found))).await;
                     known_missing = false;
                     backoff.reset();
@@ -166,7 +166,7 @@ impl Feed {
     }
 }
 
-impl Sighting {
+impl ObjectUpdate {
     fn new(
         kind: &ApiResource,
         meta: ObjectMeta,

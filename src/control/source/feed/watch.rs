@@ -13,7 +13,7 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use super::{Context, Event, Feed, Sighting};
+use super::{Context, Event, Feed, ObjectUpdate};
 use crate::net::management::{CallError, within};
 use crate::util::backoff::Backoff;
 
@@ -32,13 +32,13 @@ pub struct Watch<'a, K, S> {
     pub context: &'a Context,
     pub api: &'a Api<K>,
     /// Reduces an object, given whether it still exists.
-    pub sight: S,
+    pub reduce: S,
 }
 
 impl<K, S> Watch<'_, K, S>
 where
     K: Resource + Clone + Debug + DeserializeOwned,
-    S: Fn(K, bool) -> Sighting,
+    S: Fn(K, bool) -> ObjectUpdate,
 {
     /// Returns when the resource is no longer served.
     pub async fn run(self) -> CallError {
@@ -93,7 +93,7 @@ where
         loop {
             let page = within(page_timeout, self.api.list(&parameters)).await?;
             for object in page.items {
-                self.send(Event::Seen((self.sight)(object, true))).await;
+                self.send(Event::Seen((self.reduce)(object, true))).await;
             }
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if parameters.continue_token.is_none() {
@@ -139,7 +139,7 @@ where
             if let Some(newer) = object.resource_version() {
                 *version = newer;
             }
-            self.send(Event::Seen((self.sight)(object, exists))).await;
+            self.send(Event::Seen((self.reduce)(object, exists))).await;
         }
     }
 

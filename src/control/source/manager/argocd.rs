@@ -3,12 +3,14 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Enrolment, Object, Recipe};
-use crate::cluster::kubeconfig::{Cloud, Profile, Stanza, Wish, decode_base64, present};
+use super::{Enrolment, Object, SecretReader};
+use crate::cluster::kubeconfig::{
+    Cloud, CredentialRequest, ExecConfig, Profile, decode_base64, present,
+};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
 use crate::config::Sources;
 use crate::control::source::choice::single;
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 use crate::model::SourceKind;
 use crate::util::text::{self, yaml};
@@ -64,19 +66,19 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
         return None;
     }
     let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?;
-    Some(enrolment.reading(&secret.namespace, &[&secret.name], Argo))
+    Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], Argo))
 }
 
-impl Recipe for Argo {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for Argo {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let why = "Argo CD keeps the credential there";
-        single(secret, "config", why, candidate(secret, judge))
+        single(secret, "config", why, candidate(secret, validator))
     }
 }
 
-fn candidate(secret: &Secret, judge: &Judge) -> Result<Candidate, Fault> {
+fn candidate(secret: &Secret, validator: &Validator) -> Result<Candidate, Fault> {
     let key = |key| {
-        let bytes = judge.check_size(secret.get(key).unwrap_or_default());
+        let bytes = validator.check_size(secret.get(key).unwrap_or_default());
         let text = bytes.and_then(|bytes| text::decode(bytes).map_err(Fault::unusable));
         text.map_err(|fault| fault.within(&format!("key \"{key}\"")))
     };
@@ -94,7 +96,7 @@ fn candidate(secret: &Secret, judge: &Judge) -> Result<Candidate, Fault> {
              its identity; annotate the Secret fleetgate.dev/ignore",
         ));
     }
-    judge.admit(&profile, &secret.overrides)
+    validator.validate(&profile, &secret.overrides)
 }
 
 /// Go's JSON decoder, and so Argo CD, ignores the case of keys.
@@ -121,24 +123,25 @@ fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
     };
     let aws = |aws: Aws| {
         let role = present(&aws.role_arn).map(Into::into);
-        Wish::Cloud(Cloud::Aws {
+        CredentialRequest::Cloud(Cloud::Aws {
             cluster: aws.cluster_name.unwrap_or_default(),
             region: None,
             role,
         })
     };
-    let exec = config.exec_provider_config.map(|exec| Wish::Exec(Stanza::read(&exec)));
+    let exec =
+        config.exec_provider_config.map(|exec| CredentialRequest::Exec(ExecConfig::read(&exec)));
     let endpoint = Profile {
         server: server.into(),
         tls_server_name: present(&tls.server_name).map(Into::into),
         proxy_url: present(&config.proxy_url).map(Into::into),
         insecure: tls.insecure.unwrap_or(false),
         ca: pem("caData", &tls.ca_data)?,
-        wish: config.aws_auth_config.map(aws).or(exec),
+        request: config.aws_auth_config.map(aws).or(exec),
         ..Profile::default()
     };
     // Unlike in a kubeconfig, a plugin here beats a static credential.
-    if endpoint.wish.is_some() {
+    if endpoint.request.is_some() {
         return Ok(endpoint);
     }
     Ok(Profile {

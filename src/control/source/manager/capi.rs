@@ -1,10 +1,10 @@
 //! Cluster API: Secret `{name}-kubeconfig`, key `value`.
 
-use super::{CustomResource, Enrolment, Object, Recipe};
+use super::{CustomResource, Enrolment, Object, SecretReader};
 use crate::cluster::spec::Resolution;
 use crate::config::Sources;
 use crate::control::source::choice::{Plan, choose};
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Secret, SecretRef};
 use crate::model::SourceKind;
 
@@ -36,18 +36,18 @@ fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
         SecretRef::new(&cluster.namespace, &format!("{}-user-kubeconfig", cluster.name));
     Some(Enrolment {
         eks_standby,
-        ..enrolment.reading(&cluster.namespace, &[&secret], Capi { paused })
+        ..enrolment.with_secrets(&cluster.namespace, &[&secret], Capi { paused })
     })
 }
 
-impl Recipe for Capi {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for Capi {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let plan = Plan {
             keys: KEYS.into(),
             why: "Cluster API keeps the kubeconfig there",
             wanted: Some(KEYS[0]),
             ..Plan::default()
         };
-        Resolution { renewal_paused: self.paused, ..choose(secret, plan, judge) }
+        Resolution { renewal_paused: self.paused, ..choose(secret, plan, validator) }
     }
 }

@@ -1,12 +1,12 @@
 //! The `secret` source: any Secret that the operator's configuration selects.
 
-use super::{Enrolment, Object, Recipe};
+use super::{Enrolment, Object, SecretReader};
 use crate::cluster::credential::{Mint, Registration};
 use crate::cluster::kubeconfig::{Profile, present};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
 use crate::config::Sources;
 use crate::control::source::choice::{Plan, choose, single};
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Overrides, Secret};
 use crate::model::SourceKind;
 use crate::util::text;
@@ -27,7 +27,7 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
     let expand = |template: &String| {
         template.replace("{name}", name).replace("{namespace}", &secret.namespace)
     };
-    let recipe = Generic {
+    let reader = Generic {
         keys: entry.keys.clone(),
         defaults: Overrides {
             key: None,
@@ -36,20 +36,21 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
             tls_server_name: entry.tls_server_name.as_ref().map(expand),
         },
     };
-    recipe.enrol(secret)
+    reader.enrol(secret)
 }
 
 impl Generic {
     pub fn enrol(self, secret: &Object) -> Option<Enrolment> {
         let enrolment = Enrolment::new(SourceKind::Secret, &secret.namespace, secret)?;
-        Some(enrolment.reading(&secret.namespace, &[&secret.name], self))
+        Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], self))
     }
 }
 
-impl Recipe for Generic {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for Generic {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let overrides = secret.overrides.or(&self.defaults);
-        let parses = |key: &&str| secret.get(key).is_some_and(|bytes| judge.parse(bytes).is_ok());
+        let parses =
+            |key: &&str| secret.get(key).is_some_and(|bytes| validator.parse(bytes).is_ok());
         let mut plan = Plan {
             keys: self.keys.iter().map(String::as_str).collect(),
             why: "it is the first of the configured keys that can be used",
@@ -65,7 +66,7 @@ impl Recipe for Generic {
                 match kubeconfigs[..] {
                     [_] => (plan.keys, plan.why) = (kubeconfigs, "no other key is a kubeconfig"),
                     [] if has_plain_keys(secret, &overrides) => {
-                        return plain(secret, &overrides, judge);
+                        return plain(secret, &overrides, validator);
                     }
                     // Whatever is wrong with an only key says more than that it is not well known.
                     [] if secret.keys().len() == 1 => plan.keys = secret.keys().collect(),
@@ -73,7 +74,7 @@ impl Recipe for Generic {
                 }
             }
         }
-        let mut resolution = choose(secret, plan, judge);
+        let mut resolution = choose(secret, plan, validator);
         resolution.candidates.iter_mut().flatten().for_each(|c| note_registration(c, secret));
         resolution
     }
@@ -96,9 +97,9 @@ fn has_plain_keys(secret: &Secret, overrides: &Overrides) -> bool {
     secret.has("server") || (overrides.server.is_some() && has_credential)
 }
 
-fn plain(secret: &Secret, overrides: &Overrides, judge: &Judge) -> Resolution {
+fn plain(secret: &Secret, overrides: &Overrides, validator: &Validator) -> Resolution {
     let bytes = |key| match secret.get(key).filter(|bytes| !bytes.is_empty()) {
-        Some(bytes) => judge.check_size(bytes).map(|bytes| Some(bytes.to_vec())),
+        Some(bytes) => validator.check_size(bytes).map(|bytes| Some(bytes.to_vec())),
         None => Ok(None),
     };
     let line = |key| {
@@ -116,7 +117,7 @@ fn plain(secret: &Secret, overrides: &Overrides, judge: &Judge) -> Resolution {
             ..Profile::default()
         })
     };
-    let candidate = profile().and_then(|profile| judge.admit(&profile, overrides));
+    let candidate = profile().and_then(|profile| validator.validate(&profile, overrides));
     let key = if secret.has("token") { "token" } else { "tls.crt" };
     single(secret, key, "the Secret has plain keys and no kubeconfig", candidate)
 }

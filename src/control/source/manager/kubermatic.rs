@@ -1,10 +1,10 @@
 //! Kubermatic: user clusters, and the Seeds that host their control planes.
 
-use super::{CustomResource, Enrolment, Object, Recipe};
+use super::{CustomResource, Enrolment, Object, SecretReader};
 use crate::cluster::spec::Resolution;
 use crate::config::{Kubermatic, Sources};
 use crate::control::source::choice::{Plan, choose};
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 use crate::model::SourceKind;
 
@@ -36,7 +36,7 @@ fn enrol_cluster(cluster: &Object, _: &Sources) -> Option<Enrolment> {
     let namespace = cluster.text("/status/namespaceName")?;
     let secrets = ["internal-admin-kubeconfig", "admin-kubeconfig"];
     let enrolment = Enrolment::new(CLUSTER.source, namespace, cluster)?;
-    Some(enrolment.reading(namespace, &secrets, Key(DEFAULT_KEY.into())))
+    Some(enrolment.with_secrets(namespace, &secrets, Key(DEFAULT_KEY.into())))
 }
 
 fn enrol_seed(seed: &Object, sources: &Sources) -> Option<Enrolment> {
@@ -53,16 +53,16 @@ fn enrol_seed(seed: &Object, sources: &Sources) -> Option<Enrolment> {
         return Some(enrolment.invalid(why));
     }
     let key = Key(field("fieldPath").unwrap_or(DEFAULT_KEY).into());
-    Some(enrolment.reading(namespace, &[name], key))
+    Some(enrolment.with_secrets(namespace, &[name], key))
 }
 
-impl Recipe for Key {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for Key {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let plan = Plan {
             keys: vec![&self.0],
             why: "Kubermatic keeps the kubeconfig there",
             ..Plan::default()
         };
-        choose(secret, plan, judge)
+        choose(secret, plan, validator)
     }
 }

@@ -1,7 +1,7 @@
 //! The fleet managers, a file each.
 //!
 //! A manager is two pure functions. Its `enrol` says which Secrets an object refers to, and the
-//! [`Recipe`] that it returns turns those Secrets into candidates.
+//! [`SecretReader`] that it returns turns those Secrets into candidates.
 
 mod argocd;
 mod capi;
@@ -16,10 +16,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::Value;
 
-use super::rules::{Judge, Rules};
+use super::rules::{Rules, Validator};
 use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
-use crate::cluster::spec::{About, Candidate, ClusterSpec, Fault, Resolution};
+use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Scope, Sources};
 use crate::model::{ClusterId, Expectations, Labels, SourceKind};
 
@@ -54,16 +54,16 @@ pub struct Object {
 /// All that is kept of an object.
 pub struct Enrolment {
     pub id: ClusterId,
-    about: About,
+    meta: ClusterMeta,
     /// Best first.
     pub secrets: Vec<SecretRef>,
     /// One more, whose EKS identity stands behind the others' credentials where that is allowed.
     eks_standby: Option<SecretRef>,
-    recipe: Result<Arc<dyn Recipe>, Fault>,
+    reader: Result<Arc<dyn SecretReader>, Fault>,
 }
 
-pub trait Recipe: Send + Sync {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution;
+pub trait SecretReader: Send + Sync {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution;
 }
 
 impl CustomResource {
@@ -102,26 +102,31 @@ impl Enrolment {
     fn new(source: SourceKind, namespace: &str, object: &Object) -> Option<Self> {
         Some(Self {
             id: ClusterId::new(source, namespace, &object.name).ok()?,
-            about: About {
+            meta: ClusterMeta {
                 labels: object.labels.clone(),
                 expectations: Expectations::annotated(&object.annotations),
                 object: Some(object.reference.clone()),
             },
             secrets: Vec::new(),
             eks_standby: None,
-            recipe: Err(no_secret()),
+            reader: Err(no_secret()),
         })
     }
 
-    fn reading(self, namespace: &str, names: &[&str], recipe: impl Recipe + 'static) -> Self {
+    fn with_secrets(
+        self,
+        namespace: &str,
+        names: &[&str],
+        reader: impl SecretReader + 'static,
+    ) -> Self {
         match names.iter().map(|name| SecretRef::new(namespace, name)).collect() {
-            Some(secrets) => Self { secrets, recipe: Ok(Arc::new(recipe)), ..self },
+            Some(secrets) => Self { secrets, reader: Ok(Arc::new(reader)), ..self },
             None => self.invalid("the cluster's object names a Secret whose name is not valid"),
         }
     }
 
     fn invalid(self, why: &str) -> Self {
-        Self { recipe: Err(Fault::withdrawn(why)), ..self }
+        Self { reader: Err(Fault::withdrawn(why)), ..self }
     }
 
     /// Reads a standby Secret only where it could be of use.
@@ -137,33 +142,33 @@ impl Enrolment {
         rules: &Rules,
         find: impl Fn(&SecretRef) -> Result<&'a Secret, Fault>,
     ) -> ClusterSpec {
-        rules.spec(&self.id, self.about.clone(), |judge| {
-            let recipe = match &self.recipe {
-                Ok(recipe) => recipe,
+        rules.spec(&self.id, self.meta.clone(), |validator| {
+            let reader = match &self.reader {
+                Ok(reader) => reader,
                 Err(fault) => return Resolution::new(None, Err(fault.clone())),
             };
             let resolve = |name: &SecretRef| match find(name) {
-                Ok(secret) => recipe.resolve(secret, judge),
+                Ok(secret) => reader.resolve(secret, validator),
                 Err(fault) => Resolution::new(Some(&name.to_string()), Err(fault)),
             };
             let own = self.secrets.iter().filter(|name| Some(*name) != self.eks_standby.as_ref());
             let resolution =
-                own.map(resolve).reduce(|first, second| merge(first, second, judge.now));
+                own.map(resolve).reduce(|first, second| merge(first, second, validator.now));
             match (resolution, &self.eks_standby) {
-                (Some(first), Some(standby)) => behind(first, resolve(standby), judge.now),
+                (Some(first), Some(standby)) => add_standby(first, resolve(standby), validator.now),
                 (Some(only), None) => only,
-                (None, _) => recipe.resolve(&Secret::default(), judge),
+                (None, _) => reader.resolve(&Secret::default(), validator),
             }
         })
     }
 }
 
 /// The standby adds only an EKS identity for the same server, and never replaces a missing Secret.
-fn behind(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
+fn add_standby(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
     // The last good version of an unusable Secret includes its standby, unless that was withdrawn.
-    if !first.botched.is_empty() {
-        first.botched.extend(standby.botched);
-        first.botched.extend(standby.secret.filter(|_| standby.candidates.is_ok()));
+    if !first.unusable.is_empty() {
+        first.unusable.extend(standby.unusable);
+        first.unusable.extend(standby.secret.filter(|_| standby.candidates.is_ok()));
     }
     let mut minted = standby.candidates.unwrap_or_default();
     minted.retain(|theirs| {
@@ -184,7 +189,7 @@ fn no_secret() -> Fault {
 /// The second Secret's candidates stand behind the first's, unless those have expired.
 fn merge(mut first: Resolution, second: Resolution, now: Timestamp) -> Resolution {
     first.passed_over.extend(second.passed_over);
-    first.botched.extend(second.botched);
+    first.unusable.extend(second.unusable);
     first.candidates = match (first.candidates, second.candidates) {
         (Ok(mut all), Ok(theirs)) => {
             all.extend(theirs);

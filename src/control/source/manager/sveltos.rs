@@ -5,11 +5,11 @@
 //! preference, and no fixed order is right.
 
 use super::workload::WorkloadIdentity;
-use super::{CustomResource, Enrolment, Object, Recipe, capi};
+use super::{CustomResource, Enrolment, Object, SecretReader, capi};
 use crate::cluster::spec::Resolution;
 use crate::config::Sources;
 use crate::control::source::choice::{Plan, choose};
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 use crate::model::SourceKind;
 
@@ -44,19 +44,19 @@ fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
     let default_secret = format!("{}-sveltos-kubeconfig", cluster.name);
     let secret = cluster.text("/spec/kubeconfigName").unwrap_or(&default_secret);
     let renewal_key = cluster.text("/spec/tokenRequestRenewalOption/kubeconfigKeyName");
-    let recipe = Sveltos {
+    let reader = Sveltos {
         named_key: cluster.text("/spec/kubeconfigKeyName").map(Into::into),
         renewal_key: renewal_key.unwrap_or(RENEWED).into(),
     };
-    Some(enrolment.reading(&cluster.namespace, &[secret], recipe))
+    Some(enrolment.with_secrets(&cluster.namespace, &[secret], reader))
 }
 
-impl Recipe for Sveltos {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for Sveltos {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let own_keys = [self.renewal_key.as_str(), RENEWED, REGISTERED];
         let (keys, why) = match self.named_key.as_deref() {
             Some(named) => {
-                (named_keys(named, &own_keys, secret, judge), "the SveltosCluster names it")
+                (named_keys(named, &own_keys, secret, validator), "the SveltosCluster names it")
             }
             None => unnamed_keys(&own_keys, secret),
         };
@@ -69,7 +69,7 @@ impl Recipe for Sveltos {
             template: Some(REGISTERED),
             ..Plan::default()
         };
-        choose(secret, plan, judge)
+        choose(secret, plan, validator)
     }
 }
 
@@ -77,11 +77,11 @@ fn named_keys<'a>(
     named: &'a str,
     own_keys: &[&'a str],
     secret: &'a Secret,
-    judge: &Judge,
+    validator: &Validator,
 ) -> Vec<&'a str> {
     // Several clusters may share a Secret, so any other key may be another cluster's. One stands in
     // only if it is Sveltos's own twin of the named key, or the named key shows which server is meant.
-    let names_a_server = |bytes| judge.parse(bytes).is_ok_and(|k| k.server(None).is_some());
+    let names_a_server = |bytes| validator.parse(bytes).is_ok_and(|k| k.server(None).is_some());
     let fallbacks = match own_keys.contains(&named) || secret.get(named).is_some_and(names_a_server)
     {
         true if is_from_capi(own_keys, secret) => capi::KEYS.into(),

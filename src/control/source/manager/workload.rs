@@ -1,9 +1,9 @@
 //! A SveltosCluster with `workloadIdentity`, which has an endpoint and a CA but no kubeconfig.
 
-use super::{Enrolment, Object, Recipe};
-use crate::cluster::kubeconfig::{Cloud, Profile, Wish};
+use super::{Enrolment, Object, SecretReader};
+use crate::cluster::kubeconfig::{Cloud, CredentialRequest, Profile};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
-use crate::control::source::rules::Judge;
+use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 
 const CA_KEY: &str = "ca.crt";
@@ -32,7 +32,7 @@ impl WorkloadIdentity {
             _ => return enrolment.invalid("workloadIdentity.provider is not AWS, Azure or GCP"),
         };
         let ca = field("caSecretRef/name");
-        let recipe = Self {
+        let reader = Self {
             object: format!(
                 "the workloadIdentity of SveltosCluster {}/{}",
                 cluster.namespace, cluster.name
@@ -41,21 +41,21 @@ impl WorkloadIdentity {
             cloud,
             has_ca: ca.is_some(),
         };
-        enrolment.reading(&cluster.namespace, ca.as_deref().as_slice(), recipe)
+        enrolment.with_secrets(&cluster.namespace, ca.as_deref().as_slice(), reader)
     }
 }
 
-impl Recipe for WorkloadIdentity {
-    fn resolve(&self, secret: &Secret, judge: &Judge) -> Resolution {
+impl SecretReader for WorkloadIdentity {
+    fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let profile = Profile {
             server: self.endpoint.clone(),
             ca: secret.get(CA_KEY).map(Into::into),
-            wish: Some(Wish::Cloud(self.cloud.clone())),
+            request: Some(CredentialRequest::Cloud(self.cloud.clone())),
             ..Profile::default()
         };
         let candidate = match self.has_ca && profile.ca.is_none() {
             true => Err(Fault::unusable(format!("Secret {} has no key {CA_KEY}", secret.name))),
-            false => judge.admit(&profile, &secret.overrides),
+            false => validator.validate(&profile, &secret.overrides),
         };
         let named = |candidate| vec![Candidate { secret: self.object.clone(), ..candidate }];
         Resolution::new(

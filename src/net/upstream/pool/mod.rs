@@ -3,7 +3,7 @@
 //! Each thread has a shard of its own, so a request and its connection run on the same thread and
 //! no lock is contended. Connections are opened when a request finds no free stream.
 
-mod opening;
+mod pending_dial;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -24,7 +24,7 @@ use super::http2::{Window, WindowKind};
 use crate::config::Upstream;
 use crate::metrics::Gauge;
 use crate::net::budget::{Account, OverBudget};
-use opening::Opening;
+use pending_dial::PendingDial;
 use shard::{Place, Shard};
 
 /// What kube-apiserver allows, and so the guess until the server has spoken.
@@ -70,7 +70,7 @@ pub enum Lane {
     Workload,
     /// A new HTTP/1.1 connection that is never used again: for an upgrade, whether or not it
     /// happens, and for a request that might bring a shared connection down.
-    Alone,
+    Dedicated,
 }
 
 impl Pool {
@@ -140,7 +140,7 @@ impl Pool {
         loop {
             let sent = async {
                 // Claimed first where it will be needed, so that a refusal costs no dial.
-                let is_exclusive = lane == Lane::Alone || self.is_http1.load(Relaxed);
+                let is_exclusive = lane == Lane::Dedicated || self.is_http1.load(Relaxed);
                 let claim = is_exclusive.then(|| claim(lane, account)).transpose()?;
                 let free = shard.lock().take(lane);
                 let place = match free {
@@ -180,7 +180,7 @@ impl Pool {
             }
             Place::Connection(connection) => {
                 let claim = claimed.map_or_else(|| claim(lane, account), Ok)?;
-                let reuse = (lane != Lane::Alone && self.retired_at().is_none()).then(|| {
+                let reuse = (lane != Lane::Dedicated && self.retired_at().is_none()).then(|| {
                     let shard = Arc::downgrade(self.shards.get_or_default());
                     move |idle| shard.upgrade().map_or((), |shard| shard.lock().put_back(idle))
                 });
@@ -196,25 +196,27 @@ impl Pool {
     ) -> Result<Place, SendError> {
         for _ in 0..MAX_WAITS {
             let outage = self.outage.lock().clone().filter(|(at, _)| at.elapsed() < OUTAGE_MEMORY);
-            let opening = match &outage {
+            let pending_dial = match &outage {
                 Some((at, error)) if at.elapsed() < REDIAL_PAUSE => {
                     return Err(error.clone().into());
                 }
                 // One dial at a time finds out whether the cluster is back.
-                Some(_) => self.opening(shard, lane, usize::MAX),
-                None if lane == Lane::Alone => self.opening(shard, lane, 1),
-                None => self.opening(shard, lane, self.expected_streams.load(Relaxed)),
+                Some(_) => self.pending_dial(shard, lane, usize::MAX),
+                None if lane == Lane::Dedicated => self.pending_dial(shard, lane, 1),
+                None => self.pending_dial(shard, lane, self.expected_streams.load(Relaxed)),
             };
             // Other threads and lanes may hold idle connections that use up the limit.
-            let opening = opening
+            let pending_dial = pending_dial
                 .inspect_err(|_| self.shards.iter().for_each(|shard| shard.lock().close_idle()))?;
             match outage {
-                Some((_, error)) => timeout_at(opening.began + REDIAL_WAIT, opening.outcome())
-                    .await
-                    .unwrap_or(Err(error)),
-                None => opening.outcome().await,
+                Some((_, error)) => {
+                    timeout_at(pending_dial.began + REDIAL_WAIT, pending_dial.outcome())
+                        .await
+                        .unwrap_or(Err(error))
+                }
+                None => pending_dial.outcome().await,
             }?;
-            if let Some(place) = opening.take().or_else(|| shard.lock().take(lane)) {
+            if let Some(place) = pending_dial.take().or_else(|| shard.lock().take(lane)) {
                 return Ok(place);
             }
         }
@@ -222,19 +224,21 @@ impl Pool {
     }
 
     /// Joins a dial that has fewer than `share` requests waiting for it, or starts one.
-    fn opening(
+    fn pending_dial(
         self: &Arc<Self>,
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
         share: usize,
-    ) -> Result<Arc<Opening>, OverBudget> {
+    ) -> Result<Arc<PendingDial>, OverBudget> {
         let mut locked = shard.lock();
-        if let Some(joined) = locked.openings.iter().find(|opening| opening.join(lane, share)) {
+        if let Some(joined) =
+            locked.pending_dials.iter().find(|pending_dial| pending_dial.join(lane, share))
+        {
             return Ok(joined.clone());
         }
-        let opening = Opening::start(self.clone(), shard, lane)?;
-        locked.openings.push(opening.clone());
-        Ok(opening)
+        let pending_dial = PendingDial::start(self.clone(), shard, lane)?;
+        locked.pending_dials.push(pending_dial.clone());
+        Ok(pending_dial)
     }
 }
 

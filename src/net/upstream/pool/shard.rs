@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Lane;
-use super::opening::Opening;
+use super::pending_dial::PendingDial;
 use crate::net::upstream::{http1, http2};
 
 const MAX_IDLE_HTTP1: usize = 256;
@@ -16,7 +16,7 @@ pub struct Shard {
     multiplexed: Vec<(Lane, http2::Connection)>,
     /// The most recently used last.
     idle: Vec<(Instant, http1::Connection)>,
-    pub openings: Vec<Arc<Opening>>,
+    pub pending_dials: Vec<Arc<PendingDial>>,
 }
 
 /// Room for one request.
@@ -34,7 +34,7 @@ impl Shard {
 
     /// A stream, or else an idle HTTP/1.1 connection.
     pub fn take(&mut self, lane: Lane) -> Option<Place> {
-        if lane == Lane::Alone {
+        if lane == Lane::Dedicated {
             return None;
         }
         if let Some(lease) = self.lease(lane) {

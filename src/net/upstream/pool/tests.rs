@@ -15,7 +15,7 @@ use tokio::task::yield_now;
 use tokio::time::advance;
 
 use super::*;
-use crate::net::upstream::ReplyBody;
+use crate::net::upstream::UpstreamBody;
 use crate::testing::fixtures;
 
 struct Rig {
@@ -40,7 +40,7 @@ impl Rig {
         Self { pool: cluster.generations()[0].pool.clone(), link, _feeds: feeds, _clock: clock }
     }
 
-    async fn send(&self, lane: Lane) -> Result<ReplyBody, SendError> {
+    async fn send(&self, lane: Lane) -> Result<UpstreamBody, SendError> {
         let token = format!("Bearer {}", Scripted::TOKEN).try_into().unwrap();
         let head = Head {
             method: &Method::GET,

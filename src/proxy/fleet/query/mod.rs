@@ -1,8 +1,8 @@
 //! One read across many clusters. Each selected cluster ends up as results or as an error.
 
 mod page;
+mod page_budget;
 mod read;
-mod room;
 
 use std::sync::Arc;
 
@@ -15,20 +15,20 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::output::Output;
-use super::{Asker, Fleet, Selection};
+use super::{Fleet, Requester, Selection};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Account, Charge};
 use crate::net::wire::Broken;
 use crate::proxy::access::ApiRequest;
-use room::{Room, Share};
+use page_budget::{PageBudget, PagePermit};
 
 /// kubectl's page size.
 const DEFAULT_LIMIT: &str = "500";
 
 /// What each cluster is asked.
-pub struct Question {
+pub struct QuerySpec {
     path: String,
     parameters: Vec<(String, String)>,
     headers: HeaderMap,
@@ -37,16 +37,16 @@ pub struct Question {
 
 struct Query {
     fleet: Arc<Fleet>,
-    asker: Asker,
+    requester: Requester,
     account: Arc<Account>,
-    question: Question,
-    room: Room,
+    spec: QuerySpec,
+    page_budget: PageBudget,
     lines: mpsc::Sender<Line>,
 }
 
 struct Line {
     bytes: Vec<u8>,
-    _share: Share,
+    _permit: PagePermit,
     charge: Charge,
 }
 
@@ -56,7 +56,7 @@ impl AsRef<[u8]> for Line {
     }
 }
 
-impl Question {
+impl QuerySpec {
     pub fn new(target: &PathAndQuery, headers: &HeaderMap) -> Result<Self, Refusal> {
         let pairs = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
         let is_passed = |name: &str| name == USER_AGENT || name.starts_with(Impersonation::PREFIX);
@@ -105,16 +105,16 @@ impl Question {
 /// Dropping this cancels every read.
 pub async fn run(
     fleet: Arc<Fleet>,
-    asker: Asker,
-    question: Question,
+    requester: Requester,
+    spec: QuerySpec,
     clusters: Vec<Arc<Cluster>>,
     output: Output,
 ) -> Result<(), Broken> {
     let (lines, mut ready) = mpsc::channel(1);
     let concurrency = fleet.limits.max_query_concurrency.get() as usize;
-    let room = Room::new(fleet.limits.max_query_page_size.get());
-    let account = fleet.budget.caller(asker.caller.account());
-    let query = Arc::new(Query { fleet, asker, account, question, room, lines });
+    let page_budget = PageBudget::new(fleet.limits.max_query_page_size.get());
+    let account = fleet.budget.caller(requester.caller.account());
+    let query = Arc::new(Query { fleet, requester, account, spec, page_budget, lines });
     // Each has a task, so that a caller who is slow to read makes no cluster late.
     let (mut waiting, mut reads) = (clusters.into_iter(), JoinSet::new());
     let (mut succeeded, mut failed) = (0, 0);

@@ -119,9 +119,9 @@ mod tests {
     fn text_is_escaped_only_if_its_escapes_fit_the_budget() {
         let config = fixtures::config(&serde_json::json!({}));
         let account = fixtures::budget(&config).caller(&[0; 32]);
-        let room =
+        let page_budget =
             (0..).map(|mib| mib << 20).find(|size| !account.has_room(*size, Need::OpenRequest));
-        let _others = account.charge(room.unwrap() - (2 << 20), Need::OpenRequest).unwrap();
+        let _others = account.charge(page_budget.unwrap() - (2 << 20), Need::OpenRequest).unwrap();
         let finish = |byte| {
             finish(&mut vec![byte; 256 << 10], 0, &HeaderMap::new(), &mut account.empty_charge())
         };

@@ -9,7 +9,7 @@ use serde_json::json;
 use tokio::time::{Instant, timeout};
 
 use super::page::{self, Problem};
-use super::room::Share;
+use super::page_budget::PagePermit;
 use super::{Line, Query};
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal};
@@ -22,7 +22,7 @@ use crate::proxy::forward::{Authorized, Relay};
 const READ_COST: usize = 8 << 10;
 
 /// What is left of a cluster's time. Only waiting for the cluster uses it up.
-struct Patience(Duration);
+struct TimeBudget(Duration);
 
 impl Query {
     /// Whether the cluster gave all of its pages.
@@ -35,7 +35,7 @@ impl Query {
             .lines
             .send(Line {
                 bytes: line.into(),
-                _share: Share::default(),
+                _permit: PagePermit::default(),
                 charge: self.account.empty_charge(),
             })
             .await;
@@ -43,11 +43,10 @@ impl Query {
     }
 
     async fn read_pages(&self, cluster: &Arc<Cluster>) -> Result<(), Problem> {
-        let (mut patience, mut token) = (Patience(self.fleet.timeouts.query.get()), None);
+        let (mut time, mut token) = (TimeBudget(self.fleet.timeouts.query.get()), None);
         loop {
-            let (head, body) =
-                self.ask(cluster, token.as_deref(), &mut patience).await?.into_parts();
-            let mut line = self.collect(cluster, body, &mut patience).await?;
+            let (head, body) = self.ask(cluster, token.as_deref(), &mut time).await?.into_parts();
+            let mut line = self.collect(cluster, body, &mut time).await?;
             let start = page::prefix(&cluster.id).len();
             if !head.status.is_success() {
                 return Err(Problem::answered(head.status, &line.bytes[start..]));
@@ -62,7 +61,7 @@ impl Query {
                 false => finish()?,
             };
             self.lines.send(line).await.map_err(|_| cut_off())?;
-            token = next.filter(|_| self.question.is_list);
+            token = next.filter(|_| self.spec.is_list);
             if token.is_none() {
                 return Ok(());
             }
@@ -73,24 +72,24 @@ impl Query {
         &self,
         cluster: &Arc<Cluster>,
         token: Option<&str>,
-        patience: &mut Patience,
+        time: &mut TimeBudget,
     ) -> Result<Response<Relay>, Refusal> {
-        let (fleet, asker) = (&self.fleet, &self.asker);
-        let (target, api) = self.question.page(token)?;
+        let (fleet, requester) = (&self.fleet, &self.requester);
+        let (target, api) = self.spec.page(token)?;
         let verb = api.verb;
-        let target_size = target.as_str().len() + headers_size(&self.question.headers);
-        let mut audit = fleet.audit.as_ref().map(|log| log.begin(asker.peer.address.ip()));
+        let target_size = target.as_str().len() + headers_size(&self.spec.headers);
+        let mut audit = fleet.audit.as_ref().map(|log| log.begin(requester.peer.address.ip()));
         note(&mut audit, |entry| {
-            entry.set_caller(&asker.caller);
+            entry.set_caller(&requester.caller);
             entry.set_cluster(&cluster.id);
             entry.set_request(&api);
         });
         let outcome = async {
-            let caller = fleet.access.reauthenticate(&asker.caller).await?;
+            let caller = fleet.access.reauthenticate(&requester.caller).await?;
             let grant = fleet.access.authorize(caller, cluster.id.clone(), api).await?;
             let mut request = Request::new(Incoming::Empty);
-            *request.headers_mut() = self.question.headers.clone();
-            let forwarded_for = asker.peer.forwarded_for.clone();
+            *request.headers_mut() = self.spec.headers.clone();
+            let forwarded_for = requester.peer.forwarded_for.clone();
             let authorized = Authorized {
                 grant,
                 cluster: cluster.clone(),
@@ -101,7 +100,7 @@ impl Query {
                 charge: self.account.charge(READ_COST + 2 * target_size, Need::NewWork)?,
             };
             let outcome =
-                patience.wait(fleet.forwarder.forward(authorized, &mut audit)).await.flatten();
+                time.wait(fleet.forwarder.forward(authorized, &mut audit)).await.flatten();
             let code =
                 outcome.as_ref().map_or_else(|refusal| refusal.failure.code(), Response::status);
             cluster.counters.count_request(verb, code);
@@ -117,27 +116,28 @@ impl Query {
         &self,
         cluster: &Cluster,
         mut body: Relay,
-        patience: &mut Patience,
+        time: &mut TimeBudget,
     ) -> Result<Line, Refusal> {
-        let (mut bytes, mut share) = (page::prefix(&cluster.id).into_bytes(), Share::default());
+        let (mut bytes, mut permit) =
+            (page::prefix(&cluster.id).into_bytes(), PagePermit::default());
         let mut charge = body.account().unwrap_or(&self.account).empty_charge();
         let limit = self.fleet.limits.max_query_page_size.get();
-        while let Some(chunk) = patience.wait(poll_fn(|cx| body.poll_chunk(cx))).await? {
+        while let Some(chunk) = time.wait(poll_fn(|cx| body.poll_chunk(cx))).await? {
             let chunk = chunk.map_err(|_| cut_off())?;
             if bytes.len() + chunk.len() > limit {
                 return Err(Failure::BodyTooLarge.because(format!(
                     "a page is over limits.maxQueryPageSize of {limit} bytes; ask with a smaller limit"
                 )));
             }
-            self.room.grow(&mut share, bytes.len() + chunk.len()).await;
+            self.page_budget.grow(&mut permit, bytes.len() + chunk.len()).await;
             charge.resize(bytes.len() + chunk.len(), Need::OpenRequest)?;
             bytes.extend_from_slice(&chunk);
         }
-        Ok(Line { bytes, _share: share, charge })
+        Ok(Line { bytes, _permit: permit, charge })
     }
 }
 
-impl Patience {
+impl TimeBudget {
     async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Refusal> {
         let (began, late) =
             (Instant::now(), "the cluster did not answer in full within timeouts.query");

@@ -28,7 +28,7 @@ use crate::net::wire::{Interrupt, Order};
 use crate::proxy::access::Grant;
 use crate::proxy::audit;
 
-type Table = Mutex<Slab<Arc<Open>>>;
+type Table = Mutex<Slab<Arc<InFlight>>>;
 
 pub struct Streams {
     /// One for each data-path thread, which shares it only with the sweep.
@@ -46,7 +46,7 @@ pub struct Streams {
 }
 
 /// What both a request's task and the sweep know of it.
-pub struct Open {
+pub struct InFlight {
     pub grant: Grant,
     pub cluster: Arc<Cluster>,
     pub interrupt: Arc<Interrupt>,
@@ -68,7 +68,7 @@ struct Moment(AtomicU32);
 
 /// Holds all that a request takes, until its reply's body ends.
 pub struct Guard {
-    open: Arc<Open>,
+    open: Arc<InFlight>,
     table: Arc<Table>,
     key: usize,
     _permit: Permit,
@@ -107,7 +107,7 @@ impl Streams {
         let permit = self.admission.admit(&grant, now)?;
         let charge = permit.memory().charge(size, Need::NewWork)?;
         let counted = grant.request().is_stream().then(|| cluster.counters.streams.count());
-        let open = Arc::new(Open {
+        let open = Arc::new(InFlight {
             grant,
             cluster,
             interrupt: Arc::default(),
@@ -141,7 +141,7 @@ impl Streams {
         self.tables.iter().map(|table| table.lock().len()).sum()
     }
 
-    fn snapshot(&self) -> Vec<Arc<Open>> {
+    fn snapshot(&self) -> Vec<Arc<InFlight>> {
         let mut all = Vec::new();
         for table in &self.tables {
             all.extend(table.lock().iter().map(|(_, open)| open.clone()));
@@ -150,7 +150,7 @@ impl Streams {
     }
 }
 
-impl Open {
+impl InFlight {
     pub fn set_waiting_for_caller(&self, waiting: bool) {
         self.unread_for.store(waiting.into(), Relaxed);
     }
@@ -170,11 +170,11 @@ impl Open {
 impl Moment {
     const UNIT: Duration = Duration::from_millis(500);
 
-    fn set(&self, open: &Open, now: Instant) {
+    fn set(&self, open: &InFlight, now: Instant) {
         self.0.store((now - open.began).div_duration_f64(Self::UNIT) as u32, Relaxed);
     }
 
-    fn get(&self, open: &Open) -> Instant {
+    fn get(&self, open: &InFlight) -> Instant {
         open.began + Self::UNIT * self.0.load(Relaxed)
     }
 }
@@ -184,7 +184,7 @@ impl Guard {
         self.charge.account()
     }
 
-    pub fn open(&self) -> &Open {
+    pub fn open(&self) -> &InFlight {
         &self.open
     }
 

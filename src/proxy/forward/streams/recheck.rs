@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
-use super::{Open, Streams};
+use super::{InFlight, Streams};
 use crate::proxy::access::{Access, Grant, Recheck};
 use crate::util::digest::Digest;
 
@@ -51,7 +51,7 @@ impl Streams {
         }
     }
 
-    fn by_user(&self) -> HashMap<Digest, Vec<Arc<Open>>> {
+    fn by_user(&self) -> HashMap<Digest, Vec<Arc<InFlight>>> {
         let mut by_user = HashMap::<_, Vec<_>>::new();
         for open in self.snapshot() {
             by_user.entry(*open.grant.caller().account()).or_default().push(open);
@@ -63,10 +63,10 @@ impl Streams {
     async fn recheck_all(
         &self,
         user: Digest,
-        streams: Vec<Arc<Open>>,
+        streams: Vec<Arc<InFlight>>,
         authority: &impl Authority,
     ) -> Digest {
-        let recheck = |open: Arc<Open>| async move {
+        let recheck = |open: Arc<InFlight>| async move {
             consume_budget().await;
             if open.ended.get().is_none() {
                 self.record(&open, authority.recheck(&open.grant).await);
@@ -76,7 +76,7 @@ impl Streams {
         user
     }
 
-    fn record(&self, open: &Open, outcome: Recheck) {
+    fn record(&self, open: &InFlight, outcome: Recheck) {
         let now = Instant::now();
         match outcome {
             // Not counted as a check, so the sweep ends the stream if this goes on.

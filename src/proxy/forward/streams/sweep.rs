@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Authority, Open, Streams};
+use super::{Authority, InFlight, Streams};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
 
@@ -35,7 +35,13 @@ impl Streams {
         tokio::join!(sweeps, self.recheck_forever(authority));
     }
 
-    fn sweep(&self, open: &Open, now: Instant, reviews_failed_at: Instant, turns: &RandomState) {
+    fn sweep(
+        &self,
+        open: &InFlight,
+        now: Instant,
+        reviews_failed_at: Instant,
+        turns: &RandomState,
+    ) {
         let tick = |sweeps: u32| (sweeps > 0).then(|| sweeps.saturating_add(1));
         let unread_for = open.unread_for.fetch_update(Relaxed, Relaxed, tick).unwrap_or(0);
         let is_stalled = SWEEP * unread_for.saturating_sub(1) >= self.stall_timeout;
@@ -55,7 +61,7 @@ impl Streams {
 
     fn reason_to_end(
         &self,
-        open: &Open,
+        open: &InFlight,
         now: Instant,
         reviews_failed_at: Instant,
         turn: f64,

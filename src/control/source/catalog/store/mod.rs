@@ -50,7 +50,7 @@ enum Activity {
     Queued,
     /// `again` is set when the read may turn out to be stale. It holds the version that would
     /// prove it fresh, if there is one.
-    Reading {
+    ParsedKey {
         again: Option<Option<String>>,
     },
 }
@@ -95,8 +95,8 @@ impl Store {
         };
         (held.unconfirmed, held.deleted) = (false, version.is_none());
         match &mut held.activity {
-            Activity::Reading { again: Some(None) } => {}
-            Activity::Reading { again } => *again = Some(version),
+            Activity::ParsedKey { again: Some(None) } => {}
+            Activity::ParsedKey { again } => *again = Some(version),
             _ if version.is_some() && version == held.version => {}
             _ => self.want_first(name),
         }
@@ -137,7 +137,7 @@ impl Store {
             if let Some(held) = self.held.get_mut(&name)
                 && held.activity == Activity::Queued
             {
-                held.activity = Activity::Reading { again: None };
+                held.activity = Activity::ParsedKey { again: None };
                 return Some(name);
             }
         }
@@ -149,7 +149,7 @@ impl Store {
             return Settled::default();
         };
         let settled = held.settle(name, outcome);
-        if let Activity::Reading { again: Some(seen) } =
+        if let Activity::ParsedKey { again: Some(seen) } =
             std::mem::replace(&mut held.activity, Activity::Idle)
             && (seen.is_none() || seen != held.version)
         {
@@ -188,7 +188,7 @@ impl Store {
     /// Whether the caller should queue it. [`Self::next_read`] skips repeats.
     fn mark_wanted(&mut self, name: &SecretRef) -> bool {
         match self.held.get_mut(name).map(|held| &mut held.activity) {
-            Some(Activity::Reading { again }) => *again = Some(None),
+            Some(Activity::ParsedKey { again }) => *again = Some(None),
             Some(activity) => *activity = Activity::Queued,
             None => {}
         }
@@ -197,7 +197,7 @@ impl Store {
 
     fn forget_if_unused(&mut self, name: &SecretRef) {
         let unused = |held: &Held| {
-            held.users.is_empty() && !matches!(held.activity, Activity::Reading { .. })
+            held.users.is_empty() && !matches!(held.activity, Activity::ParsedKey { .. })
         };
         if self.held.get(name).is_some_and(unused) {
             self.held.remove(name);

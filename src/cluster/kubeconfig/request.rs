@@ -10,8 +10,8 @@ pub const AKS_SERVER_ID: &str = "6dae42f8-4368-4678-94ff-3960e28e3630";
 /// `az aks get-credentials` names this public client, which stands for no identity.
 const AKS_PUBLIC_CLIENT_ID: &str = "80faf920-1908-4b52-b5ef-a8e7bedfc67a";
 
-pub enum Wish {
-    Exec(Stanza),
+pub enum CredentialRequest {
+    Exec(ExecConfig),
     Cloud(Cloud),
     AuthProvider,
 }
@@ -23,7 +23,7 @@ pub enum Cloud {
     Gcp,
 }
 
-pub struct Stanza {
+pub struct ExecConfig {
     pub api_version: String,
     pub command: String,
     pub args: Vec<String>,
@@ -31,7 +31,7 @@ pub struct Stanza {
     pub wants_cluster_info: bool,
 }
 
-impl Stanza {
+impl ExecConfig {
     /// Takes `env` as a kubeconfig's list or as Argo CD's map.
     pub fn read(fields: &Value) -> Self {
         let text = |value: &Value| match value {
@@ -106,7 +106,7 @@ mod tests {
 
     fn cloud(line: &str) -> Option<Cloud> {
         let words = Vec::from_iter(line.split(' '));
-        Stanza::read(&serde_json::json!({"command": words[0], "args": words[1..]})).as_cloud()
+        ExecConfig::read(&serde_json::json!({"command": words[0], "args": words[1..]})).as_cloud()
     }
 
     #[test]

@@ -13,18 +13,18 @@ use crate::cluster::registry::{Cluster, Generation};
 const REST: Duration = Duration::from_secs(1);
 
 impl Monitor {
-    pub(super) async fn inquire_forever(&self, cluster: &Cluster) {
+    pub(super) async fn verify_forever(&self, cluster: &Cluster) {
         loop {
-            cluster.doubted().await;
-            let mut doubted = cluster.generations();
-            doubted.retain(|generation| generation.is_doubted());
-            if !doubted.is_empty() {
+            cluster.next_401().await;
+            let mut suspects = cluster.generations();
+            suspects.retain(|generation| generation.is_suspect());
+            if !suspects.is_empty() {
                 self.refresher.refresh(&cluster.id);
             }
-            for generation in doubted {
+            for generation in suspects {
                 // With no answer, the credential keeps the benefit of the doubt.
                 let accepted = self.is_accepted(&generation).await.unwrap_or(true);
-                cluster.settle(&generation, accepted);
+                cluster.set_accepted(&generation, accepted);
                 match accepted {
                     true => tokio::time::sleep(REST).await,
                     false => {

@@ -21,7 +21,7 @@ const CONNECTION_COST: usize = 32 << 10;
 /// This many of a cluster's connections are part of what every cluster costs, and are not charged.
 const USUAL_CONNECTIONS: usize = 8;
 
-pub struct Opening {
+pub struct PendingDial {
     pub began: Instant,
     lane: Lane,
     waiting: AtomicUsize,
@@ -30,7 +30,7 @@ pub struct Opening {
     reserved: Mutex<Option<Place>>,
 }
 
-impl Opening {
+impl PendingDial {
     pub fn start(
         pool: Arc<Pool>,
         shard: &Arc<Mutex<Shard>>,
@@ -41,18 +41,18 @@ impl Opening {
             _ => pool.account.open_cluster_socket()?,
         };
         // A request that has a connection to itself pays for it.
-        let is_usual = matches!(lane, Lane::Probe | Lane::Alone)
+        let is_usual = matches!(lane, Lane::Probe | Lane::Dedicated)
             || pool.account.cluster_sockets() <= USUAL_CONNECTIONS;
         let mut memory = pool.account.empty_charge();
         memory.resize(if is_usual { 0 } else { CONNECTION_COST }, Need::NewWork)?;
-        let opening = Arc::new(Self {
+        let pending_dial = Arc::new(Self {
             began: Instant::now(),
             lane,
             waiting: AtomicUsize::new(1),
             outcome: SetOnce::new(),
             reserved: Mutex::new(None),
         });
-        let (this, shard) = (opening.clone(), shard.clone());
+        let (this, shard) = (pending_dial.clone(), shard.clone());
         tokio::spawn(async move {
             let outcome = this.open(&pool, &shard, descriptor, memory).await;
             let outcome = outcome.map(|place| *this.reserved.lock() = Some(place));
@@ -60,10 +60,10 @@ impl Opening {
                 debug!(%error, "dial failed");
             }
             *pool.outage.lock() = outcome.clone().err().map(|error| (Instant::now(), error));
-            shard.lock().openings.retain(|other| !Arc::ptr_eq(other, &this));
+            shard.lock().pending_dials.retain(|other| !Arc::ptr_eq(other, &this));
             let _ = this.outcome.set(outcome);
         });
-        Ok(opening)
+        Ok(pending_dial)
     }
 
     /// Called under the shard's lock.
@@ -90,7 +90,7 @@ impl Opening {
     ) -> Result<Place, DialError> {
         let deadline = self.began + pool.settings.connect_timeout.get();
         let alpn: &[_] = match self.lane {
-            Lane::Alone => &[ALPN_HTTP1],
+            Lane::Dedicated => &[ALPN_HTTP1],
             _ => &[ALPN_H2, ALPN_HTTP1],
         };
         let stream = dial(&pool.endpoint, alpn, &pool.settings, descriptor, deadline).await?;
@@ -132,7 +132,7 @@ impl Opening {
                 () = expire => {}
             }
         });
-        if self.lane != Lane::Alone {
+        if self.lane != Lane::Dedicated {
             pool.expected_streams.store(1, Relaxed);
             pool.is_http1.store(true, Relaxed);
         }

@@ -50,7 +50,7 @@ struct Condition {
 
 /// What this replica has said of one cluster.
 #[derive(Default)]
-struct Told {
+struct ReportHistory {
     last: Option<(Condition, i64)>,
     /// All that was told in the last one's window.
     in_window: Vec<Condition>,
@@ -65,37 +65,37 @@ impl Reporter {
     }
 
     pub(super) async fn report_forever(&self, cluster: &Cluster) {
-        let mut told = Told::default();
+        let mut history = ReportHistory::default();
         loop {
             let changed = cluster.changed();
             let status = cluster.status();
-            told.was_ever_well |= Condition::of(&status).is_well();
-            let is_due = told.due(&status, Timestamp::now()).is_some();
+            history.was_ever_well |= Condition::of(&status).is_well();
+            let is_due = history.due(&status, Timestamp::now()).is_some();
             drop(status);
             if is_due {
                 sleep(SETTLE).await;
-                Box::pin(self.report(cluster, &mut told)).await;
+                Box::pin(self.report(cluster, &mut history)).await;
             }
             let _ = timeout(jitter(REVIEW), changed).await;
         }
     }
 
-    async fn report(&self, cluster: &Cluster, told: &mut Told) -> Option<()> {
+    async fn report(&self, cluster: &Cluster, history: &mut ReportHistory) -> Option<()> {
         let _turn = self.turn.lock().await;
         let (status, now) = (cluster.status(), Timestamp::now());
-        let window = told.due(&status, now)?;
+        let window = history.due(&status, now)?;
         let event = event(
-            cluster.spec().about.object.clone()?,
+            cluster.spec().meta.object.clone()?,
             &status,
             window,
-            told.repeats(&status, window),
+            history.repeats(&status, window),
             now,
         );
         // On the control thread, where the client's connections must live: reviews share them.
         let management = self.management.clone();
         let outcome = self.management.runtime.spawn(write(management, event)).await.ok()?;
         match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
-            (_, Ok(was_taken)) => told.note(&status, window, was_taken),
+            (_, Ok(was_taken)) => history.note(&status, window, was_taken),
             (false, Err(error)) => {
                 warn!(
                     error = error.to_string(),
@@ -144,7 +144,7 @@ impl Condition {
     }
 }
 
-impl Told {
+impl ReportHistory {
     /// The start of the window for which an Event is due, if one is.
     fn due(&self, status: &Status, now: Timestamp) -> Option<i64> {
         let condition = Some(Condition::of(status)).filter(|c| c.state != State::Pending)?;
@@ -170,7 +170,7 @@ impl Told {
     fn repeats(&self, status: &Status, window: i64) -> usize {
         let (condition, is_same_window) =
             (Condition::of(status), self.last.as_ref().is_some_and(|(_, at)| *at == window));
-        self.in_window.iter().filter(|told| is_same_window && **told == condition).count()
+        self.in_window.iter().filter(|history| is_same_window && **history == condition).count()
     }
 
     fn note(&mut self, status: &Status, window: i64, was_taken: bool) {
@@ -226,12 +226,12 @@ mod tests {
 
     /// The times at which Events are written for a cluster that is looked at every ten seconds.
     fn events(seconds: i64, is_up: impl Fn(i64) -> bool) -> Vec<(i64, bool)> {
-        let mut told = Told::default();
+        let mut history = ReportHistory::default();
         let look = |now: i64| {
             let state = if is_up(now) { State::Healthy } else { State::Unhealthy };
             let status = Status { state, ..Status::default() };
-            let window = told.due(&status, Timestamp::from_second(now).unwrap())?;
-            told.note(&status, window, false);
+            let window = history.due(&status, Timestamp::from_second(now).unwrap())?;
+            history.note(&status, window, false);
             Some((now, is_up(now)))
         };
         (0..seconds).step_by(10).filter_map(look).collect()
@@ -254,12 +254,14 @@ mod tests {
 
     #[test]
     fn a_new_replica_whose_event_exists_already_tells_it_once_more() {
-        let (mut told, status) =
-            (Told::default(), Status { state: State::Invalid, ..Status::default() });
-        let due = |told: &Told, now| told.due(&status, Timestamp::from_second(now).unwrap());
-        told.note(&status, 0, true);
-        assert_eq!([299, 300].map(|now| due(&told, now)), [None, Some(300)]);
-        told.note(&status, 300, true);
-        assert_eq!(due(&told, 600), None);
+        let (mut history, status) =
+            (ReportHistory::default(), Status { state: State::Invalid, ..Status::default() });
+        let due = |history: &ReportHistory, now| {
+            history.due(&status, Timestamp::from_second(now).unwrap())
+        };
+        history.note(&status, 0, true);
+        assert_eq!([299, 300].map(|now| due(&history, now)), [None, Some(300)]);
+        history.note(&status, 300, true);
+        assert_eq!(due(&history, 600), None);
     }
 }

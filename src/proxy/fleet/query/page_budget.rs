@@ -6,7 +6,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::page::SMALL;
 
-pub struct Room {
+pub struct PageBudget {
     /// In bytes.
     budget: Arc<Semaphore>,
     /// One page at a time may go beyond the budget, or pages that each hold a part would all wait.
@@ -15,30 +15,30 @@ pub struct Room {
 
 /// What one page has of it.
 #[derive(Default)]
-pub struct Share {
+pub struct PagePermit {
     bytes: Option<OwnedSemaphorePermit>,
     overdraft: Option<OwnedSemaphorePermit>,
 }
 
-impl Room {
+impl PageBudget {
     pub fn new(budget: usize) -> Self {
         Self { budget: Semaphore::new(budget).into(), overdraft: Semaphore::new(1).into() }
     }
 
-    /// Waits until `share` covers a page of this size. Small pages are free.
-    pub async fn grow(&self, share: &mut Share, size: usize) {
-        let held = SMALL + share.bytes.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        if size <= held || share.overdraft.is_some() {
+    /// Waits until `permit` covers a page of this size. Small pages are free.
+    pub async fn grow(&self, permit: &mut PagePermit, size: usize) {
+        let held = SMALL + permit.bytes.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        if size <= held || permit.overdraft.is_some() {
             return;
         }
         let more = u32::try_from(size - held).unwrap_or(u32::MAX);
         tokio::select! {
             biased;
-            Ok(more) = self.budget.clone().acquire_many_owned(more) => match &mut share.bytes {
+            Ok(more) = self.budget.clone().acquire_many_owned(more) => match &mut permit.bytes {
                 Some(held) => held.merge(more),
                 none => *none = Some(more),
             },
-            overdraft = self.overdraft.clone().acquire_owned() => share.overdraft = overdraft.ok(),
+            overdraft = self.overdraft.clone().acquire_owned() => permit.overdraft = overdraft.ok(),
         }
     }
 }
