@@ -4,6 +4,7 @@ use jiff::Timestamp;
 
 use crate::model::{PastFault, Stage, State};
 
+#[derive(Clone)]
 pub struct History {
     state: State,
     pub since: Timestamp,

@@ -1,9 +1,7 @@
 //! Which cluster an endpoint leads to, judged by the UID of its `kube-system` namespace.
 
-use std::sync::Arc;
-
-use super::cluster::{Cluster, View};
 use super::generation::Generation;
+use super::generations::View;
 use crate::model::{Failure, Refusal};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -17,26 +15,13 @@ pub enum UidCheck {
     Uid(String),
 }
 
-impl Cluster {
-    /// Resolves when a request is waiting for a probe, which should then not wait its turn.
-    pub async fn uid_check_requested(&self) {
-        self.uid_check_wanted.notified().await;
-    }
-
-    /// What a probe saw through `generation`. No answer does not undo an earlier one.
-    pub fn record_uid_check(&self, generation: &Generation, uid_check: UidCheck) {
-        let known = generation.uid_check.load();
-        let is_news = match (&**known, &uid_check) {
-            (UidCheck::Uid(_), UidCheck::Unreadable | UidCheck::Unanswered) => false,
-            (UidCheck::Unreadable, UidCheck::Unanswered) => false,
-            (known, uid_check) => known != uid_check,
-        };
-        if let UidCheck::Uid(uid) = &uid_check {
-            self.findings.lock().note_uid(uid);
-        }
-        if is_news {
-            generation.uid_check.store(Arc::new(uid_check));
-            self.announce();
+impl UidCheck {
+    /// Whether this should replace `earlier`. A check that tells less never undoes one that told more.
+    pub(super) fn supersedes(&self, earlier: &Self) -> bool {
+        match (earlier, self) {
+            (Self::Uid(_), Self::Unreadable | Self::Unanswered) => false,
+            (Self::Unreadable, Self::Unanswered) => false,
+            _ => earlier != self,
         }
     }
 }

@@ -3,9 +3,13 @@
 mod cluster;
 mod coverage;
 mod generation;
+mod generations;
+mod health_state;
 mod history;
 mod identity;
 mod status;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -21,8 +25,8 @@ use tracing::info;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
 pub use generation::Generation;
+pub use health_state::Outcome;
 pub use identity::UidCheck;
-pub use status::Outcome;
 
 use crate::cluster::spec::{ScopeState, Update};
 use crate::config::Upstream;

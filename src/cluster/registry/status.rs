@@ -1,105 +1,67 @@
-//! A cluster's status: what its Secret says, and what the probes found.
+//! A cluster's status, as a pure function of what its Secret says and what the probes found.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::cluster::{Cluster, View};
+use super::generations::View;
+use super::health_state::{Findings, Outcome};
 use super::identity::UidCheck;
-use crate::model::{Api, Stage, State, Status, Warning, WarningReason};
+use crate::cluster::spec::ScopeState;
+use crate::model::{Api, Refusal, Stage, State, Status, Warning, WarningReason};
 
 const IDENTITY_WARNING_LASTS: Duration = Duration::from_hours(24);
 
-#[derive(Clone, Default)]
-pub struct Findings {
-    pub outcome: Outcome,
-    pub version: Option<String>,
-    pub missing_apis: Vec<Api>,
-    /// What the cluster said when it refused to let the credential impersonate a caller.
-    pub impersonation_refusal: Option<String>,
-    /// The credential could read `kube-system`, and now gets 403.
-    pub has_lost_access: bool,
-    uid: Option<String>,
-    former_uid: Option<(String, Instant)>,
+/// All that a status is made from.
+pub struct Snapshot<'a> {
+    pub view: Arc<View>,
+    pub(super) findings: Findings,
+    pub verdict: Verdict,
+    /// The cluster's source, if that is not up.
+    pub down_scope: Option<ScopeState>,
+    pub management_uid: Option<&'a String>,
+    pub rotated_at: Option<Timestamp>,
+    pub now: Timestamp,
+    /// The same moment on the monotonic clock.
+    pub instant: Instant,
 }
 
-#[derive(Clone, Default, PartialEq, Eq)]
-pub enum Outcome {
-    #[default]
-    NotProbed,
-    Ready,
-    Failed(Stage, String),
-}
-
+/// A cluster's state, the stage at which it fails, and the message.
 type Verdict = (State, Option<Stage>, String);
 
-impl Findings {
-    pub fn has_read_uid(&self) -> bool {
-        self.uid.is_some()
+pub fn of(snapshot: Snapshot<'_>) -> Status {
+    let view = &snapshot.view;
+    let mut status = view.serving.status(view.active().unwrap_or(0), snapshot.now);
+    if !status.warnings.iter().any(|warning| warning.reason == WarningReason::SourceDown) {
+        status.warnings.extend(snapshot.source_warning());
     }
-
-    pub(super) fn note_uid(&mut self, uid: &str) {
-        self.has_lost_access = false;
-        if let Some(former) = self.uid.replace(uid.into()).filter(|former| former != uid) {
-            self.former_uid = Some((former, Instant::now()));
-        }
+    let warnings = [
+        snapshot.lost_access_warning(),
+        snapshot.last_good_warning(),
+        snapshot.management_cluster_warning(),
+        snapshot.changed_uid_warning(),
+        snapshot.unverified_uid_warning(),
+        snapshot.impersonation_warning(),
+    ];
+    status.warnings.extend(warnings.into_iter().flatten());
+    if let Some((_, Some(error))) = &view.latest.renewal {
+        status.credential.renewal_error = Some(error.clone());
     }
+    status.labels = view.latest.meta.labels.clone();
+    status.credential.rotated_at = snapshot.rotated_at;
+    (status.state, status.stage, status.message) = snapshot.verdict;
+    status.since = Some(snapshot.findings.history.since);
+    status.previous_fault = snapshot.findings.history.previous_fault.map(|fault| *fault);
+    status.version = snapshot.findings.version;
+    status.uid = snapshot.findings.uid;
+    status
 }
 
-impl Cluster {
-    pub fn status(&self) -> Status {
-        let locked = self.findings.lock();
-        let (view, findings) = (self.view.load_full(), locked.clone());
-        let verdict = self.observe(&view, &locked);
-        drop(locked);
-        let mut status = view.serving.status(view.active().unwrap_or(0), Timestamp::now());
-        (status.state, status.stage, status.message) = verdict;
-        let history = self.history.lock();
-        status.since = Some(history.since);
-        status.previous_fault = history.previous_fault.as_deref().cloned();
-        drop(history);
-        if !status.warnings.iter().any(|warning| warning.reason == WarningReason::SourceDown) {
-            status.warnings.extend(self.source_warning());
-        }
-        status.warnings.extend(findings.has_lost_access.then(|| {
-            WarningReason::AccessLost.because(
-                "the credential could get the namespace kube-system, and now gets 403; check its \
-                 RBAC in the managed cluster",
-            )
-        }));
-        status.warnings.extend(last_good_warning(&view));
-        status.warnings.extend(self.identity_warnings(&view, &findings).into_iter().flatten());
-        status.warnings.extend(findings.impersonation_refusal.map(|refusal| {
-            WarningReason::ImpersonationRefused.because(format!(
-                "in the managed cluster, the stored credential needs a ClusterRole with the rule \
-                 {{apiGroups: [\"\"], resources: [users, groups], verbs: [impersonate]}}; the \
-                 cluster said: {refusal}"
-            ))
-        }));
-        if let Some((_, error @ Some(_))) = &view.latest.renewal {
-            status.credential.renewal_error.clone_from(error);
-        }
-        status.labels = view.latest.meta.labels.clone();
-        status.version = findings.version;
-        status.uid = findings.uid;
-        status.credential.rotated_at = self.rotation.lock().at;
-        status
-    }
-
-    /// The state, stage and message, which also go into the history. Called under the lock on
-    /// `findings`, so that the history sees them in order.
-    pub(super) fn observe(&self, view: &View, findings: &Findings) -> Verdict {
-        let (state, stage, message) = match self.shared.coverage.check_served(&self.id) {
-            Ok(()) => verdict(view, findings),
-            Err(unwatched) => (State::Unhealthy, Some(Stage::Resolve), unwatched.message),
-        };
-        self.history.lock().observe(state, stage, &message, Timestamp::now());
-        (state, stage, message)
-    }
-
+impl Snapshot<'_> {
     fn source_warning(&self) -> Option<Warning> {
-        let scope = self.shared.coverage.down_scope(&self.id).filter(|scope| scope.has_failed)?;
+        let scope = self.down_scope.as_ref().filter(|scope| scope.has_failed)?;
         Some(WarningReason::SourceDown.because(format!(
             "a rotation or a deletion would not be seen, since {} is down: {}",
             scope.status.name(),
@@ -107,40 +69,83 @@ impl Cluster {
         )))
     }
 
-    fn identity_warnings(&self, view: &View, findings: &Findings) -> [Option<Warning>; 3] {
-        let (uid, expected) = (findings.uid.as_ref(), view.latest.meta.expectations.uid.as_ref());
-        // An owner who expects this very UID needs no telling.
-        let unexpected = uid.filter(|uid| Some(*uid) != expected);
-        let is_management =
-            unexpected.is_some_and(|uid| self.shared.management_uid.get() == Some(uid));
-        let former = (findings.former_uid.as_ref())
-            .filter(|(_, when)| unexpected.is_some() && when.elapsed() < IDENTITY_WARNING_LASTS);
-        let is_unreadable =
-            |index: usize| **view.generations[index].uid_check.load() == UidCheck::Unreadable;
-        [
-            is_management.then(|| {
-                WarningReason::ManagementCluster.because(
-                    "this is the management cluster itself; if that is meant, set \
-                     fleetgate.dev/expected-uid to its UID",
-                )
-            }),
-            former.map(|(former, _)| {
-                WarningReason::IdentityChanged.because(format!(
-                    "this id used to lead to the cluster with UID {former}; if the change is meant, \
-                     set fleetgate.dev/expected-uid to the new UID"
-                ))
-            }),
-            (expected.is_some() && view.active().is_some_and(is_unreadable)).then(|| {
-                WarningReason::IdentityUnverified.because(
-                    "fleetgate.dev/expected-uid is not enforced; let the credential get the \
-                     namespace kube-system",
-                )
-            }),
-        ]
+    fn lost_access_warning(&self) -> Option<Warning> {
+        if !self.findings.has_lost_access {
+            return None;
+        }
+        Some(WarningReason::AccessLost.because(
+            "the credential could get the namespace kube-system, and now gets 403; check its RBAC \
+             in the managed cluster",
+        ))
+    }
+
+    fn last_good_warning(&self) -> Option<Warning> {
+        let until = self.view.last_good_until?;
+        let fault = self.view.latest.fault()?;
+        if self.view.active().is_none() || self.view.latest.is_minting() {
+            return None;
+        }
+        let left = until.saturating_duration_since(self.instant).as_secs();
+        Some(WarningReason::LastGoodSecret.because(format!(
+            "{}; the last good version stays in use for at most {left}s more",
+            fault.message
+        )))
+    }
+
+    fn management_cluster_warning(&self) -> Option<Warning> {
+        if self.unexpected_uid()? != self.management_uid? {
+            return None;
+        }
+        Some(WarningReason::ManagementCluster.because(
+            "this is the management cluster itself; if that is meant, set \
+             fleetgate.dev/expected-uid to its UID",
+        ))
+    }
+
+    fn changed_uid_warning(&self) -> Option<Warning> {
+        let (former, changed_at) = self.findings.former_uid.as_ref()?;
+        if self.unexpected_uid().is_none() || self.instant >= *changed_at + IDENTITY_WARNING_LASTS {
+            return None;
+        }
+        Some(WarningReason::IdentityChanged.because(format!(
+            "this id used to lead to the cluster with UID {former}; if the change is meant, set \
+             fleetgate.dev/expected-uid to the new UID"
+        )))
+    }
+
+    fn unverified_uid_warning(&self) -> Option<Warning> {
+        let is_expected = self.view.latest.meta.expectations.uid.is_some();
+        let active = &self.view.generations[self.view.active()?];
+        if !is_expected || **active.uid_check.load() != UidCheck::Unreadable {
+            return None;
+        }
+        Some(WarningReason::IdentityUnverified.because(
+            "fleetgate.dev/expected-uid is not enforced; let the credential get the namespace \
+             kube-system",
+        ))
+    }
+
+    fn impersonation_warning(&self) -> Option<Warning> {
+        let refusal = self.findings.impersonation_refusal.as_ref()?;
+        Some(WarningReason::ImpersonationRefused.because(format!(
+            "in the managed cluster, the stored credential needs a ClusterRole with the rule \
+             {{apiGroups: [\"\"], resources: [users, groups], verbs: [impersonate]}}; the cluster \
+             said: {refusal}"
+        )))
+    }
+
+    /// The cluster's UID, unless it matches `fleetgate.dev/expected-uid` and so needs no warning.
+    fn unexpected_uid(&self) -> Option<&String> {
+        let expected = self.view.latest.meta.expectations.uid.as_ref();
+        self.findings.uid.as_ref().filter(|uid| Some(*uid) != expected)
     }
 }
 
-fn verdict(view: &View, findings: &Findings) -> Verdict {
+/// `served` is an error if the cluster's source has been down for too long.
+pub(super) fn verdict(view: &View, findings: &Findings, served: Result<(), Refusal>) -> Verdict {
+    if let Err(unwatched) = served {
+        return (State::Unhealthy, Some(Stage::Resolve), unwatched.message);
+    }
     let Some(active) = view.active() else {
         return match view.latest.fault() {
             Some(fault) => fault.verdict(),
@@ -179,15 +184,4 @@ fn remedy(stage: Stage) -> &'static str {
         Stage::Apis => "; install what is missing, or check that this is the right cluster",
         Stage::Resolve | Stage::Credential | Stage::Tls | Stage::Identity => "",
     }
-}
-
-fn last_good_warning(view: &View) -> Option<Warning> {
-    let (until, fault) = (view.last_good_until?, view.latest.fault()?);
-    let left = until.saturating_duration_since(Instant::now()).as_secs();
-    view.active().filter(|_| !view.latest.is_minting()).map(|_| {
-        WarningReason::LastGoodSecret.because(format!(
-            "{}; the last good version stays in use for at most {left}s more",
-            fault.message
-        ))
-    })
 }

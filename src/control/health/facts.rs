@@ -12,7 +12,7 @@ use crate::model::{Api, Identity};
 pub async fn read_version(cluster: &Cluster, call: &Call<'_>) {
     if let Ok(answer) = call.get("/version").await {
         let version = answer.text("/gitVersion", 64).filter(|_| answer.code == StatusCode::OK);
-        cluster.findings.lock().version = version;
+        cluster.health.set_version(version);
     }
 }
 
@@ -21,8 +21,7 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
         Ok(answer) => match answer.code.as_u16() {
             200 => answer.text("/metadata/uid", 64).map_or(UidCheck::Unreadable, UidCheck::Uid),
             403 => {
-                let mut findings = cluster.findings.lock();
-                findings.has_lost_access = findings.has_read_uid();
+                cluster.health.note_uid_forbidden();
                 UidCheck::Unreadable
             }
             404 => UidCheck::Unreadable,
@@ -52,11 +51,11 @@ pub async fn read_apis(cluster: &Cluster, call: &Call<'_>, required: &[Api]) {
             Some(list) => {
                 !list.resources.iter().any(|r| r.kind == api.kind && !r.name.contains('/'))
             }
-            None => cluster.findings.lock().missing_apis.contains(api),
+            None => cluster.health.is_api_missing(api),
         };
         missing.extend(group.iter().filter(is_missing).cloned());
     }
-    cluster.findings.lock().missing_apis = missing;
+    cluster.health.set_missing_apis(missing);
 }
 
 /// Tries the last caller that met a 403, or else a made-up one.
@@ -66,7 +65,7 @@ pub async fn try_impersonation(cluster: &Cluster, call: Call<'_>) {
         groups: vec!["system:authenticated".into()],
         ..Identity::default()
     });
-    let caller = cluster.forbidden_caller.load_full();
+    let caller = cluster.health.forbidden_caller();
     let acts_as = caller.as_deref().or(stand_in.as_ref());
     let Ok(answer) = (Call { acts_as, ..call }).get("/version").await else {
         return;
@@ -80,7 +79,7 @@ pub async fn try_impersonation(cluster: &Cluster, call: Call<'_>) {
             None => return,
         }
     }
-    cluster.findings.lock().impersonation_refusal = refusal;
+    cluster.health.set_impersonation_refusal(refusal);
 }
 
 /// Constrained impersonation is granted for each kind of request, so a refusal of `/version` does

@@ -1,7 +1,6 @@
 //! Each cluster's periodic probe. It uses the credential: `/readyz` says 200 to no token at all.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::StatusCode;
@@ -65,7 +64,7 @@ impl Monitor {
     ) -> bool {
         let turn = tokio::select! {
             turn = self.probes.acquire() => turn.ok(),
-            () = cluster.uid_check_requested() => None,
+            () = cluster.health.uid_check_requested() => None,
         };
         let call = self.call(generation);
         let answer = call.get("/readyz").await;
@@ -84,8 +83,7 @@ impl Monitor {
         let expected = &spec.meta.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
         // A server may fail a readiness check and still serve requests, which wait for its UID.
-        let may_have_lost_access =
-            cluster.met_forbidden.swap(false, Relaxed) || cluster.findings.lock().has_lost_access;
+        let may_have_lost_access = cluster.health.take_need_for_access_check();
         if are_facts_due || (has_answered && (expected.uid.is_some() || may_have_lost_access)) {
             facts::read_identity(cluster, &call).await;
         } else if !has_answered {
@@ -159,7 +157,7 @@ fn readiness(answer: &Answer) -> Outcome {
 }
 
 fn record(cluster: &Cluster, outcome: Outcome) {
-    let previous = std::mem::replace(&mut cluster.findings.lock().outcome, outcome.clone());
+    let previous = cluster.record_probe(outcome.clone());
     match (previous, outcome) {
         (Outcome::Failed(before, _), Outcome::Failed(stage, _)) if before == stage => {}
         (_, Outcome::Failed(stage, cause)) => {
@@ -168,5 +166,4 @@ fn record(cluster: &Cluster, outcome: Outcome) {
         (Outcome::Failed(..), _) => info!(cluster = %cluster.id, "cluster healthy again"),
         _ => {}
     }
-    cluster.announce();
 }

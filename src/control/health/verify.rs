@@ -15,7 +15,7 @@ const REST: Duration = Duration::from_secs(1);
 impl Monitor {
     pub(super) async fn verify_forever(&self, cluster: &Cluster) {
         loop {
-            cluster.next_401().await;
+            cluster.health.next_401().await;
             let mut suspects = cluster.generations();
             suspects.retain(|generation| generation.is_suspect());
             if !suspects.is_empty() {

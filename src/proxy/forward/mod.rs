@@ -11,7 +11,6 @@ mod upgrade;
 mod upload;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
@@ -118,9 +117,9 @@ impl Forwarder {
             outcome => outcome?,
         };
         if reply.status() == StatusCode::FORBIDDEN {
-            cluster.met_forbidden.store(true, Relaxed);
+            cluster.health.report_403();
             if cluster.mode == IdentityMode::Impersonate {
-                cluster.forbidden_caller.store(acts_as.map(Arc::new));
+                cluster.health.set_forbidden_caller(acts_as);
             }
         }
         let switched = reply.status() == StatusCode::SWITCHING_PROTOCOLS;

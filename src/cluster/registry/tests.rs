@@ -1,10 +1,10 @@
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::json;
-use tokio::time::{advance, sleep};
+use tokio::time::{Instant, advance, sleep};
 
 use super::*;
-use crate::cluster::spec::{Fault, Resolution};
+use crate::cluster::spec::{ClusterSpec, Fault, Resolution};
 use crate::model::{State, WarningReason};
 use crate::testing::fixtures::{self, kubeconfig_of};
 

@@ -1,0 +1,272 @@
+//! One cluster. It joins its [`Generations`] to its [`HealthState`], and makes requests wait for them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::HeaderValue;
+use jiff::Timestamp;
+use tokio::sync::futures::Notified;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::Shared;
+use super::generation::Generation;
+use super::generations::{Generations, MakeGeneration, Selection};
+use super::health_state::{HealthState, Outcome};
+use super::identity::UidCheck;
+use super::status::{self, Snapshot};
+use crate::cluster::spec::{ClusterSpec, FaultKind};
+use crate::config::IdentityMode;
+use crate::metrics::ClusterCounters;
+use crate::model::{ClusterId, Failure, Refusal, Status};
+use crate::net::upstream::Pool;
+
+pub struct Cluster {
+    pub id: ClusterId,
+    /// The id as a value for `Fleetgate-Cluster`.
+    pub header: HeaderValue,
+    pub mode: IdentityMode,
+    pub counters: ClusterCounters,
+    pub health: HealthState,
+    /// Cancelled when the cluster is removed.
+    pub closed: CancellationToken,
+    generations: Generations,
+    shared: Arc<Shared>,
+}
+
+impl Cluster {
+    pub fn new(spec: ClusterSpec, shared: Arc<Shared>) -> Self {
+        info!(cluster = %spec.id, "cluster added");
+        let spec = Arc::new(spec);
+        let cluster = Self {
+            id: spec.id.clone(),
+            header: HeaderValue::from_str(spec.id.as_str()).unwrap_or(HeaderValue::from_static("")),
+            mode: spec.mode,
+            counters: ClusterCounters::default(),
+            health: HealthState::new(Timestamp::now()),
+            closed: CancellationToken::new(),
+            generations: Generations::new(spec.clone()),
+            shared,
+        };
+        log_fault(&spec);
+        cluster.generations.serve(spec, cluster.generation_maker());
+        cluster.announce();
+        cluster
+    }
+
+    /// The best generation that is neither rejected nor in `tried`.
+    ///
+    /// `refused_at` is when this request met its first 401, if it has.
+    pub async fn generation(
+        &self,
+        tried: &[Arc<Generation>],
+        refused_at: Option<Instant>,
+    ) -> Result<Arc<Generation>, Refusal> {
+        if let Selection::Use(generation) = self.generations.view().select(tried) {
+            return Ok(generation);
+        }
+        // Boxed, so that a request that need not wait does not carry this future's size.
+        Box::pin(self.wait_for_generation(tried, refused_at)).await
+    }
+
+    /// The latest spec, whether or not it is usable.
+    pub fn spec(&self) -> Arc<ClusterSpec> {
+        self.generations.view().latest.clone()
+    }
+
+    pub fn generations(&self) -> Vec<Arc<Generation>> {
+        self.generations.view().generations.clone()
+    }
+
+    pub fn status(&self) -> Status {
+        status::of(self.snapshot())
+    }
+
+    /// Why a stream that was opened through `pool` must end, if it must.
+    pub fn revocation(&self, pool: Option<&Arc<Pool>>) -> Option<Refusal> {
+        if let Err(unwatched) = self.shared.coverage.check_served(&self.id) {
+            return Some(unwatched);
+        }
+        let view = self.generations.view();
+        let awaits_first_token = view.latest.is_minting() && pool.is_none();
+        if view.generations.is_empty() && !awaits_first_token {
+            return Some(self.refusal());
+        }
+        let pool = pool?;
+        let used =
+            view.generations.iter().find(|generation| Arc::ptr_eq(pool, &generation.pool))?;
+        match view.admits(used) {
+            Some(Err(why)) if why.failure == Failure::WrongCluster => Some(why),
+            _ => None,
+        }
+    }
+
+    /// Resolves at the next change of the generations or of the cluster's health.
+    pub fn changed(&self) -> Notified<'_> {
+        self.generations.changed()
+    }
+
+    /// Reports that a request met a 401. However many do, the credential is verified once.
+    pub fn report_401(&self, generation: &Generation) {
+        if generation.mark_suspect() {
+            self.health.request_401_check();
+        }
+    }
+
+    /// Records whether the API server itself accepts a generation's credential.
+    pub fn set_accepted(&self, generation: &Generation, accepted: bool) {
+        let was_accepted = generation.rejected_at().is_none();
+        generation.set_accepted(accepted);
+        if accepted != was_accepted {
+            self.announce();
+        }
+    }
+
+    /// Records a probe's outcome, and returns the one before it.
+    pub fn record_probe(&self, outcome: Outcome) -> Outcome {
+        let previous = std::mem::replace(&mut self.health.findings().outcome, outcome);
+        self.announce();
+        previous
+    }
+
+    /// Records what a probe through `generation` found out about the cluster's UID.
+    pub fn record_uid_check(&self, generation: &Generation, check: UidCheck) {
+        if let UidCheck::Uid(uid) = &check {
+            self.health.note_uid(uid, Instant::now());
+        }
+        if check.supersedes(&generation.uid_check.load()) {
+            generation.uid_check.store(Arc::new(check));
+            self.announce();
+        }
+    }
+
+    /// The refusal for a request that can get no generation.
+    pub fn refusal(&self) -> Refusal {
+        let (id, view) = (&self.id, self.generations.view());
+        if self.closed.is_cancelled() {
+            return super::unknown(id);
+        }
+        if let Some(fault) = view.latest.fault() {
+            let failure = match fault.kind {
+                FaultKind::Minting | FaultKind::Unread => Failure::NotReady,
+                _ => Failure::InvalidCluster,
+            };
+            return failure.because(format!("cluster {id} cannot be used: {}", fault.message));
+        }
+        Failure::CredentialRejected.because(match view.active() {
+            None => format!("cluster {id} {}", view.rejection()),
+            Some(_) => format!(
+                "cluster {id} answered 401 to fleetgate's credential for this request only; if an \
+                 aggregated API serves it, check that API's authentication"
+            ),
+        })
+    }
+
+    /// Returns when to call [`Self::expire_last_good`], if the last good spec has just taken over.
+    pub(super) fn update(&self, spec: ClusterSpec) -> Option<Instant> {
+        if spec.fault() != self.spec().fault() {
+            log_fault(&spec);
+        }
+        let until = Instant::now() + self.shared.upstream.keep_last_good_for.get();
+        let has_taken_over =
+            self.generations.update(Arc::new(spec), until, self.generation_maker());
+        self.announce();
+        has_taken_over.then_some(until)
+    }
+
+    pub(super) fn expire_last_good(&self) {
+        if self.generations.expire_last_good(Instant::now(), self.generation_maker()) {
+            warn!(cluster = %self.id, "the last good Secret is no longer used");
+            self.announce();
+        }
+    }
+
+    pub(super) fn close(&self) {
+        info!(cluster = %self.id, "cluster removed");
+        self.closed.cancel();
+        self.generations.clear();
+        self.announce();
+    }
+
+    /// Waits for a new endpoint's UID check or for a first token, up to `upstream.connectTimeout`.
+    /// After a rejection, waits for the Secret's owner to write a new credential, up to
+    /// `upstream.refreshWait`.
+    async fn wait_for_generation(
+        &self,
+        tried: &[Arc<Generation>],
+        refused_at: Option<Instant>,
+    ) -> Result<Arc<Generation>, Refusal> {
+        let settings = &self.shared.upstream;
+        let ready_by = Instant::now() + settings.connect_timeout.get();
+        loop {
+            let changed = self.changed();
+            let view = Arc::clone(&self.generations.view());
+            let deadline = match view.select(tried) {
+                Selection::Use(generation) => return Ok(generation),
+                Selection::Refuse(refusal) => return Err(refusal),
+                Selection::AwaitUidCheck => {
+                    self.health.request_uid_check();
+                    timeout_at(ready_by, changed).await.map_err(|_| view.unconfirmed())?;
+                    continue;
+                }
+                Selection::Exhausted if view.latest.is_minting() && !self.closed.is_cancelled() => {
+                    ready_by
+                }
+                Selection::Exhausted => match refused_at.or(view.last_rejection()) {
+                    Some(since) if !view.generations.is_empty() => {
+                        since + settings.refresh_wait.get()
+                    }
+                    _ => return Err(self.refusal()),
+                },
+            };
+            timeout_at(deadline, changed).await.map_err(|_| self.refusal())?;
+        }
+    }
+
+    fn generation_maker(&self) -> impl MakeGeneration {
+        |candidate: &_, sibling: Option<&_>| {
+            Generation::new(&self.id, candidate, sibling, &self.shared, &self.counters.connections)
+        }
+    }
+
+    /// Counts any rotation, updates the history, and wakes all that waits on [`Self::changed`].
+    fn announce(&self) {
+        if let Some(active) = self.generations.detect_rotation(Timestamp::now()) {
+            self.counters.rotations.fetch_add(1, Relaxed);
+            info!(cluster = %self.id, secret = active.secret, key = active.key, "credential rotated");
+        }
+        self.snapshot();
+        self.generations.notify_changed();
+    }
+
+    /// Also enters the present state in the history. The findings stay locked meanwhile, so that
+    /// the history sees states in order.
+    fn snapshot(&self) -> Snapshot<'_> {
+        let coverage = &self.shared.coverage;
+        let mut findings = self.health.findings();
+        let view = Arc::clone(&self.generations.view());
+        let verdict = status::verdict(&view, &findings, coverage.check_served(&self.id));
+        let now = Timestamp::now();
+        findings.history.observe(verdict.0, verdict.1, &verdict.2, now);
+        Snapshot {
+            view,
+            findings: findings.clone(),
+            verdict,
+            down_scope: coverage.down_scope(&self.id),
+            management_uid: self.shared.management_uid.get(),
+            rotated_at: self.generations.rotated_at(),
+            now,
+            instant: Instant::now(),
+        }
+    }
+}
+
+fn log_fault(spec: &ClusterSpec) {
+    match spec.fault().filter(|_| !spec.is_minting()) {
+        Some(fault) => {
+            warn!(cluster = %spec.id, cause = fault.message, "the cluster's Secret cannot be used")
+        }
+        None => tracing::debug!(cluster = %spec.id, "the cluster's Secret is usable"),
+    }
+}
