@@ -31,14 +31,13 @@ use crate::metrics::Metrics;
 use crate::net::budget::{Budget, Capacity};
 use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
 use crate::net::management::{self, Management};
-use crate::net::tls;
-use crate::net::tls::ServingCertificate;
+use crate::net::tls::{self, ServingCertificate};
 use crate::net::wire::Via;
 use crate::proxy::access::Access;
 use crate::proxy::audit;
-use crate::proxy::fleet::Fleet;
-use crate::proxy::forward::Forwarder;
-use crate::proxy::service::{self, Proxy};
+use crate::proxy::forward::{Forwarder, Streams};
+use crate::proxy::pipeline::Pipeline;
+use crate::proxy::service;
 use crate::util::digest::sha256;
 
 /// How long a slow audit sink may hold up the exit.
@@ -77,7 +76,7 @@ pub fn serve(
     logging::init(config.log);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(run(Arc::new(config), on_listening));
-    // The loop that reloads files never ends.
+    // Do not wait for blocking tasks, since the loop that reloads files never ends.
     runtime.shutdown_background();
     outcome
 }
@@ -117,8 +116,8 @@ pub struct Addresses {
 
 struct App {
     addresses: Addresses,
-    proxy: Proxy,
-    /// None of these ends before the shutdown.
+    pipeline: Arc<Pipeline>,
+    /// Background tasks. None ends before the shutdown, so one that does ends the process.
     tasks: JoinSet<()>,
     stopping: CancellationToken,
     closing: CancellationToken,
@@ -152,15 +151,23 @@ impl App {
             registry: registry.clone(),
             caller_connections: metrics.caller_connections.clone(),
         }))?;
-        let proxy =
-            request_path(&config, access, budget.clone(), registry.clone(), metrics.clone())?;
+        let open_audit = |settings| audit::Log::open(settings, metrics.audit_dropped.clone());
+        let pipeline = Arc::new(Pipeline {
+            access,
+            registry: registry.clone(),
+            budget: budget.clone(),
+            streams: Streams::new(&config, budget.clone()),
+            forwarder: Forwarder::new(&config, metrics.clone()),
+            metrics: metrics.clone(),
+            audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
+        });
         let bind = |address| listener::bind(address).map_err(|error| Error::Listen(address, error));
         let (socket, admin_socket) = (bind(config.listen)?, bind(config.admin_listen)?);
         let addresses =
             Addresses { proxy: socket.local_addr()?, admin: admin_socket.local_addr()? };
         let mut app = Self {
             addresses,
-            proxy: proxy.clone(),
+            pipeline: pipeline.clone(),
             tasks: JoinSet::new(),
             stopping: CancellationToken::new(),
             closing: CancellationToken::new(),
@@ -168,7 +175,7 @@ impl App {
         };
 
         let listener = Listener {
-            handler: proxy.clone(),
+            handler: service::new(&config, &pipeline),
             tls: Arc::new(certificate.config(config.tls.client_ca_file.is_some())?),
             budget: budget.clone(),
             limits: config.limits.clone(),
@@ -212,11 +219,12 @@ impl App {
         app.tasks.spawn(sources);
         app.tasks
             .spawn(async move { registry.apply(incoming, |cluster| monitor.watch(cluster)).await });
-        app.tasks.spawn(async move { proxy.0.forwarder.streams.supervise(&*proxy.0.access).await });
+        app.tasks.spawn(async move { pipeline.streams.supervise(&*pipeline.access).await });
         app.tasks.spawn(reloading);
         app.tasks.spawn(admin.run(admin_socket));
 
-        // Accepting is data-path work: it must not wait while the control thread reads a fleet.
+        // Accept on a data thread, so that callers do not wait while the control thread reads a
+        // fleet.
         let socket = socket.into_std()?;
         let accepting = workers.clone().spawn(async move {
             match TcpListener::from_std(socket) {
@@ -234,28 +242,26 @@ impl App {
         sleep(settings.delay.get()).await;
 
         // GOAWAY first, so that each watch that ends comes back on a connection to another replica.
-        let streams = &self.proxy.0.forwarder.streams;
+        let streams = &self.pipeline.streams;
         self.closing.cancel();
         streams.drain(settings.drain.get());
         let drained = async {
             self.connections.wait().await;
-            // Upgraded connections have left the listener's care.
-            while streams.count() > 0 {
-                sleep(Duration::from_millis(50)).await;
-            }
+            // An upgraded connection is no longer one of the listener's, but is still in flight.
+            streams.all_ended().await;
         };
         if timeout(settings.timeout.get(), drained).await.is_err() {
             warn!(open = streams.count(), "shutdown.timeout is over; cutting what is still open");
         }
-        if let Some(audit) = &self.proxy.0.audit {
+        if let Some(audit) = &self.pipeline.audit {
             let _ = timeout(AUDIT_FLUSH, audit.flushed()).await;
         }
         info!("stopped");
     }
 }
 
-/// Two management clusters may well have installations of the same name, so the ID counts only
-/// within one.
+/// This installation's `Via` entry. The management cluster's CA is part of it, since two management
+/// clusters may have installations of the same name.
 fn via(config: &Config, management: Option<&Management>, certificate: &ServingCertificate) -> Via {
     match &config.installation_id {
         Some(id) => {
@@ -266,45 +272,7 @@ fn via(config: &Config, management: Option<&Management>, certificate: &ServingCe
     }
 }
 
-fn request_path(
-    config: &Config,
-    access: Arc<Access>,
-    budget: Arc<Budget>,
-    registry: Arc<Registry>,
-    metrics: Arc<Metrics>,
-) -> Result<Proxy, Error> {
-    let open_audit = |settings| audit::Log::open(settings, metrics.audit_dropped.clone());
-    let audit = config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?;
-    let forwarder = Arc::new(Forwarder::new(config, budget.clone(), metrics.clone()));
-    let fleet = Arc::new(Fleet {
-        access: access.clone(),
-        budget: budget.clone(),
-        registry: registry.clone(),
-        forwarder: forwarder.clone(),
-        metrics: metrics.clone(),
-        audit: audit.clone(),
-        limits: config.limits.clone(),
-        timeouts: config.timeouts.clone(),
-        places: Default::default(),
-    });
-    let (max_header_size, host_domain) =
-        (config.limits.max_header_size.get(), config.host_domain());
-    let parts = service::Parts {
-        access,
-        budget,
-        fleet,
-        registry,
-        forwarder,
-        metrics,
-        audit,
-        max_header_size,
-        stall_timeout: config.timeouts.stall.get(),
-        host_domain,
-    };
-    Ok(Proxy(Arc::new(parts)))
-}
-
-/// A fleet needs more sockets than the usual soft limit of 1,024. Go programs do the same.
+/// Raises the descriptor limit, as Go programs do. A fleet needs more than the usual 1,024.
 fn raise_file_limit() {
     use rustix::process::{Resource, getrlimit, setrlimit};
     let mut limit = getrlimit(Resource::Nofile);

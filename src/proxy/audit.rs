@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use http::Response;
+use http::{Response, StatusCode};
 use jiff::Timestamp;
 use prometheus::IntCounter;
 use serde::Serialize;
@@ -64,7 +64,7 @@ struct Record {
 impl Log {
     pub fn open(settings: &config::Audit, dropped: IntCounter) -> io::Result<Arc<Self>> {
         let mut sink = Sink { path: settings.path.clone(), file: None };
-        // Opening a pipe waits for its reader, which must not hold up the start.
+        // Test-open the path unless it is a pipe, since opening one waits for its reader.
         if settings.path.metadata().map_or(true, |existing| existing.is_file() || existing.is_dir())
         {
             sink.write(b"")?;
@@ -129,19 +129,19 @@ impl Entry {
         self.record.impersonated_user = user.map(|user| excerpt(&user, 512));
     }
 
-    pub fn set_reply<B>(&mut self, reply: &Response<B>, failure: Option<Failure>) {
+    pub fn set_reply<B>(&mut self, reply: &Response<B>) {
         let id = reply.headers().get("audit-id").and_then(|id| id.to_str().ok());
         self.record.code = Some(reply.status().as_u16());
-        self.record.reason = failure.map(Failure::reason);
         self.record.audit_id = id.map(|id| excerpt(id, 128));
     }
 
-    pub fn set_failure(&mut self, failure: Failure) {
-        (self.record.code, self.record.reason) =
-            (Some(failure.code().as_u16()), Some(failure.reason()));
+    pub fn set_failure(&mut self, failure: Failure, code: StatusCode) {
+        self.record.code = Some(code.as_u16());
+        self.record.reason = Some(failure.reason());
+        self.record.audit_id = None;
     }
 
-    /// A shell that stays open for a day should not be unknown for a day.
+    /// Logs that a stream has opened, so that a long session is known before it ends.
     pub fn log_start(&self) {
         self.log(self.record.clone(), "started");
     }
@@ -209,14 +209,14 @@ impl Sink {
         Ok(())
     }
 
-    /// False once log rotation has moved the file away.
+    /// Whether the path still leads to `file`. It does not once log rotation has moved the file.
     fn still_names(&self, file: &std::fs::File) -> bool {
         use std::os::unix::fs::MetadataExt;
         matches!((self.path.metadata(), file.metadata()), (Ok(named), Ok(open)) if named.ino() == open.ino())
     }
 }
 
-/// In a pod, the host name is the pod's.
+/// The host name, which in a pod is the pod's name.
 fn replica_name() -> String {
     let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname"));
     name.map_or_else(|_| "fleetgate".into(), |name| name.trim().into())

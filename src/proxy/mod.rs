@@ -4,4 +4,5 @@ pub mod access;
 pub mod audit;
 pub mod fleet;
 pub mod forward;
+pub mod pipeline;
 pub mod service;

@@ -1,4 +1,4 @@
-//! Looking after each cluster: probing it, finding out what a 401 meant, and reporting changes.
+//! Probes each cluster, verifies credentials that met a 401, and reports changes as Events.
 
 mod call;
 mod facts;
@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{Semaphore, mpsc};
+use tracing::{Instrument, info_span};
 
 pub use reporter::Reporter;
 
@@ -22,11 +23,11 @@ use crate::net::listener::Workers;
 pub struct Monitor {
     settings: config::Health,
     refresher: Refresher,
-    /// Tells renewal of a cluster that has answered 401.
+    /// Tells the renewal task which clusters have rejected a credential.
     rejections: mpsc::UnboundedSender<ClusterId>,
     probes: Semaphore,
     reporter: Option<Reporter>,
-    /// A thread of its own, since what a probe costs is up to a tenant's server.
+    /// Probes have their own thread, since a tenant's server decides what they cost.
     thread: Workers,
 }
 
@@ -45,7 +46,8 @@ impl Monitor {
     /// Starts a task that lasts as long as the cluster.
     pub fn watch(self: &Arc<Self>, cluster: Arc<Cluster>) {
         let monitor = self.clone();
-        self.thread.spawn(async move {
+        let span = info_span!("cluster", id = %cluster.id);
+        let task = async move {
             let reporter =
                 monitor.reporter.as_ref().filter(|_| cluster.spec().meta.object.is_some());
             tokio::select! {
@@ -54,6 +56,7 @@ impl Monitor {
                 () = monitor.verify_forever(&cluster) => {}
                 Some(()) = OptionFuture::from(reporter.map(|to| to.report_forever(&cluster))) => {}
             }
-        });
+        };
+        self.thread.spawn(task.instrument(span));
     }
 }

@@ -34,7 +34,7 @@ pub struct Account {
 
 pub(super) enum Kind {
     Anonymous,
-    /// A caller or a cluster.
+    /// A caller, a cluster or a namespace.
     Party {
         max_sockets: usize,
     },
@@ -114,7 +114,8 @@ impl Pool {
 }
 
 impl Account {
-    /// For the process's own small calls, which no outside party multiplies.
+    /// An account with no limit, for the process's own small calls that no outside party
+    /// multiplies.
     pub fn unlimited() -> Arc<Self> {
         let pool = || Pool::new(usize::MAX / 16);
         Self::party(&pool(), &pool(), usize::MAX)
@@ -147,7 +148,8 @@ impl Account {
         Charge { account: self.clone(), bytes: 0 }
     }
 
-    /// Threads that ask at the same moment may each get a yes, which overshoots by one charge each.
+    /// Whether a charge would be granted. Threads that ask at once may each get a yes, and so
+    /// overshoot by one charge each.
     pub fn has_room(&self, bytes: usize, need: Need) -> bool {
         let held = self.held.load(Relaxed) + bytes;
         match &self.kind {
@@ -212,7 +214,8 @@ impl Charge {
         self.bytes
     }
 
-    /// Shrinking always succeeds. If growing does not, the charge stays as it was.
+    /// Changes the charge. Shrinking always succeeds, and a refused growth leaves the charge as it
+    /// was.
     pub fn resize(&mut self, bytes: usize, need: Need) -> Result<(), OverBudget> {
         if bytes > self.bytes {
             if !self.account.has_room(bytes - self.bytes, need) {
@@ -223,6 +226,11 @@ impl Charge {
         }
         self.shrink_to(bytes);
         Ok(())
+    }
+
+    /// Gives the bytes back, and returns how many they were.
+    pub fn release(self) -> usize {
+        self.bytes
     }
 
     /// Moves up to `bytes` of this charge to a new one.

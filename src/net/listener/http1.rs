@@ -42,14 +42,15 @@ pub async fn serve<H: Handler>(
     // The reply in progress can only be aborted by closing the connection.
     let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);
     let (is_last_call, has_begun) = (AtomicBool::new(false), AtomicBool::new(false));
+    // hyper calls a service by shared reference, and tower needs an exclusive one.
+    let handler = Mutex::new(listener.handler.clone());
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let (counted, current, is_last_call) = (activity.begin(), &current, &is_last_call);
         let outbox = outbox.clone();
         *current.lock() = None;
         has_begun.store(true, Relaxed);
-        let reply = listener
-            .handler
-            .clone()
+        let reply = handler
+            .lock()
             .call(Inbound { request: request.map(Incoming::Http1), peer: peer.clone() });
         reply.map_ok(move |mut reply| {
             if is_last_call.load(Relaxed) && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
@@ -66,7 +67,8 @@ pub async fn serve<H: Handler>(
         })
     });
     let connection = hyper::server::conn::http1::Builder::new()
-        // `Activity` keeps that deadline, and tells it from an idle connection's.
+        // `Activity` enforces the header deadline, since it can tell a new connection from an idle
+        // one.
         .header_read_timeout(None)
         .max_buf_size(listener.max_header_bytes().max(MIN_BUFFER))
         .serve_connection(TokioIo::new(stream), service)

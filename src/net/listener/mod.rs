@@ -30,7 +30,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tracing::{debug, warn};
+use tracing::{Instrument, debug, debug_span, warn};
 
 pub use holdings::{Holdings, UnderReview};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
@@ -57,9 +57,10 @@ pub struct Inbound {
 
 pub struct Peer {
     pub address: SocketAddr,
-    /// The address, ready for `X-Forwarded-For`.
+    /// The address as a value for `X-Forwarded-For`.
     pub forwarded_for: Option<HeaderValue>,
-    /// The peer holds the first one's key. Whether anyone vouches for it has not been checked.
+    /// The client's certificate chain. The peer holds the first one's key, but the issuer is not
+    /// verified yet.
     pub certificates: Option<Arc<[CertificateDer<'static>]>>,
     pub last_token: Memo,
     pub holdings: Arc<Holdings>,
@@ -68,7 +69,8 @@ pub struct Peer {
 pub trait InterruptibleBody:
     hyper::body::Body<Data = Bytes, Error = Broken> + Send + Unpin + 'static
 {
-    /// Heard even while the caller is not reading.
+    /// The interrupt that ends this reply, which the listener heeds even while the caller is not
+    /// reading.
     fn interrupt(&self) -> Option<&Arc<Interrupt>>;
 
     /// Polled while the caller has no room. Resolves when the reply should be abandoned.
@@ -90,6 +92,15 @@ pub trait Handler:
     type Body: InterruptibleBody;
 }
 
+impl<S, B> Handler for S
+where
+    S: tower::Service<Inbound, Response = Response<B>, Error = Infallible, Future: Send + Unpin>,
+    S: Clone + Send + Sync + 'static,
+    B: InterruptibleBody,
+{
+    type Body = B;
+}
+
 pub struct Listener<H> {
     pub handler: H,
     pub tls: Arc<ServerConfig>,
@@ -97,9 +108,9 @@ pub struct Listener<H> {
     pub limits: Limits,
     pub timeouts: Timeouts,
     pub open_connections: Gauge,
-    /// Stops accepting.
+    /// Cancelled to stop accepting connections.
     pub closing: CancellationToken,
-    /// Follows from that, and tells each caller to take new requests elsewhere.
+    /// Cancelled once accepting has stopped, to tell each caller to take new requests elsewhere.
     pub draining: CancellationToken,
     pub connections: TaskTracker,
 }
@@ -114,7 +125,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// Rides out errors such as running out of file descriptors.
+/// Accepts the next connection, and retries after errors such as running out of descriptors.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
@@ -130,7 +141,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 impl Peer {
     fn set_buffered(&self, bytes: usize) -> io::Result<()> {
-        // The session keeps the certificates too.
+        // Count the certificates twice, since the TLS session keeps a copy.
         let certificates = self.certificates.iter().flat_map(|chain| chain.iter());
         let kept = 2 * certificates.map(|der| der.len()).sum::<usize>();
         self.holdings.set_buffered(bytes + kept).map_err(io::Error::other)
@@ -153,6 +164,7 @@ impl<H: Handler> Listener<H> {
         };
         let start = |stream, address, holdings| {
             let serving = this.clone().serve_unless_evicted(stream, address, holdings);
+            let serving = serving.instrument(debug_span!("connection", peer = %address));
             workers.spawn(this.connections.track_future(serving));
         };
         while let Some((stream, address)) = this.closing.run_until_cancelled(accept(&socket)).await
@@ -163,7 +175,8 @@ impl<H: Handler> Listener<H> {
                 start(stream, address, places.admit().await);
             }
         }
-        // Closing resets the connections that the kernel has already accepted.
+        // Serve the connections that the kernel has already accepted, since closing the socket
+        // would reset them.
         if let Ok(socket) = socket.into_std() {
             let waiting = std::iter::from_fn(|| socket.accept().ok());
             for (stream, address) in waiting.take(this.budget.max_anonymous_connections) {
@@ -172,7 +185,8 @@ impl<H: Handler> Listener<H> {
                 }
             }
         }
-        // Only now, so that no caller who is sent away can land here again.
+        // Start the drain only now, so that a caller who is sent away cannot reconnect to this
+        // replica.
         this.connections.close();
         this.draining.cancel();
     }
@@ -192,7 +206,7 @@ impl<H: Handler> Listener<H> {
             Poll::Pending => serving.as_mut().poll(cx),
         });
         if let Err(error) = served.await {
-            debug!(peer = %address, %error, "a caller's connection failed");
+            debug!(%error, "a caller's connection failed");
         }
         holdings.close();
     }

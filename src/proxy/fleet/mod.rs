@@ -1,4 +1,4 @@
-//! The API under `/fleet/v1`, which speaks of the clusters that a caller may use and of no other.
+//! The API under `/fleet/v1`. It reveals only the clusters that the caller may use.
 
 mod output;
 mod query;
@@ -15,16 +15,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub use output::Produced;
 
 use crate::cluster::credential::Impersonation;
-use crate::cluster::registry::{Cluster, Registry};
-use crate::config::{Limits, Timeouts};
-use crate::metrics::Metrics;
+use crate::cluster::registry::Cluster;
+use crate::config::{Config, Limits, Timeouts};
 use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
-use crate::net::budget::{Budget, Charge, Need};
-use crate::net::listener::Peer;
+use crate::net::budget::{Charge, Need};
 use crate::net::wire::Broken;
-use crate::proxy::access::{Access, Caller};
-use crate::proxy::audit;
-use crate::proxy::forward::Forwarder;
+use crate::proxy::access::Caller;
+use crate::proxy::pipeline::{Pipeline, Requester};
 use crate::util::digest::Digest;
 use output::Output;
 use query::QuerySpec;
@@ -34,38 +31,38 @@ const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
 /// Access reviews that one request has in flight.
 const CONCURRENT_REVIEWS: usize = 16;
-/// What a list or a query holds of its answer, apart from a query's pages.
+/// The memory of a list's or a query's answer, apart from a query's pages.
 const REQUEST_COST: usize = 256 << 10;
 
 pub enum Route {
     Clusters,
     Cluster(ClusterId),
-    /// With the API path and the query.
+    /// A query, with the API path and parameters to ask each cluster for.
     Query(PathAndQuery),
 }
 
 pub struct Fleet {
-    pub access: Arc<Access>,
-    pub budget: Arc<Budget>,
-    pub registry: Arc<Registry>,
-    pub forwarder: Arc<Forwarder>,
-    pub metrics: Arc<Metrics>,
-    pub audit: Option<Arc<audit::Log>>,
-    pub limits: Limits,
-    pub timeouts: Timeouts,
-    /// Each of these requests costs in proportion to the fleet, so a caller gets only a few at once.
-    pub places: DashMap<Digest, Arc<Semaphore>>,
+    pipeline: Arc<Pipeline>,
+    limits: Limits,
+    timeouts: Timeouts,
+    /// Each caller's permits for lists and queries. They are few, since the cost grows with the
+    /// fleet.
+    places: DashMap<Digest, Arc<Semaphore>>,
 }
 
 /// What a list or a query holds until its answer has been read.
 type Place = (OwnedSemaphorePermit, Charge);
 
-pub struct Requester {
-    pub caller: Arc<Caller>,
-    pub peer: Arc<Peer>,
-}
-
 impl Fleet {
+    pub fn new(config: &Config, pipeline: Arc<Pipeline>) -> Self {
+        Self {
+            pipeline,
+            limits: config.limits.clone(),
+            timeouts: config.timeouts.clone(),
+            places: DashMap::new(),
+        }
+    }
+
     pub async fn answer(
         self: Arc<Self>,
         route: Route,
@@ -84,11 +81,14 @@ impl Fleet {
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             Route::Cluster(id) => {
-                self.access.may_use(caller, &id).await?;
-                let status = self.registry.look_up(&id).await?.status();
+                self.pipeline.access.may_use(caller, &id).await?;
+                let status = self.pipeline.registry.look_up(&id).await?.status();
                 let size = serde_json::to_vec(&status).map_or(0, |json| json.len());
-                let charge =
-                    self.budget.caller(caller.account()).charge(3 * size, Need::NewWork)?;
+                let charge = self
+                    .pipeline
+                    .budget
+                    .caller(caller.account())
+                    .charge(3 * size, Need::NewWork)?;
                 Produced::reply(JSON, stall, async move |mut output| {
                     let _charge = charge;
                     output.json(&status).await?;
@@ -99,7 +99,7 @@ impl Fleet {
                 let place = self.admit(caller)?;
                 let clusters =
                     self.select(caller, &Selection::parse(parameters, Selection::OF_LIST)?).await?;
-                let management = self.registry.shared.coverage.management();
+                let management = self.pipeline.registry.shared.coverage.management();
                 Produced::reply(JSON, stall, |output| {
                     holding(place, list(clusters, management, output))
                 })
@@ -128,27 +128,36 @@ impl Fleet {
                  raise the limit"
             ))
         })?;
-        Ok((permit, self.budget.caller(caller.account()).charge(REQUEST_COST, Need::NewWork)?))
+        Ok((
+            permit,
+            self.pipeline.budget.caller(caller.account()).charge(REQUEST_COST, Need::NewWork)?,
+        ))
     }
 
-    /// All of them or an error: a caller may act on a cluster's absence.
+    /// The selected clusters that the caller may use. Fails if any access review fails, because a
+    /// partial list looks as if clusters were deleted.
     async fn select(
         &self,
         caller: &Arc<Caller>,
         selection: &Selection,
     ) -> Result<Vec<Arc<Cluster>>, Refusal> {
-        self.registry.synced().await?;
-        let gap =
-            self.registry.shared.coverage.gap(selection.source, selection.namespace.as_deref());
+        self.pipeline.registry.synced().await?;
+        let gap = self
+            .pipeline
+            .registry
+            .shared
+            .coverage
+            .gap(selection.source, selection.namespace.as_deref());
         if let Some(gap) = gap {
             return Err(self.incomplete(caller, &gap).await);
         }
-        let mut candidates = self.registry.all();
+        let mut candidates = self.pipeline.registry.all();
         candidates.retain(|cluster| selection.covers(&cluster.id));
-        // Labels come second, or the time taken would tell of those of other callers' clusters.
+        // Check access before labels, or the time taken would reveal the labels of other callers'
+        // clusters.
         let usable = |cluster: Arc<Cluster>| async move {
             tokio::task::coop::consume_budget().await;
-            match self.access.may_use(caller, &cluster.id).await {
+            match self.pipeline.access.may_use(caller, &cluster.id).await {
                 Ok(()) => {
                     Ok(selection.labels.matches(&cluster.spec().meta.labels).then_some(cluster))
                 }
@@ -160,11 +169,12 @@ impl Fleet {
         Ok(verdicts.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
     }
 
-    /// Names the source that is down only to a caller that may use any cluster in it.
+    /// The refusal for a request that covers a source that is down. It names the source only to a
+    /// caller that may use every cluster in it.
     async fn incomplete(&self, caller: &Arc<Caller>, gap: &SourceStatus) -> Refusal {
         let namespace = if gap.namespace.is_empty() { "any-namespace" } else { &gap.namespace };
         let may_know = match ClusterId::new(gap.source, namespace, "any-cluster") {
-            Ok(stand_in) => self.access.may_use(caller, &stand_in).await.is_ok(),
+            Ok(stand_in) => self.pipeline.access.may_use(caller, &stand_in).await.is_ok(),
             Err(_) => false,
         };
         let cause = match may_know {
@@ -191,7 +201,7 @@ async fn list(
     output.text("]");
     if let Some(management) = management {
         output.text(",\n\"management\":");
-        // The cause names the management cluster's address, which is the operator's business.
+        // Leave out the cause, since it names the management cluster's address.
         output.json(&ManagementStatus { message: String::new(), ..management }).await?;
     }
     output.finish("}\n").await

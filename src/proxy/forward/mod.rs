@@ -1,4 +1,4 @@
-//! One authorized request to one cluster: admit, inject, replay, relay.
+//! Sending one request to one cluster: its limits, headers, replays and relayed reply.
 
 mod admission;
 mod framing;
@@ -14,55 +14,48 @@ use std::sync::Arc;
 
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
-use tokio::time::Instant;
 
 pub use headers::CLUSTER_HEADER;
 pub use relay::Relay;
-pub use streams::Streams;
+pub use streams::{Guard, Streams};
 pub use upload::Upload;
 
 use crate::cluster::credential::Impersonation;
-use crate::cluster::registry::Cluster;
 use crate::config::{Config, IdentityMode, Limits};
 use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal, Verb};
-use crate::net::budget::{Budget, Charge, Need};
+use crate::net::budget::Need;
 use crate::net::wire::{Incoming, Order};
-use crate::proxy::access::Grant;
 use crate::proxy::audit;
 use framing::{Events, Framing};
 use send::Outbound;
 use upload::BodyLimits;
 
-/// A stream's own cost covers a request's names and a reply's headers of this size.
+/// The bytes of a request's names and a reply's headers that a stream's fixed cost already covers.
 const USUAL_KEPT: usize = 1 << 10;
 
 pub struct Forwarder {
-    pub streams: Streams,
     body_limits: Arc<BodyLimits>,
     metrics: Arc<Metrics>,
     limits: Limits,
     max_reply_head: usize,
 }
 
-/// A request, with what the proxy has worked out about it.
-pub struct Authorized {
-    pub grant: Grant,
-    pub cluster: Arc<Cluster>,
+/// A request that is authorized and within its limits.
+pub struct Admitted {
+    pub guard: Guard,
     pub request: Request<Incoming>,
     /// The path and query after the cluster's prefix, byte for byte.
     pub target: PathAndQuery,
     /// Whether the cluster was named by its host, and so has no prefix.
     pub by_host: bool,
     pub forwarded_for: Option<HeaderValue>,
-    /// For the request's head and body. It moves to the cluster's account.
-    pub charge: Charge,
+    pub acts_as: Option<Impersonation>,
 }
 
 impl Forwarder {
-    pub fn new(config: &Config, budget: Arc<Budget>, metrics: Arc<Metrics>) -> Self {
+    pub fn new(config: &Config, metrics: Arc<Metrics>) -> Self {
         Self {
-            streams: Streams::new(config, budget),
             body_limits: Arc::new(BodyLimits::new(&config.limits)),
             metrics,
             limits: config.limits.clone(),
@@ -70,26 +63,20 @@ impl Forwarder {
         }
     }
 
-    /// On success the reply takes `audit` along, to log it when the stream ends.
+    /// Sends the request, and returns the cluster's reply. A reply takes `audit` along, to log it
+    /// when the stream ends.
     pub async fn forward(
         &self,
-        authorized: Authorized,
+        admitted: Admitted,
         audit: &mut Option<Box<audit::Entry>>,
     ) -> Result<Response<Relay>, Refusal> {
-        let Authorized { grant, cluster, mut request, target, by_host, forwarded_for, charge } =
-            authorized;
-        let began = Instant::now();
-        let size = charge.bytes();
-        drop(charge);
-        let acts_as = acts_as(&grant, &cluster)?.cloned();
-        if let Some(entry) = audit {
-            entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user));
-        }
-        let mut guard = self.streams.admit(grant, cluster, size, began)?;
+        let Admitted { mut guard, mut request, target, by_host, forwarded_for, acts_as } = admitted;
+        let size = guard.charge.bytes();
         let open = guard.open();
         let (api, cluster) = (open.grant.request(), &open.cluster);
 
-        // An upgraded connection leaves the listener's care, and with it the listener's descriptor.
+        // An upgraded connection outlives the listener's descriptor for it, so it needs one of its
+        // own.
         let caller_side = match api.upgrade {
             Some(_) => {
                 Some((hyper::upgrade::on(&mut request), guard.account().open_caller_socket()?))
@@ -137,7 +124,7 @@ impl Forwarder {
         headers::for_caller(&mut reply, cluster);
         let server = &pool.endpoint().server;
         redirect::rewrite(&mut reply, &cluster.id, by_host, server, outbound.target.path())?;
-        self.metrics.observe(api.verb, began.elapsed());
+        self.metrics.observe(api.verb, open.began.elapsed());
 
         let framing = (api.verb == Verb::Watch).then(|| Framing::of(&reply)).flatten();
         let max_event = self.limits.max_watch_event_size.get();
@@ -145,7 +132,7 @@ impl Forwarder {
             Events::new(framing, max_event, api.watch_start, guard.account().empty_charge())
         });
         if let Some(entry) = audit {
-            entry.set_reply(&reply, None);
+            entry.set_reply(&reply);
             if api.is_stream() {
                 entry.log_start();
             }
@@ -165,7 +152,7 @@ impl Forwarder {
             Some(((caller_side, descriptor), cluster_side)) => {
                 tokio::spawn(async move {
                     upgrade::run(caller_side, cluster_side, guard).await;
-                    // The empty body holds the charge for the connection.
+                    // Keep the empty body until now, since it holds the charge for the connection.
                     drop((descriptor, body));
                 });
                 Relay::empty()
@@ -175,24 +162,12 @@ impl Forwarder {
     }
 }
 
-/// Whatever ended it, a write that the cluster may have seen must not look like one to repeat.
+/// The refusal for a write that the cluster may have seen. It must not look like one that is safe
+/// to repeat.
 fn unknown_outcome(cause: &Refusal) -> Refusal {
     Failure::OutcomeUnknown.because(format!(
         "the request was sent, and may or may not have been carried out, so check before you \
          repeat it: {}",
         cause.message
     ))
-}
-
-/// As whom the request reaches the cluster, if not as the stored credential.
-fn acts_as<'a>(grant: &'a Grant, cluster: &Cluster) -> Result<Option<&'a Impersonation>, Refusal> {
-    let refuse = |why| {
-        Failure::Forbidden.because(format!("cluster {} is used as the caller, {why}", cluster.id))
-    };
-    match (cluster.mode, &grant.request().acts_as) {
-        (IdentityMode::Credential, requested) => Ok(requested.as_ref()),
-        (IdentityMode::Impersonate, Some(_)) => Err(refuse("so Impersonate-* headers are refused")),
-        (IdentityMode::Impersonate, None) => (grant.caller().impersonation().map(Some))
-            .ok_or_else(|| refuse("whose user or group name cannot be sent in a header")),
-    }
 }

@@ -2,38 +2,36 @@
 
 use std::sync::Arc;
 
-use super::Parts;
 use crate::model::{ClusterId, Failure, Refusal, SourceKind};
 use crate::proxy::access::Caller;
+use crate::proxy::pipeline::Pipeline;
 use crate::util::text::excerpt;
 
-impl Parts {
-    /// A label that is unknown and one that the caller may not use get the same answer, in the
-    /// same circumstances. That answer cannot name the cluster, as other refusals do.
-    pub(super) async fn resolve_host(
-        &self,
-        label: &str,
-        caller: &Arc<Caller>,
-    ) -> Result<ClusterId, Refusal> {
-        let known = self.registry.look_up_label(label).await?;
-        let stand_in = || ClusterId::new(SourceKind::Secret, "default", label).ok();
-        if let Some(id) = known.clone().or_else(stand_in) {
-            match self.access.may_use(caller, &id).await {
-                Ok(()) if known.is_some() => return Ok(id),
-                Err(refusal) if refusal.failure != Failure::Forbidden => return Err(refusal),
-                _ => self.registry.synced().await?,
-            }
+/// A label that is unknown and one that the caller may not use get the same answer, in the
+/// same circumstances. That answer cannot name the cluster, as other refusals do.
+pub async fn resolve(
+    pipeline: &Pipeline,
+    label: &str,
+    caller: &Arc<Caller>,
+) -> Result<ClusterId, Refusal> {
+    let known = pipeline.registry.look_up_label(label).await?;
+    let stand_in = || ClusterId::new(SourceKind::Secret, "default", label).ok();
+    if let Some(id) = known.clone().or_else(stand_in) {
+        match pipeline.access.may_use(caller, &id).await {
+            Ok(()) if known.is_some() => return Ok(id),
+            Err(refusal) if refusal.failure != Failure::Forbidden => return Err(refusal),
+            _ => pipeline.registry.synced().await?,
         }
-        if self.registry.shared.coverage.gap(None, None).is_some() {
-            return Err(Failure::NotReady.because(
-                "this host may belong to a cluster of a source that cannot be read; try again shortly",
-            ));
-        }
-        Err(Failure::Forbidden.because(format!(
-            "either no cluster has this host, or user \"{}\" lacks a grant for it; check the host \
+    }
+    if pipeline.registry.shared.coverage.gap(None, None).is_some() {
+        return Err(Failure::NotReady.because(
+            "this host may belong to a cluster of a source that cannot be read; try again shortly",
+        ));
+    }
+    Err(Failure::Forbidden.because(format!(
+        "either no cluster has this host, or user \"{}\" lacks a grant for it; check the host \
              in the cluster's status, and that a Role in the cluster's namespace has the rule \
              {{apiGroups: [SOURCE.fleetgate.dev], resources: [clusters], verbs: [use]}}",
-            excerpt(&caller.identity().user, 253)
-        )))
-    }
+        excerpt(&caller.identity().user, 253)
+    )))
 }

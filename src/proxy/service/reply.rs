@@ -63,7 +63,7 @@ pub fn refusal(
     headers.extend(cluster.map(|cluster| (CLUSTER_HEADER, cluster.header.clone())));
     headers.extend(retry.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
     if failure == Failure::MissingClusterPrefix {
-        // Flux asks the host's root for this, and throttles itself if it is missing.
+        // Flux asks the host's root for this header, and throttles itself if it is missing.
         headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));
     }
     reply

@@ -1,4 +1,5 @@
-//! What a request is for. There is no default: a guess would be a write to the wrong cluster.
+//! Finds a request's cluster or fleet route. There is no default cluster, since a guess could be a
+//! write to the wrong one.
 
 use http::Request;
 use http::header::HOST;
@@ -8,7 +9,7 @@ use crate::model::{ClusterId, Domain, Failure, Refusal};
 use crate::proxy::fleet;
 
 pub enum Route {
-    /// With what follows any prefix, byte for byte.
+    /// A cluster, and the path and query after any prefix, byte for byte.
     Cluster(Name, PathAndQuery),
     Fleet(fleet::Route),
 }

@@ -15,19 +15,20 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::output::Output;
-use super::{Fleet, Requester, Selection};
+use super::{Fleet, Selection};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Account, Charge};
 use crate::net::wire::Broken;
 use crate::proxy::access::ApiRequest;
+use crate::proxy::pipeline::Requester;
 use page_budget::{PageBudget, PagePermit};
 
 /// kubectl's page size.
 const DEFAULT_LIMIT: &str = "500";
 
-/// What each cluster is asked.
+/// The request that a query makes of each cluster.
 pub struct QuerySpec {
     path: String,
     parameters: Vec<(String, String)>,
@@ -90,7 +91,8 @@ impl QuerySpec {
 
     /// The request for the first page, or for the one after `token`.
     fn page(&self, token: Option<&str>) -> Result<(PathAndQuery, ApiRequest), Refusal> {
-        // The token has the version in it, and the API server refuses a second one.
+        // Drop `resourceVersion` on later pages. The token holds the version, and the API server
+        // refuses both together.
         let is_kept = |name: &str| token.is_none() || !name.starts_with("resourceVersion");
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(self.parameters.iter().filter(|(name, _)| is_kept(name)));
@@ -102,7 +104,7 @@ impl QuerySpec {
     }
 }
 
-/// Dropping this cancels every read.
+/// Reads every cluster, and writes their lines and the summary. Dropping this cancels every read.
 pub async fn run(
     fleet: Arc<Fleet>,
     requester: Requester,
@@ -113,9 +115,9 @@ pub async fn run(
     let (lines, mut ready) = mpsc::channel(1);
     let concurrency = fleet.limits.max_query_concurrency.get() as usize;
     let page_budget = PageBudget::new(fleet.limits.max_query_page_size.get());
-    let account = fleet.budget.caller(requester.caller.account());
+    let account = fleet.pipeline.budget.caller(requester.caller.account());
     let query = Arc::new(Query { fleet, requester, account, spec, page_budget, lines });
-    // Each has a task, so that a caller who is slow to read makes no cluster late.
+    // Each cluster is read in its own task, so that a slow caller does not make a cluster late.
     let (mut waiting, mut reads) = (clusters.into_iter(), JoinSet::new());
     let (mut succeeded, mut failed) = (0, 0);
     loop {
@@ -138,7 +140,8 @@ pub async fn run(
         .await
 }
 
-/// The caller's JSON types, such as a Table, and plain JSON. Nothing else fits in a line.
+/// An `Accept` header with the caller's JSON types, such as a Table, and plain JSON. No other type
+/// fits in a line.
 fn only_json(headers: &HeaderMap) -> HeaderValue {
     const JSON: &str = "application/json";
     let offers = headers.get_all(ACCEPT).iter().filter_map(|value| value.to_str().ok());

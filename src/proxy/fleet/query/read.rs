@@ -1,12 +1,10 @@
-//! One cluster's part of a query. Each page takes the path of a direct request.
+//! One cluster's part of a query. Each page goes through the pipeline, as a direct request does.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::{Request, Response};
 use serde_json::json;
-use tokio::time::{Instant, timeout};
 
 use super::page::{self, Problem};
 use super::page_budget::PagePermit;
@@ -15,17 +13,14 @@ use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::Need;
 use crate::net::wire::{Incoming, headers_size};
-use crate::proxy::audit::Entry;
-use crate::proxy::forward::{Authorized, Relay};
+use crate::proxy::forward::Relay;
+use crate::proxy::pipeline::{ClusterRequest, Requester, TimeBudget};
 
-/// What one read takes until it has its reply.
+/// The memory of one read until it has its reply.
 const READ_COST: usize = 8 << 10;
 
-/// What is left of a cluster's time. Only waiting for the cluster uses it up.
-struct TimeBudget(Duration);
-
 impl Query {
-    /// Whether the cluster gave all of its pages.
+    /// Reads one cluster. Returns whether it gave all of its pages.
     pub(super) async fn read(self: Arc<Self>, cluster: Arc<Cluster>) -> bool {
         let Err(problem) = self.read_pages(&cluster).await else {
             return true;
@@ -74,41 +69,29 @@ impl Query {
         token: Option<&str>,
         time: &mut TimeBudget,
     ) -> Result<Response<Relay>, Refusal> {
-        let (fleet, requester) = (&self.fleet, &self.requester);
+        let pipeline = &self.fleet.pipeline;
         let (target, api) = self.spec.page(token)?;
-        let verb = api.verb;
-        let target_size = target.as_str().len() + headers_size(&self.spec.headers);
-        let mut audit = fleet.audit.as_ref().map(|log| log.begin(requester.peer.address.ip()));
-        note(&mut audit, |entry| {
-            entry.set_caller(&requester.caller);
+        let mut record = pipeline.begin(&self.requester.peer);
+        record.note(|entry| {
+            entry.set_caller(&self.requester.caller);
             entry.set_cluster(&cluster.id);
             entry.set_request(&api);
         });
         let outcome = async {
-            let caller = fleet.access.reauthenticate(&requester.caller).await?;
-            let grant = fleet.access.authorize(caller, cluster.id.clone(), api).await?;
+            // Authenticate again for each page, since a query may outlast its token.
+            let caller = pipeline.access.reauthenticate(&self.requester.caller).await?;
+            let requester = Requester { caller, peer: self.requester.peer.clone() };
+            let size = target.as_str().len() + headers_size(&self.spec.headers);
+            let charge = self.account.charge(READ_COST + 2 * size, Need::NewWork)?;
             let mut request = Request::new(Incoming::Empty);
             *request.headers_mut() = self.spec.headers.clone();
-            let forwarded_for = requester.peer.forwarded_for.clone();
-            let authorized = Authorized {
-                grant,
-                cluster: cluster.clone(),
-                request,
-                target,
-                by_host: false,
-                forwarded_for,
-                charge: self.account.charge(READ_COST + 2 * target_size, Need::NewWork)?,
-            };
-            let outcome =
-                time.wait(fleet.forwarder.forward(authorized, &mut audit)).await.flatten();
-            let code =
-                outcome.as_ref().map_or_else(|refusal| refusal.failure.code(), Response::status);
-            cluster.counters.count_request(verb, code);
-            outcome
+            let cluster = cluster.id.clone();
+            let request = ClusterRequest { cluster, api, request, target, by_host: false, charge };
+            pipeline.run(requester, request, &mut record, Some(time)).await
         };
         outcome.await.inspect_err(|refusal| {
-            fleet.metrics.count_error(refusal.failure);
-            note(&mut audit, |entry| entry.set_failure(refusal.failure));
+            pipeline.count_refusal(refusal);
+            record.refused(refusal.failure, refusal.failure.code());
         })
     }
 
@@ -135,21 +118,6 @@ impl Query {
         }
         Ok(Line { bytes, _permit: permit, charge })
     }
-}
-
-impl TimeBudget {
-    async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Refusal> {
-        let (began, late) =
-            (Instant::now(), "the cluster did not answer in full within timeouts.query");
-        // Or a cluster that is always ready with another page would never be late.
-        let outcome = if self.0.is_zero() { None } else { timeout(self.0, work).await.ok() };
-        self.0 = self.0.saturating_sub(began.elapsed());
-        outcome.ok_or_else(|| Failure::Unreachable.because(late))
-    }
-}
-
-fn note(audit: &mut Option<Box<Entry>>, fill: impl FnOnce(&mut Entry)) {
-    audit.as_deref_mut().map(fill);
 }
 
 fn cut_off() -> Refusal {

@@ -5,8 +5,10 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
+use std::future::poll_fn;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -28,11 +30,9 @@ use crate::net::wire::{Interrupt, Order};
 use crate::proxy::access::Grant;
 use crate::proxy::audit;
 
-type Table = Mutex<Slab<Arc<InFlight>>>;
-
 pub struct Streams {
-    /// One for each data-path thread, which shares it only with the sweep.
-    tables: ThreadLocal<Arc<Table>>,
+    /// A table for each data thread, which only that thread and the sweep lock.
+    tables: ThreadLocal<Arc<Mutex<Table>>>,
     admission: Admission,
     /// When the drain began, and the period to spread it over.
     drain: OnceLock<(Instant, Duration)>,
@@ -45,19 +45,26 @@ pub struct Streams {
     stale_answers_for: Duration,
 }
 
-/// What both a request's task and the sweep know of it.
+#[derive(Default)]
+struct Table {
+    requests: Slab<Arc<InFlight>>,
+    /// The task that waits in [`Streams::all_ended`].
+    when_empty: Option<Waker>,
+}
+
+/// A request in flight, as its own task and the sweep both see it.
 pub struct InFlight {
     pub grant: Grant,
     pub cluster: Arc<Cluster>,
     pub interrupt: Arc<Interrupt>,
-    began: Instant,
-    /// Set once the cluster has answered.
+    pub began: Instant,
+    /// The pool that the request went through, once the cluster has answered.
     pool: OnceLock<Arc<Pool>>,
     /// Zero while waiting for the cluster. Otherwise, one more than the sweeps for which the
     /// caller has left the last chunk unread.
     unread_for: AtomicU32,
     checked: Moment,
-    /// When the management cluster last said that it may go on.
+    /// When the management cluster last confirmed the caller and its grant.
     confirmed: Moment,
     ended: OnceLock<Box<(Instant, Refusal)>>,
 }
@@ -66,13 +73,13 @@ pub struct InFlight {
 #[derive(Default)]
 struct Moment(AtomicU32);
 
-/// Holds all that a request takes, until its reply's body ends.
+/// Holds a request's quota, memory, audit entry and place in the table until its reply's body ends.
 pub struct Guard {
     open: Arc<InFlight>,
-    table: Arc<Table>,
+    table: Arc<Mutex<Table>>,
     key: usize,
     _permit: Permit,
-    /// The request's head and body, on the account of its caller on its cluster.
+    /// The memory of the request's head and body, on the account of its caller on its cluster.
     pub charge: Charge,
     _counted: Option<Counted>,
     _upload: Option<AbortOnDropHandle<()>>,
@@ -80,7 +87,7 @@ pub struct Guard {
 }
 
 impl Streams {
-    pub(super) fn new(config: &Config, budget: Arc<Budget>) -> Self {
+    pub fn new(config: &Config, budget: Arc<Budget>) -> Self {
         let recheck_interval = config.authorization.recheck_interval.get();
         Self {
             tables: ThreadLocal::new(),
@@ -96,8 +103,9 @@ impl Streams {
         }
     }
 
-    /// `size` is what the request's head and body take.
-    pub(super) fn admit(
+    /// Checks the request's quotas and memory, and enters it in the table. `size` is its head and
+    /// body.
+    pub fn admit(
         &self,
         grant: Grant,
         cluster: Arc<Cluster>,
@@ -119,7 +127,7 @@ impl Streams {
             ended: OnceLock::new(),
         });
         let table = self.tables.get_or_default().clone();
-        let key = table.lock().insert(open.clone());
+        let key = table.lock().requests.insert(open.clone());
         Ok(Guard {
             open,
             table,
@@ -137,14 +145,29 @@ impl Streams {
         self.drain.get_or_init(|| (Instant::now(), period));
     }
 
+    /// Resolves when no request is in flight.
+    pub async fn all_ended(&self) {
+        poll_fn(|cx| {
+            for table in &self.tables {
+                let mut table = table.lock();
+                if !table.requests.is_empty() {
+                    table.when_empty = Some(cx.waker().clone());
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(())
+        })
+        .await;
+    }
+
     pub fn count(&self) -> usize {
-        self.tables.iter().map(|table| table.lock().len()).sum()
+        self.tables.iter().map(|table| table.lock().requests.len()).sum()
     }
 
     fn snapshot(&self) -> Vec<Arc<InFlight>> {
         let mut all = Vec::new();
         for table in &self.tables {
-            all.extend(table.lock().iter().map(|(_, open)| open.clone()));
+            all.extend(table.lock().requests.iter().map(|(_, open)| open.clone()));
         }
         all
     }
@@ -155,7 +178,7 @@ impl InFlight {
         self.unread_for.store(waiting.into(), Relaxed);
     }
 
-    /// For a request that was ended before it had a reply.
+    /// The refusal for a request that was ended before it had a reply.
     pub fn why_ended(&self) -> Refusal {
         self.ended.get().map_or_else(|| self.cluster.refusal(), |ended| ended.1.clone())
     }
@@ -201,6 +224,12 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        self.table.lock().try_remove(self.key);
+        let mut table = self.table.lock();
+        table.requests.try_remove(self.key);
+        if table.requests.is_empty()
+            && let Some(waiter) = table.when_empty.take()
+        {
+            waiter.wake();
+        }
     }
 }

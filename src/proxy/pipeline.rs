@@ -1,0 +1,161 @@
+//! The steps that every request to a cluster takes once its caller is known: authorize, look up,
+//! admit, forward and record. A proxied request takes them once, and a fleet query once for each page.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use http::{Request, Response, StatusCode};
+use tokio::time::{Instant, timeout};
+use tracing::debug;
+
+use super::access::{Access, ApiRequest, Caller, Grant};
+use super::audit;
+use super::forward::{Admitted, Forwarder, Relay, Streams};
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::{Cluster, Registry};
+use crate::config::IdentityMode;
+use crate::metrics::Metrics;
+use crate::model::{ClusterId, Failure, Refusal, Verb};
+use crate::net::budget::{Budget, Charge};
+use crate::net::listener::Peer;
+use crate::net::wire::Incoming;
+
+pub struct Pipeline {
+    pub access: Arc<Access>,
+    pub registry: Arc<Registry>,
+    pub budget: Arc<Budget>,
+    pub streams: Streams,
+    pub forwarder: Forwarder,
+    pub metrics: Arc<Metrics>,
+    pub audit: Option<Arc<audit::Log>>,
+}
+
+/// An authenticated caller, and the connection that it came over.
+pub struct Requester {
+    pub caller: Arc<Caller>,
+    pub peer: Arc<Peer>,
+}
+
+/// A request for one cluster, not yet authorized.
+pub struct ClusterRequest {
+    pub cluster: ClusterId,
+    pub api: ApiRequest,
+    pub request: Request<Incoming>,
+    /// The path and query after the cluster's prefix, byte for byte.
+    pub target: PathAndQuery,
+    /// Whether the cluster was named by its host, and so has no prefix.
+    pub by_host: bool,
+    /// The memory of the request's head and body. Admission moves it to the cluster's account.
+    pub charge: Charge,
+}
+
+/// What is known of a request so far, for its metrics and its audit line.
+pub struct Record {
+    /// Set only after authorization, so that no caller can invent a metric label.
+    counted_as: Option<(Arc<Cluster>, Verb)>,
+    audit: Option<Box<audit::Entry>>,
+}
+
+/// What is left of a cluster's time in a fleet query. Only waiting for the cluster uses it up.
+pub struct TimeBudget(pub Duration);
+
+impl Pipeline {
+    pub fn begin(&self, peer: &Peer) -> Record {
+        let audit = self.audit.as_ref().map(|log| log.begin(peer.address.ip()));
+        Record { counted_as: None, audit }
+    }
+
+    /// Records a reply. A refusal is left to [`Record::refused`], since only the route that made
+    /// the request knows which code its caller will get.
+    pub async fn run(
+        &self,
+        requester: Requester,
+        request: ClusterRequest,
+        record: &mut Record,
+        time: Option<&mut TimeBudget>,
+    ) -> Result<Response<Relay>, Refusal> {
+        let ClusterRequest { cluster, api, request, target, by_host, charge } = request;
+        let grant = self.access.authorize(requester.caller, cluster, api).await?;
+
+        let cluster = self.registry.look_up(grant.cluster()).await?;
+        record.counted_as = Some((cluster.clone(), grant.request().verb));
+        let acts_as = acts_as(&grant, &cluster)?.cloned();
+        record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
+
+        let guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
+
+        let forwarded_for = requester.peer.forwarded_for.clone();
+        let admitted = Admitted { guard, request, target, by_host, forwarded_for, acts_as };
+        let audit = &mut record.audit;
+        let reply = match time {
+            None => self.forwarder.forward(admitted, audit).await?,
+            Some(time) => Box::pin(time.wait(self.forwarder.forward(admitted, audit))).await??,
+        };
+
+        record.count(reply.status());
+        Ok(reply)
+    }
+
+    /// Logs and counts a refusal by its reason.
+    pub fn count_refusal(&self, refusal: &Refusal) {
+        debug!(reason = refusal.failure.reason(), cause = refusal.message, "request refused");
+        self.metrics.count_error(refusal.failure);
+    }
+}
+
+impl Record {
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.counted_as.as_ref().map(|(cluster, _)| &**cluster)
+    }
+
+    /// Adds to the audit line, if the audit log is on.
+    pub fn note(&mut self, fill: impl FnOnce(&mut audit::Entry)) {
+        if let Some(entry) = &mut self.audit {
+            fill(entry);
+        }
+    }
+
+    /// Records that the proxy itself answered with `code`.
+    pub fn refused(mut self, failure: Failure, code: StatusCode) {
+        self.note(|entry| entry.set_failure(failure, code));
+        self.count(code);
+    }
+
+    fn count(&self, code: StatusCode) {
+        if let Some((cluster, verb)) = &self.counted_as {
+            cluster.counters.count_request(*verb, code);
+        }
+    }
+}
+
+impl TimeBudget {
+    pub async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+        let late = || {
+            Failure::Unreachable.because("the cluster did not answer in full within timeouts.query")
+        };
+        // `timeout` polls the work before the clock, so a cluster that is always ready with another
+        // page would never be late without this check.
+        if self.0.is_zero() {
+            return Err(late());
+        }
+        let began = Instant::now();
+        let outcome = timeout(self.0, work).await;
+        self.0 = self.0.saturating_sub(began.elapsed());
+        outcome.map_err(|_| late())
+    }
+}
+
+/// As whom the request reaches the cluster, if not as the stored credential.
+fn acts_as<'a>(grant: &'a Grant, cluster: &Cluster) -> Result<Option<&'a Impersonation>, Refusal> {
+    let requested = grant.request().acts_as.as_ref();
+    if cluster.mode == IdentityMode::Credential {
+        return Ok(requested);
+    }
+    let why = match (requested, grant.caller().impersonation()) {
+        (None, Some(caller)) => return Ok(Some(caller)),
+        (None, None) => "whose user or group name cannot be sent in a header",
+        (Some(_), _) => "so Impersonate-* headers are refused",
+    };
+    Err(Failure::Forbidden.because(format!("cluster {} is used as the caller, {why}", cluster.id)))
+}
