@@ -1,4 +1,4 @@
-//! What is counted. `admin` turns it into a scrape.
+//! The proxy's counters. `admin` turns them into a scrape.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -25,7 +25,7 @@ pub struct Metrics {
     pub token_cache: CacheCounters,
     pub access_cache: CacheCounters,
     durations: HistogramVec,
-    /// Spares each request a look-up by label.
+    /// Each verb's histogram, which spares each request a look-up by label.
     duration_by_verb: [OnceLock<Histogram>; Verb::COUNT],
     errors: IntCounterVec,
     replays: IntCounterVec,
@@ -45,7 +45,8 @@ pub enum ReplayCause {
     ConnectionLost,
 }
 
-/// A cluster owns its series, so they go with it and no late request can bring them back.
+/// One cluster's counters. The cluster owns them, so its series end with it and no late request
+/// brings them back.
 #[derive(Default)]
 pub struct ClusterCounters {
     pub connections: Gauge,
@@ -56,11 +57,11 @@ pub struct ClusterCounters {
 
 type Series = (Verb, StatusCode);
 
-/// How many of something exist.
+/// A count of things that exist, each of which holds a [`Counted`].
 #[derive(Clone, Default)]
 pub struct Gauge(Arc<AtomicUsize>);
 
-/// One of them.
+/// Adds one to a [`Gauge`] until it is dropped.
 pub struct Counted(Arc<AtomicUsize>);
 
 impl Metrics {
@@ -118,7 +119,8 @@ impl Metrics {
         metrics
             .registry
             .register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
-        // A series that appears only with its first event hides that event from `rate()`.
+        // Start each series at zero. One that appears with its first event hides that event from
+        // `rate()`.
         for failure in Failure::ALL {
             metrics.errors.with_label_values(&[failure.reason()]);
         }

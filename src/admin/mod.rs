@@ -33,10 +33,11 @@ use crate::metrics::Metrics;
 use crate::model::{State, Status};
 use crate::net::listener;
 
-/// Bounds a request's head.
+/// The read buffer's size, which bounds a request's head.
 const BUFFER: usize = 32 << 10;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Bounds a client that does not read its reply. Scrapers simply connect again.
+/// Connections are closed at this age, which bounds a client that reads nothing. Scrapers
+/// reconnect.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
 const PLAIN: &str = "text/plain; charset=utf-8";
 
@@ -59,7 +60,7 @@ impl Admin {
         loop {
             let (stream, peer) = listener::accept(&socket).await;
             connections.retain(|connection| !connection.is_finished());
-            // The oldest makes way, so that idle connections cannot keep a health check out.
+            // Close the oldest connection, so that idle ones cannot keep a health check out.
             if connections.len() >= admin.max_connections
                 && let Some(oldest) = connections.pop_front()
             {
@@ -158,7 +159,8 @@ impl Admin {
     }
 }
 
-/// The blocking task keeps the turn, since it goes on even if its client has left.
+/// Runs a render on the blocking pool. The task holds the lock, since it runs on after its client
+/// leaves.
 async fn one_at_a_time<T: Send + 'static>(
     turns: Arc<Mutex<()>>,
     work: impl FnOnce() -> T + Send + 'static,
@@ -171,7 +173,8 @@ async fn one_at_a_time<T: Send + 'static>(
     .await
 }
 
-/// The `Host` must be local too, or a web page could reach a port-forward by DNS rebinding.
+/// Whether a request may see full statuses. The `Host` must be local as well as the peer, or a web
+/// page could reach a port-forward by DNS rebinding.
 fn is_local(request: &Request<()>, peer: SocketAddr) -> bool {
     let host = request.headers().get(HOST).map(|host| Authority::try_from(host.as_bytes()));
     let is_literal = |host: &str| {

@@ -12,7 +12,7 @@ use crate::util::text::relative;
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
-/// The browser lays out only the groups of rows that are in view.
+/// Rows in a group. The browser lays out only the groups that are in view.
 const GROUP: usize = 100;
 
 pub fn policy() -> Option<HeaderValue> {

@@ -12,7 +12,7 @@ const SMALL_REPLY: usize = 16 << 10;
 
 pub struct UnreadReplies {
     limit: usize,
-    /// The oldest first, each with the token that closes its connection.
+    /// The unread replies, oldest first, each with the token that closes its connection.
     replies: Mutex<VecDeque<(Weak<String>, CancellationToken)>>,
 }
 

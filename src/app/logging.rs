@@ -22,7 +22,8 @@ pub fn init(settings: Log) {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    // No level lets a dependency speak: kube logs replies that it cannot decode, and h2 logs frames.
+    // Dependencies never log: kube would print replies that it cannot decode, and h2 would print
+    // frames.
     let ours_only = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
     let _ = tracing_subscriber::registry().with(lines).with(ours_only).try_init();
 }

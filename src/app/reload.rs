@@ -143,8 +143,8 @@ impl<T> Watched<T> {
         let outcome = match self.read() {
             Ok((_, digest)) if Some(digest) == self.loaded => return None,
             Ok((contents, digest)) => {
-                // A file that is being rewritten in place is empty or cut short for a moment,
-                // and a short token file is a valid one.
+                // Pause and read again. A file that is being rewritten in place is cut short for a
+                // moment, and a short token file would still be valid.
                 std::thread::sleep(std::time::Duration::from_millis(50));
                 self.read().ok().filter(|(_, again)| *again == digest)?;
                 self.install(&contents, digest)
@@ -204,7 +204,8 @@ mod tests {
             for (index, version) in ["whole", "whole", "cut"].into_iter().enumerate() {
                 let mut pipe = std::fs::File::create(&pipes[index]).unwrap();
                 pipe.write_all(version.as_bytes()).unwrap();
-                // Before this read can end, so that the next one finds the next pipe.
+                // Put the next pipe in place before this read can end, so that the next read finds
+                // it.
                 if let Some(next) = pipes.get(index + 1) {
                     std::fs::hard_link(next, path.with_extension("next")).unwrap();
                     std::fs::rename(path.with_extension("next"), &path).unwrap();

@@ -105,7 +105,7 @@ impl Check {
                 ..StatusList::default()
             })?)?,
             Format::Text => items.iter().try_for_each(|item| {
-                // Offline, that is as good as it gets.
+                // `check` contacts no cluster, so a pending one is as usable as it can tell.
                 let verdict = match item.state {
                     State::Pending => "usable".into(),
                     state => state.to_string(),

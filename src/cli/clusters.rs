@@ -23,7 +23,7 @@ Examples:
   kubectl -n fleetgate port-forward service/fleetgate-admin 8080 &
   fleetgate clusters --admin http://localhost:8080";
 
-/// Keeps a row on one line of a wide terminal. One cluster's own page has the rest.
+/// Messages are cut to this length, to keep a row on one line. `clusters ID` shows them whole.
 const SHORT_MESSAGE: usize = 100;
 
 #[derive(Args)]
@@ -75,7 +75,7 @@ impl Clusters {
             None => self.filter.list(&client).await?,
         };
         let code = self.print(&list)?;
-        // After the table, where they are seen.
+        // Print the replica's own faults after the table, where they will be seen.
         let faults = list.own_faults();
         faults.iter().for_each(|fault| complain("error", fault));
         Ok(if faults.is_empty() { code } else { ExitCode::FAILURE })
@@ -135,7 +135,7 @@ impl Filter {
         Ok(list)
     }
 
-    /// By its id, or by a name that only it has.
+    /// Finds one cluster by its id, or by a name that no other cluster has.
     pub async fn one(&self, client: &Client, name: &str) -> Fallible<Status> {
         if name.contains('/') && !client.is_admin_listener() {
             return client.get(&format!("/fleet/v1/clusters/{}", ClusterId::parse(name)?)).await;

@@ -55,7 +55,7 @@ pub struct Connection {
 pub struct Client {
     kube: kube::Client,
     url: String,
-    /// The context's, or else `default`.
+    /// The context's namespace, or else `default`.
     pub namespace: String,
 }
 
@@ -64,7 +64,7 @@ impl Connection {
         Self { server: Some(server.into()), ..Self::default() }
     }
 
-    /// The proxy's own URL, whichever of its clusters a context names.
+    /// The client settings, with the proxy's own URL even if the context names one of its clusters.
     pub async fn settings(&self) -> Fallible<kube::Config> {
         let (mut cluster, mut user, namespace) = self.chosen_context()?;
         if self.token.is_some() && !self.is_surely_a_proxy()? {
@@ -149,7 +149,8 @@ impl Connection {
         })
     }
 
-    /// The current context's credential is for its own server, so `--server` alone gets none of it.
+    /// The cluster, user and namespace to use. `--server` alone gets no credential from the current
+    /// context, since that credential is for another server.
     fn chosen_context(&self) -> Fallible<(Cluster, AuthInfo, Option<String>)> {
         if self.server.is_some() && self.kubeconfig.is_none() && self.context.is_none() {
             return Ok(Default::default());
@@ -186,7 +187,7 @@ impl Client {
         serde_json::from_slice(&body).map_err(|_| self.not_fleetgate().into())
     }
 
-    /// Returns at the headers of a successful reply.
+    /// Sends a request, and returns once the headers of a successful reply have come.
     pub async fn open(&self, path: &str, accept: &str) -> Fallible<Response<Body>> {
         let request = Request::get(path).header(ACCEPT, accept).body(Body::empty())?;
         let reply = self.kube.send(request).await.map_err(|error| explain(&self.url, &error))?;
@@ -228,7 +229,7 @@ pub fn authority_pem(settings: &kube::Config) -> Option<String> {
     ))
 }
 
-/// The named file, or else all of the user's own, merged.
+/// Loads the named kubeconfig, or else merges the user's default ones.
 pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
     let files = named.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
     files.iter().try_fold(Kubeconfig::default(), |all, file| {

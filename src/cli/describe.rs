@@ -1,4 +1,4 @@
-//! A status for a terminal.
+//! Formats one cluster's status for a terminal.
 
 use jiff::Timestamp;
 

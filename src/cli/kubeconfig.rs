@@ -121,7 +121,7 @@ impl Kubeconfig {
         Ok(Shared {
             ca: authority_pem(&settings),
             address: address.ok_or("give the proxy's https:// URL with --address")?,
-            // The name that suits our way in may not suit the reader's.
+            // Keep this command's TLS server name only if the reader will use the same address.
             tls_server_name: settings
                 .tls_server_name
                 .filter(|_| self.address.is_none() && !self.is_by_host()),

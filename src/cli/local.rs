@@ -22,7 +22,7 @@ use crate::util::text;
 use crate::util::text::yaml;
 
 const WRITTEN: &str = "kubeconfig";
-/// Shows that the folder is ours to overwrite, and is locked while a proxy uses it.
+/// This file marks the folder as one that may be overwritten. It is locked while a proxy uses it.
 const MARKER: &str = ".fleetgate-local";
 const MAX_KUBECONFIG: usize = 16 << 20;
 
@@ -31,12 +31,12 @@ pub struct Local {
     contexts: Vec<Context>,
     current: String,
     ca: String,
-    /// Held, so that a second proxy cannot replace this one's files.
+    /// The lock on the marker, which stops a second proxy from replacing this one's files.
     _lock: File,
 }
 
 struct Context {
-    /// As the user knows it. The proxy's kubeconfig keeps it.
+    /// The context's name, which the proxy's kubeconfig keeps.
     name: String,
     /// The cluster is `file/default/{cluster}`.
     cluster: String,
@@ -77,7 +77,8 @@ impl Local {
         Ok(this)
     }
 
-    /// Written and read back, so that it is judged as any other, and can be copied as a start.
+    /// Writes the configuration and loads it back, so that it is validated like any other and can
+    /// be copied as a start.
     pub fn config(&self) -> Fallible<Config> {
         let file = |context: &Context| json!({"name": context.cluster, "path": context.file, "context": context.name});
         let config = json!({
@@ -140,7 +141,7 @@ impl Local {
         })
     }
 
-    /// Returns the CA, whose key is never stored.
+    /// Writes a serving certificate, and returns its CA. The CA's key is never stored.
     fn write_certificate(&self) -> Fallible<String> {
         let mut authority = CertificateParams::default();
         let name = format!("fleetgate local CA {}", random_hex::<4>()?);
@@ -165,7 +166,7 @@ impl Local {
         Ok(())
     }
 
-    /// For the user's eyes only, and whole or not at all.
+    /// Writes a file atomically, readable only by the user.
     fn write(&self, name: &str, content: &str) -> io::Result<PathBuf> {
         let (draft, path) = (self.folder.join(".draft"), self.folder.join(name));
         let _ = fs::remove_file(&draft);
@@ -201,7 +202,7 @@ fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
             }
         }
     }
-    // A name that is not its context's alone, or is too long, gets a suffix that is.
+    // Add a unique suffix to a cluster name that several contexts share, or that is too long.
     let slugs = Vec::from_iter(contexts.iter().map(|context| context.cluster.clone()));
     for context in contexts
         .iter_mut()
@@ -216,7 +217,8 @@ fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
     }
     let first = contexts.first().ok_or("found no context; name a kubeconfig after --local")?;
     let current = current.filter(|name| contexts.iter().any(|context| context.name == *name));
-    // With several to choose from and none chosen, a guess could be a write to the wrong cluster.
+    // Default to a context only if it is the only one, since a guess could be a write to the wrong
+    // cluster.
     let only = Some(first.name.clone()).filter(|_| contexts.len() == 1);
     Ok((contexts, current.or(only).unwrap_or_default()))
 }

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 use crate::util::text::printable;
 
-/// kubectl's, beside its plain table.
+/// The output formats of kubectl, apart from its plain table.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Wide,

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use crate::model::{ClusterId, Labels};
 use crate::util::text::yaml::{self, WriteError};
 
-/// Argo CD has no field for a token file. Its expiry makes client-go read the file again in time.
+/// A plugin that prints the token file, since Argo CD has no field for one. The short expiry makes
+/// client-go run it again in time.
 const PRINT_TOKEN: &str = r#"printf '{"apiVersion":"client.authentication.k8s.io/v1beta1","kind":"ExecCredential","status":{"token":"%s","expirationTimestamp":"%s"}}' "$(cat "$0")" "$(date -u -d '+1 minute' +%FT%TZ)""#;
 
-/// What is the same for every cluster.
+/// The settings that are the same for every cluster.
 pub struct Shared {
     pub address: Uri,
     pub tls_server_name: Option<String>,
@@ -45,7 +46,8 @@ impl Shared {
         json!({
             "apiVersion": "v1",
             "kind": "Config",
-            // Among several, a default would be a guess at where to write.
+            // Set a current context only for a single cluster. Among several, it would be a guess
+            // at where to write.
             "current-context": if let [only] = pointers { only.id.as_str() } else { "" },
             "clusters": Vec::from_iter(pointers.iter().map(cluster)),
             "contexts": Vec::from_iter(pointers.iter().map(context)),
@@ -57,7 +59,8 @@ impl Shared {
         self.kubeconfig_secret(pointer, &format!("{}-kubeconfig", pointer.name), "value")
     }
 
-    /// With no `tokenRequestRenewalOption`: renewal would replace the kubeconfig.
+    /// A SveltosCluster and its Secret. It has no `tokenRequestRenewalOption`, since renewal would
+    /// replace the kubeconfig.
     pub fn sveltos(&self, pointer: &Pointer) -> Result<[Value; 2], WriteError> {
         let secret = format!("{}-sveltos-kubeconfig", pointer.name);
         let mut cluster =
@@ -112,7 +115,8 @@ impl Shared {
 }
 
 impl Pointer {
-    /// fleetgate ignores it, or it would serve a cluster that leads back to itself.
+    /// An empty object that is marked as ignored, so that fleetgate does not serve a cluster that
+    /// leads back to itself.
     fn object(&self, api_version: &str, kind: &str, name: &str) -> Value {
         let annotations =
             json!({"fleetgate.dev/ignore": "true", "fleetgate.dev/points-at": self.id.as_str()});
@@ -122,7 +126,7 @@ impl Pointer {
     }
 }
 
-/// Without those by which another controller would take the copy for its own.
+/// Removes the labels by which another controller would take the copy for its own.
 pub fn portable(mut labels: Labels) -> Labels {
     const OWNERS: [&str; 6] = [
         "fleetgate.dev",

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::id::{ClusterId, is_label};
 
-/// Leaves room in a host name's 253 bytes for a label of 63.
+/// The longest domain, which leaves room for a 63-byte label in a host name's 253 bytes.
 const MAX_LENGTH: usize = 189;
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]

@@ -6,19 +6,20 @@ use super::Labels;
 use super::id::is_label;
 use crate::util::text::excerpt;
 
-/// Each group and version costs a call in every probe.
+/// The most required APIs. Each group and version costs a call in every probe.
 const MAX_APIS: usize = 64;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Expectations {
-    /// Of the `kube-system` namespace. One that is no UID matches no cluster, and so fails closed.
+    /// The expected UID of `kube-system`. A value that is not a UID matches no cluster, so it fails
+    /// closed.
     pub uid: Option<String>,
     pub apis: Vec<Api>,
     /// Why some of the required APIs are not checked.
     pub flaw: Option<String>,
 }
 
-/// Its parts are safe to put in a path.
+/// A required API. Its parts are validated, so they are safe to put in a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Api {
     /// `apps/v1`, or `v1` for the core group.

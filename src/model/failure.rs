@@ -76,7 +76,7 @@ impl Failure {
         )
     }
 
-    // Never 404: a client would take the object that it asked for as deleted.
+    // The reason and the code. None is 404, which a client would take for a deleted object.
     fn wire(self) -> (&'static str, StatusCode) {
         use StatusCode as Code;
         match self {
@@ -92,7 +92,7 @@ impl Failure {
             Self::AuthUnavailable => ("AuthUnavailable", Code::SERVICE_UNAVAILABLE),
             Self::CredentialRejected => ("CredentialRejected", Code::BAD_GATEWAY),
             Self::BadUpstream => ("BadUpstream", Code::BAD_GATEWAY),
-            // Not 503: kube-rs repeats any method on that.
+            // Not 503, since kube-rs repeats any method after that.
             Self::OutcomeUnknown => ("OutcomeUnknown", Code::BAD_GATEWAY),
             Self::Loop => ("Loop", Code::BAD_GATEWAY),
             Self::TooManyRequests => ("TooManyRequests", Code::TOO_MANY_REQUESTS),

@@ -14,28 +14,29 @@ pub struct SourceStatus {
     /// Whether its objects have been read, and changes to them are being seen.
     pub up: bool,
     pub since: Timestamp,
-    /// Why it is not up.
+    /// Why the source is not up.
     pub message: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct ManagementStatus {
-    /// Whether it answers.
+    /// Whether the management cluster answers.
     pub up: bool,
     pub since: Timestamp,
-    /// Why it is not up.
+    /// Why the management cluster is not up.
     pub message: String,
 }
 
 impl SourceStatus {
-    /// `None` stands for any.
+    /// Whether it covers any of this source and namespace. `None` stands for any.
     pub fn overlaps(&self, source: Option<SourceKind>, namespace: Option<&str>) -> bool {
         source.is_none_or(|source| source == self.source)
             && namespace
                 .is_none_or(|namespace| self.namespace.is_empty() || self.namespace == namespace)
     }
 
-    /// The error of a list across namespaces can name any tenant's object, so it is left out.
+    /// The cause as a tenant may see it. The error of a list across namespaces can name any
+    /// tenant's object, so that one is left out.
     pub fn cause_for_tenants(&self) -> &str {
         match self.namespace.as_str() {
             "" => "fleetgate's admin page has the cause",
@@ -43,7 +44,7 @@ impl SourceStatus {
         }
     }
 
-    /// As in "the capi source in namespace team-a".
+    /// Its name for a message, such as "the capi source in namespace team-a".
     pub fn name(&self) -> String {
         match self.namespace.as_str() {
             "" => format!("the {} source", self.source),

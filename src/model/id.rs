@@ -19,7 +19,7 @@ pub struct ClusterId {
     name_start: usize,
 }
 
-/// What enrolled a cluster.
+/// The kind of source that a cluster comes from.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
 )]
@@ -88,7 +88,7 @@ impl ClusterId {
     }
 }
 
-/// Lower-case letters, digits, and dashes within.
+/// Whether `text` is a DNS label: lower-case letters and digits, with dashes only inside.
 pub fn is_label(text: &str) -> bool {
     let allowed = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
     !text.is_empty() && text.bytes().all(allowed) && !text.starts_with('-') && !text.ends_with('-')

@@ -1,4 +1,4 @@
-//! The words that every other module shares.
+//! The types and names that every other module shares.
 
 mod domain;
 mod expectations;

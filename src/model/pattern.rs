@@ -43,7 +43,8 @@ impl TryFrom<String> for ServerPattern {
                 path: uri.path().trim_end_matches('/').into(),
             })
         };
-        // The end of an address is no domain: anyone can have one that ends as they like.
+        // Refuse a wildcard over the end of an IP address, since anyone can get an address with
+        // that ending.
         let is_sound = |this: &Self| {
             let is_domain = this
                 .host

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Labels;
 
-/// The default selects everything.
+/// A label selector. The default selects everything.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Selector(kube::core::Selector);

@@ -54,7 +54,7 @@ pub enum State {
     Healthy,
     Unhealthy,
     Invalid,
-    /// Usable, as far as anyone can tell without having reached it.
+    /// The Secret is usable, and the cluster has not been probed yet.
     #[default]
     Pending,
 }
@@ -105,7 +105,7 @@ pub enum WarningReason {
     AccessLost,
     /// `check` read a Secret that no configured source would pick up.
     NotSelected,
-    /// From a proxy that is newer than this client.
+    /// A reason that this client does not know, from a newer proxy.
     #[serde(other)]
     Other,
 }
@@ -158,7 +158,7 @@ impl Status {
         }
     }
 
-    /// Only what the metrics show as well, for a reader who has not authenticated.
+    /// Keeps only what the metrics also show, for a reader who has not authenticated.
     pub fn without_details(self) -> Self {
         let reason_only = |warning: Warning| warning.reason.because("");
         Self {
@@ -180,7 +180,7 @@ impl Status {
 }
 
 impl StatusList {
-    /// Only what the metrics show as well, for a reader who has not authenticated.
+    /// Keeps only what the metrics also show, for a reader who has not authenticated.
     pub fn without_details(mut self) -> Self {
         self.items = self.items.into_iter().map(Status::without_details).collect();
         self.sources.iter_mut().for_each(|source| source.message.clear());

@@ -17,7 +17,7 @@ pub enum Verb {
     Post,
     Put,
     Options,
-    // Asked of the management cluster, never read from a request.
+    // The verb for using a cluster at all. It appears only in reviews, never in a request.
     Use,
     Impersonate,
 }

@@ -22,8 +22,8 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Remembers its last input. A connection sends the same token with every request, and comparing
-/// it costs a fraction of hashing it.
+/// A digest that remembers its last input. A connection sends the same token with every request,
+/// and comparing it costs a fraction of hashing it.
 #[derive(Default)]
 pub struct Memo(Mutex<Option<(SecretSlice<u8>, Digest)>>);
 
@@ -43,7 +43,7 @@ impl Memo {
     }
 }
 
-/// With no early exit, since a load balancer may put several callers on one connection.
+/// Compares in constant time, since a load balancer may put several callers on one connection.
 fn is_same(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.iter().zip(b).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0
 }

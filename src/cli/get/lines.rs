@@ -70,7 +70,8 @@ impl Lines {
         Ok(Self { body: reply.into_body(), unread: Vec::new(), searched: 0 })
     }
 
-    /// The last one is [`Line::End`]. Without it, clusters may be missing, so that is an error.
+    /// The next line. The last is [`Line::End`]; an answer that stops without it is an error, since
+    /// clusters may be missing.
     pub async fn next(&mut self) -> Fallible<Line> {
         loop {
             if let Some(at) = memchr::memchr(b'\n', &self.unread[self.searched..]) {

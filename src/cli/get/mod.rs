@@ -61,7 +61,7 @@ pub struct Get {
 
 #[derive(Default)]
 struct Answers {
-    /// In the order of their clusters.
+    /// Each page with its cluster's id, sorted by cluster.
     pages: Vec<(String, Value)>,
     failures: BTreeMap<String, String>,
     asked: usize,

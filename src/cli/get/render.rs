@@ -9,7 +9,8 @@ const CLUSTER_ANNOTATION: &str = "fleetgate.dev/cluster-id";
 /// Each page, with its cluster's id.
 pub type Pages = [(String, Value)];
 
-/// An aggregated API may answer with objects where a Table was asked for. They get one of names.
+/// Turns a page of objects into a Table of names. An aggregated API may ignore the request for a
+/// Table.
 pub fn tabulate(page: &mut Value) {
     if page.get("rows").is_none() {
         let objects = page["items"].as_array().map_or(std::slice::from_ref(&*page), Vec::as_slice);
@@ -19,7 +20,7 @@ pub fn tabulate(page: &mut Value) {
     }
 }
 
-/// Clusters may differ in their columns, so these are matched by name.
+/// Merges the pages' rows. Columns are matched by name, since clusters may differ in them.
 pub fn rows(pages: &Pages, is_wide: bool, shows_namespace: bool) -> Vec<Vec<String>> {
     let definitions = pages.iter().flat_map(|(_, page)| each(&page["columnDefinitions"]));
     let mut columns = Vec::new();

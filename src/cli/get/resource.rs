@@ -24,8 +24,9 @@ pub struct Resource {
 }
 
 impl Resource {
-    /// No one cluster decides. A built-in resource is the same everywhere, so a few settle it. For
-    /// any other, all are heard, and the version that most of them prefer is taken.
+    /// Resolves `typed` by the clusters' discovery. A few clusters suffice for a built-in resource,
+    /// which is the same everywhere. For any other, all are asked, and the version that most prefer
+    /// is taken.
     pub async fn find(client: &Client, typed: &str, parameters: &str) -> Fallible<Self> {
         let typed = typed.to_ascii_lowercase();
         let (mut votes, mut first_error) = (BTreeMap::<Self, usize>::new(), None);
@@ -88,7 +89,8 @@ impl Resource {
         format!("/{root}/{}{}/{}", self.api_version(), scope.unwrap_or_default(), self.plural)
     }
 
-    /// Groups such as gateway.networking.k8s.io come from CRDs, and vary like any other.
+    /// Whether the resource is part of Kubernetes. Groups such as gateway.networking.k8s.io are
+    /// not, since they come from CRDs.
     fn is_built_in(&self) -> bool {
         let name = self.group.trim_end_matches(".k8s.io");
         !name.contains('.') || self.group == "rbac.authorization.k8s.io"
@@ -116,7 +118,8 @@ impl Resource {
                         kind: kind.into(),
                         is_namespaced: entry["scope"] == "Namespaced",
                     };
-                    // These go into a path that every other cluster is asked for.
+                    // Validate the names, since they go into a path that every other cluster is
+                    // asked for.
                     let mut parts =
                         group.split('.').filter(|_| !group.is_empty()).chain([number, plural]);
                     if !parts.all(is_label) {

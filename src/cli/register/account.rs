@@ -20,7 +20,7 @@ const PLACE: &str = "managed cluster";
 const NAMESPACE: &str = Registration::ACCOUNT_NAMESPACE;
 
 pub struct Account {
-    /// Of the account, and of its roles and bindings.
+    /// The name of the ServiceAccount, and of its roles and bindings.
     pub name: String,
     pub cluster_uid: String,
     client: kube::Client,
@@ -55,7 +55,7 @@ impl Account {
         }
         writer.ensure(&self.api::<ServiceAccount>(), name, async |_| Ok(())).await?;
 
-        // Whatever its role, it may renew its own token and tell which cluster it is in.
+        // Whatever its role, the account may renew its own token and read the cluster's UID.
         let rule = |verb: &str, resource: &str, name: &str| PolicyRule {
             api_groups: Some(vec![String::new()]),
             resources: Some(vec![resource.into()]),
@@ -78,7 +78,7 @@ impl Account {
         };
         writer.ensure(&self.api(), name, own_binding).await?;
 
-        // A binding's role cannot be changed.
+        // A binding's role cannot be changed, so a binding to another role must be replaced.
         if bound.as_ref().is_some_and(|bound| bound != role) {
             writer.remove(&bindings, name).await?;
             if writer.is_dry {
@@ -100,9 +100,10 @@ impl Account {
         writer.remove(&self.api::<ServiceAccount>(), name).await
     }
 
-    /// Whether the cluster takes `token` for this very account.
+    /// Whether the cluster authenticates `token` as this account.
     pub async fn owns(&self, token: &str) -> Fallible<bool> {
-        // The cluster remembers a review for some seconds, past the account's deletion.
+        // Check that the account exists too, since the cluster accepts a deleted one's token for
+        // some seconds.
         let account = self.api::<ServiceAccount>().get_opt(&self.name).await.map_err(fault)?;
         let spec = TokenReviewSpec { token: Some(token.into()), audiences: None };
         let review = TokenReview { spec, ..TokenReview::default() };

@@ -101,7 +101,8 @@ impl Register {
             Choices { server: self.server, lifetime: self.token_lifetime, labels: self.labels };
         let choices = given.or(stored.as_ref().filter(|secret| secret::is_for(secret, &account)));
         let enrolment = Enrolment::new(&id, &account, &settings, choices)?;
-        // A refusal in the management cluster should come before any change in the managed one.
+        // Try the Secret's write first, so that a refusal comes before any change in the managed
+        // cluster.
         enrolment.store(&trial, &secrets, None).await?;
 
         account.ensure(self.role.as_deref()).await?;

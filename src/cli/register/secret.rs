@@ -21,13 +21,14 @@ use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
 
 pub const SELECTED: &str = "fleetgate.dev/cluster";
-/// Remembers `--server`.
+/// This annotation remembers `--server` for later runs.
 const CHOSEN_SERVER: &str = "fleetgate.dev/registered-server";
 const USUAL_LIFETIME: Duration = Duration::from_hours(720);
-/// A token with less left than this might die before a proxy has renewed it.
+/// A stored token with less life than this is replaced, since it might expire before a proxy renews
+/// it.
 const ENOUGH_LIFE: jiff::SignedDuration = jiff::SignedDuration::from_mins(3);
 
-/// The flags that a later run need not repeat.
+/// Flags that the Secret remembers, so that a later run need not repeat them.
 pub struct Choices {
     pub server: Option<String>,
     pub lifetime: Option<Duration>,
@@ -100,7 +101,8 @@ impl Enrolment {
         })
     }
 
-    /// A stored token that still works is kept. With no `account`, the token is not looked at.
+    /// Writes the Secret, and keeps a stored token that still works. With no `account`, the token
+    /// is not checked.
     pub async fn store(
         &self,
         writer: &Writer,

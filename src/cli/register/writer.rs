@@ -1,4 +1,5 @@
-//! Changing only what differs, and only what `register` made.
+//! Writes objects for `register`. It changes only fields that differ, and only objects that it
+//! made.
 
 use std::fmt::Debug;
 
@@ -13,7 +14,8 @@ use crate::net::management::{describe, status_code};
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const MANAGER: &str = "fleetgate-register";
-/// The proxy may renew the Secret, or another pipeline run, between a read and its write.
+/// Attempts at a write that conflicts. The proxy or another run may change an object after it was
+/// read.
 const ATTEMPTS: usize = 5;
 
 pub trait Object:
@@ -42,12 +44,14 @@ impl Writer {
         Self { place, is_dry, is_quiet: false }
     }
 
-    /// Finds out whether a write would be taken, and says nothing.
+    /// A writer that makes dry runs and prints nothing, to find out whether a write would be
+    /// accepted.
     pub fn quiet(place: &'static str) -> Self {
         Self { place, is_dry: true, is_quiet: true }
     }
 
-    /// `shape` gets the object as it is, or an empty one, and sets what it cares about.
+    /// Creates or updates an object. `shape` gets the existing object, or an empty one, and sets
+    /// its fields.
     pub async fn ensure<K: Object>(
         &self,
         api: &Api<K>,

@@ -1,4 +1,5 @@
-//! Whether a wish is granted. Its author chooses the server, while the identity is the proxy's own.
+//! Decides whether a Secret's request for a minted credential is granted. The Secret's author
+//! chooses the server, but the identity is the proxy's own, so the operator must allow the pair.
 
 use std::path::Path;
 
@@ -21,7 +22,7 @@ pub struct Allowed {
     runs_own_plugins: bool,
 }
 
-/// None of these quotes the Secret.
+/// Why a request is denied. No message quotes the Secret.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Denial {
     #[error("it uses `auth-provider`, which Kubernetes has retired; use exec, or store a token")]
@@ -103,7 +104,8 @@ impl Allowed {
     }
 }
 
-/// What is run is always the operator's. The stanza may only leave out some of its environment.
+/// Whether the Secret's exec section names the operator's plugin. It may leave out environment
+/// variables, since the operator's version is what runs.
 fn names(config: &ExecConfig, exec: &Exec) -> bool {
     let command = Path::new(&config.command);
     (command == exec.command || Some(command.as_os_str()) == exec.command.file_name())
@@ -130,7 +132,8 @@ fn plugin(
     Ok(Mint::Exec(Plugin { exec, api_version, info: info.to_string(), is_own }))
 }
 
-/// A wish that names no identity gets the entry's.
+/// The mint for a cloud's token, if `entry` allows it. A request that names no identity gets the
+/// entry's.
 fn native(cloud: &Cloud, entry: &Allowance, endpoint: &Endpoint) -> Option<Result<Mint, Denial>> {
     match cloud {
         Cloud::Aws { cluster, region, role } => {
@@ -161,7 +164,8 @@ fn is_cluster_name(text: &str) -> bool {
         && text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
 }
 
-/// It becomes part of the host that gets our identity, and `sts.s3-us-west-2` would be a bucket.
+/// Validates a region strictly, since it becomes part of the host that receives our identity.
+/// `sts.s3-us-west-2` would be a bucket.
 fn is_region(text: &str) -> bool {
     let is_letters = |word: &&str| !word.is_empty() && word.bytes().all(|b| b.is_ascii_lowercase());
     match &Vec::from_iter(text.split('-'))[..] {

@@ -1,6 +1,7 @@
-//! When a bearer token dies, where the token itself says so.
+//! Reads a bearer token's expiry from the token itself.
 //!
-//! Nothing here verifies a token. A forged expiry can only shorten a cache entry or raise a warning.
+//! Nothing here verifies a token. A forged expiry can only shorten a cache entry or raise a
+//! warning.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;

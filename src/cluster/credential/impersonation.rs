@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::model::Identity;
 
-/// Keeps callers apart from a managed cluster's own users, and out of `system:masters`.
+/// This prefix keeps callers apart from a managed cluster's own users, and out of `system:masters`.
 const CALLER_PREFIX: &str = "fleetgate:";
 const EXTRA_KEY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
@@ -22,7 +22,7 @@ impl Impersonation {
     pub const UID: HeaderName = HeaderName::from_static("impersonate-uid");
     pub const EXTRA_PREFIX: &str = "impersonate-extra-";
 
-    /// `None` if a name cannot stand in a header.
+    /// The headers for `identity`, or `None` if one of its names is not a valid header value.
     pub fn of(identity: &Identity) -> Option<Self> {
         let mut headers = vec![(Self::USER, &identity.user)];
         headers.extend((!identity.uid.is_empty()).then_some((Self::UID, &identity.uid)));
@@ -32,7 +32,8 @@ impl Impersonation {
             let name = HeaderName::try_from(format!("{}{key}", Self::EXTRA_PREFIX)).ok()?;
             headers.extend(values.iter().map(|value| (name.clone(), value)));
         }
-        // A server trims a header, which would turn "admin " into somebody else.
+        // Refuse names with outer spaces. A server trims headers, which would turn "admin " into
+        // "admin".
         let exact = |text: &String| (text.trim() == text).then(|| text.try_into().ok())?;
         let header = |(name, text)| Some((name, exact(text)?));
         headers.into_iter().map(header).collect::<Option<_>>().map(Self)

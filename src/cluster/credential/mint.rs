@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::config::{Azure, Exec};
 use crate::model::CredentialKind;
 
-/// Clusters with equal ones share one credential and one renewal.
+/// A way to obtain a credential. Clusters with equal mints share one credential and one renewal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Mint {
     Eks(Eks),
@@ -18,7 +18,7 @@ pub enum Mint {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Eks {
     pub cluster: String,
-    /// `None` for the proxy's own.
+    /// The region, or `None` for the proxy's own.
     pub region: Option<String>,
     pub role: Option<String>,
 }
@@ -29,7 +29,8 @@ pub struct Plugin {
     pub api_version: &'static str,
     /// The value of `KUBERNETES_EXEC_INFO`.
     pub info: String,
-    /// It is the user's own, and gets the user's environment and standard error.
+    /// The plugin is from the user's own kubeconfig, so it gets the user's environment and standard
+    /// error.
     pub is_own: bool,
 }
 
@@ -57,7 +58,7 @@ impl Mint {
 }
 
 impl Registration {
-    /// A Secret's type cannot be changed, so no other Secret can come to have it.
+    /// The Secret's type. A type cannot be changed, so no other Secret can become a registered one.
     pub const TYPE: &str = "fleetgate.dev/registered";
     pub const ACCOUNT_ANNOTATION: &str = "fleetgate.dev/service-account";
     pub const LIFETIME_ANNOTATION: &str = "fleetgate.dev/token-seconds";

@@ -25,16 +25,16 @@ use crate::net::tls::KeyPair;
 /// connection, and so to the endpoint; only its kind and expiry show here.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Credential {
-    /// Marked sensitive, so `Debug` hides it.
+    /// The header's value. It is marked sensitive, so `Debug` hides it.
     pub authorization: Option<HeaderValue>,
     pub act_as: Option<Impersonation>,
     pub kind: CredentialKind,
-    /// Of the token or the certificate, whichever comes first. Unknown is normal.
+    /// The earlier of the token's and the certificate's expiry. Many credentials state none.
     pub expires_at: Option<Timestamp>,
     pub certificate_expires_at: Option<Timestamp>,
 }
 
-/// What a [`Mint`] gave.
+/// A credential that a [`Mint`] has obtained.
 pub struct Minted {
     authorization: Option<HeaderValue>,
     pub certificate: Option<KeyPair>,
@@ -56,7 +56,8 @@ pub enum Error {
 }
 
 impl Credential {
-    /// With a mint, the credential is an empty shell until [`Self::renewed`] fills it.
+    /// Makes a profile's credential. If it has to be minted, it is empty until [`Self::renewed`]
+    /// fills it.
     pub fn new(
         profile: &Profile,
         certificate: Option<&KeyPair>,
@@ -121,7 +122,7 @@ impl Credential {
 }
 
 impl Minted {
-    /// It expires when its issuer says, or when it says so itself, whichever comes first.
+    /// The expiry is the earlier of the one that the issuer reports and the one in the credential.
     pub fn new(
         token: Option<&str>,
         certificate: Option<KeyPair>,

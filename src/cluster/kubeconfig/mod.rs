@@ -60,7 +60,8 @@ pub enum Error {
 pub struct Kubeconfig(Document);
 
 impl Error {
-    /// Whether the file merely has no cluster, as one of several in `KUBECONFIG` may.
+    /// Whether the only fault is that the file has no cluster, which is normal for one of several
+    /// in `KUBECONFIG`.
     pub fn is_mere_absence(&self) -> bool {
         matches!(self, Self::Empty | Self::NotKubeconfig)
     }
@@ -151,7 +152,7 @@ impl Kubeconfig {
         })
     }
 
-    /// `None` if there are no contexts, and only one cluster and one user to choose from.
+    /// The chosen context, or `None` if the file has no contexts and only one cluster and one user.
     fn context(&self, chosen: Option<&str>) -> Result<Option<&Context>, Error> {
         static EMPTY: Context = Context { cluster: None, user: None, namespace: None };
         let document = &self.0;
@@ -205,7 +206,7 @@ fn find<'a, T>(
     }
 }
 
-/// `tokenFile` beats `token`, which stands in while the file is missing.
+/// The user's token. `tokenFile` comes first, and `token` is used while that file is missing.
 fn token(user: &User, files: &dyn Files) -> Result<Option<String>, Error> {
     let inline = present(&user.token).map(String::from);
     let Some(file) = present(&user.token_file) else {

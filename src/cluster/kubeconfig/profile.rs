@@ -1,4 +1,4 @@
-//! What one context of a kubeconfig says, before anyone has judged it.
+//! The contents of one context of a kubeconfig, before validation.
 
 use base64::Engine;
 use base64::alphabet::STANDARD;
@@ -10,7 +10,7 @@ use crate::model::Identity;
 
 /// A server and a way to sign in to it, with every file reference already followed.
 ///
-/// Formats other than kubeconfig are read into this too, so that one set of rules judges all.
+/// Formats other than kubeconfig are read into this too, so that one validator covers all.
 #[derive(Default)]
 pub struct Profile {
     pub server: String,
@@ -39,7 +39,7 @@ pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
     LENIENT.decode(compact).ok()
 }
 
-/// Go cannot tell an empty string from an absent one, and writers rely on that.
+/// Treats an empty string as absent, as Go does. Writers rely on that.
 pub fn present(field: &Option<String>) -> Option<&str> {
     field.as_deref().map(str::trim).filter(|text| !text.is_empty())
 }

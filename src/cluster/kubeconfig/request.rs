@@ -1,5 +1,5 @@
-//! What a kubeconfig or an object asks for when it has no credential of its own. It is only a wish:
-//! `credential::Allowed` decides.
+//! What a kubeconfig or an object asks for when it has no credential of its own.
+//! `credential::Allowed` decides whether the request is granted.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ pub struct ExecConfig {
 }
 
 impl ExecConfig {
-    /// Takes `env` as a kubeconfig's list or as Argo CD's map.
+    /// Reads an exec section. `env` may be a kubeconfig's list or Argo CD's map.
     pub fn read(fields: &Value) -> Self {
         let text = |value: &Value| match value {
             Value::String(text) => text.clone(),

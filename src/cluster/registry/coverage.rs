@@ -13,7 +13,7 @@ use crate::net::management::Heartbeat;
 
 pub struct Coverage {
     scopes: ArcSwap<Vec<ScopeState>>,
-    /// Files are read before anything is served, and a missing one is its cluster's own fault.
+    /// The file source, which is always up: a missing file is a fault of its own cluster only.
     files: Option<SourceStatus>,
     management: Option<Arc<Heartbeat>>,
     serve_unwatched_for: Option<Duration>,
@@ -45,7 +45,7 @@ impl Coverage {
         self.management.as_ref().map(|heartbeat| heartbeat.status())
     }
 
-    /// The cluster's scope, if that is not up.
+    /// The state of the cluster's source in its namespace, if that source is not up.
     pub(super) fn down_scope(&self, id: &ClusterId) -> Option<ScopeState> {
         let holds =
             |status: &SourceStatus| status.overlaps(Some(id.source()), Some(id.namespace()));

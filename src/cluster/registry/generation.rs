@@ -22,9 +22,9 @@ pub struct Generation {
     is_renewable: bool,
     headers: Box<[(HeaderName, HeaderValue)]>,
     pub pool: Arc<Pool>,
-    /// Shared by the generations that share the pool.
+    /// The endpoint's last UID check. Generations that share a pool share this too.
     pub(super) uid_check: Arc<ArcSwap<UidCheck>>,
-    /// A request met a 401. That alone proves little: an aggregated API may be the one at fault.
+    /// A request met a 401. That alone rejects nothing, since an aggregated API may be at fault.
     is_suspect: AtomicBool,
     /// When the API server itself turned the credential down.
     rejected_at: ArcSwapOption<Instant>,
@@ -72,7 +72,8 @@ impl Generation {
         self.credential.act_as.is_some()
     }
 
-    /// Adds the credential, as the very last step. `None` if the path becomes too long for HTTP.
+    /// Makes a request's head, with the credential added last. Returns `None` if the base path
+    /// makes the path too long for HTTP.
     pub fn sign<'a>(
         &'a self,
         method: &'a Method,
@@ -94,7 +95,7 @@ impl Generation {
         self.is_suspect.load(Relaxed)
     }
 
-    /// Whether this is news.
+    /// Marks the credential as suspect. Returns false if it was already suspect or rejected.
     pub(super) fn mark_suspect(&self) -> bool {
         self.rejected_at().is_none() && !self.is_suspect.swap(true, Relaxed)
     }

@@ -18,7 +18,8 @@ impl History {
         Self { state: State::Pending, since: now, fault: None, previous_fault: None }
     }
 
-    /// An outage whose stage or message changes is still the same outage.
+    /// Records the present state. An outage whose stage or message changes counts as the same
+    /// outage.
     pub fn observe(&mut self, state: State, stage: Option<Stage>, message: &str, now: Timestamp) {
         if state != self.state {
             if let Some((stage, message)) = self.fault.take() {

@@ -6,11 +6,11 @@ use crate::model::{Failure, Refusal};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum UidCheck {
-    /// A probe is about to find out.
+    /// No probe has checked the UID yet.
     #[default]
     Pending,
     Unanswered,
-    /// The credential is too narrow to tell.
+    /// The credential may not read the UID.
     Unreadable,
     Uid(String),
 }

@@ -39,15 +39,15 @@ const SYNC_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Registry {
     clusters: DashMap<ClusterId, Arc<Cluster>>,
-    /// By [`ClusterId::host_label`].
+    /// Each cluster's id, by its [`ClusterId::host_label`].
     labels: DashMap<String, ClusterId>,
     synced: AtomicBool,
-    /// A cluster was added, or the sources synced.
+    /// Notified when a cluster is added, and when the sources have synced.
     progress: Notify,
     pub shared: Arc<Shared>,
 }
 
-/// What is the same for every cluster.
+/// The settings and state that all clusters share.
 pub struct Shared {
     upstream: Arc<Upstream>,
     budget: Arc<Budget>,
@@ -102,7 +102,8 @@ impl Registry {
         self.find(|| None::<()>).await.map(drop)
     }
 
-    /// `None` only if it is missing for good reason, after the sync.
+    /// Looks something up, and waits for it while the sources are syncing. Returns `None` only
+    /// after the sync.
     async fn find<T>(&self, get: impl Fn() -> Option<T>) -> Result<Option<T>, Refusal> {
         if let Some(found) = get() {
             return Ok(Some(found));
@@ -121,7 +122,7 @@ impl Registry {
         })
     }
 
-    /// In the order of their ids.
+    /// Every cluster, sorted by id.
     pub fn all(&self) -> Vec<Arc<Cluster>> {
         let mut all: Vec<_> = self.clusters.iter().map(|cluster| cluster.clone()).collect();
         all.sort_unstable_by(|a, b| a.id.cmp(&b.id));
@@ -141,7 +142,7 @@ impl Registry {
         self.synced.load(Ordering::Acquire)
     }
 
-    /// The one writer.
+    /// Applies the sources' updates. This is the only task that writes to the registry.
     pub async fn apply(
         &self,
         mut updates: mpsc::UnboundedReceiver<Update>,

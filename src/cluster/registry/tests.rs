@@ -44,7 +44,7 @@ async fn a_request_gets_the_best_generation_that_is_neither_rejected_nor_tried()
     assert_eq!(choice(&cluster, &[]).await, (Ok(0), Duration::ZERO));
     assert_eq!(choice(&cluster, std::slice::from_ref(&best)).await, (Ok(1), Duration::ZERO));
 
-    // One 401 condemns nothing.
+    // One 401 does not reject a credential.
     cluster.report_401(&best);
     assert_eq!(choice(&cluster, &[]).await.0, Ok(0));
     cluster.set_accepted(&best, false);

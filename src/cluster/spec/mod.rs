@@ -24,7 +24,7 @@ pub struct ClusterSpec {
     pub host: Option<String>,
     pub mode: IdentityMode,
     pub resolution: Resolution,
-    /// The kind of its first credential that is minted or renewed, and why that last failed.
+    /// The kind of the first credential that is minted or renewed, and why its last renewal failed.
     pub renewal: Option<(CredentialKind, Option<String>)>,
     pub notes: Vec<Warning>,
 }
@@ -34,7 +34,7 @@ pub struct ClusterSpec {
 pub struct ClusterMeta {
     pub labels: Labels,
     pub expectations: Expectations,
-    /// `None` for a file.
+    /// The object to write Events on, or `None` for a file.
     pub object: Option<ObjectReference>,
 }
 
@@ -43,7 +43,7 @@ pub struct ClusterMeta {
 pub struct Resolution {
     /// The Secret or file that was read first.
     pub secret: Option<String>,
-    /// Best first, and never empty.
+    /// The usable credentials, best first. The list is never empty.
     pub candidates: Result<Vec<Candidate>, Fault>,
     /// The Secrets that exist and cannot be used. Only their last good version may stand in.
     pub unusable: Vec<String>,
@@ -60,7 +60,7 @@ pub struct Resolution {
 pub struct Candidate {
     pub secret: String,
     pub key: Option<String>,
-    /// Why this key, should it be the one in use.
+    /// The reason that a status gives for this key when it is the one in use.
     pub why: &'static str,
     pub endpoint: Arc<Endpoint>,
     pub credential: Credential,
@@ -80,13 +80,14 @@ pub struct Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FaultKind {
     Unusable,
-    /// The Secret was taken away, so no earlier version may stand in.
+    /// The Secret was deleted or is no longer referred to, so its last good version must not be
+    /// used.
     Withdrawn,
     /// The management cluster keeps failing to give the Secret, so nothing is known of it.
     Unread,
-    /// The Secret is fine, and its first credential is on its way.
+    /// The Secret is usable, and its first credential is being minted.
     Minting,
-    /// The Secret is fine, and no credential could be had yet.
+    /// The Secret is usable, and minting its first credential has failed so far.
     Unminted,
 }
 
@@ -119,7 +120,7 @@ impl Resolution {
 }
 
 impl Candidate {
-    /// Where it was read, for a message.
+    /// The Secret and key that it was read from, for a message.
     pub fn place(&self) -> String {
         match &self.key {
             Some(key) => format!("key \"{key}\" of Secret {}", self.secret),
@@ -127,12 +128,14 @@ impl Candidate {
         }
     }
 
-    /// The mint, unless the Secret has a credential to begin with.
+    /// The mint that must run before the candidate can be used. A registered Secret has a token
+    /// already.
     pub fn awaited_mint(&self) -> Option<&Mint> {
         self.mint.as_deref().filter(|mint| !matches!(mint, Mint::Registered(_)))
     }
 
-    /// Whether a cluster could not tell the two apart.
+    /// Whether both have the same endpoint and credential, so that a cluster could not tell them
+    /// apart.
     pub fn is_equivalent(&self, other: &Self) -> bool {
         self.endpoint == other.endpoint
             && self.credential == other.credential
@@ -165,7 +168,7 @@ impl Fault {
         (state, stage, self.message.clone())
     }
 
-    /// Says where the fault is.
+    /// Puts the fault's place before its message.
     pub fn within(mut self, place: &str) -> Self {
         self.message = format!("{place}: {}", self.message);
         self

@@ -1,4 +1,4 @@
-//! A [`ClusterSpec`] in words. `serve` and `check` say the same, because both say it here.
+//! Turns a [`ClusterSpec`] into a status. `serve` and `check` both use this, so they agree.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -7,9 +7,10 @@ use crate::cluster::credential::Mint;
 use crate::model::{CredentialStatus, KeyVerdict, Status, Warning, WarningReason};
 use crate::util::text::excerpt;
 
-/// An EKS token is replaced with about five minutes left, so a warning must come later than that.
+/// A token draws a warning with this much left. It must be under the five minutes at which an EKS
+/// token is normally replaced.
 const TOKEN_MARGIN: SignedDuration = SignedDuration::from_mins(3);
-/// A paused cluster's token will not be replaced, so there is no reason to wait.
+/// A paused cluster's token draws a warning earlier, since nothing will replace it.
 const PAUSED_MARGIN: SignedDuration = SignedDuration::from_mins(10);
 const CERTIFICATE_MARGIN: SignedDuration = SignedDuration::from_hours(7 * 24);
 
@@ -118,7 +119,7 @@ impl ClusterSpec {
     fn expiry_warning(&self, candidate: &Candidate, now: Timestamp) -> Option<Warning> {
         let expiry = candidate.credential.expires_at?;
         let left = expiry.duration_since(now);
-        // However short its life, that is no news while renewal works.
+        // A credential that is being renewed needs no warning, however short its life.
         if candidate.mint.is_some() && left.is_positive() && matches!(self.renewal, Some((_, None)))
         {
             return None;

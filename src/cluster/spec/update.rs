@@ -9,8 +9,8 @@ pub enum Update {
     Remove(ClusterId),
     /// The state of every source that reads Secrets.
     Scopes(Vec<ScopeState>),
-    /// Every cluster that existed at the start has been reported, but for those of scopes that say
-    /// otherwise.
+    /// Every cluster that existed at the start has been reported, except those of scopes that are
+    /// down.
     Synced,
 }
 

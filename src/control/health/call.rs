@@ -16,7 +16,7 @@ use crate::net::upstream::{AGENT, Lane, SendError};
 use crate::net::wire::{Broken, Via};
 use crate::util::text::excerpt;
 
-/// More is read only if the cluster's account has room.
+/// A reply is read beyond this size only if the cluster's account has room.
 const USUAL_BODY: usize = 32 << 10;
 /// The rest of a longer reply is not read.
 const MAX_BODY: usize = 1 << 20;
@@ -41,7 +41,8 @@ impl Call<'_> {
         self.send(path, None).await
     }
 
-    /// Only for a review, which stores nothing and so may be sent again.
+    /// Posts a review. Only reviews may be posted, since they store nothing and so can be sent
+    /// again.
     pub async fn post(&self, path: &str, review: &Value) -> Result<Answer, Failed> {
         self.send(path, Some(review.to_string().into())).await
     }
@@ -58,7 +59,7 @@ impl Call<'_> {
             }
             outcome
         };
-        // Boxed, since each cluster's task would otherwise keep room for this all day.
+        // Boxed, so that each cluster's idle task does not keep room for this future.
         match Box::pin(tokio::time::timeout(self.timeout, attempts)).await {
             Ok(Ok(answer)) if answer.came_back => Err((Stage::Resolve, Via::REMEDY.into())),
             Ok(Ok(answer)) => Ok(answer),
@@ -88,7 +89,7 @@ impl Call<'_> {
         let pool = &self.generation.pool;
         let mut exchange = pool.send(Lane::Probe, &head, pool.account()).await?;
         if let (Some(sink), Some(mut body)) = (&mut exchange.sink, body) {
-            // If the cluster will not take it, its reply says why.
+            // Ignore a failure to send the body, since the cluster's reply gives the cause.
             let _ = sink.send(&mut body, true).await;
         }
         let reply = exchange.await?;

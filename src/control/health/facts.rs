@@ -1,4 +1,4 @@
-//! What a cluster says about itself. A credential that is too narrow to ask is not thereby at fault.
+//! Reads a cluster's version, UID and APIs. A credential that may not read them is not a fault.
 
 use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
@@ -25,7 +25,8 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
                 UidCheck::Unreadable
             }
             404 => UidCheck::Unreadable,
-            // The inquiry will settle it, and another credential may follow at once.
+            // Leave a 401 to the credential's verification, after which another credential may be
+            // tried.
             401 => return,
             _ => UidCheck::Unanswered,
         },
@@ -47,7 +48,8 @@ pub async fn read_apis(cluster: &Cluster, call: &Call<'_>, required: &[Api]) {
             Err(_) => return,
         };
         let is_missing = |api: &&Api| match &served {
-            // A subresource has a kind too, such as Scale, but cannot be asked for by it.
+            // Skip subresources. They have a kind too, such as Scale, but cannot be asked for by
+            // it.
             Some(list) => {
                 !list.resources.iter().any(|r| r.kind == api.kind && !r.name.contains('/'))
             }
@@ -58,7 +60,7 @@ pub async fn read_apis(cluster: &Cluster, call: &Call<'_>, required: &[Api]) {
     cluster.health.set_missing_apis(missing);
 }
 
-/// Tries the last caller that met a 403, or else a made-up one.
+/// Checks that the credential may impersonate the last caller that met a 403, or else a test user.
 pub async fn try_impersonation(cluster: &Cluster, call: Call<'_>) {
     let stand_in = Impersonation::of_caller(&Identity {
         user: "health".into(),

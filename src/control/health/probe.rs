@@ -1,4 +1,5 @@
-//! Each cluster's periodic probe. It uses the credential: `/readyz` says 200 to no token at all.
+//! Each cluster's periodic probe. It sends the credential, since `/readyz` answers 200 even with no
+//! token.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use crate::util::text::excerpt;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// How often the version and identity are read again while nothing else changes.
 const FACTS_LAST: Duration = Duration::from_mins(5);
-/// While a fallback key serves, the better ones are tested ever more slowly, down to this.
+/// The longest pause between tests of the rejected keys while a fallback key serves.
 const LONGEST_RETEST: Duration = Duration::from_mins(5);
 
 impl Monitor {
@@ -68,7 +69,8 @@ impl Monitor {
         };
         let call = self.call(generation);
         let answer = call.get("/readyz").await;
-        // The dial is the costly part. A cluster that is slow over the rest delays only itself.
+        // Give up the turn after the dial, which is the costly part. A slow cluster then delays
+        // only itself.
         drop(turn);
         let has_answered = answer.is_ok();
         let outcome = match answer {
@@ -82,7 +84,8 @@ impl Monitor {
         let (is_ready, spec) = (outcome == Outcome::Ready, cluster.spec());
         let expected = &spec.meta.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
-        // A server may fail a readiness check and still serve requests, which wait for its UID.
+        // Check the UID even if the server is not ready, since it may still serve the requests that
+        // wait for it.
         let may_have_lost_access = cluster.health.take_need_for_access_check();
         if are_facts_due || (has_answered && (expected.uid.is_some() || may_have_lost_access)) {
             facts::read_identity(cluster, &call).await;
@@ -113,7 +116,7 @@ impl Monitor {
             let _turn = self.probes.acquire().await;
             match self.is_accepted(&generation).await {
                 Some(true) => cluster.set_accepted(&generation, true),
-                // A plugin or a metadata server may have given the same token again.
+                // Force a renewal again, since the last one may have returned the same token.
                 Some(false) if active(cluster).is_none() => {
                     self.force_renewal(cluster, &generation)
                 }
@@ -127,7 +130,7 @@ fn active(cluster: &Cluster) -> Option<Arc<Generation>> {
     cluster.generations().into_iter().find(|generation| generation.rejected_at().is_none())
 }
 
-/// Resolves once new requests get another generation than `probed`, or something else is expected.
+/// Resolves when the active generation is no longer `probed`, or the cluster's expectations change.
 async fn replaced(cluster: &Cluster, probed: Option<&Arc<Generation>>, expected: &Expectations) {
     loop {
         let changed = cluster.changed();

@@ -1,7 +1,7 @@
 //! Kubernetes Events on a cluster's object, so that `kubectl describe` shows what is wrong.
 //!
-//! Replicas do not confer. An Event's name follows from its condition and the time, so those that
-//! see the same thing write the same name, and all but the first are turned away.
+//! Replicas do not coordinate. An Event's name follows from its condition and the time, so replicas
+//! that see the same thing write the same name, and the API server keeps only the first.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -21,16 +21,18 @@ use crate::util::backoff::jitter;
 use crate::util::digest::{hex, sha256};
 use crate::util::text::excerpt;
 
-/// A rotation's moment of 401s is not worth an Event.
+/// A condition must last this long to get an Event, which hides the brief 401s of a rotation.
 const SETTLE: Duration = Duration::from_secs(2);
-/// Some warnings come with time alone, and a failed write is tried again.
+/// How often a cluster is looked at without a change. Some warnings come with time, and a failed
+/// write is retried.
 const REVIEW: Duration = Duration::from_mins(1);
 /// However a cluster flaps, it gets at most [`PER_WINDOW`] Events in this many seconds.
 const WINDOW: i64 = 300;
 const PER_WINDOW: usize = 6;
-/// The API server forgets an Event after an hour, so a lasting fault is told again.
+/// Seconds after which a lasting fault is reported again. The API server deletes an Event after an
+/// hour.
 const REMINDER: i64 = 1800;
-/// Between any two writes, for the day when a whole fleet goes down.
+/// The pause between any two writes, which spares the API server when a whole fleet goes down.
 const PACE: Duration = Duration::from_millis(50);
 
 pub struct Reporter {
@@ -44,18 +46,20 @@ struct Condition {
     state: State,
     stage: Option<Stage>,
     warnings: Vec<WarningReason>,
-    /// Only of a Secret, since how a connection fails varies from try to try.
+    /// The message of a Secret's fault. A connection's message is left out, since it varies from
+    /// try to try.
     fault: Option<String>,
 }
 
-/// What this replica has said of one cluster.
+/// The Events that this replica has written for one cluster.
 #[derive(Default)]
 struct ReportHistory {
     last: Option<(Condition, i64)>,
-    /// All that was told in the last one's window.
+    /// The conditions reported in the same window as the last Event.
     in_window: Vec<Condition>,
     was_ever_well: bool,
-    /// The name was taken before this replica knew the cluster, so a later Event may say otherwise.
+    /// The last Event's name was taken before this replica knew the cluster, so a newer Event may
+    /// contradict it.
     may_be_outdated: bool,
 }
 
@@ -91,7 +95,8 @@ impl Reporter {
             history.repeats(&status, window),
             now,
         );
-        // On the control thread, where the client's connections must live: reviews share them.
+        // Write on the control thread, so that the connections which reviews share stay off the
+        // probe thread.
         let management = self.management.clone();
         let outcome = self.management.runtime.spawn(write(management, event)).await.ok()?;
         match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
@@ -109,14 +114,14 @@ impl Reporter {
     }
 }
 
-/// Returns whether the Event's name was taken.
+/// Creates the Event. Returns whether one of that name existed already.
 async fn write(management: Management, event: Event) -> Result<bool, CallError> {
     let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
     let events = Api::namespaced(management.client.clone(), namespace);
     let create = async {
         match events.create(&PostParams::default(), &event).await {
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(true),
-            // There is nowhere left to tell it.
+            // A namespace that is being deleted takes no Events, which is not a failure.
             Err(kube::Error::Api(status)) if is_namespace_going(&status) => Ok(false),
             outcome => outcome.map(|_| false),
         }
@@ -150,15 +155,15 @@ impl ReportHistory {
         let condition = Some(Condition::of(status)).filter(|c| c.state != State::Pending)?;
         let start = |period| now.as_second() / period * period;
         match &self.last {
-            // A restart says nothing of the clusters that are well.
+            // A replica that has just started reports only faults.
             None => (!condition.is_well()).then(|| start(WINDOW)),
             Some((last, at)) if *last == condition => {
                 let period = if self.may_be_outdated { WINDOW } else { REMINDER };
                 Some(start(period)).filter(|start| start > at && !condition.is_well())
             }
             Some((_, at)) => {
-                // A window's last place is for a fault, so no Event says that all is well for long
-                // after it has stopped being so.
+                // Keep a window's last Event for a fault, so that the newest Event never wrongly
+                // says that all is well.
                 let has_place =
                     self.in_window.len() + usize::from(condition.is_well()) < PER_WINDOW;
                 Some(start(WINDOW)).filter(|start| start > at || has_place)
@@ -166,7 +171,8 @@ impl ReportHistory {
         }
     }
 
-    /// How often the same has been told in this window. Replicas that saw the same count the same.
+    /// How often this condition has been reported in the window. Replicas that saw the same agree
+    /// on it.
     fn repeats(&self, status: &Status, window: i64) -> usize {
         let (condition, is_same_window) =
             (Condition::of(status), self.last.as_ref().is_some_and(|(_, at)| *at == window));
@@ -204,7 +210,7 @@ fn event(
     Event {
         metadata: ObjectMeta {
             name: Some(format!("fleetgate.{}", hex(&sha256([key.as_bytes()])[..16]))),
-            // Where Kubernetes keeps those of objects that have no namespace.
+            // Kubernetes keeps the Events of cluster-scoped objects in `default`.
             namespace: Some(object.namespace.clone().unwrap_or_else(|| "default".into())),
             ..ObjectMeta::default()
         },

@@ -1,4 +1,4 @@
-//! What follows a 401: one read of the Secret, one test of the credential, and any renewal.
+//! Verifies a credential that met a 401: reads its Secret again, tests it, and forces any renewal.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use super::Monitor;
 use super::call::Call;
 use crate::cluster::registry::{Cluster, Generation};
 
-/// After a false alarm, so that a broken aggregated API cannot keep both clusters busy.
+/// The pause after a credential turns out to work, so that a broken aggregated API cannot cause
+/// constant checks.
 const REST: Duration = Duration::from_secs(1);
 
 impl Monitor {
@@ -22,7 +23,7 @@ impl Monitor {
                 self.refresher.refresh(&cluster.id);
             }
             for generation in suspects {
-                // With no answer, the credential keeps the benefit of the doubt.
+                // If the cluster does not answer, the credential counts as accepted.
                 let accepted = self.is_accepted(&generation).await.unwrap_or(true);
                 cluster.set_accepted(&generation, accepted);
                 match accepted {
@@ -42,8 +43,10 @@ impl Monitor {
         }
     }
 
-    /// Asks for `/api`, which the API server answers itself, and which no load balancer treats as
-    /// a health check. A 403 counts as yes: the server knew who was asking.
+    /// Whether the API server accepts a credential, or `None` if it does not say.
+    ///
+    /// This asks for `/api`, which the API server answers itself, and which no load balancer treats
+    /// as a health check. A 403 counts as yes, since the server knew who was asking.
     pub(super) async fn is_accepted(&self, generation: &Generation) -> Option<bool> {
         let answer = self.call(generation).get("/api").await.ok()?;
         (!answer.code.is_server_error()).then_some(answer.code != StatusCode::UNAUTHORIZED)

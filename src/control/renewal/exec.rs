@@ -12,13 +12,14 @@ use super::minter::Failed;
 use crate::cluster::credential::{Minted, Plugin};
 use crate::net::tls::KeyPair;
 
-/// A plugin that is given up on takes its children along.
+/// A plugin's process group. Dropping it kills the plugin and its children.
 struct Group(Child);
 
 pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
     let mut command = Command::new(&plugin.exec.command);
     if !plugin.is_own {
-        // Its standard error might show a credential, and our environment holds ours.
+        // Discard the plugin's standard error and clear its environment, since both may hold
+        // credentials.
         command
             .env_clear()
             .envs(env::var_os("PATH").map(|path| ("PATH", path)))
@@ -68,7 +69,8 @@ fn parse(output: &[u8], api_version: &str) -> Result<Minted, Failed> {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // It has an id only until it has been waited for, so the id cannot be another's by now.
+        // A child has an id only until it has been waited for, so the id cannot belong to another
+        // process.
         if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = kill_process_group(group, Signal::KILL);
         }

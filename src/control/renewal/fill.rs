@@ -1,4 +1,4 @@
-//! A spec with its minted credentials put in.
+//! Puts minted credentials into a spec.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
     for candidate in spec.candidates() {
         if let Some(mint) = &candidate.mint {
             let progress = match minter.mint(mint, candidate, MintReason::Trial).await {
-                // The stored token is the one in use, and this one is thrown away.
+                // Discard the trial's token, since the stored one is in use.
                 Ok(_) if candidate.awaited_mint().is_none() => Progress::default(),
                 Ok(minted) => Progress { minted: Some(minted), error: None },
                 Err(failed) => Progress { minted: None, error: Some(failed.why) },
@@ -32,7 +32,7 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
     fill(spec, |mint| attempts.get(mint))
 }
 
-/// A candidate that has no credential yet is left out.
+/// Fills in the spec's minted credentials. A candidate that has none yet is left out.
 pub fn fill<'a>(spec: &ClusterSpec, find: impl Fn(&Mint) -> Option<&'a Progress>) -> ClusterSpec {
     let mut filled = spec.clone();
     let (mut usable, mut first_fault) = (Vec::new(), None);
@@ -54,7 +54,8 @@ pub fn fill<'a>(spec: &ClusterSpec, find: impl Fn(&Mint) -> Option<&'a Progress>
                     chosen: false,
                     reason: fault.message.clone(),
                 }));
-                // So that a cluster which is moving to a mint keeps its last good credential.
+                // Mark the Secret as unusable, so that a cluster which is moving to a mint keeps
+                // its last good credential.
                 filled.resolution.unusable.push(candidate.secret.clone());
                 first_fault.get_or_insert(fault.within(&candidate.place()));
             }

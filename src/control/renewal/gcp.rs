@@ -8,7 +8,7 @@ use super::http::{Http, access_token, form};
 use super::minter::{Failed, bearer, identity_file, variable};
 use crate::cluster::credential::Minted;
 
-/// Without the second, a cluster knows the account only by a number.
+/// The OAuth scopes. Without the second, a cluster knows the account only by a number.
 const SCOPES: [&str; 2] = [
     "https://www.googleapis.com/auth/cloud-platform",
     "https://www.googleapis.com/auth/userinfo.email",

@@ -95,7 +95,7 @@ pub fn form(url: &str, fields: &[(&str, &str)]) -> http::Result<Request<String>>
     Request::post(url).header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(body)
 }
 
-/// OAuth's answer. Some services give `expires_in` as a string.
+/// Reads the token from an OAuth answer. Some services give `expires_in` as a string.
 pub fn access_token(answer: &Value) -> Result<Minted, Failed> {
     let seconds = &answer["expires_in"];
     let seconds = seconds.as_i64().or_else(|| seconds.as_str()?.parse().ok());
@@ -111,7 +111,8 @@ pub fn xml_text(xml: &[u8], name: &str) -> Option<String> {
     Some(element.text()?.trim().into())
 }
 
-/// Only the error's short name: its description may quote the request.
+/// The short name of a service's error. Its description is left out, since that may quote the
+/// request.
 fn error_code(body: &[u8]) -> Option<String> {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();
     let names = [&json["error"], &json["error"]["status"], &json["Code"]];

@@ -33,13 +33,13 @@ pub struct Minter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MintReason {
     Due,
-    /// A cluster answered 401, so what the last one was made from may be bad too.
+    /// A cluster answered 401, so any cached session behind the last credential may be bad too.
     Rejected,
-    /// The result is only looked at.
+    /// `check` is testing the mint, and will not use or store the result.
     Trial,
 }
 
-/// In words that hold no credential.
+/// Why an attempt failed. The message holds no credential.
 #[derive(Clone)]
 pub struct Failed {
     pub why: String,
@@ -66,7 +66,7 @@ impl Minter {
         candidate: &Candidate,
         reason: MintReason,
     ) -> Result<Minted, Failed> {
-        // A registered cluster is a tenant's, and may be slow on purpose, so it takes no one's turn.
+        // A registered cluster takes no turn, since it is a tenant's and may be slow on purpose.
         let _turn = match mint {
             Mint::Exec(_) => self.plugins.acquire().await.ok(),
             Mint::Registered(_) => None,
@@ -108,7 +108,7 @@ pub fn required(name: &str) -> Result<String, Failed> {
     variable(name).ok_or_else(|| format!("{name} is not set in fleetgate's environment").into())
 }
 
-/// Read afresh each time, since the kubelet replaces it.
+/// Reads an identity token. It is never cached, since the kubelet replaces it.
 pub fn identity_file(path: &str) -> Result<String, Failed> {
     let bytes = text::read_file(path.as_ref(), 1 << 20);
     let bytes = bytes.map_err(|error| format!("cannot read {path}: {error}"))?;

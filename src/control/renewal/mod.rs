@@ -37,7 +37,7 @@ type Attempt = (Arc<Mint>, Result<Minted, String>);
 
 pub struct Renewal {
     minter: Arc<Minter>,
-    /// As the sources sent them. Only those with a mint are kept.
+    /// The specs that have a mint, as the sources sent them.
     specs: HashMap<ClusterId, ClusterSpec>,
     jobs: HashMap<Arc<Mint>, Job>,
     forcings: Forcings,
@@ -163,7 +163,7 @@ impl Renewal {
     }
 
     fn send(&self, update: Update) {
-        // A closed channel means that the process is on its way out.
+        // The channel is closed only while the process exits.
         let _ = self.registry.send(update);
     }
 }

@@ -1,7 +1,8 @@
-//! The token of a cluster that `fleetgate register` enrolled. It asks for its own successor.
+//! Renews the token of a cluster that `fleetgate register` enrolled, by using it to request the
+//! next.
 //!
-//! Replicas need no leader: the write names the Secret's version, so of two that race, one wins, and
-//! the other gets the winner's token from its watch.
+//! Replicas need no leader. The write names the Secret's version, so one of two racing replicas
+//! wins, and the other gets the winner's token from its watch.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ use crate::net::upstream::{AGENT, Head, Lane, Pool};
 
 const MAX_ANSWER: usize = 64 << 10;
 
-/// With no `management`, the new token is not stored.
+/// Requests a new token, and writes it to the Secret unless `management` is `None`.
 pub async fn renew(
     registration: &Registration,
     candidate: &Candidate,
@@ -48,7 +49,8 @@ pub async fn renew(
     match secrets.patch_metadata(&registration.name, &params, &patch).await {
         Ok(_) => Ok(minted),
         Err(error) => match status_code(&error) {
-            // The newer version is on its way here, and ends this job.
+            // Another replica wrote first. Wait for the watch to bring its version, which ends this
+            // job.
             Some(409) => std::future::pending().await,
             Some(403) => Err(format!(
                 "fleetgate may not patch Secrets in namespace {}; list it in the chart's \
@@ -93,7 +95,7 @@ async fn request_token(
         .await
         .map_err(|error| error.to_string())?;
     if let Some(sink) = &mut exchange.sink {
-        // If the cluster will not take it, its reply says why.
+        // Ignore a failure to send the body, since the cluster's reply gives the cause.
         let _ = sink.send(&mut body, true).await;
     }
     let (reply, mut body) = exchange.await.map_err(|error| error.to_string())?.into_parts();

@@ -13,7 +13,8 @@ use crate::util::backoff::{Backoff, jitter};
 
 const SHORTEST: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_mins(1);
-/// Each version of a registered Secret starts afresh, so this bounds how fast one is rewritten.
+/// The shortest wait before a stored token is renewed. Each write starts a new job, so this bounds
+/// how fast a Secret is rewritten.
 const SHORTEST_FOR_STORED: Duration = Duration::from_secs(10);
 
 /// `rest` is the time until the first attempt, and `within` is `credentials.renewWithin`.
@@ -46,7 +47,8 @@ pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
     }
 }
 
-/// Counted from the token's issue, so that a restart neither hastens nor postpones its renewal.
+/// The wait before a stored token is renewed. It counts from the token's issue, so a restart does
+/// not change it.
 pub fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
     let Some(token) = candidate.credential.bearer_token() else {
         return Duration::ZERO;
@@ -59,7 +61,8 @@ pub fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
     rest.max(jitter(SHORTEST_FOR_STORED.min(within)))
 }
 
-/// Between a half and five eighths of its life, which leaves the rest for an outage of its issuer.
+/// The wait before a renewal: from a half to five eighths of the credential's life, which leaves
+/// time for an outage of its issuer.
 fn rest_after(issued: Timestamp, expires_at: Option<Timestamp>, within: Duration) -> Duration {
     let life = |at: Timestamp| Duration::try_from(at.duration_since(issued)).unwrap_or_default();
     jitter(expires_at.map_or(within, |at| within.min(life(at) / 8 * 5)))

@@ -12,7 +12,7 @@ use crate::model::KeyVerdict;
 use crate::net::upstream::Server;
 use crate::util::text::excerpt;
 
-/// A Secret may have thousands of keys, and a status should not.
+/// The most unread keys that a status lists. A Secret may have thousands.
 const MAX_VERDICTS: usize = 16;
 
 /// A manager's view of a Secret's keys.
@@ -35,12 +35,12 @@ pub struct Plan<'a> {
     pub template: Option<&'a str>,
 }
 
-/// The server that a key names. One that cannot be parsed is the same as no other.
+/// The server that a key names. One that cannot be parsed equals no other.
 struct ClaimedServer(Option<Server>);
 
 struct ParsedKey<'a> {
     key: &'a str,
-    /// `None` if the key does not say.
+    /// `None` if the key names no server.
     server: Option<ClaimedServer>,
     profile: Result<Profile, Fault>,
 }
@@ -141,7 +141,7 @@ impl<'a> ParsedKey<'a> {
     }
 }
 
-/// The keys judged so far.
+/// The usable and the unusable keys so far.
 struct KeyRanking<'a> {
     secret: &'a Secret,
     candidates: Vec<Candidate>,
@@ -190,7 +190,8 @@ impl<'a> KeyRanking<'a> {
         for key in unread.take(MAX_VERDICTS) {
             self.pass_over(key, "it is not where this cluster's kubeconfig is kept".into());
         }
-        // An expired credential stays, last: our clock may be wrong, and the cluster will say.
+        // Put expired credentials last, but keep them: our clock may be wrong, and the cluster
+        // decides.
         self.candidates.sort_by_key(|candidate| candidate.credential.is_expired(now));
         for (rank, candidate) in self.candidates.iter_mut().enumerate() {
             let wanted = plan.wanted.map(|key| candidate.key.as_deref() == Some(key));

@@ -36,7 +36,7 @@ pub struct Files<R> {
 
 struct Followed {
     source: FileSource,
-    /// The source's own content, and each file that it referred to, when last reported.
+    /// The digests of the file and of each file that it referred to, when it was last reported.
     seen: Option<(Digest, Vec<(PathBuf, Digest)>)>,
     was_missing: bool,
 }
@@ -58,7 +58,7 @@ pub fn resolve_once(source: &FileSource, rules: &Rules) -> ClusterSpec {
     resolve(source, read(&source.path, rules.max_size()), rules).0
 }
 
-/// A kubeconfig that no configuration lists, as if one did, under a name made from the file's.
+/// Resolves a kubeconfig that no configuration lists, under a name made from the file's.
 pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<ClusterSpec> {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     let named = |name: &str| ClusterId::new(SourceKind::File, "default", name).ok();
@@ -75,7 +75,7 @@ pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<
 }
 
 impl<R: Fn(Update) + Send + 'static> Files<R> {
-    /// Reports every file once. Here and below, `None` means that reading them panicked.
+    /// Reads and reports every file once. Here and below, `None` means that reading them panicked.
     pub async fn start(config: &Config, rules: Arc<Rules>, report: R) -> Option<Self> {
         let follow = |source: &FileSource| Followed {
             source: source.clone(),
@@ -124,7 +124,8 @@ impl Followed {
     fn look(&mut self, rules: &Rules) -> Option<ClusterSpec> {
         let limit = rules.max_size();
         let content = read(&self.source.path, limit);
-        // An editor's save, or a swap in mid-read, looks like a deletion for an instant.
+        // Look again before reporting a missing file, since an editor's save or a swap looks like a
+        // deletion for an instant.
         let missing = content.as_ref().is_err_and(is_missing);
         if missing && !std::mem::replace(&mut self.was_missing, true) {
             return None;
@@ -197,7 +198,8 @@ fn candidate(
     validator.validate(&profile, overrides)
 }
 
-/// A path inside a mounted Secret follows the Secret rules too: its author is not the operator.
+/// Reads a file or a mount. A file inside a mounted Secret follows the rules for Secrets, since its
+/// author is not the operator.
 fn read(path: &Path, limit: usize) -> io::Result<Content> {
     let parent = path.parent().unwrap_or(Path::new(""));
     let (mount, key) = match fs::metadata(path)?.is_dir() {
@@ -212,7 +214,8 @@ fn read(path: &Path, limit: usize) -> io::Result<Content> {
     };
     let version = one_version(mount);
     let data = read_keys(&version, limit);
-    // The kubelet deletes the old version after a swap, so these may be only some of its keys.
+    // Check that no swap happened meanwhile. The kubelet deletes the old version, so keys may be
+    // missing.
     match one_version(mount) == version {
         true => {
             Ok(Content::Secret { data: data?, key: key.map(|key| key.to_string_lossy().into()) })
@@ -226,7 +229,7 @@ fn one_version(folder: &Path) -> PathBuf {
     fs::canonicalize(folder.join(CURRENT_VERSION)).unwrap_or_else(|_| folder.into())
 }
 
-/// A key over `limit` is cut one byte past it, and is refused only if it turns out to matter.
+/// Reads a mount's keys. One over `limit` is cut a byte past it, and is refused only if it is used.
 fn read_keys(folder: &Path, limit: usize) -> io::Result<Vec<(String, Vec<u8>)>> {
     let mut keys = Vec::new();
     for entry in fs::read_dir(folder)? {

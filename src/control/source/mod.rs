@@ -38,7 +38,7 @@ impl Refresher {
             SourceKind::File => &self.files,
             _ => &self.secrets,
         };
-        // A closed channel means that the process is on its way out.
+        // The channel is closed only while the process exits.
         let _ = source.send(id.clone());
     }
 }
@@ -54,7 +54,7 @@ pub fn follow(
     let task = async move {
         let rules = Arc::new(Rules::new(&config));
         let report = move |update| drop(updates.send(update));
-        // Files are read first, so that the catalog's word on syncing covers both.
+        // Read the files first, so that the catalog's report of the sync covers them too.
         let Some(files) = file::Files::start(&config, rules.clone(), report.clone()).await else {
             return;
         };

@@ -21,7 +21,7 @@ pub struct Manifests {
     objects: Vec<(&'static CustomResource, Object)>,
     secrets: BTreeMap<SecretRef, (Object, Result<Secret, Fault>)>,
     kubeconfigs: Vec<LooseKubeconfig>,
-    /// What was left out, and why.
+    /// Messages about input that was left out.
     pub notes: Vec<String>,
 }
 
@@ -72,7 +72,7 @@ impl Manifests {
         let resolve = |enrolment: &Enrolment| enrolment.resolve(rules, |name| self.secret(name));
         let mut specs: Vec<_> = enrolments.iter().map(resolve).collect();
 
-        // Whoever pipes in a Secret alone wants to hear about its kubeconfig all the same.
+        // Check a Secret that no object refers to as well, since a user may pipe in a Secret alone.
         let referred: BTreeSet<_> = enrolments.iter().flat_map(|e| &e.secrets).collect();
         let mut notes = Vec::new();
         for (_, (object, secret)) in
@@ -113,7 +113,8 @@ impl Manifests {
             && let Some(Value::Array(items)) = document.get_mut("items").map(Value::take)
         {
             for mut item in items {
-                // The API server leaves these out of the items of a typed list.
+                // Fill in `apiVersion` and `kind`, which the API server leaves out of a list's
+                // items.
                 if let Some(fields) = item.as_object_mut() {
                     fields.entry("kind").or_insert(item_kind.into());
                     fields.entry("apiVersion").or_insert(api_version.as_str().into());

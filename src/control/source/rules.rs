@@ -96,7 +96,8 @@ impl Validator {
         Kubeconfig::parse(self.check_size(bytes)?).map_err(Fault::unusable)
     }
 
-    /// The caller names the candidate's Secret and key, and says why it was chosen.
+    /// Checks a profile against the rules, and makes its candidate. The caller fills in the Secret,
+    /// key and reason.
     pub fn validate(&self, profile: &Profile, overrides: &Overrides) -> Result<Candidate, Fault> {
         let token = profile.token.as_ref().map(|token| token.expose_secret().as_bytes());
         for referred in

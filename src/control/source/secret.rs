@@ -11,7 +11,7 @@ use crate::cluster::kubeconfig::{FileError, Files};
 use crate::model::{ClusterId, Labels, SourceKind};
 use crate::util::text::excerpt;
 
-/// Both parts are valid names, so they can go into a request's path.
+/// A Secret's namespace and name. Both are validated, so they can go into a request's path.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SecretRef {
     pub namespace: String,
@@ -60,7 +60,8 @@ impl Secret {
             let value = annotations.get(&format!("fleetgate.dev/{name}"))?.trim();
             (!value.is_empty()).then(|| value.to_owned())
         };
-        // Keys are quoted in messages, and only an API server vouches for theirs.
+        // Make the keys printable, since they are quoted in messages and may not come from an API
+        // server.
         let entry = |(key, value): (String, Vec<u8>)| (excerpt(&key, 253), value.into());
         Self {
             name,
@@ -75,7 +76,7 @@ impl Secret {
         }
     }
 
-    /// Notes how to renew its token, if `kind` shows that `fleetgate register` made it.
+    /// Notes how to renew the Secret's token, if its type shows that `fleetgate register` made it.
     pub fn typed(self, kind: &str, name: &SecretRef, version: &str, annotations: &Labels) -> Self {
         let registration = || {
             let account = annotations.get(Registration::ACCOUNT_ANNOTATION)?;

@@ -45,13 +45,13 @@ pub struct Budget {
     max_connections_per_cluster: usize,
     callers: DashMap<Digest, Arc<Account>>,
     clusters: DashMap<ClusterId, Arc<Account>>,
-    /// Each stands in as the caller for all that its clusters cause by themselves, since a tenant can
-    /// name one server in any number of Secrets.
+    /// An account for each namespace, which pays in place of a caller for what its clusters cause
+    /// by themselves. A tenant can name one server in any number of Secrets.
     namespaces: DashMap<String, Arc<Account>>,
     evicted: AtomicU64,
 }
 
-/// What the process has to divide.
+/// The memory and descriptors that the budget divides.
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub memory: usize,
@@ -100,7 +100,7 @@ impl Budget {
             - decision_cache_bytes;
 
         let max_admin_connections = (capacity.descriptors / 16).clamp(4, MAX_ADMIN_CONNECTIONS);
-        // The last term is for connections to the management cluster.
+        // An eighth of the descriptors is kept for connections to the management cluster.
         let kept = OWN_DESCRIPTORS + max_admin_connections + capacity.descriptors / 8;
         let sockets = capacity.descriptors.saturating_sub(kept).max(8);
         let max_anonymous_connections = (allowances / ANONYMOUS_ALLOWANCE).min(sockets / 8);
@@ -124,7 +124,7 @@ impl Budget {
         }
     }
 
-    /// A new account, for one connection.
+    /// A new account for one anonymous connection.
     pub fn anonymous_connection(&self) -> Arc<Account> {
         Account::anonymous(&self.anonymous, &self.sockets)
     }
@@ -134,12 +134,12 @@ impl Budget {
         self.callers.entry(*user).or_insert_with(new).clone()
     }
 
-    /// For one caller's requests to one cluster. It counts against both.
+    /// The account for one caller's requests to one cluster. Its charges count against both.
     pub fn caller_on_cluster(&self, user: &Digest, cluster: &ClusterId) -> Arc<Account> {
         Account::pair(self.caller(user), self.cluster(cluster))
     }
 
-    /// For a cluster's connections and probes.
+    /// The account for a cluster's connections and probes.
     pub fn cluster_itself(&self, cluster: &ClusterId) -> Arc<Account> {
         let new = || Account::party(&self.shared, &self.sockets, usize::MAX);
         let namespace =

@@ -15,7 +15,7 @@ pub struct Descriptor(Arc<Account>);
 pub struct ExclusiveUse(Arc<Account>);
 
 impl Account {
-    /// For a caller's connection to the proxy.
+    /// Counts a caller's connection to the proxy.
     pub fn open_caller_socket(self: &Arc<Self>) -> Result<Descriptor, OverBudget> {
         match &self.kind {
             Kind::Pair { caller, .. } => caller.open_socket(0, Need::NewWork),
@@ -60,14 +60,15 @@ impl Account {
     }
 
     fn open_socket(self: &Arc<Self>, extra: usize, need: Need) -> Result<Descriptor, OverBudget> {
-        // Counted before it is judged, so that dropping the descriptor undoes a refused one too.
+        // Count the socket before the check, so that dropping the descriptor undoes a refused one
+        // too.
         let held = self.sockets.fetch_add(1, Relaxed) + 1;
         self.socket_pool.used.fetch_add(1, Relaxed);
         let descriptor = Descriptor(self.clone());
         if held > self.max_sockets().saturating_add(extra) {
             return Err(OverBudget::ClusterConnections);
         }
-        // A party's first few count as none, so they may come from the pool's reserve.
+        // A party's first four sockets may come from the pool's reserve.
         if held > self.socket_pool.ceiling(held.saturating_sub(4), 0, need) {
             return Err(OverBudget::Descriptors);
         }
@@ -76,7 +77,7 @@ impl Account {
 }
 
 impl Descriptor {
-    /// One more for the same party.
+    /// Counts one more socket for the same party.
     pub fn another(&self) -> Result<Self, OverBudget> {
         self.0.open_socket(PROBE_SOCKETS, Need::NewWork)
     }

@@ -35,7 +35,8 @@ impl Activity {
     /// Resolves when the connection should take no more requests.
     pub async fn expired(&self, timeouts: &Timeouts, draining: &CancellationToken) {
         let life = timeout(jitter(timeouts.max_connection_age.get()), self.idle(timeouts));
-        // A child has a lock of its own, and this is polled whenever the connection is.
+        // Wait on a child token, which has its own lock, since every connection polls this at each
+        // wake-up.
         let end = draining.child_token().run_until_cancelled(life).await;
         self.was_idle.store(matches!(end, Some(Ok(()))), Relaxed);
     }
@@ -46,12 +47,13 @@ impl Activity {
 
     /// Resolves if a closing connection lingers with nothing to serve.
     pub async fn abandoned(&self, timeouts: &Timeouts) {
-        // On one that was busy, the tail of a reply may be in transit.
+        // Give a connection that was busy longer, since the end of a reply may be in transit.
         let patience = if self.was_idle() { FAREWELL } else { timeouts.stall.get() };
         while !self.stays_quiet(patience).await {}
     }
 
-    /// Headers that trickle in are no request yet, so this bounds them too.
+    /// Resolves once no request has been open for too long. Headers that trickle in do not count as
+    /// a request, so this bounds them too.
     async fn idle(&self, timeouts: &Timeouts) {
         if self.stays_quiet(timeouts.headers.get()).await {
             return;

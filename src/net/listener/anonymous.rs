@@ -16,7 +16,7 @@ use crate::net::budget::Budget;
 
 /// How long a connection keeps its place in any case: enough for a handshake and a request.
 const GRACE: Duration = Duration::from_millis(500);
-/// The same, while its request waits for a review.
+/// The grace of a connection whose request waits for a review.
 const GRACE_UNDER_REVIEW: Duration = Duration::from_secs(3);
 /// How often a new connection that finds no place looks for one whose grace has run out.
 const RETRY: Duration = Duration::from_millis(20);
@@ -29,7 +29,7 @@ pub struct AnonymousPlaces {
 
 #[derive(Default)]
 struct Taken {
-    /// The oldest first.
+    /// The connections that hold a place, oldest first.
     connections: BTreeMap<u64, (Instant, Weak<Holdings>)>,
     next_key: u64,
 }
@@ -58,7 +58,8 @@ impl AnonymousPlaces {
         }
     }
 
-    /// Takes no place. For the connections that the kernel had accepted when the listener closed.
+    /// Admits a connection without a place. This is for those that the kernel had accepted when the
+    /// listener closed.
     pub fn admit_at_once(self: &Arc<Self>) -> Arc<Holdings> {
         self.seat(None)
     }
@@ -110,7 +111,7 @@ mod tests {
     use crate::config::Limits;
     use crate::net::budget::Capacity;
 
-    /// With three places.
+    /// A budget with room for three anonymous connections.
     fn places() -> (Arc<Budget>, Arc<AnonymousPlaces>) {
         let capacity = Capacity { memory: 1 << 30, descriptors: 110 };
         let budget = Arc::new(Budget::new(capacity, &Limits::default()));

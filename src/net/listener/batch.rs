@@ -27,7 +27,7 @@ const RECORD: usize = 16 << 10;
 const RECORDS_PER_WRITE: usize = 15;
 const READ_PER_TURN: usize = 32 << 10;
 
-/// The half that h2 gets.
+/// The half of the connection that h2 reads and writes.
 pub struct Batched(Arc<Mutex<Shared>>);
 
 /// The half that the connection's task keeps. Both halves live in that task, so the lock is free.
@@ -35,7 +35,7 @@ pub struct Flusher(Arc<Mutex<Shared>>);
 
 struct Shared {
     tls: TlsStream<Socket>,
-    /// Less than a record. It has no capacity between batches.
+    /// Plain text that does not fill a TLS record yet. Its buffer is freed between batches.
     partial: Vec<u8>,
     unsent_records: usize,
     holdings: Arc<Holdings>,
@@ -56,7 +56,7 @@ pub struct Backlog {
 
 impl Batched {
     pub fn new(mut tls: TlsStream<Socket>, holdings: Arc<Holdings>) -> (Self, Flusher) {
-        // `unsent_records` is the limit.
+        // Turn off rustls's own buffer limit, since `unsent_records` bounds it.
         tls.get_mut().1.set_buffer_limit(None);
         let shared = Arc::new(Mutex::new(Shared {
             tls,
@@ -88,7 +88,8 @@ impl Flusher {
     pub fn end_turn(&self, cx: &mut Context<'_>) -> io::Result<Backlog> {
         let mut shared = self.0.lock();
         if std::mem::replace(&mut shared.read_left, READ_PER_TURN) == 0 {
-            // Unlike a plain wake, this lets the runtime look at other sockets first.
+            // Ask for another turn with `yield_now`, which unlike a plain wake lets other sockets
+            // go first.
             let _ = pin!(tokio::task::yield_now()).poll(cx);
         }
         if shared.poll_flush(cx)?.is_ready() {
@@ -104,7 +105,7 @@ impl Flusher {
 
 impl Shared {
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        // The end of the turn, or of the review, wakes the task.
+        // No waker is needed here, since the end of the turn or of the review wakes the task.
         if self.read_left == 0 || self.holdings.is_under_review() {
             return Poll::Pending;
         }
@@ -132,14 +133,14 @@ impl Shared {
         let is_full = self.unsent_records >= RECORDS_PER_WRITE
             || (self.unsent_records > 0 && !self.holdings.account().has_room(0, Need::Optional));
         if is_full {
-            // Should this wait and the driver's flush then succeed, the waker that it left with
-            // the socket still fires, so h2 does get to try again.
+            // If this is pending and the task's own flush then succeeds, the waker that is left
+            // with the socket still fires, so h2 does try again.
             ready!(self.poll_send(cx))?;
         }
         let mut taken = 0;
         for buf in bufs {
             let mut rest = &buf[..];
-            // A large frame is encrypted from where it lies.
+            // Encrypt whole records straight from the caller's buffer, without a copy.
             while let Some((filling, after)) = rest.split_at_checked(RECORD - self.partial.len()) {
                 self.encrypt(filling)?;
                 rest = after;

@@ -12,7 +12,7 @@ pub struct FrameTracker {
     header_filled: usize,
     payload_left: usize,
     ends_block: bool,
-    /// The frames so far of a header block that takes more than one.
+    /// The bytes so far of a header block that spans several frames.
     unfinished_block: usize,
 }
 

@@ -14,7 +14,7 @@ use super::anonymous::Place;
 use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget};
 use crate::util::digest::Digest;
 
-/// The TLS session, the protocol's state and their buffers, on a connection that is idle.
+/// The memory of an idle connection: its TLS session, protocol state and buffers.
 const CONNECTION_COST: usize = 64 << 10;
 
 pub struct Holdings {
@@ -63,7 +63,8 @@ impl Holdings {
         self.owner.get().map(|(user, _)| user)
     }
 
-    /// `None` on an adopted connection, which takes any number of requests at once.
+    /// Pauses reading for a request's review. Returns `None` on an adopted connection, which takes
+    /// any number of requests at once.
     pub fn begin_review(self: &Arc<Self>) -> Option<UnderReview> {
         if self.owner().is_some() {
             return None;
@@ -108,7 +109,8 @@ impl Holdings {
         self.task.wake();
     }
 
-    /// Also wakes `cx` when a review ends.
+    /// Resolves if the connection has lost its anonymous place. `cx` is also woken when a review
+    /// ends.
     pub(super) fn poll_evicted(&self, cx: &Context<'_>) -> Poll<()> {
         if self.owner().is_some() {
             return Poll::Pending;

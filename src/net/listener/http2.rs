@@ -22,13 +22,14 @@ pub const STREAM_WINDOW: u32 = 256 << 10;
 /// One controller may talk to a whole fleet over one connection, so an upload that is stuck on one
 /// cluster must not use up the window that the others need. Each stream's window is charged for.
 const CONNECTION_WINDOW: u32 = 256 << 20;
-/// An open stream's task, and all that an idle watch holds.
+/// The memory of an open stream's task, which is all that an idle watch holds.
 const STREAM_COST: usize = 2 << 10;
 /// h2's tables grow to the most streams that a connection has had at once, and never shrink.
 const PEAK_STREAM_COST: usize = 1 << 10;
 /// What a list of headers can take in memory, for each byte of its size by the protocol's count.
 const HEADER_MAP_FACTOR: usize = 4;
-/// The same for each byte on the wire, which may stand for a whole field.
+/// The memory that one byte of a header block can take once decoded, since it may stand for a whole
+/// field.
 const HEADER_EXPANSION: usize = 128;
 
 pub async fn serve<H: Handler>(

@@ -26,7 +26,7 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// The bytes read since the last time of asking.
+    /// The bytes read since the last call.
     pub fn take_read(&self) -> usize {
         self.read.swap(0, Relaxed)
     }
@@ -49,7 +49,7 @@ impl Metered {
 }
 
 impl AsyncRead for Metered {
-    /// One TLS record at a time, since hyper enlarges its buffer whenever a read fills it.
+    /// Reads one TLS record at a time, since hyper enlarges its buffer whenever a read fills it.
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

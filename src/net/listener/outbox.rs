@@ -21,13 +21,13 @@ const LARGEST_PIECE: usize = 64 << 10;
 const SMALLEST_SHARED_PART: usize = 16 << 10;
 /// What a queued frame costs beyond its bytes.
 const PIECE_OVERHEAD: usize = 256;
-/// While the caller's account is short of room, a byte takes this many times the capacity.
+/// While the caller's account is short of room, each byte uses this many bytes of the capacity.
 const SHORTAGE_FACTOR: usize = 16;
 const LARGEST_PIECE_IN_SHORTAGE: usize = 16 << 10;
 
 pub struct Outbox {
     holdings: Arc<Holdings>,
-    /// Fair, so that replies take turns.
+    /// The free capacity. The semaphore is fair, so replies take turns.
     room: Semaphore,
     queued: AtomicUsize,
 }

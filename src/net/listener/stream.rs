@@ -64,14 +64,14 @@ impl Answer {
             Err(false) => return None,
             Err(true) => return Box::pin(timeout(CANCEL_GRACE, reply)).await.ok().map(drop),
         };
-        // A watch lasts for hours, and has no more use for these.
+        // Free the reply's future and the responder, since a watch lasts for hours.
         drop((reply, respond));
         let written = poll_fn(|cx| {
             self.collect(cx);
             writer.poll(&self.outbox, cx)
         });
         if written.await.is_err() {
-            // Never end a cut-off reply as if it were whole.
+            // Reset the stream, so that a reply that was cut off never passes for a whole one.
             writer.stream.send_reset(Reason::INTERNAL_ERROR);
         }
         Some(())
@@ -85,7 +85,8 @@ impl Answer {
 }
 
 impl<B: InterruptibleBody> BodyWriter<B> {
-    /// Even a reply with no body ends with a piece, whose ticket pays for its headers.
+    /// Sends the headers. Even a reply with no body then ends with a piece, whose ticket pays for
+    /// them.
     fn start(reply: Response<B>, respond: &mut SendResponse<Piece>) -> Option<Self> {
         let (head, body) = reply.into_parts();
         let unpaid_head = headers_size(&head.headers) as u32;

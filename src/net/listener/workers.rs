@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 
 use crate::metrics::Gauge;
 
-/// What the names of the threads that serve callers start with.
+/// The prefix of the names of the threads that serve callers.
 pub const DATA_THREAD: &str = "data";
 
 #[derive(Clone)]
@@ -21,7 +21,7 @@ struct Worker {
 }
 
 impl Workers {
-    /// The threads last as long as the process.
+    /// Starts `count` threads, which last as long as the process.
     pub fn start(name: &str, count: NonZeroUsize) -> io::Result<Self> {
         let start = |number| {
             let runtime = Builder::new_current_thread()
@@ -41,7 +41,7 @@ impl Workers {
         self.0.iter().map(|worker| worker.runtime.metrics().num_alive_tasks()).sum()
     }
 
-    /// Runs `task` on the thread that has the fewest.
+    /// Runs `task` on the thread that has the fewest tasks.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let worker = self.0.iter().min_by_key(|worker| worker.load.get()).unwrap_or(&self.0[0]);
         let counted = worker.load.count();

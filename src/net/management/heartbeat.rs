@@ -20,7 +20,7 @@ pub struct Heartbeat(Mutex<State>);
 
 struct State {
     status: ManagementStatus,
-    /// It answers, but not to fleetgate's credential.
+    /// The management cluster answers, but rejects fleetgate's credential.
     is_rejected: bool,
 }
 
@@ -64,13 +64,14 @@ impl Default for Heartbeat {
 }
 
 impl Management {
-    /// Never returns.
+    /// Asks for `/version` for ever, and records whether it is answered.
     pub async fn keep_heartbeat(self) {
         loop {
             let mut request = http::Request::new(Vec::new());
             *request.uri_mut() = http::Uri::from_static("/version");
             let outcome = self.call(self.client.request_text(request)).await;
-            // These come from a server that is there, and that knows who is asking.
+            // A 403, 404 or 429 counts as an answer, since the server is there and knows who is
+            // asking.
             let fault = outcome.err().filter(|error| !matches!(error.code, Some(403 | 404 | 429)));
             let pause = if fault.is_none() { WHILE_UP } else { WHILE_DOWN };
             self.heartbeat.record(fault);

@@ -42,10 +42,11 @@ pub(super) async fn from_file(
     client_config(read_trusted(path)?, &options).await
 }
 
-/// kube may follow its references and run its plugins.
+/// Reads a kubeconfig that the operator vouches for, so kube may follow its references and run its
+/// plugins.
 pub fn read_trusted(path: &Path) -> Result<Kubeconfig, String> {
     let bytes = text::read_file(path, 16 << 20).map_err(|error| error.to_string())?;
-    // Our parser speaks first, since kube's errors quote the file.
+    // Parse with our own reader first, since kube's errors quote the file.
     let text = text::decode(&bytes).map_err(|error| error.to_string())?;
     yaml::documents::<Kubeconfig>(&text).map_err(|error| error.to_string())?;
     Kubeconfig::read_from(path).map_err(|_| "it is not a valid kubeconfig".into())
@@ -59,7 +60,7 @@ pub async fn client_config(
         .is_ok_and(|cluster| cluster.proxy_url.as_ref().is_some_and(|url| !url.is_empty()));
     let config = kube::Config::from_custom_kubeconfig(kubeconfig, options).await;
     let mut config = config.map_err(|error| excerpt(&error.to_string(), 400))?;
-    // As in Go, HTTPS_PROXY is not for this machine.
+    // As in Go, HTTPS_PROXY does not apply to a server on this machine.
     let is_local = matches!(config.cluster_url.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
     if is_local && !names_a_proxy {
         config.proxy_url = None;

@@ -26,7 +26,7 @@ pub struct Management {
     pub client: kube::Client,
     /// A digest of its CA, which tells it from other management clusters.
     pub authority: Digest,
-    /// Where calls run, so that none takes time from a data-path thread.
+    /// The runtime on which calls run, so that none takes time from a data thread.
     pub runtime: Handle,
     pub timeout: Duration,
     pub max_concurrent_calls: usize,
@@ -61,9 +61,11 @@ impl CallError {
 }
 
 impl Management {
-    /// `None` if there is no management cluster and the configuration can do without.
+    /// Connects to the management cluster. Returns `None` if there is none and the configuration
+    /// needs none.
     ///
-    /// `KUBECONFIG` and `~/.kube/config` are never consulted: a proxy must not guess its cluster.
+    /// `KUBECONFIG` and `~/.kube/config` are never consulted, since a proxy must not guess its
+    /// cluster.
     pub async fn connect(config: &Config) -> Result<Option<Self>, Error> {
         let settings = &config.management;
         let mut client_config = match (&settings.kubeconfig, config.needs_management()) {
@@ -98,7 +100,7 @@ impl Management {
         within(self.timeout, call).await
     }
 
-    /// The UID of the management cluster's `kube-system`, however long that takes.
+    /// The UID of the management cluster's `kube-system`. This retries until it can be read.
     pub async fn uid(&self) -> String {
         let namespaces = Api::<Namespace>::all(self.client.clone());
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));

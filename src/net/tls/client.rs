@@ -31,7 +31,8 @@ pub fn client_config(trust: Trust<'_>, own: Option<&KeyPair>) -> Result<Arc<Clie
             .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair.certified.clone()))),
         None => builder.with_no_client_auth(),
     };
-    // Connections last, so a session cache for each cluster would cost more than it saves.
+    // Connections are long-lived, so a session cache for each cluster would cost more than it
+    // saves.
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
 }
@@ -46,7 +47,8 @@ pub fn presenting(config: &ClientConfig, own: &KeyPair) -> Arc<ClientConfig> {
 enum Verifier {
     Roots {
         roots: Arc<RootCertStore>,
-        /// The bundle itself: people give a server's own certificate as its CA.
+        /// The bundle's own certificates, accepted as they are, since people give a server's
+        /// certificate as its CA.
         pinned: Vec<CertificateDer<'static>>,
     },
     Anything,

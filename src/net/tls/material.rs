@@ -47,7 +47,7 @@ impl KeyPair {
         let key = (super::provider().key_provider)
             .load_private_key(private_key(key_pem)?)
             .map_err(|_| Error::Key)?;
-        // rustls would compare these itself, but refuses X.509 v1 on the way.
+        // Compare the key with the certificate here, since rustls's own check refuses X.509 v1.
         if key.public_key().is_some_and(|ours| *ours != *leaf.public_key().raw) {
             return Err(Error::Mismatch);
         }

@@ -16,7 +16,7 @@ use crate::util::digest::Digest;
 /// The listener's certificate, which can be replaced while it serves.
 pub struct ServingCertificate {
     current: ArcSwap<CertifiedKey>,
-    /// The first one's [`KeyPair::lineage`].
+    /// The [`KeyPair::lineage`] of the certificate that was loaded at start.
     pub lineage: Digest,
 }
 

@@ -23,7 +23,7 @@ const METADATA_V4: [Ipv4Addr; 3] = [
     Ipv4Addr::new(168, 63, 129, 16),
     Ipv4Addr::new(192, 0, 0, 192),
 ];
-/// The /32 prefixes that hold AWS's, Google's and Oracle's over IPv6.
+/// The /32 prefixes of the IPv6 metadata services of AWS, Google and Oracle.
 const METADATA_V6: [[u16; 2]; 3] = [[0xfd00, 0xec2], [0xfd20, 0xce], [0xfd00, 0xc1]];
 
 impl AddressPolicy {
@@ -35,7 +35,7 @@ impl AddressPolicy {
         self.allow(verdict)
     }
 
-    /// What can be said of a host before DNS, or where a proxy will do the look-up.
+    /// Checks a host without DNS. This is the only check where a proxy does the look-up.
     pub fn judge_host(self, host: &str) -> Result<(), Forbidden> {
         let name = host.trim_end_matches('.').to_ascii_lowercase();
         if let Some(address) = name.parse().ok().or_else(|| legacy_v4(&name)) {

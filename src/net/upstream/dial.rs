@@ -34,7 +34,8 @@ impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub type Stream = TlsStream<Box<dyn Io>>;
 
-/// The stage is `Resolve` if the name leads only to addresses that a Secret may not name.
+/// Why a dial failed. The stage is `Resolve` if the name leads only to addresses that a Secret may
+/// not name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct DialError {
@@ -100,7 +101,8 @@ pub async fn step<T>(
     let (stage, cause) = match timeout_at(deadline, work).await {
         Ok(Ok(done)) => return Ok(done),
         Ok(Err(error)) => (stage, explain(stage, &error)),
-        // Nothing is known to be wrong with TLS. The kernel accepts for a server that is frozen.
+        // Report a TLS timeout as a failure to connect, since the kernel accepts connections for a
+        // frozen server.
         Err(_) if stage == Stage::Tls => (
             Stage::Connect,
             "it accepts connections and does not answer within upstream.connectTimeout".into(),
@@ -133,7 +135,7 @@ fn explain(stage: Stage, error: &io::Error) -> String {
     format!("{}{remedy}", root_cause(error))
 }
 
-/// Judges what will really be dialled, since a harmless name can resolve to anything.
+/// Keeps the resolved addresses that the policy allows. A harmless name can resolve to anything.
 fn permitted(
     peer: &HostPort,
     found: Vec<SocketAddr>,

@@ -53,7 +53,7 @@ async fn connect(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Resul
         }
     };
     let driver = async {
-        // Its errors reach the exchange too.
+        // Ignore the connection's error, since the exchange gets it too.
         let _ = connection.with_upgrades().await;
         std::future::pending().await
     };

@@ -16,7 +16,7 @@ use crate::model::ServerPattern;
 use crate::net::tls::{self, KeyPair, Trust};
 use crate::util::digest::{Digest, sha256};
 
-/// Two equal endpoints can share connections.
+/// A server, and the TLS settings and proxy for it. Equal endpoints can share connections.
 #[derive(Clone)]
 pub struct Endpoint {
     pub server: Server,
@@ -32,7 +32,7 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     pub authority: Authority,
-    /// Empty, or a path that every request's goes under.
+    /// The prefix of every request's path, or empty.
     pub base_path: String,
     pub(super) address: HostPort,
 }
@@ -53,7 +53,8 @@ pub(super) struct Proxy {
 #[derive(Clone)]
 pub(super) enum ProxyProtocol {
     Http,
-    /// As in client-go, the proxy is verified with the cluster's CA. It is shown no certificate.
+    /// A proxy over TLS. As in client-go, it is verified with the cluster's CA, and gets no client
+    /// certificate.
     Https(Arc<ClientConfig>),
     Socks5,
 }
@@ -119,7 +120,8 @@ impl Endpoint {
             && !self.has_detour()
     }
 
-    /// A load balancer may route by the TLS name, and a proxy as it likes.
+    /// Whether a TLS name or a proxy could lead elsewhere than the URL says. A load balancer may
+    /// route by that name.
     pub fn has_detour(&self) -> bool {
         self.proxy.is_some() || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
     }
@@ -236,7 +238,7 @@ impl PartialEq for Proxy {
     }
 }
 
-/// A trailing dot is for DNS alone: certificates and SNI go without.
+/// The name for SNI and for verification. A trailing dot is dropped, since only DNS uses it.
 pub(super) fn tls_name(host: &str) -> Option<ServerName<'static>> {
     host.trim_end_matches('.').to_owned().try_into().ok()
 }

@@ -16,13 +16,13 @@ use super::{http1, http2};
 use crate::net::budget::OverBudget;
 use crate::net::wire::{Broken, Incoming};
 
-/// Borrowed, since a request is kept in case it must be sent again.
+/// A request's head. It borrows its parts, since the request is kept in case it must be sent again.
 pub struct Head<'a> {
     pub method: &'a Method,
-    /// With the server's base path in front.
+    /// The path and query, with the server's base path in front.
     pub target: Cow<'a, PathAndQuery>,
     pub headers: &'a HeaderMap,
-    /// The headers that say who is asking, and through what.
+    /// The credential's headers and `Via`.
     pub credential: &'a [(HeaderName, HeaderValue)],
     pub has_body: bool,
 }
@@ -39,7 +39,8 @@ pub(super) enum PendingReply {
     Http1(BoxFuture<'static, Result<Response<UpstreamBody>, SendError>>),
 }
 
-/// Dropping it before the last chunk breaks the request, so half a body never passes for a whole.
+/// Takes a request's body. Dropping it before the last chunk breaks the request, so half a body
+/// never passes for a whole one.
 pub struct Sink(pub(super) SinkKind);
 
 pub(super) enum SinkKind {
@@ -55,21 +56,22 @@ pub(super) enum BodyKind {
     Http1(Box<(Incoming, http1::Claim)>),
 }
 
-/// Says, above all, whether the cluster may have acted on the request.
+/// Why a request got no reply, and whether the cluster may have acted on it.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum SendError {
     #[error(transparent)]
     Dial(#[from] DialError),
-    /// Never sent, for lack of room.
+    /// The request was never sent, because the budget has no room.
     #[error(transparent)]
     OverBudget(#[from] OverBudget),
-    /// Never sent, refused, or above a GOAWAY's last stream: safe to send again.
+    /// The request was never sent, was refused, or is above a GOAWAY's last stream. It is safe to
+    /// send again.
     #[error("the cluster did not take the request: {0}")]
     Unprocessed(String),
-    /// Never sent, and another attempt would fare no better.
+    /// The request was never sent, and another attempt would fail too.
     #[error("the request was not sent: {0}")]
     Unsendable(&'static str),
-    /// It may or may not have been carried out.
+    /// The request may or may not have been carried out.
     #[error("the connection failed before the cluster answered: {0}")]
     Lost(String),
     #[error("the cluster's reply cannot be used: {0}")]
@@ -122,7 +124,7 @@ impl Future for Exchange {
 }
 
 impl UpstreamBody {
-    /// Never yields an empty chunk.
+    /// The next chunk, which is never empty.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {
             BodyKind::Http2(body) => body.poll_chunk(cx),
@@ -130,7 +132,7 @@ impl UpstreamBody {
         }
     }
 
-    /// Stops at the end, or at the first chunk that reaches `limit`.
+    /// Reads to the end, or to the first chunk that reaches `limit`.
     pub async fn read_up_to(&mut self, limit: usize) -> Result<Vec<u8>, Broken> {
         let mut bytes = Vec::new();
         while bytes.len() < limit

@@ -22,9 +22,10 @@ use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
 use crate::net::wire::{Broken, Incoming};
 use crate::util::text::root_cause;
 
-/// hyper's buffer, unless a reply's headers may be larger.
+/// The size of hyper's buffer, unless a reply's headers may be larger.
 const BUFFER: usize = 64 << 10;
-/// That buffer, the socket's and the TLS session's, and for an upgrade the caller's side too.
+/// The memory of a busy connection: hyper's, the socket's and TLS's buffers, and an upgrade's other
+/// side.
 const BUSY_COST: usize = 128 << 10;
 
 pub struct Connection(SendRequest<Upload>);
@@ -34,7 +35,7 @@ pub struct Claim {
     _held: Option<(Charge, ExclusiveUse)>,
 }
 
-/// `None` once the last chunk has passed.
+/// The chunks of a request's body, or `None` once the last has passed.
 struct Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
 
 /// Returns the connection, and the future that drives it.
@@ -46,12 +47,12 @@ pub async fn handshake(
     let handshake =
         builder.max_buf_size(BUFFER.max(max_head)).handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
-    // Its errors reach the request in flight.
+    // Ignore the connection's error, since the request in flight gets it too.
     Ok((Connection(sender), async { drop(io.with_upgrades().await) }))
 }
 
 impl Claim {
-    /// For a probe, of which each cluster has its own.
+    /// A claim that is not charged. It is for probes, which are part of each cluster's fixed cost.
     pub const FREE: Self = Self { _held: None };
 
     pub fn new(account: &Arc<Account>) -> Result<Self, OverBudget> {

@@ -37,7 +37,7 @@ struct Resolver {
     threads: [Arc<Semaphore>; 3],
 }
 
-/// Safe to cancel.
+/// Looks a host up. Cancelling this leaves the look-up running for other dials.
 pub async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     static SYSTEM: LazyLock<Arc<Resolver>> = LazyLock::new(|| {
         Resolver::new(THREADS, |host| Ok((host, 0).to_socket_addrs()?.map(|at| at.ip()).collect()))

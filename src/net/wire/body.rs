@@ -22,7 +22,7 @@ pub enum Incoming {
 pub struct Broken;
 
 impl Incoming {
-    /// Never yields an empty chunk: h2 closes a connection over too many empty frames.
+    /// The next chunk. It is never empty, since h2 closes a connection over too many empty frames.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         loop {
             let chunk = match self {

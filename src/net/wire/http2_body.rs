@@ -15,7 +15,8 @@ use super::Broken;
 /// The reading end. Dropping it discards the rest of the body.
 pub struct Http2Body(Arc<Mutex<Shared>>);
 
-/// The stream's task polls this whenever it wakes, whether or not anything reads the body.
+/// Moves frames out of h2. The stream's task polls it at each wake-up, even if nothing reads the
+/// body.
 pub struct BodyCollector(Weak<Mutex<Shared>>);
 
 struct Shared {

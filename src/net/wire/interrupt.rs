@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use futures_util::task::AtomicWaker;
 
-/// Listened to by the one task that serves the stream.
+/// Carries an [`Order`] to the one task that serves a stream.
 #[derive(Default)]
 pub struct Interrupt {
     order: AtomicU8,

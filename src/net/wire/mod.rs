@@ -1,4 +1,4 @@
-//! Plumbing that the listener and the pool both use.
+//! Sockets, bodies and interrupts, which the listener and the pool both use.
 
 mod body;
 mod head;

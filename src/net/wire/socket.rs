@@ -11,12 +11,12 @@ use tokio::net::TcpStream;
 
 use crate::net::budget::Descriptor;
 
-/// For a reader that may pause, and so leave the buffer full.
+/// The read-ahead for a reader that may pause, and so leave the buffer full.
 const READ_AHEAD: usize = 32 << 10;
 const EAGER_READ_AHEAD: usize = 128 << 10;
 
-/// rustls reads 4 KiB at a time. This reads ahead for it, into a buffer that exists only while it
-/// holds something, so that an idle connection costs nothing.
+/// A socket that reads ahead for rustls, which takes only 4 KiB at a time. The buffer exists only
+/// while it holds something, so an idle connection costs nothing.
 pub struct Socket {
     stream: TcpStream,
     ahead: Vec<u8>,

@@ -33,7 +33,7 @@ use crate::util::text::root_cause;
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 const OWN_AUDIENCE: &str = "fleetgate";
 const MAX_CACHED_CERTIFICATES: usize = 4096;
-/// What a remembered caller takes, apart from its token.
+/// The memory of a cached caller, apart from its token.
 const CALLER_SIZE: usize = 1 << 10;
 
 pub struct Authenticator {
@@ -51,7 +51,8 @@ enum Payer<'a> {
     Caller(&'a Caller),
 }
 
-/// Replaced as a whole, so that no verdict outlives the CA that gave it.
+/// The callers' CA and the verdicts under it. Both are replaced together, so no verdict outlives
+/// its CA.
 struct Certificates {
     roots: CallerRoots,
     verified: quick_cache::sync::Cache<Digest, (Arc<Caller>, Timestamp)>,
@@ -87,7 +88,8 @@ impl Authenticator {
         self.certificates.store(Some(Arc::new(Certificates { roots, verified })));
     }
 
-    /// As in kube-apiserver, a trusted certificate comes first, and a token may follow another.
+    /// Identifies a caller. As in kube-apiserver, a trusted certificate comes first, and a token is
+    /// tried after an untrusted one.
     pub(super) async fn authenticate(
         &self,
         headers: &HeaderMap,
@@ -183,7 +185,7 @@ impl Authenticator {
             return Ok((None, Age::Fresh));
         };
         let ask = |previous: Option<&Option<Arc<Caller>>>, sent_at| {
-            // A known token is renewed at its own user's expense, whichever connection shows it.
+            // Charge a known token's renewal to its own user, whichever connection presents it.
             let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
             let (lane, user, account) = match payer {
                 Payer::Connection(holdings) => {
@@ -209,7 +211,8 @@ async fn review(
     ticket: Result<Ticket, Unavailable>,
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
-    // One review cannot ask for "your own audience or ours", so the token's claim picks which.
+    // One review cannot ask for either of two audiences, so the token's own claim decides which to
+    // ask for.
     let own = [OWN_AUDIENCE.to_owned()];
     let audiences = match &settings.audiences[..] {
         [] if claims_audience(text, OWN_AUDIENCE) => &own,

@@ -20,7 +20,7 @@ use crate::net::budget::Budget;
 use crate::util::digest::Digest;
 use crate::util::text::excerpt;
 
-/// What a remembered decision takes, apart from the names in its question.
+/// The memory of a cached decision, apart from the names in its key.
 const DECISION_SIZE: usize = 320;
 
 /// Proof that a caller may make a request of a cluster. Only this module can make one.
@@ -47,7 +47,7 @@ struct ReviewKey<'a> {
     name: Cow<'a, str>,
 }
 
-/// A distinct type, so that a borrowed question can look it up without allocating.
+/// An owned key. It is a distinct type, so that a borrowed key can look it up without allocating.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Stored(ReviewKey<'static>);
 
@@ -94,8 +94,9 @@ impl Authorizer {
         Ok(Grant { caller, cluster, request })
     }
 
-    /// Never looks the cluster up, so that a real and an absent one are refused alike.
-    /// `lane` is for the questions that have not been answered with a yes before.
+    /// Checks every right that a request needs. It never looks the cluster up, so a real and an
+    /// absent one are refused alike. `lane` is the queue for reviews that have not been allowed
+    /// before.
     pub async fn check(
         &self,
         caller: &Arc<Caller>,
@@ -116,10 +117,12 @@ impl Authorizer {
         };
         let (now, mut oldest) = (Instant::now(), Age::Fresh);
         for (verb, resource) in request.needs() {
-            let ladder = self.ladder(caller, cluster, verb, resource);
-            let remembered = ladder.clone().any(|q| self.decisions.peek(&q, now) == Some(true));
+            let broad_to_narrow = self.broad_to_narrow(caller, cluster, verb, resource);
+            let remembered =
+                broad_to_narrow.clone().any(|q| self.decisions.peek(&q, now) == Some(true));
             if !remembered {
-                let allowed = Box::pin(self.climb(reviewer, caller, ladder, lane)).await?;
+                let allowed =
+                    Box::pin(self.first_allowing(reviewer, caller, broad_to_narrow, lane)).await?;
                 let age = allowed.ok_or_else(|| forbidden(caller, cluster, verb, resource))?;
                 oldest = oldest.max(age);
             }
@@ -127,9 +130,9 @@ impl Authorizer {
         Ok(oldest)
     }
 
-    /// The questions of which any one may say yes. A controller with a fleet-wide role costs a
-    /// few reviews, and not a few for each cluster.
-    fn ladder<'a>(
+    /// The reviews, from broad to narrow, of which any one may allow a request. A controller with a
+    /// fleet-wide role so costs a few reviews in all, and not a few for each cluster.
+    fn broad_to_narrow<'a>(
         &self,
         caller: &Caller,
         cluster: &'a ClusterId,
@@ -155,20 +158,21 @@ impl Authorizer {
         })
     }
 
-    /// The age of the answer that says yes, if one does.
-    async fn climb<'a>(
+    /// Asks each review in turn, and returns the age of the first answer that allows the request.
+    async fn first_allowing<'a>(
         &self,
         reviewer: &Arc<Reviewer>,
         caller: &Arc<Caller>,
-        ladder: impl Iterator<Item = ReviewKey<'a>>,
+        broad_to_narrow: impl Iterator<Item = ReviewKey<'a>>,
         lane: Lane,
     ) -> Result<Option<Age>, Unavailable> {
-        // What said yes last time is renewed first, so that a narrow grant waits for no broad no.
-        let mut ladder: Vec<_> = ladder.collect();
-        ladder.sort_by_cached_key(|question| self.decisions.last_answer(question) != Some(true));
+        // Renew the review that allowed it last time first, so that a narrow grant does not wait
+        // for broad denials.
+        let mut broad_to_narrow: Vec<_> = broad_to_narrow.collect();
+        broad_to_narrow.sort_by_cached_key(|key| self.decisions.last_answer(key) != Some(true));
         let mut inconclusive = None;
-        for question in ladder {
-            match self.ask(reviewer, caller, &question, lane).await {
+        for key in broad_to_narrow {
+            match self.ask(reviewer, caller, &key, lane).await {
                 Ok((true, age)) => return Ok(Some(age)),
                 Ok((false, _)) => {}
                 // Another authorizer may still allow a narrower question.
@@ -183,16 +187,15 @@ impl Authorizer {
         &self,
         reviewer: &Arc<Reviewer>,
         caller: &Arc<Caller>,
-        question: &ReviewKey<'_>,
+        key: &ReviewKey<'_>,
         lane: Lane,
     ) -> Result<(bool, Age), Unavailable> {
-        let text = question.resource.len() + question.namespace.len() + question.name.len();
+        let text = key.resource.len() + key.namespace.len() + key.name.len();
         let review = |previous: Option<&bool>, sent_at| {
             let lane = if previous == Some(&true) { Lane::KnownAccess } else { lane };
             let account = reviewer.account_of(caller);
             let ticket = Ticket::new(lane, Some(*caller.account()), &account, text, sent_at);
-            let (reviewer, caller, what) =
-                (reviewer.clone(), caller.clone(), question.attributes());
+            let (reviewer, caller, what) = (reviewer.clone(), caller.clone(), key.attributes());
             let (allowed_for, denied_for) =
                 (self.settings.cache_allowed_for.get(), self.settings.cache_denied_for.get());
             async move {
@@ -203,7 +206,7 @@ impl Authorizer {
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.is_access_failing() };
-        self.decisions.get(question.stored(), DECISION_SIZE + text, backend, review).await
+        self.decisions.get(key.stored(), DECISION_SIZE + text, backend, review).await
     }
 }
 
@@ -242,7 +245,8 @@ fn api_group(source: SourceKind) -> String {
     format!("{source}.fleetgate.dev")
 }
 
-/// File clusters belong to the operator, so no tenant's Role can reach them.
+/// The namespace in which a cluster's access is reviewed. It is empty for a file, so no tenant's
+/// Role can reach one.
 fn rbac_namespace(cluster: &ClusterId) -> &str {
     match cluster.source() {
         SourceKind::File => "",
@@ -268,7 +272,7 @@ fn forbidden(caller: &Caller, cluster: &ClusterId, verb: Verb, resource: &str) -
 
 #[cfg(test)]
 impl Grant {
-    /// A grant that nobody was asked for.
+    /// A grant without a review, for tests.
     pub fn assumed(user: &str, cluster: ClusterId, request: ApiRequest) -> Self {
         let identity = crate::model::Identity { user: user.into(), ..Default::default() };
         let caller = Caller::new(identity, super::caller::Proof::Token(user.into())).unwrap();

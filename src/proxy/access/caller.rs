@@ -14,10 +14,11 @@ const AUTHENTICATED: &str = "system:authenticated";
 
 pub struct Caller {
     identity: Identity,
-    /// Of the whole identity, since an authorizer may look at any part of it.
+    /// A digest of the whole identity, since an authorizer may look at any part of it.
     pub(super) digest: Digest,
     user_digest: Digest,
-    /// Kept, so that the caller of an open stream can be authenticated again.
+    /// The token or certificate, kept so that the caller of an open stream can be authenticated
+    /// again.
     pub(super) proof: Proof,
     impersonation: OnceLock<Option<Impersonation>>,
 }
@@ -29,7 +30,7 @@ pub(super) enum Proof {
 }
 
 impl Caller {
-    /// `None` for nobody: an authenticator that names no user has not authenticated one.
+    /// Returns `None` if the identity has no user name, which authenticates nobody.
     pub(super) fn new(mut identity: Identity, proof: Proof) -> Option<Arc<Self>> {
         if matches!(identity.user.trim(), "" | "system:anonymous") {
             return None;
@@ -52,12 +53,13 @@ impl Caller {
         &self.identity
     }
 
-    /// The same for all of one user's tokens, so that a new token brings no new quota.
+    /// The key of the caller's quotas. It is the same for all of a user's tokens, so a new token
+    /// brings no new quota.
     pub fn account(&self) -> &Digest {
         &self.user_digest
     }
 
-    /// Whether its token says of itself that it has expired.
+    /// Whether the expiry in the caller's token has passed.
     pub(super) fn has_expired(&self) -> bool {
         let Proof::Token(token) = &self.proof else {
             return false;
@@ -65,7 +67,8 @@ impl Caller {
         token_expiry(token.expose_secret()).is_some_and(|expiry| expiry <= Timestamp::now())
     }
 
-    /// `None` if the caller's names cannot stand in a header.
+    /// The headers that impersonate this caller, or `None` if its names are not valid header
+    /// values.
     pub fn impersonation(&self) -> Option<&Impersonation> {
         let of_caller = || Impersonation::of_caller(&self.identity);
         self.impersonation.get_or_init(of_caller).as_ref()

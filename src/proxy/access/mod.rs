@@ -40,11 +40,11 @@ pub struct Access {
 #[derive(Debug)]
 pub enum Recheck {
     Confirmed,
-    /// By an expired answer, since the management cluster gave no new one.
+    /// Allowed by an expired answer, since the management cluster gave no new one.
     Stale,
     /// The management cluster gave no answer, and none is remembered.
     Unanswered(Refusal),
-    /// Its review had no turn or no memory, so nothing is known.
+    /// The review got no turn or no memory, so nothing is known.
     Postponed,
     Refused(Refusal),
 }
@@ -94,7 +94,7 @@ impl Access {
         Ok(())
     }
 
-    /// The caller, if its proof is still good.
+    /// Authenticates a caller again by its token or certificate.
     pub async fn reauthenticate(&self, caller: &Caller) -> Result<Arc<Caller>, Refusal> {
         Ok(self.authenticator.recheck(caller).await?.0)
     }

@@ -11,11 +11,11 @@ use crate::util::digest::Digest;
 
 /// Reviews that may wait for each one in flight.
 const PLACES_PER_TURN: usize = 1024;
-/// One user gets this part of a lane.
+/// One user may take one in this many of a lane's turns.
 const USERS_PER_LANE: usize = 4;
 
-/// Renewals wait apart from first reviews, so that no flood of new questions delays the news that a
-/// known caller's token or grant is gone.
+/// A queue of reviews. Renewals wait apart from first reviews, so that no flood of new ones delays
+/// the revocation of a known caller's token or grant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Lane {
     NewToken,
@@ -29,7 +29,7 @@ pub struct Queues {
     /// A user's reviews wait here first, so that none can fill a shared queue.
     by_user: DashMap<(Digest, Lane), Arc<Queue>>,
     turns: usize,
-    /// For the wait in each queue.
+    /// The longest wait in each queue.
     patience: Duration,
 }
 
@@ -58,7 +58,7 @@ impl Queues {
         Self { shared: [turns; 4].map(Queue::new), by_user: DashMap::new(), turns, patience }
     }
 
-    /// `None` if a queue is full, or the wait is too long.
+    /// Waits for a turn. Returns `None` if a queue is full, or the wait is too long.
     pub async fn turn(&self, lane: Lane, user: Option<Digest>) -> Option<Turn<'_>> {
         let mut own = None;
         if let Some(user) = user {
@@ -86,7 +86,7 @@ impl Queue {
 
 impl Drop for UserQueue<'_> {
     fn drop(&mut self) {
-        // One reference is the map's, and one is this.
+        // The queue is unused if only the map and this guard refer to it.
         self.queues.by_user.remove_if(&self.key, |_, queue| Arc::strong_count(queue) == 2);
     }
 }

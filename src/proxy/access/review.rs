@@ -24,16 +24,17 @@ use crate::net::management::Management;
 use crate::util::digest::Digest;
 use crate::util::text::excerpt;
 
-/// What a review's task takes, apart from the text that it asks about.
+/// The memory of a review's task, apart from the text that it asks about.
 const REVIEW_COST: usize = 4 << 10;
-/// That text is in the task, in the review, and in the request's body.
+/// The copies of that text: in the task, in the review, and in the request's body.
 const COPIES: usize = 3;
 
 pub struct Reviewer {
     management: Management,
     budget: Arc<Budget>,
     queues: Queues,
-    /// Apart, so that no stranger's token bears on how access is judged.
+    /// Token and access failures are tracked apart, so that a stranger's token cannot affect access
+    /// reviews.
     tokens_failing: AtomicBool,
     access_failing: AtomicBool,
     /// The same as `tokens_failing`, but only for tokens that were accepted before.
@@ -43,10 +44,11 @@ pub struct Reviewer {
 /// Set when a review has had its turn and goes to the management cluster.
 pub type SentAt = Arc<SetOnce<Instant>>;
 
-/// A review that is paid for, and so may wait for its turn.
+/// A review whose memory has been charged, and which may so wait for its turn.
 pub struct Ticket {
     pub lane: Lane,
-    /// Whose own queue it waits in first. An anonymous connection has only one review at a time.
+    /// The user in whose own queue it waits first. An anonymous connection needs none, as it has
+    /// one review at a time.
     pub user: Option<Digest>,
     pub sent_at: SentAt,
     pub _charge: Charge,
@@ -55,7 +57,7 @@ pub struct Ticket {
 /// A review gave no answer, which says nothing about the caller.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unavailable {
-    /// It never had its turn, which says nothing about the management cluster either.
+    /// The review never had its turn, which says nothing about the management cluster either.
     #[error("too many reviews are waiting")]
     Busy,
     #[error("{0}")]
@@ -66,8 +68,8 @@ pub enum Unavailable {
 }
 
 impl Ticket {
-    /// `text` is the length of what is asked about. A review outlives a request that is cancelled,
-    /// so it has a charge of its own.
+    /// Charges for a review of `text` bytes. It needs its own charge, since it outlives a cancelled
+    /// request.
     pub fn new(
         lane: Lane,
         user: Option<Digest>,
@@ -115,7 +117,7 @@ impl Reviewer {
         self.known_tokens_failing.load(Relaxed) || self.is_access_failing()
     }
 
-    /// No audiences means the management cluster's own.
+    /// Reviews a token. Empty `audiences` means the management cluster's own.
     pub async fn token(
         &self,
         token: &str,
@@ -131,7 +133,8 @@ impl Reviewer {
         };
         let status = self.create(review, ticket, &self.tokens_failing).await?.status;
         let status = status.unwrap_or_default();
-        // An authenticator that knows nothing of audiences accepts a token and confirms none.
+        // Check the confirmed audiences, since an authenticator that ignores them accepts a token
+        // and confirms none.
         let mut confirmed = status.audiences.iter().flatten();
         let meant_for_us = audiences.is_empty() || confirmed.any(|a| audiences.contains(a));
         let user = status.user.filter(|_| status.authenticated == Some(true) && meant_for_us);

@@ -11,7 +11,7 @@ use crate::util::text;
 #[derive(Default)]
 pub struct StaticTokens(HashMap<Digest, Arc<Caller>>);
 
-/// Names a line, never its content.
+/// A fault in the file. The message names the line, and never quotes it.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -45,7 +45,7 @@ fn entry(line: &str) -> Result<(Digest, Arc<Caller>), &'static str> {
     if line.matches('"').count() % 2 == 1 {
         return Err("a quote is not closed");
     }
-    // A quote counts only at the very start of a field.
+    // Remove a space before a quote, since CSV treats a quote as one only at the start of a field.
     let line = line.replace(", \"", ",\"");
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
@@ -68,7 +68,7 @@ fn entry(line: &str) -> Result<(Digest, Arc<Caller>), &'static str> {
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err("the token is empty, or holds a space or a character outside ASCII");
     }
-    // It would make its first word a valid token.
+    // Recognise a heading row, whose first word would otherwise become a valid token.
     let is_heading = |field: &str, word| field.to_lowercase().contains(word);
     if token.eq_ignore_ascii_case("token")
         || (is_heading(user, "user") && matches!(&*uid.to_lowercase(), "uid" | "id" | "user_id"))

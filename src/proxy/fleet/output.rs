@@ -18,7 +18,7 @@ const CHUNK: usize = 32 << 10;
 
 /// The reading end. Dropping it cancels the task.
 pub struct Produced {
-    /// `None` is the clean end. Without one, the reply was cut off.
+    /// The reply's chunks. `None` is the clean end, and without it the reply was cut off.
     chunks: mpsc::Receiver<Option<Bytes>>,
     pub interrupt: Arc<Interrupt>,
     _task: AbortOnDropHandle<Result<(), Broken>>,
@@ -83,7 +83,7 @@ impl Output {
         self.send(pending.into()).await
     }
 
-    /// In pieces, so that a slow reader is told from one that has stopped.
+    /// Sends `bytes` in pieces, so that a slow reader can be told from one that has stopped.
     pub async fn send(&self, mut bytes: Bytes) -> Result<(), Broken> {
         while !bytes.is_empty() {
             let chunk = bytes.split_to(bytes.len().min(2 * CHUNK));
@@ -92,7 +92,8 @@ impl Output {
         Ok(())
     }
 
-    /// Returns once the caller has taken it all, so that what the task holds counts until then.
+    /// Ends the reply. It returns only once the caller has taken it all, so that the task's memory
+    /// stays charged.
     pub async fn finish(mut self, text: &str) -> Result<(), Broken> {
         self.text(text);
         self.flush().await?;

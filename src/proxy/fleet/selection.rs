@@ -27,14 +27,15 @@ impl Selection {
         })
     }
 
-    /// By source and namespace only.
+    /// Whether the cluster's source and namespace are selected. Labels are matched later.
     pub fn covers(&self, id: &ClusterId) -> bool {
         self.source.is_none_or(|source| source == id.source())
             && self.namespace.as_ref().is_none_or(|namespace| namespace == id.namespace())
     }
 }
 
-/// One that is given twice is refused, since to ignore either would select too much.
+/// Reads one parameter. One that is given twice is refused, since ignoring either would select too
+/// much.
 fn parameter<T, E: Display>(
     query: &str,
     name: &str,

@@ -13,11 +13,11 @@ use crate::proxy::access::Grant;
 use crate::util::digest::Digest;
 
 pub struct Admission {
-    /// One look-up finds all three of a request's counters.
+    /// The counters by caller and cluster. One look-up finds all three that a request needs.
     accounts: DashMap<(Digest, ClusterId), Arc<Account>>,
     callers: DashMap<Digest, Arc<Usage>>,
     clusters: DashMap<ClusterId, Arc<Usage>>,
-    /// In the order of [`Account::usages`].
+    /// The limits, in the order of [`Account::usages`].
     ceilings: [Ceiling; 3],
     epoch: Instant,
     budget: Arc<Budget>,
@@ -38,7 +38,7 @@ struct Account {
 
 #[derive(Default)]
 struct Usage {
-    /// Requests, then streams.
+    /// The open requests, and then the open streams.
     open: [AtomicU32; 2],
     /// Nanoseconds from the epoch until the requests so far have been paid for at the allowed rate.
     paid_until: AtomicU64,
@@ -71,7 +71,7 @@ impl Admission {
             Permit { account: self.account(grant), is_stream: grant.request().is_stream() };
         let kind = usize::from(permit.is_stream);
         let usages = permit.account.usages();
-        // Counted before it is judged, so that dropping the permit undoes a refused one too.
+        // Count the request before the check, so that dropping the permit undoes a refused one too.
         let before = usages.map(|usage| usage.open[kind].fetch_add(1, Relaxed));
         let over = |setting, what, limit| {
             Failure::TooManyRequests.because(format!(
@@ -128,7 +128,8 @@ impl Admission {
 }
 
 impl Account {
-    /// Narrowest first, so that a caller over its own rate does not spend the cluster's.
+    /// The three usages, narrowest first, so that a caller over its own rate does not spend the
+    /// cluster's.
     fn usages(&self) -> [&Usage; 3] {
         [&self.own, &self.caller, &self.cluster]
     }

@@ -10,7 +10,7 @@ use crate::net::budget::{Charge, Need};
 use crate::net::wire::Broken;
 use crate::proxy::access::WatchStart;
 
-/// Holding a longer part of an event is worth it only while there is room to spare.
+/// A partial event beyond this size is held only while the account has room to spare.
 const USUAL_EVENT: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,13 +29,13 @@ pub struct Events {
     framing: Framing,
     /// The start of an event whose end has yet to come.
     partial: Vec<u8>,
-    /// For `partial`. An event that is put together from it takes its part of the charge along.
+    /// The charge for `partial`. An event that is put together from it takes its part along.
     charge: Charge,
     limit: u32,
     /// Part of the current event has been let through, because it is too large to hold.
     mid_event: bool,
-    /// All that was relayed may be the initial ADDED events, which are not in the order of their
-    /// versions. A caller that resumed from one of them would skip the rest.
+    /// Only the initial ADDED events may have been relayed so far. They are not in the order of
+    /// their versions, so a caller that resumed from one would skip the rest.
     is_in_initial_events: bool,
 }
 
@@ -47,7 +47,8 @@ struct EventType<'a> {
 impl Framing {
     const PROTOBUF: Self = Self::LengthPrefixed { prefix_seen: 0, length: 0 };
 
-    /// `None` for an error, a compressed stream or an unknown format, which pass as bytes.
+    /// The reply's framing, or `None` for an error, a compressed stream or an unknown format, which
+    /// pass as bytes.
     pub fn of<B>(reply: &Response<B>) -> Option<Self> {
         if reply.status() != StatusCode::OK || reply.headers().contains_key(CONTENT_ENCODING) {
             return None;
@@ -127,12 +128,12 @@ impl Events {
         }
     }
 
-    /// To be called when all that was returned so far has been passed on.
+    /// Gives back the charge for returned chunks. Call it once they have been passed on.
     pub fn release_relayed(&mut self) {
         self.charge.shrink_to(self.partial.len());
     }
 
-    /// What can be relayed now that `chunk` has come.
+    /// Takes the next chunk, and returns the whole events that can be relayed now.
     pub fn push(&mut self, chunk: Bytes) -> Option<Bytes> {
         let starts_an_event = !self.mid_event;
         let ready = self.take_ready(chunk)?;
@@ -174,7 +175,8 @@ impl Events {
         Some(self.charge.split_off(partial.len()).attach_to(partial))
     }
 
-    /// After a clean end: a last event that lacks only its newline. Half an event is an error.
+    /// Called after a clean end. Returns a last event that lacks only its newline, and fails on
+    /// half an event.
     pub fn finish(&mut self) -> Result<Option<Bytes>, Broken> {
         let rest = Bytes::from(std::mem::take(&mut self.partial));
         if rest.is_empty() {

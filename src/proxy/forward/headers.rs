@@ -16,7 +16,7 @@ const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 const OWN_PREFIX: &str = "fleetgate-";
 
-/// All but the credential, which depends on the attempt.
+/// The headers for the cluster, except the credential, which depends on the attempt.
 pub fn for_cluster(
     mut headers: HeaderMap,
     request: &ApiRequest,
@@ -25,13 +25,14 @@ pub fn for_cluster(
 ) -> Result<HeaderMap, Refusal> {
     headers.remove(header::AUTHORIZATION);
     strip(&mut headers, |name| {
-        // The API server takes these for a front proxy's word on who is calling, and from where.
+        // Drop the headers that the API server would trust as a front proxy's statement of who is
+        // calling.
         let prefixes = [OWN_PREFIX, Impersonation::PREFIX, "x-remote-", "x-forwarded-"];
         matches!(name, "host" | "expect" | "forwarded" | "x-real-ip")
             || prefixes.iter().any(|prefix| name.starts_with(prefix))
     });
     strip_bearer_subprotocol(&mut headers);
-    // A compressed watch cannot be ended between two events.
+    // Ask for no compression, since a compressed watch cannot be ended between two events.
     if request.verb == Verb::Watch {
         headers.remove(header::ACCEPT_ENCODING);
     }
@@ -70,17 +71,18 @@ pub fn check_reply_size(
 
 pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
     let switched = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
-    // These carry the cluster's HTTP version and reason phrase, which are not ours to repeat.
+    // Drop the cluster's HTTP version and reason phrase, which belong to the other connection.
     *reply.version_mut() = http::Version::default();
     reply.extensions_mut().clear();
     let headers = reply.headers_mut();
     let protocol = switched.then(|| headers.get(header::UPGRADE).cloned()).flatten();
-    // An Alt-Svc would steer the caller's requests for every cluster.
+    // Drop `Alt-Svc` too, since it would redirect the caller's requests for every cluster.
     strip(headers, |name| name.starts_with(OWN_PREFIX) || name == "alt-svc");
     if let Some(protocol) = protocol {
         announce_upgrade(headers, protocol);
     }
-    // It is never the same twice. Marked so, it stays out of HPACK's table and evicts nothing.
+    // Mark `Audit-Id` as sensitive. It never repeats, and would only evict useful entries from
+    // HPACK's table.
     if let Some(id) = headers.get_mut(AUDIT_ID) {
         id.set_sensitive(true);
     }
@@ -103,7 +105,8 @@ fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
     }
     let options = headers.get_all(header::CONNECTION).iter().flat_map(list_items);
     names.extend(options.filter_map(|name| HeaderName::from_bytes(name).ok()));
-    // The body was framed by the other header, so this one may be a lie.
+    // With `Transfer-Encoding`, drop `Content-Length`, which did not frame the body and may be
+    // wrong.
     if headers.contains_key(header::TRANSFER_ENCODING) {
         names.push(header::CONTENT_LENGTH);
     }
@@ -112,7 +115,8 @@ fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
     }
 }
 
-/// Keeps repeated headers apart, since that is how SPDY and WebSocket clients offer versions.
+/// Removes a token from the WebSocket subprotocols. Repeated headers stay apart, since that is how
+/// clients offer versions.
 fn strip_bearer_subprotocol(headers: &mut HeaderMap) {
     let header::Entry::Occupied(offers) = headers.entry(header::SEC_WEBSOCKET_PROTOCOL) else {
         return;

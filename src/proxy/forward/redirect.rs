@@ -8,7 +8,8 @@ use percent_encoding::percent_decode_str;
 use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::upstream::Server;
 
-/// `path` is the request's, without any prefix.
+/// Adds the cluster's prefix to a redirect, or refuses it. `path` is the request's, without any
+/// prefix.
 pub fn rewrite<B>(
     reply: &mut Response<B>,
     id: &ClusterId,
@@ -21,7 +22,7 @@ pub fn rewrite<B>(
     };
     let inside = location.to_str().ok().and_then(|location| inside_cluster(location, server, path));
     let at_proxy = |target: String| match by_host {
-        // With nothing before it, a path that starts with two slashes would name another host.
+        // With no prefix before it, a path that starts with two slashes would name another host.
         true => Some(target)
             .filter(|target| !target.starts_with("//") && !target.contains(['\\', '\t'])),
         false => Some(format!("/clusters/{id}{target}")),
@@ -57,7 +58,7 @@ fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option
         _ => format!("{base}{}/{reference}", request_path.rsplit_once('/')?.0),
     };
     let path = without_dot_segments(&path)?;
-    // A server behind a prefix of its own may or may not know about it.
+    // Accept the path with or without the server's base path, since the server may not know of it.
     let path = match path.strip_prefix(base) {
         Some(rest) if rest.is_empty() || rest.starts_with('/') => rest,
         _ if has_scheme => return None,
@@ -66,7 +67,8 @@ fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option
     Some(format!("{}{suffix}", if path.is_empty() { "/" } else { path }))
 }
 
-/// `None` if the path climbs above the root, or hides a segment that a client might resolve.
+/// Resolves `.` and `..`. Returns `None` if the path climbs above the root, or has an encoded
+/// segment that a client might resolve.
 fn without_dot_segments(path: &str) -> Option<String> {
     let mut kept = Vec::new();
     for segment in path.split('/').skip(1) {

@@ -14,7 +14,8 @@ use crate::net::budget::Account;
 use crate::net::upstream::UpstreamBody;
 use crate::net::wire::{Broken, Interrupt, Order};
 
-/// client-go takes a watch that ends within a second for a failure, and lists everything again.
+/// A watch ends no sooner than this. client-go takes one that ends within a second for a failure,
+/// and lists again.
 const SHORTEST_WATCH: Duration = Duration::from_millis(1100);
 
 pub struct Relay {
@@ -25,7 +26,8 @@ pub struct Relay {
 enum State {
     Bytes(UpstreamBody),
     Watch(UpstreamBody, Box<Watch>),
-    /// A watch was cut where it can be resumed. Ended cleanly, it resumes without a new list.
+    /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
+    /// not list again.
     Ending(Pin<Box<Sleep>>),
     /// The reply was cut off, and the caller is about to be told.
     Breaking,
@@ -113,8 +115,8 @@ impl State {
                 Self::Breaking => return Poll::Ready(Some(Err(Broken))),
                 Self::Done => return Poll::Ready(None),
             };
-            // A reset discards what is still unwritten, the status included. So the connection
-            // gets a turn to write first.
+            // Yield once before the reset, which discards all that is unwritten, the status
+            // included.
             if matches!(self, Self::Breaking) {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
@@ -132,7 +134,7 @@ impl Watch {
     }
 }
 
-/// The next chunk, with `order` counting as a break.
+/// The next chunk. If the stream is given `order`, that counts as a break.
 fn next(
     body: &mut UpstreamBody,
     interrupt: &Interrupt,

@@ -17,14 +17,15 @@ use crate::net::budget::Account;
 use crate::net::upstream::{Lane, Pool, SendError, UpstreamBody, size_on_http2};
 use crate::net::wire::Via;
 
-/// A busy connection that draws a GOAWAY turns many requests back at once, some of them repeatedly.
+/// The most replays of a request that was not processed. A GOAWAY on a busy connection can turn a
+/// request back repeatedly.
 const MAX_UNPROCESSED: u32 = 40;
-/// Beyond this many, the server is shedding load rather than moving us along.
+/// Replays beyond this many pause first, since the server is then shedding load.
 const EAGER_UNPROCESSED: u32 = 8;
 const SHEDDING_PAUSE: Duration = Duration::from_millis(25);
 const MAX_LOST: u32 = 2;
 const MAX_CREDENTIALS: usize = 16;
-/// The most that a request on a shared connection has. A field leaves room for a server's base path.
+/// The largest header field on a shared connection. It leaves room for a server's base path.
 const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
 const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
@@ -38,8 +39,8 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    /// nginx, in front of a cluster, closes an HTTP/2 connection over a field that takes more than
-    /// 8 KiB on the wire, or four such.
+    /// Whether the request needs its own connection. nginx closes an HTTP/2 connection over a field
+    /// that takes more than 8 KiB on the wire, or over four such.
     fn is_outsize(&self) -> bool {
         let fields = self.headers.iter().map(|(name, value)| (name.as_ref(), value.as_bytes()));
         let mut total = 0;
@@ -54,8 +55,10 @@ impl Outbound {
 }
 
 impl Forwarder {
-    /// Keeps `may_be_applied` true exactly while the cluster may have acted on the request, so that
-    /// it still holds if this future is dropped.
+    /// Sends the request, and again after a 401 or where the cluster did not process it.
+    ///
+    /// `may_be_applied` is true exactly while the cluster may have acted on the request, so it
+    /// still holds if this future is dropped.
     pub(super) async fn send(
         &self,
         guard: &Guard,
@@ -86,7 +89,8 @@ impl Forwarder {
             }
             let outcome =
                 attempt(&generation, lane, guard.account(), outbound, upload, may_be_applied).await;
-            // A reply speaks for itself, and a body that the caller failed to send is never whole.
+            // Only a lost exchange leaves the outcome unknown. A reply states it, and a cut-off
+            // body cannot have been applied.
             *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
             let cause = match outcome? {
                 Ok(reply) if Via::came_back(&reply) => {
@@ -135,7 +139,7 @@ impl Forwarder {
     }
 }
 
-/// The outer error is the caller's fault, and the inner one the cluster's.
+/// Sends the request once. The outer error is the caller's fault, and the inner one the cluster's.
 async fn attempt(
     generation: &Generation,
     lane: Lane,
@@ -165,8 +169,8 @@ async fn attempt(
     }
 }
 
-/// A 401 from behind a proxy subresource may be the workload's own, so that one is passed on. It
-/// still casts doubt, in case it was not.
+/// Whether a 401 is about the proxy's credential. One from behind a proxy subresource may be the
+/// workload's, so it is passed on, though the credential is still verified.
 fn is_our_401(reply: &Response<UpstreamBody>, open: &InFlight) -> bool {
     reply.status() == StatusCode::UNAUTHORIZED && !open.grant.request().is_proxied()
 }

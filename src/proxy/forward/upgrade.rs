@@ -9,11 +9,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::streams::Guard;
 use crate::net::wire::Order;
 
-/// One TLS record.
+/// The copy buffer, which holds one TLS record.
 const BUFFER: usize = 16 << 10;
 
-/// Called only after a 101. Each direction closes on its own, so that a command can go on writing
-/// after its input has ended.
+/// Copies bytes both ways after a 101. Each direction closes on its own, so that a command can go
+/// on writing after its input has ended.
 pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, guard: Guard) {
     let relay = async {
         let (caller, cluster) = tokio::try_join!(caller, cluster).ok()?;
@@ -22,13 +22,15 @@ pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, guard: Guard) {
         let up = async {
             match pour(from_caller, to_cluster).await {
                 Err(Failed::Source) => Err(()),
-                // A cluster that has stopped reading may still have a last word on its way.
+                // A cluster that has stopped reading may still have output on its way, so keep
+                // relaying that.
                 Ok(()) | Err(Failed::Destination) => Ok(()),
             }
         };
         let down = async {
             match pour(from_cluster, &mut to_caller).await {
-                // Closing abruptly could destroy that last word before the caller has read it.
+                // Close the caller's side cleanly, since a reset could destroy output that it has
+                // not read.
                 Err(Failed::Source) => to_caller.shutdown().await.map_err(drop),
                 outcome => outcome.map_err(drop),
             }

@@ -15,8 +15,8 @@ use crate::net::listener::BODY_WINDOW;
 use crate::net::upstream::Sink;
 use crate::net::wire::Incoming;
 
-/// Each body keeps this much as part of its request's charge, so that nobody's large writes can take
-/// replay away from everybody's ordinary ones.
+/// The part of a body's copy that its request's charge covers, so that large writes cannot take
+/// replay away from ordinary ones.
 const FREE: usize = 64 << 10;
 
 /// The limits on bodies, and what is left of `limits.replayBudget`.
@@ -26,7 +26,7 @@ pub struct BodyLimits {
     max_body: Option<usize>,
 }
 
-/// `None` for a request with no body, which is most.
+/// A request's body, or `None` if it has none, as most do.
 pub struct Upload(Option<Box<Body>>);
 
 struct Body {
@@ -44,7 +44,8 @@ struct Body {
 }
 
 struct Kept {
-    /// Copied, since a slice would pin the whole buffer that it was read into.
+    /// The body so far. It is copied, since a slice would keep the whole buffer that it was read
+    /// into.
     bytes: BytesMut,
     charge: Charge,
     budget: Arc<BodyLimits>,
@@ -114,7 +115,8 @@ impl Upload {
         }
     }
 
-    /// Safe to cancel. An error is the caller's doing; the cluster's shows in its reply.
+    /// Sends the body. This is safe to cancel. An error is the caller's fault; the cluster's shows
+    /// in its reply.
     pub async fn send(&mut self) -> Result<(), Refusal> {
         match &mut self.0 {
             Some(body) => body.pump().await,
@@ -133,7 +135,8 @@ impl Upload {
         body.copy.is_some()
     }
 
-    /// Lets go of the copy. If the cluster answered early, the rest streams until the result drops.
+    /// Drops the copy. If the cluster answered early, the rest of the body is sent until the
+    /// returned handle is dropped.
     pub fn finish_in_background(self) -> Option<AbortOnDropHandle<()>> {
         let mut body = self.0.filter(|body| body.sink.is_some())?;
         // The part of the copy that this attempt has yet to send is still needed.

@@ -1,4 +1,5 @@
-//! Reading text as people save it, and writing theirs so that it stays text.
+//! Reads text as people save it, and quotes outside text so that it cannot steer a log or a
+//! terminal.
 
 pub mod yaml;
 

@@ -11,10 +11,11 @@ use serde_saphyr::budget::BudgetBreach;
 pub use serde_saphyr::ser::Error as WriteError;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Options};
 
-/// Several times the depth of any Kubernetes object with its managed fields.
+/// The deepest nesting, which is several times that of any Kubernetes object with its managed
+/// fields.
 const MAX_DEPTH: usize = 64;
 const MAX_ALIASES: usize = 1_000;
-/// For one kubeconfig: enough for a thousand contexts with their clusters and users.
+/// The most parser events in a kubeconfig, which is enough for a thousand contexts.
 const MAX_EVENTS: usize = 50_000;
 /// What all aliases together may expand to.
 const MAX_ALIASED_EVENTS: usize = 50_000;
@@ -59,7 +60,7 @@ pub fn write(value: &impl Serialize) -> Result<String, WriteError> {
     serde_saphyr::to_string(value)
 }
 
-/// As in kubectl, the last of two equal keys wins.
+/// Options for input that kubectl accepts. As there, the last of two equal keys wins.
 fn lenient(text: &str) -> Options {
     let mut options = options(text);
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;

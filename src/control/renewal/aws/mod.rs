@@ -18,9 +18,10 @@ use super::minter::{Failed, MintReason, bearer, identity_file, required, variabl
 use crate::cluster::credential::{Eks, Minted};
 use sign::API_VERSION;
 
-/// EKS takes a token for 15 minutes. The last is left for clocks that disagree.
+/// EKS accepts a token for 15 minutes. One minute is left for clocks that disagree.
 const TOKEN_LIFE: SignedDuration = SignedDuration::from_mins(14);
-/// How long a failure, or a session that a 401 has cast doubt on, answers for all who ask.
+/// How long a failed fetch, or a session fetched after a 401, is reused for other clusters that
+/// ask.
 const SHARED_FOR: Duration = Duration::from_millis(400);
 const MAX_SESSIONS: usize = 4096;
 
@@ -102,7 +103,8 @@ struct Sts<'a> {
 }
 
 impl Sts<'_> {
-    /// In the SDKs' order, but never the node's identity from the instance metadata service.
+    /// The proxy's own session, found in the SDKs' order. The node's identity from the instance
+    /// metadata service is never used.
     async fn own_session(&self) -> Result<Credentials, Failed> {
         if let Some(id) = variable("AWS_ACCESS_KEY_ID") {
             let (secret, session) =

@@ -28,7 +28,7 @@ use backlog::Backlog;
 use scopes::Scopes;
 use store::{Content, Store};
 
-/// Enough that a start with thousands of clusters is not spent passing between threads.
+/// Clusters resolved in one blocking task, so that a large start is not spent on switching threads.
 const BATCH: usize = 8;
 /// How often readiness is judged again once `management.syncTimeout` is over.
 const OVERDUE_RETRY: Duration = Duration::from_secs(1);
@@ -39,7 +39,7 @@ struct Catalog<R> {
     /// Those of `clusters` that the registry has yet to hear of.
     unreported: HashSet<ClusterId>,
     scopes: Scopes,
-    /// Until the replica is ready.
+    /// The progress towards readiness, or `None` once the replica is ready.
     start: Option<Start>,
     backlog: Backlog,
     store: Store,
@@ -50,7 +50,7 @@ struct Catalog<R> {
 #[derive(Default)]
 struct Start {
     is_overdue: bool,
-    /// A file source, or a cluster whose Secret could be read.
+    /// There is a file source, or a cluster whose Secret could be read.
     has_something: bool,
     /// The clusters that were reported without their Secret.
     unread: HashSet<ClusterId>,
@@ -60,7 +60,8 @@ struct FeedState {
     feed: Arc<Feed>,
     /// The clusters that each object, by namespace and name, stands for.
     objects: HashMap<(String, String), Vec<ClusterId>>,
-    /// During a list, the objects that it has yet to mention. A relist sends no deletions.
+    /// The objects that a list in progress has not mentioned yet. They are gone if it ends without
+    /// them.
     unconfirmed: HashSet<(String, String)>,
 }
 
@@ -104,8 +105,8 @@ pub async fn run(
     let (mut reads, mut retries) = (FuturesUnordered::new(), FuturesUnordered::new());
     let mut resolving = JoinSet::new();
     loop {
-        // Parsing is as costly as a Secret's author makes it, so it stays off the control thread.
-        // One batch at a time keeps each cluster's specs in order.
+        // Parse off the control thread, since a Secret's author decides the cost. One batch at a
+        // time keeps each cluster's specs in order.
         if resolving.is_empty()
             && let Some(batch) = catalog.next_batch()
         {
@@ -177,7 +178,7 @@ impl<R: Fn(Update)> Catalog<R> {
             }
             Event::Seen(ObjectUpdate { namespace, name, version, enrolments }) => {
                 if of_secrets && let Some(secret) = SecretRef::new(&namespace, &name) {
-                    self.store.sighted(&secret, version);
+                    self.store.note_version(&secret, version);
                 }
                 self.replace(feed, (namespace, name), enrolments);
             }
@@ -264,7 +265,8 @@ impl<R: Fn(Update)> Catalog<R> {
         (self.report)(Update::Scopes(self.scopes.statuses()));
     }
 
-    /// `management.syncTimeout` is over.
+    /// Called when `management.syncTimeout` is over, to stop waiting for Secrets that cannot be
+    /// read.
     fn stop_waiting(&mut self) {
         if let Some(start) = &mut self.start {
             start.is_overdue = true;
@@ -274,8 +276,9 @@ impl<R: Fn(Update)> Catalog<R> {
         }
     }
 
-    /// A part that cannot be read is left out only if that part is at fault. A replica that can read
-    /// nothing must not replace one that works.
+    /// Reports the sync once everything is read, or once the timeout is over and only parts are at
+    /// fault. A replica that can read nothing stays unready, so that it does not replace one that
+    /// works.
     fn report_if_ready(&mut self, management_answers: bool) {
         let Some(start) = &self.start else { return };
         if !(self.scopes.have_all_synced() && start.unread.is_empty()) {

@@ -19,9 +19,9 @@ pub struct Scopes {
 
 struct Scope {
     status: SourceStatus,
-    /// The watches of its objects and of its Secrets.
+    /// The indices of the watches of its objects and of its Secrets.
     feeds: Vec<usize>,
-    /// Its clusters that the registry has yet to hear of.
+    /// How many of its clusters have not been reported to the registry yet.
     unreported: usize,
     has_synced: bool,
 }
@@ -69,7 +69,7 @@ impl Scopes {
         match event {
             Event::Listing => {}
             Event::Seen(_) => health.has_seen_any = true,
-            // A watch that keeps failing after each list is no better for the list.
+            // A new list does not clear a fault, since the watch after it may fail again.
             Event::Listed { is_watched: true } if health.has_listed => {}
             Event::Listed { .. } | Event::Watching => {
                 (health.has_listed, health.fault) = (true, None)
@@ -90,7 +90,8 @@ impl Scopes {
         }
     }
 
-    /// Reads wait for this, since the first list of Secrets would cast doubt on each earlier one.
+    /// Whether every list of Secrets has ended or failed. Secrets are read only then, since the
+    /// first list would make each earlier read stale.
     pub fn have_tried_secrets(&self) -> bool {
         self.feeds.iter().all(|feed| !feed.is_of_secrets || feed.has_listed || feed.has_failed)
     }

@@ -1,4 +1,5 @@
-//! Watches on the management cluster, reduced at once to the little that the catalog keeps.
+//! Watches on the management cluster. Each object is reduced at once to the few fields that the
+//! catalog keeps.
 
 mod discovery;
 mod watch;
@@ -22,13 +23,13 @@ use watch::Watch;
 /// One watch: a kind of object, in one namespace or in all.
 pub struct Feed {
     pub index: usize,
-    /// `None` for Secrets.
+    /// The watched resource, or `None` for Secrets.
     pub resource: Option<&'static CustomResource>,
     pub namespace: Option<String>,
 }
 
 pub enum Event {
-    /// A list of everything begins. Nothing is gone until it ends.
+    /// A full list begins. An object counts as deleted only if the list ends without it.
     Listing,
     /// `is_watched` is false for a resource that is not installed, and so has nothing to list.
     Listed {
@@ -85,7 +86,8 @@ impl Feed {
         }
     }
 
-    /// By metadata only: a management cluster has gigabytes of Secrets that are none of ours.
+    /// Watches only the Secrets' metadata, since a management cluster has gigabytes of unrelated
+    /// ones.
     async fn follow_secrets(&self, context: &Context) {
         let client = context.management.client.clone();
         let api: Api<PartialObjectMeta<Secret>> = match &self.namespace {
@@ -123,7 +125,8 @@ impl Feed {
                         };
                         ObjectUpdate::new(&kind, object.metadata, object.data, exists, enrol)
                     };
-                    // Until discovery says that it is gone, its clusters are merely not watched.
+                    // A 404 marks the source as down. Its clusters are removed only once discovery
+                    // confirms that the CRD is gone.
                     let not_found = Watch { feed: self, context, api: &api, reduce }.run().await;
                     self.send(context, Event::Failed(self.describe(&not_found))).await;
                     known_missing = false;
@@ -161,7 +164,7 @@ impl Feed {
     }
 
     async fn send(&self, context: &Context, event: Event) {
-        // The catalog outlives its feeds.
+        // The send cannot fail, since the catalog outlives its feeds.
         let _ = context.events.send((self.index, event)).await;
     }
 }

@@ -31,7 +31,7 @@ pub struct Watch<'a, K, S> {
     pub feed: &'a Feed,
     pub context: &'a Context,
     pub api: &'a Api<K>,
-    /// Reduces an object, given whether it still exists.
+    /// Turns an object into an update. The second argument says whether the object still exists.
     pub reduce: S,
 }
 
@@ -40,7 +40,7 @@ where
     K: Resource + Clone + Debug + DeserializeOwned,
     S: Fn(K, bool) -> ObjectUpdate,
 {
-    /// Returns when the resource is no longer served.
+    /// Lists and watches until the resource is no longer served, and returns that error.
     pub async fn run(self) -> CallError {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         let mut page_timeout = self.context.management.timeout;
@@ -68,16 +68,17 @@ where
                     continue;
                 }
                 Ok(()) => {
-                    // Such watches may never show a change, so only a new list can.
+                    // List again, since watches that end at once may never show a change.
                     version = None;
                     let error = CallError::unanswered("the watch ended as soon as it began");
                     self.feed.fail(self.context, &error).await;
                 }
                 Err(error) if error.code == Some(404) => return error,
-                // The version is too old, which is in the ordinary course of things.
+                // The version has expired, which is normal and needs only a new list.
                 Err(error) if error.code == Some(410) => version = None,
                 Err(error) => {
-                    // The server may be behind this version for good, as after a restore.
+                    // After a 504, list again. The server may never reach this version, as after a
+                    // restore.
                     version.take_if(|_| error.code == Some(504));
                     self.feed.fail(self.context, &error).await;
                 }
@@ -86,7 +87,7 @@ where
         }
     }
 
-    /// Returns the version to watch from.
+    /// Lists every object, and returns the version to watch from.
     async fn list(&self, page_timeout: Duration) -> Result<String, CallError> {
         let mut parameters = ListParams::default().limit(PAGE_SIZE);
         self.send(Event::Listing).await;

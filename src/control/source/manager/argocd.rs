@@ -59,7 +59,7 @@ struct Tls {
     key_data: Option<String>,
 }
 
-// The id has the Secret's name, since its key `name` is free text.
+// The cluster is named after the Secret, since the Secret's key `name` is free text.
 pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
     let is_cluster = secret.labels.get("argocd.argoproj.io/secret-type")? == "cluster";
     if !is_cluster || !sources.argocd.as_ref()?.covers(&secret.namespace, &secret.labels) {
@@ -99,12 +99,12 @@ fn candidate(secret: &Secret, validator: &Validator) -> Result<Candidate, Fault>
     validator.validate(&profile, &secret.overrides)
 }
 
-/// Go's JSON decoder, and so Argo CD, ignores the case of keys.
+/// Puts keys in lower case, since Go's JSON decoder, and so Argo CD, ignores their case.
 fn lower_keys(value: Value) -> Value {
     match value {
         Value::Object(map) => {
             let lower = |(key, value): (String, Value)| match key.to_lowercase() {
-                // These keys are data.
+                // The keys under `env` are names of variables, so they keep their case.
                 key if key == "env" => (key, value),
                 key => (key, lower_keys(value)),
             };

@@ -25,13 +25,14 @@ struct Capi {
     paused: bool,
 }
 
-// Paused and terminating clusters are enrolled too: clean-up needs access.
+// Enrols a Cluster, even a paused or terminating one, since its clean-up needs access.
 fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
     let paused =
         cluster.flag("/spec/paused") || cluster.annotations.contains_key("cluster.x-k8s.io/paused");
     let secret = format!("{}-kubeconfig", cluster.name);
     let enrolment = Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?;
-    // The token in `value` is not renewed while the cluster is paused.
+    // On EKS, mint a standby token, since the one in `value` is not renewed while the cluster is
+    // paused.
     let eks_standby =
         SecretRef::new(&cluster.namespace, &format!("{}-user-kubeconfig", cluster.name));
     Some(Enrolment {

@@ -15,7 +15,7 @@ const WELL_KNOWN: [&str; 5] = ["value", "value.yaml", "kubeconfig", "config", "a
 
 #[derive(Default)]
 pub struct Generic {
-    /// Empty means the well-known keys.
+    /// The keys to try. If it is empty, the well-known keys are tried.
     pub keys: Vec<String>,
     pub defaults: Overrides,
 }
@@ -68,7 +68,8 @@ impl SecretReader for Generic {
                     [] if has_plain_keys(secret, &overrides) => {
                         return plain(secret, &overrides, validator);
                     }
-                    // Whatever is wrong with an only key says more than that it is not well known.
+                    // Try a Secret's only key whatever its name, since its own fault says more than
+                    // an unknown name.
                     [] if secret.keys().len() == 1 => plan.keys = secret.keys().collect(),
                     _ => {}
                 }
@@ -80,7 +81,7 @@ impl SecretReader for Generic {
     }
 }
 
-/// Renewal rewrites one key, so it is of use only to a kubeconfig that takes its token from there.
+/// Marks a candidate as renewable if its token comes from the key that renewal rewrites.
 fn note_registration(candidate: &mut Candidate, secret: &Secret) {
     let stored = secret.get(Registration::TOKEN_KEY).map(<[u8]>::trim_ascii);
     if let Some(registration) = &secret.registration

@@ -33,7 +33,7 @@ pub struct CustomResource {
     pub kind: &'static str,
     pub plural: &'static str,
     pub namespaced: bool,
-    /// `None` while the source is off.
+    /// The source's namespaces and selector, or `None` if the source is off.
     pub scope: fn(&Sources) -> Option<Scope>,
     enrol: fn(&Object, &Sources) -> Option<Enrolment>,
 }
@@ -45,19 +45,20 @@ pub struct Object {
     pub name: String,
     pub labels: Labels,
     pub annotations: Labels,
-    /// For Events. Empty offline.
+    /// The object to write Events on. It is empty for `check`.
     pub reference: ObjectReference,
     /// Holds `spec` and `status`.
     pub body: Value,
 }
 
-/// All that is kept of an object.
+/// One cluster as its object describes it: its id, its Secrets, and how to read them.
 pub struct Enrolment {
     pub id: ClusterId,
     meta: ClusterMeta,
-    /// Best first.
+    /// The Secrets to read, best first.
     pub secrets: Vec<SecretRef>,
-    /// One more, whose EKS identity stands behind the others' credentials where that is allowed.
+    /// A further Secret, whose EKS identity is a fallback for the others' credentials if that is
+    /// allowed.
     eks_standby: Option<SecretRef>,
     reader: Result<Arc<dyn SecretReader>, Fault>,
 }
@@ -74,7 +75,7 @@ impl CustomResource {
     }
 }
 
-/// The clusters that a Secret stands for by itself, judged by its metadata alone.
+/// The clusters that a Secret stands for by itself, decided from its metadata alone.
 pub fn enrol_secret(secret: &Object, sources: &Sources) -> Vec<Enrolment> {
     let enrolments = [argocd::enrol(secret, sources), generic::enrol(secret, sources)];
     let wanted = |_: &Enrolment| !secret.is_ignored();
@@ -129,14 +130,14 @@ impl Enrolment {
         Self { reader: Err(Fault::withdrawn(why)), ..self }
     }
 
-    /// Reads a standby Secret only where it could be of use.
+    /// Adds the standby Secret to those that are read, but only if the rules allow an AWS identity.
     pub fn under(mut self, rules: &Rules) -> Self {
         self.eks_standby.take_if(|_| !rules.allowed(&self.id).has_aws());
         self.secrets.extend(self.eks_standby.clone());
         self
     }
 
-    /// `find` gives each of [`Self::secrets`], or the reason why it cannot be had.
+    /// Makes the cluster's spec. `find` gives each of [`Self::secrets`], or why it cannot be read.
     pub fn resolve<'a>(
         &self,
         rules: &Rules,
@@ -163,7 +164,8 @@ impl Enrolment {
     }
 }
 
-/// The standby adds only an EKS identity for the same server, and never replaces a missing Secret.
+/// Adds the standby's EKS identity if it is for the same server. It never replaces a missing
+/// Secret.
 fn add_standby(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
     // The last good version of an unusable Secret includes its standby, unless that was withdrawn.
     if !first.unusable.is_empty() {
@@ -186,7 +188,7 @@ fn no_secret() -> Fault {
     Fault::withdrawn("the cluster's object names no Secret")
 }
 
-/// The second Secret's candidates stand behind the first's, unless those have expired.
+/// Ranks the second Secret's candidates after the first's, except that expired ones go last.
 fn merge(mut first: Resolution, second: Resolution, now: Timestamp) -> Resolution {
     first.passed_over.extend(second.passed_over);
     first.unusable.extend(second.unusable);

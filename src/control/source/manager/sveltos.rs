@@ -79,8 +79,9 @@ fn named_keys<'a>(
     secret: &'a Secret,
     validator: &Validator,
 ) -> Vec<&'a str> {
-    // Several clusters may share a Secret, so any other key may be another cluster's. One stands in
-    // only if it is Sveltos's own twin of the named key, or the named key shows which server is meant.
+    // Several clusters may share a Secret, so another key may be another cluster's. It is a
+    // fallback only if it is Sveltos's own counterpart of the named key, or if the named key shows
+    // which server is meant.
     let names_a_server = |bytes| validator.parse(bytes).is_ok_and(|k| k.server(None).is_some());
     let fallbacks = match own_keys.contains(&named) || secret.get(named).is_some_and(names_a_server)
     {

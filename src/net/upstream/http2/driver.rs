@@ -21,10 +21,11 @@ use crate::net::upstream::{SendError, dial};
 use crate::util::backoff::jitter;
 use crate::util::text::root_cause;
 
-/// After this much, the streams get their turn while the bytes are still in the CPU's cache.
+/// After reading this much, the driver yields, so that streams get the bytes while they are in the
+/// CPU's cache.
 const READ_PER_TURN: usize = 128 << 10;
-/// What a well-behaved server leaves here: the start of a frame, and request bodies that wait for
-/// the socket, which their requests have paid for. More is charged to the cluster.
+/// The buffered bytes that are not charged to the cluster: the start of a frame, and request bodies
+/// that their requests have paid for.
 const USUAL_INPUT: usize = 4 << 10;
 const USUAL_OUTPUT: usize = 192 << 10;
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -95,7 +96,7 @@ impl Driver {
         let (code, why) = end.await.explain();
         tracing::debug!(%why, "a connection ended");
         let farewell = self.session.lock().end(code, &why);
-        // Nothing may follow half a frame.
+        // Send a GOAWAY only if no frame is half written.
         if self.unwritten.is_empty() {
             let close = async { self.io.write_all(&farewell).await.and(self.io.shutdown().await) };
             let _ = Box::pin(timeout(FAREWELL, close)).await;
@@ -138,7 +139,8 @@ impl Driver {
             Pin::new(&mut self.io).consume(length);
             total += length;
             if total >= READ_PER_TURN {
-                // Unlike a plain wake, this lets the runtime look at other sockets first.
+                // Ask for another turn with `yield_now`, which unlike a plain wake lets other
+                // sockets go first.
                 let _ = pin!(yield_now()).poll(cx);
                 break;
             }
@@ -149,7 +151,7 @@ impl Driver {
         Ok(())
     }
 
-    /// One write for all that the streams have queued since the last.
+    /// Writes all that the streams have queued since the last write, in one batch.
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             if self.unwritten.is_empty() {
@@ -173,7 +175,7 @@ impl Driver {
 }
 
 impl Upkeep {
-    /// Returns when the next round is due.
+    /// Checks the connection's age, idleness and PING. Returns when the next check is due.
     fn round(
         &mut self,
         session: &mut Session,
@@ -189,7 +191,7 @@ impl Upkeep {
         if now >= retire_at {
             session.retire();
         }
-        // Any byte is a sign of life: the answer may be queued behind a large reply.
+        // Count any byte as an answer, since the PING's own may be queued behind a large reply.
         self.pinged_at.take_if(|pinged_at| last_read >= *pinged_at);
         let ping_at = last_read + settings.ping_interval.get();
         if self.pinged_at.is_none() && now >= ping_at {

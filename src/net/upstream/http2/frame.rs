@@ -20,9 +20,10 @@ pub const PRIORITY: u8 = 0x20;
 
 /// Stream ids and windows have 31 bits.
 pub const MAX_U31: u32 = u32::MAX >> 1;
-/// Every server takes frames of this size.
+/// The largest frame that is sent. Every server accepts this size.
 pub const MAX_SENT: usize = 16 << 10;
-/// Large, so that a server sends a list in few writes. It also bounds a header block.
+/// The largest frame that is accepted. It lets a server send a list in few writes, and bounds a
+/// header block.
 pub const MAX_RECEIVED: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
@@ -37,7 +38,8 @@ pub struct Header {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Violation(pub Reason, pub &'static str);
 
-/// Holds no buffer between frames, and none for the DATA that nearly all bytes are.
+/// Splits bytes into frames. It holds no buffer between frames, and none for DATA, which is nearly
+/// all bytes.
 #[derive(Default)]
 pub struct Reader {
     /// The frame in progress, and how much of its payload is still to come.

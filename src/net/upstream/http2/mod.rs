@@ -1,7 +1,7 @@
-//! One HTTP/2 connection to a cluster. ARCHITECTURE.md says why this is not a crate's.
+//! One HTTP/2 connection to a cluster. ARCHITECTURE.md says why no crate is used for this.
 //!
 //! [`session`] is the protocol, and [`driver`] moves its bytes. The handles here share the session
-//! with the driver. All of them live on one thread, so its lock is free.
+//! with the driver. All of them live on one thread, so its lock is never contended.
 
 mod driver;
 mod frame;
@@ -36,7 +36,8 @@ type Shared = Arc<Mutex<Session>>;
 /// The pool's hold on a connection. Once that is dropped, it closes after its last stream.
 pub struct Connection(Shared);
 
-/// A place for one stream. Without these, a request would queue behind watches that never end.
+/// A reserved place for one stream. Reserving keeps a request from queueing behind watches that
+/// never end.
 pub struct Lease {
     session: Shared,
     stream: Option<u32>,

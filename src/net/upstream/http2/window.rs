@@ -16,11 +16,11 @@ pub const LARGEST: u32 = 1 << 20;
 pub struct Window {
     charge: Charge,
     kind: WindowKind,
-    /// What `open` and `held` are topped up to.
+    /// The window's target size, which `open` and `held` are topped up to.
     size: u32,
     /// What the server may still send.
     open: u32,
-    /// Received, and not yet passed on.
+    /// Bytes that have been received and not yet passed on.
     held: u32,
 }
 
@@ -30,7 +30,7 @@ pub enum WindowKind {
     /// Reserved too, but it starts small: a followed log may stay open and quiet for hours.
     Workload,
     Watch,
-    /// Never grows. For probes, of which each cluster has its own.
+    /// A window that never grows, for probes. It is part of each cluster's fixed cost.
     Fixed,
 }
 

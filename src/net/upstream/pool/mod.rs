@@ -27,14 +27,14 @@ use crate::net::budget::{Account, OverBudget};
 use pending_dial::PendingDial;
 use shard::{Place, Shard};
 
-/// What kube-apiserver allows, and so the guess until the server has spoken.
+/// The streams that kube-apiserver allows, which is assumed until a server has sent its settings.
 const USUAL_STREAMS: usize = 100;
 /// After a failed dial, requests fail at once for this long. It is well under the second after
 /// which watches come back.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
-/// While the last dial stands failed, requests wait only this long into the next one.
+/// After a failed dial, requests wait only this long for the next one.
 const REDIAL_WAIT: Duration = Duration::from_millis(500);
-/// A failed dial says nothing after this long. While a cluster is down, its probe renews it.
+/// A failed dial is forgotten after this long. While a cluster is down, its probe's dials renew it.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(30);
 /// New connections that a request may see filled or closed before it gives up.
 const MAX_WAITS: usize = 16;
@@ -48,13 +48,13 @@ pub struct Pool {
     shards: ThreadLocal<Arc<Mutex<Shard>>>,
     /// How many requests may wait for one new connection.
     expected_streams: AtomicUsize,
-    /// The server's choice, the last time that it was offered HTTP/2.
+    /// Whether the server chose HTTP/1.1 the last time that it was offered HTTP/2.
     is_http1: AtomicBool,
     /// The last dial's failure, until one succeeds on any thread.
     outage: Mutex<Option<(Instant, DialError)>>,
     retired_at: OnceLock<Instant>,
     open_connections: Gauge,
-    /// Pays for the connections themselves.
+    /// The account that pays for the connections themselves.
     account: Arc<Account>,
 }
 
@@ -101,7 +101,8 @@ impl Pool {
         &self.account
     }
 
-    /// `account` pays for what the request holds.
+    /// Sends a request's head on a free or new connection. `account` pays for what the request
+    /// holds.
     pub async fn send(
         self: &Arc<Self>,
         lane: Lane,
@@ -128,7 +129,8 @@ impl Pool {
         self.retired_at.get().copied()
     }
 
-    /// Waits briefly if the cluster, or the caller, has all the connections that it may.
+    /// Sends on a new connection. It waits briefly if the cluster or the caller is at its limit of
+    /// connections.
     async fn send_when_possible(
         self: &Arc<Self>,
         shard: &Arc<Mutex<Shard>>,
@@ -139,7 +141,7 @@ impl Pool {
         let give_up_at = Instant::now() + LIMIT_WAIT;
         loop {
             let sent = async {
-                // Claimed first where it will be needed, so that a refusal costs no dial.
+                // Claim an exclusive connection before dialling, so that a refusal costs no dial.
                 let is_exclusive = lane == Lane::Dedicated || self.is_http1.load(Relaxed);
                 let claim = is_exclusive.then(|| claim(lane, account)).transpose()?;
                 let free = shard.lock().take(lane);
@@ -200,7 +202,8 @@ impl Pool {
                 Some((at, error)) if at.elapsed() < REDIAL_PAUSE => {
                     return Err(error.clone().into());
                 }
-                // One dial at a time finds out whether the cluster is back.
+                // During an outage, all requests share one dial, which finds out whether the
+                // cluster is back.
                 Some(_) => self.pending_dial(shard, lane, usize::MAX),
                 None if lane == Lane::Dedicated => self.pending_dial(shard, lane, 1),
                 None => self.pending_dial(shard, lane, self.expected_streams.load(Relaxed)),

@@ -1,4 +1,4 @@
-//! A connection being opened. It has a task of its own, so no caller's impatience can cancel it.
+//! A connection being opened. It has its own task, so that a caller who leaves does not cancel it.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -16,7 +16,7 @@ use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
 use crate::net::upstream::dial::{DialError, dial, step};
 use crate::net::upstream::{http1, http2};
 
-/// What an idle connection takes.
+/// The memory of an idle connection.
 const CONNECTION_COST: usize = 32 << 10;
 /// This many of a cluster's connections are part of what every cluster costs, and are not charged.
 const USUAL_CONNECTIONS: usize = 8;
@@ -26,7 +26,8 @@ pub struct PendingDial {
     lane: Lane,
     waiting: AtomicUsize,
     outcome: SetOnce<Result<(), DialError>>,
-    /// Kept for the first waiter, so that newcomers cannot take every place before it wakes.
+    /// A place kept for the first waiter, so that newer requests cannot take every place before it
+    /// wakes.
     reserved: Mutex<Option<Place>>,
 }
 
@@ -66,7 +67,7 @@ impl PendingDial {
         Ok(pending_dial)
     }
 
-    /// Called under the shard's lock.
+    /// Adds a waiter, unless `share` are waiting already. The caller must hold the shard's lock.
     pub fn join(&self, lane: Lane, share: usize) -> bool {
         let joins = self.lane == lane && self.waiting.load(Relaxed) < share;
         self.waiting.fetch_add(joins.into(), Relaxed);

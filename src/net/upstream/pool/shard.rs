@@ -14,7 +14,7 @@ const MAX_IDLE_HTTP1: usize = 256;
 #[derive(Default)]
 pub struct Shard {
     multiplexed: Vec<(Lane, http2::Connection)>,
-    /// The most recently used last.
+    /// Idle HTTP/1.1 connections, the most recently used last.
     idle: Vec<(Instant, http1::Connection)>,
     pub pending_dials: Vec<Arc<PendingDial>>,
 }
@@ -26,7 +26,8 @@ pub enum Place {
 }
 
 impl Shard {
-    /// Fills the oldest connections first, so that spare ones fall idle and close.
+    /// Reserves a stream on the oldest connection that has room, so that spare ones fall idle and
+    /// close.
     pub fn lease(&self, lane: Lane) -> Option<http2::Lease> {
         let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
         in_lane.find_map(|(_, connection)| connection.lease())

@@ -20,7 +20,7 @@ use crate::metrics::CacheCounters;
 
 /// How long the management cluster has to answer before an expired answer stands in.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a failed review stands before it is tried again.
+/// How long a review's failure is reused before the review is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Cache<K, V> {
@@ -31,7 +31,7 @@ pub struct Cache<K, V> {
     counters: CacheCounters,
 }
 
-/// What the cache needs to know of whatever does its reviews.
+/// The runtime and the state of the reviewer behind a cache.
 pub struct Backend<'a> {
     pub runtime: &'a Handle,
     /// Whether the last review of this kind got no answer.
@@ -42,7 +42,7 @@ pub struct Backend<'a> {
 pub struct Verdict<V> {
     pub value: V,
     pub fresh_for: Duration,
-    /// Not even an outage extends it beyond this.
+    /// A limit on the answer's life that holds even in an outage.
     pub at_most: Option<Duration>,
 }
 
@@ -63,7 +63,7 @@ struct Slot<V> {
 
 struct State<V> {
     answer: Option<Answer<V>>,
-    /// The review in flight, or one that failed, until the given time.
+    /// The review in flight, or a failed one with the time until which its failure is reused.
     review: Option<(Arc<Review<V>>, Option<Instant>)>,
 }
 
@@ -101,7 +101,7 @@ where
         }
     }
 
-    /// The answer, unless it is time to ask again. This is all that a warm request does.
+    /// The cached answer, unless it is due for renewal. This is all that a warm request does.
     pub fn peek(&self, key: &(impl Equivalent<K> + Hash), now: Instant) -> Option<V> {
         let value = self.find(key, |answer| now < answer.renew_at)?;
         self.counters.hits.inc();
@@ -113,8 +113,9 @@ where
         self.find(key, |answer| Instant::now() < answer.usable_until)
     }
 
-    /// `ask` gets the previous answer, and is called only if no review of `key` is under way.
-    /// `size` is the bytes that the key and its answer take.
+    /// The answer for `key`, from the cache or a review. `ask` gets the previous answer, and is
+    /// called only if no review of `key` is under way. `size` is the memory of the key and its
+    /// answer.
     pub async fn get<F>(
         &self,
         key: K,
@@ -146,7 +147,8 @@ where
                         Arc::new(Review { sent_at: SentAt::default(), outcome: SetOnce::new() });
                     let asking =
                         ask(answer.as_ref().map(|answer| &answer.value), review.sent_at.clone());
-                    // Its own task, so that no caller's leaving cancels it for the others.
+                    // Run the review in its own task, so that a caller who leaves does not cancel
+                    // it for the others.
                     backend.runtime.spawn(record(
                         asking,
                         slot.clone(),
@@ -196,7 +198,8 @@ impl<V> Review<V> {
             biased;
             outcome = self.outcome.wait() => match outcome {
                 Ok(_) => false,
-                // In an outage the queues fill with reviews that wait out their timeout.
+                // A full queue counts as an outage only if reviews are failing, since those fill
+                // the queues too.
                 Err(Unavailable::Busy) => is_failing(),
                 Err(_) => true,
             },
@@ -226,7 +229,7 @@ async fn record<V: Clone>(
             state.review = None;
             state.answer = Some(Answer {
                 value: verdict.value.clone(),
-                // Early, so that a busy caller never waits for a review.
+                // Renew before the answer expires, so that a busy caller never waits for a review.
                 renew_at: after(verdict.fresh_for.mul_f32(0.8)),
                 fresh_until: after(verdict.fresh_for),
                 usable_until: after(verdict.fresh_for + stale_for),

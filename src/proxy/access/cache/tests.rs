@@ -41,7 +41,7 @@ fn busy() -> Script {
 }
 
 impl Rig {
-    /// It has just been told that the answer is 1.
+    /// A cache that has just been told that the answer is 1.
     async fn new() -> Self {
         let counters = Metrics::new().unwrap().access_cache;
         let cache = Cache::new(1000.try_into().unwrap(), 1 << 20, STALE_FOR, counters);

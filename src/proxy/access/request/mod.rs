@@ -1,6 +1,7 @@
 //! A request, read as kube-apiserver will read it.
 //!
-//! The bytes are forwarded untouched, so whatever the two might read differently is refused.
+//! The bytes are forwarded untouched, so any request that the two might read differently is
+//! refused.
 
 mod query;
 mod segments;
@@ -16,7 +17,7 @@ const NON_RESOURCE: &str = "nonresource";
 
 pub struct ApiRequest {
     pub verb: Verb,
-    /// As a Role names it: `pods/log`, `deployments.apps/scale`, or `nonresource`.
+    /// The resource as a Role names it: `pods/log`, `deployments.apps/scale`, or `nonresource`.
     pub resource: String,
     pub namespace: String,
     pub name: String,
@@ -56,7 +57,7 @@ enum Class {
 }
 
 impl ApiRequest {
-    /// `path` is what the cluster will get, still percent-encoded.
+    /// Parses a request. `path` is what the cluster will get, still percent-encoded.
     pub fn parse(
         method: &Method,
         path: &str,
@@ -79,7 +80,7 @@ impl ApiRequest {
         request.map_err(|why| Failure::BadRequest.because(why))
     }
 
-    /// One that needs `use` and no more.
+    /// A request that needs only `use`.
     pub fn public() -> Self {
         Self::new(Verb::Get, String::new(), Class::Public)
     }
@@ -87,7 +88,7 @@ impl ApiRequest {
     /// Each verb and resource that the caller must hold.
     pub fn needs(&self) -> impl Iterator<Item = (Verb, &str)> {
         let own = (self.class != Class::Public).then_some((self.verb, &*self.resource));
-        // Otherwise `get` on everything would be a shell.
+        // A session or a proxy also needs `create`, or `get` on everything would give a shell.
         let opens =
             matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create;
         let impersonates =

@@ -3,11 +3,12 @@
 use super::WatchStart;
 use super::segments::has_valid_escapes;
 
-/// Go discards a whole query that has very many parameters, and with it `watch`.
+/// The most parameters in a query. Go discards a query that has very many, and `watch` with it.
 const MAX_PARAMETERS: usize = 1000;
 const AMBIGUOUS: &str = "the query's watch or follow parameter is ambiguous";
 
-/// As in kube-apiserver, any value but `0` and `false` is true, the empty one included.
+/// Reads a boolean as kube-apiserver does: any value but `0` and `false` is true, even an empty
+/// one.
 pub fn flag(query: &str, name: &str) -> Result<bool, &'static str> {
     let mut flag = None;
     for (index, pair) in query.split('&').enumerate() {
@@ -20,7 +21,8 @@ pub fn flag(query: &str, name: &str) -> Result<bool, &'static str> {
             else {
                 continue;
             };
-            // Go drops a pair with a semicolon or a bad escape, and folds case beyond ASCII.
+            // Refuse what Go would read differently: it drops a pair with a semicolon or a bad
+            // escape, and folds case beyond ASCII.
             let is_plain = part == pair && has_valid_escapes(pair) && value.is_ascii();
             let value = !(value == "0" || value.eq_ignore_ascii_case("false"));
             if !is_plain || flag.replace(value).is_some_and(|earlier| earlier != value) {

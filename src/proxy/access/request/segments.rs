@@ -15,8 +15,8 @@ impl<'a> Segments<'a> {
         if is_encoded && !has_valid_escapes(path) {
             return Err("the path has a malformed percent-escape");
         }
-        // A load balancer, or a server behind a proxy subresource, may resolve these, and may
-        // decode slashes before it does.
+        // Look for dot segments after decoding. A load balancer, or a server behind a proxy
+        // subresource, may decode slashes and then resolve them.
         let decoded: Cow<'_, [u8]> = match is_encoded {
             true => percent_decode_str(path).into(),
             false => path.as_bytes().into(),

@@ -1,4 +1,4 @@
-//! From a cluster's answer to one line. The cluster must not be able to write a line of another's.
+//! Turns a cluster's answer into one line. A cluster must not be able to forge another's line.
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
@@ -10,7 +10,7 @@ use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::budget::{Charge, Need};
 use crate::util::text::excerpt;
 
-/// A page up to this size needs no room, and is parsed where it is.
+/// A page up to this size needs no permit, and is parsed on the data thread.
 pub const SMALL: usize = 256 << 10;
 
 /// A line's `error`, with the fields of a Kubernetes `Status`.
@@ -19,7 +19,7 @@ pub struct Problem {
     code: u16,
     reason: String,
     message: String,
-    /// Whether the cluster said so, or the proxy.
+    /// Whether the error is the cluster's or the proxy's.
     from: &'static str,
     /// The object that the cluster's error is about, which tells it from a missing resource.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -62,7 +62,8 @@ pub fn finish(
         // In valid JSON, a raw line break is only ever white space.
         line.iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r')).for_each(|byte| *byte = b' ');
     } else {
-        // The body, its text and the JSON of that text all exist for a moment.
+        // Charge before escaping, since the body, its text and the JSON of that text all exist for
+        // a moment.
         let longest = body.iter().map(longest_escape).sum::<usize>();
         charge.resize(line.len() + 2 * longest, Need::OpenRequest)?;
         let mut escaped = Vec::with_capacity(start + longest + "\"\"}\n".len());

@@ -7,13 +7,13 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::page::SMALL;
 
 pub struct PageBudget {
-    /// In bytes.
+    /// The free bytes, as permits.
     budget: Arc<Semaphore>,
     /// One page at a time may go beyond the budget, or pages that each hold a part would all wait.
     overdraft: Arc<Semaphore>,
 }
 
-/// What one page has of it.
+/// One page's part of the budget.
 #[derive(Default)]
 pub struct PagePermit {
     bytes: Option<OwnedSemaphorePermit>,

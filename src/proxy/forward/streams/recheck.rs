@@ -14,7 +14,7 @@ use crate::util::digest::Digest;
 
 const CONCURRENT_PER_USER: usize = 32;
 
-/// Whatever says whether a stream may go on.
+/// Decides whether an open stream may go on. Tests replace it.
 pub trait Authority: Sync {
     fn recheck(&self, grant: &Grant) -> impl Future<Output = Recheck> + Send;
     fn are_reviews_failing(&self) -> bool;
@@ -31,7 +31,8 @@ impl Authority for Access {
 }
 
 impl Streams {
-    /// Each user has rounds of its own, so that one whose reviews are slow delays no other's.
+    /// Rechecks every stream at each interval. Each user has its own rounds, so one whose reviews
+    /// are slow delays no other.
     pub(super) async fn recheck_forever(&self, authority: &impl Authority) {
         let mut ticks = interval_at(Instant::now() + self.recheck_interval, self.recheck_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -59,7 +60,7 @@ impl Streams {
         by_user
     }
 
-    /// Returns `user`.
+    /// Rechecks one user's streams, and returns `user` to say whose round has ended.
     async fn recheck_all(
         &self,
         user: Digest,
@@ -83,7 +84,8 @@ impl Streams {
             Recheck::Postponed => return,
             Recheck::Confirmed => open.confirmed.set(open, now),
             Recheck::Stale => {}
-            // The cache may have evicted its answer, which must not cut the stream's time short.
+            // In an outage, keep the stream for `staleAnswersFor`, even if the cache has evicted
+            // its answer.
             Recheck::Unanswered(_) if now < open.confirmed.get(open) + self.stale_answers_for => {}
             Recheck::Unanswered(why) | Recheck::Refused(why) => open.end(why),
         }

@@ -12,12 +12,12 @@ use crate::net::wire::Order;
 
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const FINISH_GRACE: Duration = Duration::from_secs(2);
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
 
 impl Streams {
-    /// Never returns.
+    /// Sweeps and rechecks the open streams for ever.
     pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {
             let (turns, mut reviews_failed_at) = (RandomState::new(), Instant::now());
@@ -46,7 +46,7 @@ impl Streams {
         let unread_for = open.unread_for.fetch_update(Relaxed, Relaxed, tick).unwrap_or(0);
         let is_stalled = SWEEP * unread_for.saturating_sub(1) >= self.stall_timeout;
         match open.ended.get() {
-            Some(ended) if now >= ended.0 + LAST_WORDS => open.interrupt.give(Order::Abort),
+            Some(ended) if now >= ended.0 + FINISH_GRACE => open.interrupt.give(Order::Abort),
             _ if is_stalled => open.interrupt.give(Order::Abort),
             Some(_) => {}
             None => {
@@ -69,13 +69,15 @@ impl Streams {
         if let Some(why) = open.cluster.revocation(open.pool.get()) {
             return Some(why);
         }
-        // Otherwise a caller could put off its streams' checks by keeping its own reviews slow.
+        // End a stream whose check is overdue, or a caller could put it off by keeping its own
+        // reviews slow.
         if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {
             let why = "this caller has more reviews waiting than can be answered in time";
             return Some(Failure::AuthUnavailable.because(why));
         }
         let Some(pool) = open.pool.get() else {
-            // A workload may take an upload, or hold a long poll, for as long as it likes.
+            // A proxied request has no deadline, since a workload may take an upload or hold a long
+            // poll for any time.
             let is_late =
                 now >= open.began + self.response_timeout && !open.grant.request().is_proxied();
             return is_late.then(|| {
@@ -84,7 +86,7 @@ impl Streams {
                     .because(format!("cluster {id} did not answer within upstream.responseTimeout"))
             });
         };
-        // Only a watch can pick up where it left off. Other streams stay as long as they can.
+        // A drain or a retired pool ends only watches, since no other stream can resume.
         if open.grant.request().verb != Verb::Watch {
             return None;
         }

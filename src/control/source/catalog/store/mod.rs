@@ -34,9 +34,9 @@ struct Held {
     content: Option<Content>,
     version: Option<String>,
     activity: Activity,
-    /// The list in progress, if there is one, has yet to mention it.
+    /// The list in progress has not mentioned this Secret yet.
     unconfirmed: bool,
-    /// The last that a watch saw of it was its deletion.
+    /// The last watch event for this Secret was its deletion.
     deleted: bool,
     backoff: Backoff,
     is_retry_due: bool,
@@ -48,9 +48,9 @@ struct Held {
 enum Activity {
     Idle,
     Queued,
-    /// `again` is set when the read may turn out to be stale. It holds the version that would
-    /// prove it fresh, if there is one.
-    ParsedKey {
+    /// A read is in flight. `again` is set if its result may be stale, and holds the version, if
+    /// any, that would show it to be current.
+    Reading {
         again: Option<Option<String>>,
     },
 }
@@ -88,15 +88,15 @@ impl Store {
         }
     }
 
-    /// A watch has seen this version of a Secret, or its deletion.
-    pub fn sighted(&mut self, name: &SecretRef, version: Option<String>) {
+    /// Records that a watch has seen this version of a Secret, or its deletion.
+    pub fn note_version(&mut self, name: &SecretRef, version: Option<String>) {
         let Some(held) = self.held.get_mut(name) else {
             return;
         };
         (held.unconfirmed, held.deleted) = (false, version.is_none());
         match &mut held.activity {
-            Activity::ParsedKey { again: Some(None) } => {}
-            Activity::ParsedKey { again } => *again = Some(version),
+            Activity::Reading { again: Some(None) } => {}
+            Activity::Reading { again } => *again = Some(version),
             _ if version.is_some() && version == held.version => {}
             _ => self.want_first(name),
         }
@@ -119,7 +119,7 @@ impl Store {
         self.want(name);
     }
 
-    /// For a change that requests may be waiting for. It overtakes its own place in the queue.
+    /// Moves a Secret to the front of the queue, since requests may be waiting for its change.
     pub fn want_first(&mut self, name: &SecretRef) {
         if self.mark_wanted(name) {
             self.queue.push_front(name.clone());
@@ -137,7 +137,7 @@ impl Store {
             if let Some(held) = self.held.get_mut(&name)
                 && held.activity == Activity::Queued
             {
-                held.activity = Activity::ParsedKey { again: None };
+                held.activity = Activity::Reading { again: None };
                 return Some(name);
             }
         }
@@ -149,7 +149,7 @@ impl Store {
             return Settled::default();
         };
         let settled = held.settle(name, outcome);
-        if let Activity::ParsedKey { again: Some(seen) } =
+        if let Activity::Reading { again: Some(seen) } =
             std::mem::replace(&mut held.activity, Activity::Idle)
             && (seen.is_none() || seen != held.version)
         {
@@ -159,12 +159,12 @@ impl Store {
         settled
     }
 
-    /// `None` until it has been read.
+    /// The Secret's content, or `None` until it has been read.
     pub fn get(&self, name: &SecretRef) -> Option<Content> {
         self.held.get(name)?.content.clone()
     }
 
-    /// Set if the content is an earlier version, and newer reads keep failing.
+    /// The error of the latest reads, if they keep failing and the content is an earlier version.
     pub fn why_outdated(&self, name: &SecretRef) -> Option<String> {
         let held = self.held.get(name).filter(|held| matches!(held.content, Some(Ok(_))))?;
         let (_, error) = held.failures.as_ref().filter(|(count, _)| *count >= ATTEMPTS)?;
@@ -185,10 +185,11 @@ impl Store {
         clusters
     }
 
-    /// Whether the caller should queue it. [`Self::next_read`] skips repeats.
+    /// Marks a Secret as needing a read, and returns whether to queue it. [`Self::next_read`] skips
+    /// repeats.
     fn mark_wanted(&mut self, name: &SecretRef) -> bool {
         match self.held.get_mut(name).map(|held| &mut held.activity) {
-            Some(Activity::ParsedKey { again }) => *again = Some(None),
+            Some(Activity::Reading { again }) => *again = Some(None),
             Some(activity) => *activity = Activity::Queued,
             None => {}
         }
@@ -197,7 +198,7 @@ impl Store {
 
     fn forget_if_unused(&mut self, name: &SecretRef) {
         let unused = |held: &Held| {
-            held.users.is_empty() && !matches!(held.activity, Activity::ParsedKey { .. })
+            held.users.is_empty() && !matches!(held.activity, Activity::Reading { .. })
         };
         if self.held.get(name).is_some_and(unused) {
             self.held.remove(name);
@@ -259,7 +260,8 @@ impl Held {
             Outcome::Failed(error) if is_outdated && self.content.is_none() => {
                 Some((Err(unread(name, &error)), None))
             }
-            // What is held stays in use while the management cluster is down.
+            // Keep the earlier content, so that it stays in use while the management cluster is
+            // down.
             Outcome::Failed(_) => None,
         };
         let has_changed = news.is_some() || is_outdated != (failed_before >= ATTEMPTS);

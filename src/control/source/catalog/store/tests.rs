@@ -19,7 +19,7 @@ fn failed() -> Outcome {
 
 impl Rig {
     /// One cluster refers to one Secret, whose first read is in flight.
-    fn parsed() -> Self {
+    fn reading() -> Self {
         let (name, user) =
             (SecretRef::new("a", "s").unwrap(), ClusterId::parse("capi/a/c").unwrap());
         let mut store = Store::default();
@@ -29,13 +29,13 @@ impl Rig {
     }
 
     fn holding(version: &str) -> Self {
-        let mut rig = Self::parsed();
+        let mut rig = Self::reading();
         rig.settle(found(version));
         rig
     }
 
     fn see(&mut self, version: Option<&str>) {
-        self.store.sighted(&self.name, version.map(Into::into));
+        self.store.note_version(&self.name, version.map(Into::into));
     }
 
     fn settle(&mut self, outcome: Outcome) -> Settled {
@@ -63,7 +63,7 @@ impl Rig {
 #[test]
 fn a_read_that_races_an_update_is_repeated_unless_it_got_that_version() {
     for (got, is_repeated) in [("1", true), ("2", false)] {
-        let mut rig = Rig::parsed();
+        let mut rig = Rig::reading();
         rig.see(Some("2"));
         assert!(!rig.starts_a_read(), "two reads of one Secret are in flight");
         assert_eq!(rig.settle(found(got)).changed, [rig.user.clone()]);
@@ -84,7 +84,7 @@ fn a_version_that_is_held_is_not_read_again() {
 #[test]
 fn a_deletion_wins_over_the_read_that_it_races_even_if_no_later_read_works() {
     for last in [Outcome::Absent, failed(), Outcome::Denied("403".into())] {
-        let mut rig = Rig::parsed();
+        let mut rig = Rig::reading();
         rig.see(None);
         rig.settle(found("1"));
         assert!(rig.starts_a_read());
@@ -110,7 +110,7 @@ fn a_relist_reads_again_only_what_it_does_not_confirm() {
 
 #[test]
 fn a_read_that_a_relist_may_have_outdated_is_repeated() {
-    let mut rig = Rig::parsed();
+    let mut rig = Rig::reading();
     rig.store.begin_list(None);
     rig.store.end_list(None);
     rig.settle(found("1"));
@@ -119,7 +119,7 @@ fn a_read_that_a_relist_may_have_outdated_is_repeated() {
 
 #[test]
 fn a_secret_that_keeps_failing_is_retried_ever_more_slowly_and_reported_at_the_third_try() {
-    let mut rig = Rig::parsed();
+    let mut rig = Rig::reading();
     let tries = Vec::from_iter((0..4).map(|_| (rig.fail_and_retry(), rig.content().is_some())));
     let reported =
         Vec::from_iter(tries.iter().map(|(settled, known)| (settled.changed.len(), *known)));
@@ -132,7 +132,7 @@ fn a_secret_that_keeps_failing_is_retried_ever_more_slowly_and_reported_at_the_t
 
 #[test]
 fn giving_up_reports_only_a_secret_that_has_failed() {
-    let mut rig = Rig::parsed();
+    let mut rig = Rig::reading();
     assert_eq!(rig.store.give_up_on_failing(), []);
     rig.fail_and_retry();
     assert_eq!(rig.store.give_up_on_failing(), [rig.user.clone()]);
@@ -155,7 +155,7 @@ fn what_is_held_stays_in_use_while_reads_fail_and_is_said_to_be_outdated() {
 
 #[test]
 fn a_secret_that_nothing_refers_to_is_forgotten_once_its_read_ends() {
-    let mut rig = Rig::parsed();
+    let mut rig = Rig::reading();
     rig.store.refer(&rig.user, std::slice::from_ref(&rig.name), &[]);
     assert_eq!(rig.settle(found("1")).changed, []);
     assert!(rig.store.held.is_empty());

@@ -19,7 +19,7 @@ const STATIC_TABLE: &str = "\
     if-unmodified-since|last-modified|link|location|max-forwards|proxy-authenticate|\
     proxy-authorization|range|referer|refresh|retry-after|server|set-cookie|\
     strict-transport-security|transfer-encoding|user-agent|vary|via|www-authenticate";
-/// An API server's reply, and the header that the proxy adds.
+/// The fields of a usual reply from an API server, plus the one that the proxy adds.
 const USUAL_FIELDS: usize = 8;
 
 static STATIC: LazyLock<Vec<Field>> = LazyLock::new(|| {
@@ -31,7 +31,7 @@ static STATIC: LazyLock<Vec<Field>> = LazyLock::new(|| {
 });
 
 pub struct Decoder {
-    /// The newest first.
+    /// The dynamic table, newest first.
     table: VecDeque<Field>,
     used: usize,
     capacity: usize,
@@ -41,7 +41,8 @@ pub struct Decoder {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Undecodable;
 
-/// One that is not valid takes its place in the table all the same, and fails only its replies.
+/// A decoded field. An invalid one still takes its place in the table, and fails only the replies
+/// that use it.
 #[derive(Clone)]
 struct Field {
     name: Name,
@@ -68,7 +69,8 @@ impl Decoder {
         Self { table: VecDeque::new(), used: 0, capacity: TABLE_SIZE }
     }
 
-    /// The inner error says why the block is no reply of at most `limit` bytes.
+    /// Decodes a reply's headers. The inner error fails only that reply, as when it is over `limit`
+    /// bytes.
     pub fn decode(
         &mut self,
         mut block: &[u8],
@@ -184,7 +186,7 @@ fn string<'a>(block: &mut &'a [u8]) -> Result<Cow<'a, [u8]>, Undecodable> {
     }
 }
 
-/// A number that starts in the low `bits` of the first byte. None needs more than four further ones.
+/// Reads a number that starts in the low `bits` of the first byte, and has at most four more bytes.
 fn integer(block: &mut &[u8], bits: u32) -> Result<usize, Undecodable> {
     let mut next = || block.split_off_first().map(|byte| usize::from(*byte)).ok_or(Undecodable);
     let max = (1 << bits) - 1;

@@ -27,7 +27,7 @@ const PATH: usize = 4;
 const SCHEME_HTTPS: usize = 7;
 
 pub struct Encoder {
-    /// The newest first.
+    /// The dynamic table, newest first.
     table: VecDeque<(HeaderName, HeaderValue)>,
     capacity: usize,
     has_shrunk: bool,
@@ -38,7 +38,7 @@ impl Encoder {
         Self { table: VecDeque::new(), capacity: TABLE_SIZE, has_shrunk: false }
     }
 
-    /// The table never grows again, so the server need only hear of its smallest size.
+    /// Shrinks the table. It never grows again, so the server need only be told its smallest size.
     pub fn shrink_to(&mut self, capacity: usize) {
         self.has_shrunk |= capacity < self.capacity;
         self.capacity = self.capacity.min(capacity);
@@ -62,8 +62,8 @@ impl Encoder {
     }
 
     fn field(&mut self, name: &HeaderName, value: &HeaderValue, out: &mut Vec<u8>) {
-        // Callers share this table. Holding only what is no caller's secret, and the credential,
-        // whose header no caller can send, it tells none of them anything.
+        // Callers share this table, so compression could leak one's header to another. Only the
+        // credential, which no caller can send, and values that are no secret go into it.
         let repeats = matches!(*name, header::AUTHORIZATION | header::USER_AGENT | header::ACCEPT);
         let prefix = if repeats && size(name, value) <= self.capacity {
             if let Some(at) = self.table.iter().position(|(n, v)| n == name && v == value) {
@@ -90,7 +90,7 @@ impl Encoder {
     }
 }
 
-/// A caller's value is a slice that would pin the whole buffer that it was read into.
+/// Copies a value. A caller's is a slice, which would keep the whole buffer that it was read into.
 fn detached(value: &HeaderValue) -> HeaderValue {
     HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
 }

@@ -17,10 +17,12 @@ use crate::net::upstream::{Head, SendError};
 use crate::net::wire::Broken;
 use stream::{Reply, Stream, wake};
 
-/// Given back as soon as bytes arrive, so that stalled readers cannot freeze the others.
+/// The connection's window. It is refilled as bytes arrive, so that stalled readers cannot block
+/// other streams.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const DEFAULT_WINDOW: u32 = 65_535;
-/// However many the server allows, so that one lost connection takes only so much with it.
+/// The most streams on a connection, whatever the server allows. This bounds what one lost
+/// connection breaks.
 const MAX_STREAMS: usize = 250;
 /// Request bodies wait while this much is unwritten.
 const BODY_BACKLOG: usize = 64 << 10;
@@ -54,13 +56,14 @@ pub struct Session {
     leases: usize,
     /// `None` until the server's first settings.
     max_streams: Option<usize>,
-    /// It gives no more leases, but stays up for those it gave: watches outlive a GOAWAY.
+    /// A retired session gives no more leases, but stays up for those it gave, so watches outlive a
+    /// GOAWAY.
     is_retired: bool,
-    /// Why not even a lease can open a stream.
+    /// Why no stream can be opened any more, even with a lease.
     refusal: Option<String>,
     was_used: bool,
 
-    /// Has no capacity between batches.
+    /// Frames that wait to be written. The buffer is freed between batches.
     output: Vec<u8>,
     encoder: Encoder,
     send_window: i64,
@@ -71,7 +74,7 @@ pub struct Session {
     decoder: Decoder,
     /// A HEADERS frame and its fragments, while CONTINUATION frames are due.
     continued: Option<(Header, Vec<u8>)>,
-    /// Received since the connection's window was last filled up.
+    /// Bytes received since the connection's window was last refilled.
     credit: u32,
     allowance: usize,
     /// What may still arrive on streams that have ended. A cancellation adds what was on its way.
@@ -146,7 +149,7 @@ impl Session {
         self.is_retired && self.leases == 0
     }
 
-    /// Whether it has had a request since the last time of asking.
+    /// Whether it has had a request since the last call.
     pub fn take_use(&mut self) -> bool {
         std::mem::replace(&mut self.was_used, self.leases > 0)
     }
@@ -234,8 +237,8 @@ impl Session {
         }
     }
 
-    /// Each chunk comes with whether it is the last. It takes up the window until the next is asked
-    /// for, since until then the caller may have had no room for it.
+    /// The next chunk, and whether it is the last. A chunk counts against the window until the next
+    /// is asked for, since until then the caller may have had no room for it.
     pub fn poll_chunk(
         &mut self,
         id: u32,
@@ -296,7 +299,8 @@ impl Session {
         }
     }
 
-    /// Makes sure that half a request is never taken for a whole one.
+    /// Resets a stream whose body is unfinished, so that half a request is never taken for a whole
+    /// one.
     pub fn abandon_send(&mut self, id: u32) {
         if self.streams.get(&id).is_some_and(|stream| stream.send_window.is_some()) {
             self.reset(id, Reason::CANCEL, || SendError::Lost("its body was cut off".into()));
@@ -321,7 +325,7 @@ impl Session {
         wait(&mut self.driver, cx)
     }
 
-    /// Fails every stream, and returns the last words for the server.
+    /// Fails every stream, and returns a GOAWAY frame for the server.
     pub fn end(&mut self, code: Reason, why: &SendError) -> Vec<u8> {
         let unsent = || SendError::Unprocessed("the connection closed first".into());
         for (id, stream) in &mut self.streams {

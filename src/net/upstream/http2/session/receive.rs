@@ -1,4 +1,4 @@
-//! What each of the server's frames does. The server is a tenant's, and is trusted with nothing.
+//! Handles the server's frames. The server is a tenant's, so nothing that it sends is trusted.
 
 use h2::Reason;
 
@@ -56,7 +56,8 @@ impl Session {
 
     fn data(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         let (id, data) = (header.stream, frame::unpadded(header, payload)?);
-        // An unpadded frame comes in pieces, of which one may be empty.
+        // Count only frames that are really empty. An unpadded frame comes in pieces, of which one
+        // may be empty.
         if header.length == 0 || (header.has(frame::PADDED) && data.is_empty()) {
             self.spend_allowance(header)?;
         }
@@ -118,7 +119,7 @@ impl Session {
         Ok(())
     }
 
-    /// Even a cancelled stream's block is decoded, since it changes the table.
+    /// Decodes a header block, even for a cancelled stream, since each block changes the table.
     fn header_block(&mut self, header: Header, block: &[u8]) -> Result<(), Violation> {
         let undecodable =
             |Undecodable| Violation(Reason::COMPRESSION_ERROR, "its headers cannot be decoded");
@@ -181,7 +182,8 @@ impl Session {
             *window = in_range(*window + initial_window - self.initial_send_window)?;
         }
         self.initial_send_window = initial_window;
-        // Or each request would leave behind a connection that can take no other.
+        // Retire a connection whose stream limit drops to zero, or unusable connections would pile
+        // up.
         if was_usable && self.max_streams() == 0 {
             self.retire();
         }
@@ -217,13 +219,13 @@ impl Session {
         Ok(())
     }
 
-    /// For bytes on a stream that has ended.
+    /// Counts bytes on a stream that has ended, and fails the connection once there are too many.
     fn discard_late(&mut self, bytes: usize) -> Result<(), Violation> {
         self.late_bytes = self.late_bytes.checked_sub(bytes).ok_or(FLOOD)?;
         Ok(())
     }
 
-    /// A malformed reply fails its own stream and no other.
+    /// Fails the stream of a malformed reply, and leaves the other streams alone.
     fn reject(&mut self, id: u32, why: &'static str) {
         self.reset(id, Reason::PROTOCOL_ERROR, || SendError::Malformed(why.into()));
     }

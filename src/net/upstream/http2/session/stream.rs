@@ -15,9 +15,10 @@ const CHUNK: usize = 64 << 10;
 
 pub struct Stream {
     pub reply: Reply,
-    /// Until the request's task takes it.
+    /// The reply's head, until the request's task takes it.
     pub head: Option<Box<Response<()>>>,
-    /// Frames are joined, so that a flood of tiny ones costs no more than its bytes.
+    /// The unread body. Frames are joined into chunks, so that a flood of tiny ones costs only its
+    /// bytes.
     unread: VecDeque<Vec<u8>>,
     pub window: Window,
     /// The length of the chunk that was taken last.
@@ -32,7 +33,7 @@ pub enum Reply {
     Awaited {
         is_head: bool,
     },
-    /// With what is left of its `Content-Length`.
+    /// The body is arriving. The value is what is left of its `Content-Length`.
     Flowing(Option<u64>),
     Whole,
     Failed(Box<SendError>),
@@ -69,7 +70,8 @@ impl Stream {
 
     pub fn take_chunk(&mut self) -> Option<Bytes> {
         let mut chunk = self.unread.pop_front()?;
-        // A frame that trickles in must not pin a whole chunk's memory with every byte.
+        // Copy a chunk that is mostly empty, so that a frame that trickles in does not hold a full
+        // buffer for each byte.
         if chunk.len() < chunk.capacity() / 2 {
             chunk = chunk[..].into();
         }
@@ -117,7 +119,7 @@ impl Stream {
                 self.reply = Reply::Flowing(if is_empty { Some(0) } else { length });
                 self.head = Some(Box::new(head));
             }
-            // Trailers, which the Kubernetes API does not have.
+            // These are trailers. They are dropped, since the Kubernetes API has none.
             Reply::Flowing(_) if is_last => {}
             _ => return Err("it has headers after its body began"),
         }
@@ -148,7 +150,7 @@ impl Stream {
         Ok(())
     }
 
-    /// A reply that is already whole stays so.
+    /// Ends the stream, and fails its reply unless that is whole already.
     pub fn close(&mut self, why: SendError) {
         if self.is_receiving() {
             self.reply = Reply::Failed(Box::new(why));
