@@ -1,19 +1,20 @@
 //! Calls to token services. Their addresses are the operator's, and never a Secret's.
 
-use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER};
-use http::{Request, Response, Uri};
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::uri::Scheme;
+use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
-use hyper_util::rt::TokioIo;
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::rt::TokioExecutor;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_util::task::AbortOnDropHandle;
+use tower::service_fn;
 
 use super::minter::{Failed, bearer};
 use crate::cluster::credential::Minted;
@@ -35,7 +36,7 @@ impl Http {
         let request =
             request.map_err(|_| "a token service's URL, or a header for it, is not valid")?;
         let host = request.uri().host().unwrap_or_default().to_owned();
-        let reply = self.connect_and_send(request).await;
+        let reply = self.send(request).await;
         let reply =
             reply.map_err(|error| format!("cannot reach {host}: {}", root_cause(&*error)))?;
         if reply.status().is_success() {
@@ -55,38 +56,26 @@ impl Http {
             .map_err(|_| "the answer is not JSON".into())
     }
 
-    async fn connect_and_send(
-        &self,
-        mut request: Request<String>,
-    ) -> Result<Response<Bytes>, Error> {
-        let uri = std::mem::take(request.uri_mut());
-        let authority = uri.authority().ok_or("its URL has no host")?;
-        request.headers_mut().insert(HOST, authority.as_str().try_into()?);
-        *request.uri_mut() = uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
-        let (host, is_plain) =
-            (authority.host().trim_matches(['[', ']']), uri.scheme_str() == Some("http"));
-        let port = authority.port_u16().unwrap_or(if is_plain { 80 } else { 443 });
-        let socket = TcpStream::connect(&resolve(host, port).await?[..]).await?;
-        if is_plain {
-            return self.send(socket, request).await;
-        }
-        let connector = TlsConnector::from(tls::client_config(Trust::System, None)?);
-        self.send(connector.connect(host.to_owned().try_into()?, socket).await?, request).await
-    }
-
-    async fn send(
-        &self,
-        io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        request: Request<String>,
-    ) -> Result<Response<Bytes>, Error> {
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(io)).await?;
-        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-        let (head, body) = sender.send_request(request).await?.into_parts();
+    async fn send(&self, request: Request<String>) -> Result<Response<Bytes>, Error> {
+        let resolver =
+            service_fn(
+                |name: Name| async move { resolve(name.as_str(), 0).await.map(Vec::into_iter) },
+            );
+        let mut tcp = HttpConnector::new_with_resolver(resolver);
+        let client = Client::builder(TokioExecutor::new());
+        // Plain HTTP has a client of its own, so that it works on a machine with no system roots.
+        let reply = if request.uri().scheme() == Some(&Scheme::HTTP) {
+            client.build(tcp).request(request)
+        } else {
+            tcp.enforce_http(false);
+            let https = HttpsConnector::from((tcp, tls::client_config(Trust::System, None)?));
+            client.build(https).request(request)
+        };
+        let (head, body) = reply.await?.into_parts();
         let body = Limited::new(body, self.max_size).collect().await;
-        let cut =
-            |_| io::Error::other("its answer was cut off, or is over credentials.maxOutputSize");
-        Ok(Response::from_parts(head, body.map_err(cut)?.to_bytes()))
+        let body =
+            body.map_err(|_| "its answer was cut off, or is over credentials.maxOutputSize")?;
+        Ok(Response::from_parts(head, body.to_bytes()))
     }
 }
 

@@ -33,7 +33,7 @@ struct LooseKubeconfig {
 impl Manifests {
     pub fn add(&mut self, path: &Path, bytes: Vec<u8>) -> Result<(), String> {
         let text = text::decode(&bytes).map_err(|error| error.to_string())?;
-        let documents = yaml::documents::<Value>(&text).map_err(|error| error.to_string())?;
+        let documents = documents(&text).map_err(|error| error.to_string())?;
         let is_kubeconfig =
             |document: &Value| document["kind"] == "Config" || document.get("clusters").is_some();
         let is_encoded = matches!(Kubeconfig::parse(&bytes), Err(kubeconfig::Error::EncodedTwice));
@@ -199,5 +199,16 @@ fn scalar(value: &Value) -> String {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
         other => other.to_string(),
+    }
+}
+
+/// Parses YAML documents, or JSON objects one after another, as several `kubectl get -o json` print.
+fn documents(text: &str) -> Result<Vec<Value>, yaml::Malformed> {
+    match yaml::documents(text) {
+        Err(malformed) if malformed.is_bad_syntax() => {
+            let values = serde_json::Deserializer::from_str(text).into_iter();
+            values.collect::<Result<_, _>>().map_err(|_| malformed)
+        }
+        outcome => outcome,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kube::config::{Cluster, KubeConfigOptions, Kubeconfig};
+use kube::config::{Cluster, KubeConfigOptions, Kubeconfig, KubeconfigError};
 
 use super::Error;
 use crate::util::text::{self, excerpt, yaml};
@@ -46,10 +46,13 @@ pub(super) async fn from_file(
 /// plugins.
 pub fn read_trusted(path: &Path) -> Result<Kubeconfig, String> {
     let bytes = text::read_file(path, 16 << 20).map_err(|error| error.to_string())?;
-    // Parse with our own reader first, since kube's errors quote the file.
-    let text = text::decode(&bytes).map_err(|error| error.to_string())?;
-    yaml::documents::<Kubeconfig>(&text).map_err(|error| error.to_string())?;
-    Kubeconfig::read_from(path).map_err(|_| "it is not a valid kubeconfig".into())
+    // kube panics on UTF-16 of an odd length, so check the text first.
+    text::decode(&bytes).map_err(|error| error.to_string())?;
+    Kubeconfig::read_from(path).map_err(|error| match error {
+        // The parser's own message may quote the file.
+        KubeconfigError::Parse(error) => yaml::Malformed::new(&error).to_string(),
+        _ => "it is not a valid kubeconfig".into(),
+    })
 }
 
 pub async fn client_config(

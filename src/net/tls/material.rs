@@ -12,7 +12,6 @@ use x509_parser::oid_registry::{
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::util::digest::{Digest, sha256};
-use crate::util::text;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -106,7 +105,8 @@ fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, Error> {
 }
 
 fn blocks(bytes: &[u8]) -> impl Iterator<Item = pem::Pem> + use<> {
-    let text = text::decode(bytes).unwrap_or_else(|_| String::from_utf8_lossy(bytes));
+    // Bytes that are not text are ignored, since they can only be in a comment between blocks.
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let starts = text.match_indices("-----BEGIN ").map(|(at, _)| at);
     let ends = starts.clone().skip(1).chain([text.len()]);
     let parsed = starts.zip(ends).map(|(from, to)| pem::parse(&text[from..to]));

@@ -9,36 +9,19 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::UTF_8;
 use jiff::Timestamp;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it is not text in UTF-8 or UTF-16")]
 pub struct NotText;
 
-/// Decodes UTF-8 or UTF-16, with or without a byte-order mark.
+/// Decodes UTF-8, or UTF-16 that starts with a byte-order mark. That is all that kubectl reads.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
-    match bytes {
-        [0xef, 0xbb, 0xbf, rest @ ..] => utf8(rest),
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        // Every format read here starts with ASCII, so a zero byte gives the order away.
-        [_, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0, _, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => utf8(bytes),
+    match UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text),
+        (_, _, true) => Err(NotText),
     }
-}
-
-fn utf8(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
-    str::from_utf8(bytes).map(Cow::from).map_err(|_| NotText)
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<Cow<'static, str>, NotText> {
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err(NotText);
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .map_err(|_| NotText)
 }
 
 /// Reads a file, unless it is longer than `limit` bytes.
@@ -116,8 +99,7 @@ mod tests {
         let le = |t: &str| t.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let be = |t: &str| t.encode_utf16().flat_map(u16::to_be_bytes).collect();
         let marked = format!("\u{feff}{text}");
-        let forms: [Vec<u8>; 6] =
-            [text.into(), marked.as_str().into(), le(text), le(&marked), be(text), be(&marked)];
+        let forms: [Vec<u8>; 4] = [text.into(), marked.as_str().into(), le(&marked), be(&marked)];
         for bytes in forms {
             assert_eq!(decode(&bytes).unwrap(), text);
         }

@@ -35,16 +35,9 @@ enum Problem {
     TooLarge,
 }
 
-/// Parses each document of `text`, be they YAML or JSON values one after another.
 pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Malformed> {
-    serde_saphyr::from_str_multiple_with_options(text, lenient(text)).or_else(|error| {
-        let malformed = Malformed::new(&error);
-        let values = serde_json::Deserializer::from_str(text).into_iter();
-        match malformed.problem {
-            Problem::Syntax => values.collect::<Result<_, _>>().map_err(|_| malformed),
-            _ => Err(malformed),
-        }
-    })
+    serde_saphyr::from_str_multiple_with_options(text, lenient(text))
+        .map_err(|error| Malformed::new(&error))
 }
 
 /// Parses the first document that is not empty, and like kubectl ignores what follows.
@@ -87,11 +80,15 @@ pub fn options(text: &str) -> Options {
 }
 
 impl Malformed {
-    fn new(error: &Error) -> Self {
+    pub fn new(error: &Error) -> Self {
         Self {
             problem: Problem::new(error.without_snippet()),
             line: error.location().map(|at| at.line()),
         }
+    }
+
+    pub fn is_bad_syntax(&self) -> bool {
+        self.problem == Problem::Syntax
     }
 
     pub fn exceeds_a_limit(&self) -> bool {
