@@ -17,9 +17,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Fallible;
-use crate::model::ClusterId;
+use crate::model::{ClusterId, names};
 use crate::net::management::{client_config, read_trusted};
-use crate::proxy::forward::CLUSTER_HEADER;
 use crate::util::text::{excerpt, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -191,7 +190,7 @@ impl Client {
     pub async fn open(&self, path: &str, accept: &str) -> Fallible<Response<Body>> {
         let request = Request::get(path).header(ACCEPT, accept).body(Body::empty())?;
         let reply = self.kube.send(request).await.map_err(|error| explain(&self.url, &error))?;
-        if path.starts_with("/fleet/") && reply.headers().contains_key(CLUSTER_HEADER) {
+        if path.starts_with("/fleet/") && reply.headers().contains_key(names::CLUSTER_HEADER) {
             return Err(format!(
                 "{} is one cluster's host; give the proxy's own with --server",
                 self.url
@@ -201,7 +200,7 @@ impl Client {
         if reply.status().is_success() {
             return Ok(reply);
         }
-        let is_ours = reply.headers().contains_key(crate::net::wire::ERROR_HEADER);
+        let is_ours = reply.headers().contains_key(names::ERROR_HEADER);
         let status: Value = serde_json::from_slice(&read(reply).await?).unwrap_or_default();
         let message =
             status["message"].as_str().filter(|_| is_ours).ok_or_else(|| self.not_fleetgate())?;

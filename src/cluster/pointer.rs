@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::Uri;
 use serde_json::{Value, json};
 
-use crate::model::{ClusterId, Labels};
+use crate::model::{ClusterId, Labels, names};
 use crate::util::text::yaml::{self, WriteError};
 
 /// A plugin that prints the token file, since Argo CD has no field for one. The short expiry makes
@@ -118,8 +118,7 @@ impl Pointer {
     /// An empty object that is marked as ignored, so that fleetgate does not serve a cluster that
     /// leads back to itself.
     fn object(&self, api_version: &str, kind: &str, name: &str) -> Value {
-        let annotations =
-            json!({"fleetgate.dev/ignore": "true", "fleetgate.dev/points-at": self.id.as_str()});
+        let annotations = json!({names::IGNORE: "true", names::POINTS_AT: self.id.as_str()});
         let metadata =
             json!({"name": name, "namespace": self.namespace, "annotations": annotations});
         json!({"apiVersion": api_version, "kind": kind, "metadata": metadata})

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::model::{ClusterId, Expectations, Labels, Selector, SourceKind};
+use crate::model::{ClusterId, Expectations, Labels, Selector, SourceKind, names};
 
 /// A source that is listed is on.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -193,7 +193,7 @@ impl SecretSource {
         let labelled = match (&self.label_selector, &self.name_pattern) {
             (Some(selector), _) => selector.matches(labels),
             (None, Some(_)) => true,
-            (None, None) => labels.get("fleetgate.dev/cluster").is_some_and(|v| v == "true"),
+            (None, None) => labels.get(names::CLUSTER_LABEL).is_some_and(|v| v == "true"),
         };
         let excluded = self.exclude_name_pattern.iter().any(|p| p.capture(name).is_some());
         if !labelled || excluded || !includes(&self.namespaces, namespace) {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Labels;
 use super::id::is_label;
+use super::names;
 use crate::util::text::excerpt;
 
 /// The most required APIs. Each group and version costs a call in every probe.
@@ -28,11 +29,9 @@ pub struct Api {
 }
 
 impl Expectations {
-    pub const UID_ANNOTATION: &str = "fleetgate.dev/expected-uid";
-
     pub fn annotated(annotations: &Labels) -> Self {
         let text = |name| annotations.get(name).map_or("", String::as_str);
-        Self::new(text(Self::UID_ANNOTATION), text("fleetgate.dev/required-apis").split(','))
+        Self::new(text(names::EXPECTED_UID), text(names::REQUIRED_APIS).split(','))
     }
 
     pub fn new<'a>(uid: &str, apis: impl Iterator<Item = &'a str>) -> Self {

@@ -6,6 +6,7 @@ mod failure;
 mod health;
 mod id;
 mod identity;
+pub mod names;
 mod pattern;
 mod selector;
 mod status;

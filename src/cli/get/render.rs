@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 
 use super::resource::{Resource, each, text};
-
-const CLUSTER_ANNOTATION: &str = "fleetgate.dev/cluster-id";
+use crate::model::names;
 
 /// Each page, with its cluster's id.
 pub type Pages = [(String, Value)];
@@ -61,7 +60,7 @@ pub fn objects(pages: Vec<(String, Value)>, resource: &Resource, is_list: bool) 
             if !item["metadata"]["annotations"].is_object() {
                 item["metadata"]["annotations"] = json!({});
             }
-            item["metadata"]["annotations"][CLUSTER_ANNOTATION] = cluster.as_str().into();
+            item["metadata"]["annotations"][names::CLUSTER_ID] = cluster.as_str().into();
             item["apiVersion"] = resource.api_version().into();
             item["kind"] = resource.kind.as_str().into();
             item["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
@@ -75,7 +74,7 @@ pub fn name_row(object: &Value, resource: &Resource) -> Vec<String> {
     let (metadata, kind) =
         (&object["metadata"], format!("{}.{}", resource.kind.to_lowercase(), resource.group));
     let name = format!("{}/{}", kind.trim_end_matches('.'), text(&metadata["name"]));
-    vec![text(&metadata["annotations"][CLUSTER_ANNOTATION]).into(), name]
+    vec![text(&metadata["annotations"][names::CLUSTER_ID]).into(), name]
 }
 
 fn cell(value: &Value) -> String {

@@ -16,7 +16,7 @@ use kube::config::KubeConfigOptions;
 use super::connection::load_kubeconfig;
 use super::output::{complain, print};
 use super::{Fallible, Outcome};
-use crate::model::{ClusterId, SourceKind};
+use crate::model::{ClusterId, SourceKind, names};
 use crate::net::management::client_config;
 use account::Account;
 use secret::{Choices, Enrolment};
@@ -170,7 +170,7 @@ fn label(text: &str) -> Result<(String, Option<String>), &'static str> {
         Some((key, value)) => (key, Some(value.into())),
         None => (text.strip_suffix('-').ok_or("expected KEY=VALUE, or KEY- to remove one")?, None),
     };
-    match key == secret::SELECTED || key == writer::MANAGED_BY {
+    match key == names::CLUSTER_LABEL || key == writer::MANAGED_BY {
         true => Err("that label is fleetgate's own"),
         false => Ok((key.into(), value)),
     }

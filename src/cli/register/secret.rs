@@ -16,13 +16,10 @@ use crate::cli::Fallible;
 use crate::cli::connection::{authority_pem, url_of};
 use crate::cli::output::complain;
 use crate::cluster::credential::{Registration, token_expiry};
-use crate::model::{ClusterId, Expectations};
+use crate::model::{ClusterId, names};
 use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
 
-pub const SELECTED: &str = "fleetgate.dev/cluster";
-/// This annotation remembers `--server` for later runs.
-const CHOSEN_SERVER: &str = "fleetgate.dev/registered-server";
 const USUAL_LIFETIME: Duration = Duration::from_hours(720);
 /// A stored token with less life than this is replaced, since it might expire before a proxy renews
 /// it.
@@ -46,9 +43,9 @@ pub struct Enrolment {
 impl Choices {
     pub fn or(self, stored: Option<&Secret>) -> Self {
         let stored = |name: &str| stored?.annotations().get(name);
-        let seconds = stored(Registration::LIFETIME_ANNOTATION).and_then(|text| text.parse().ok());
+        let seconds = stored(names::TOKEN_SECONDS).and_then(|text| text.parse().ok());
         Self {
-            server: self.server.or(stored(CHOSEN_SERVER).cloned()),
+            server: self.server.or(stored(names::REGISTERED_SERVER).cloned()),
             lifetime: self.lifetime.or(seconds.map(Duration::from_secs)),
             labels: self.labels,
         }
@@ -87,11 +84,11 @@ impl Enrolment {
             "contexts": [{"name": id.name(), "context": {"cluster": id.name(), "user": "fleetgate"}}],
         });
         let mut annotations = vec![
-            (Registration::ACCOUNT_ANNOTATION, account.name.clone()),
-            (Registration::LIFETIME_ANNOTATION, lifetime.as_secs().to_string()),
-            (Expectations::UID_ANNOTATION, account.cluster_uid.clone()),
+            (names::SERVICE_ACCOUNT, account.name.clone()),
+            (names::TOKEN_SECONDS, lifetime.as_secs().to_string()),
+            (names::EXPECTED_UID, account.cluster_uid.clone()),
         ];
-        annotations.extend(chosen_server.map(|server| (CHOSEN_SERVER, server)));
+        annotations.extend(chosen_server.map(|server| (names::REGISTERED_SERVER, server)));
         Ok(Self {
             name: id.name().into(),
             kubeconfig: yaml::write(&kubeconfig)?,
@@ -133,13 +130,13 @@ impl Enrolment {
     }
 
     fn describe(&self, secret: &mut Secret) {
-        secret.annotations_mut().remove(CHOSEN_SERVER);
-        secret.type_ = Some(Registration::TYPE.into());
+        secret.annotations_mut().remove(names::REGISTERED_SERVER);
+        secret.type_ = Some(names::REGISTERED_TYPE.into());
         secret
             .annotations_mut()
             .extend(self.annotations.iter().cloned().map(|(name, value)| (name.into(), value)));
         let labels = secret.labels_mut();
-        labels.insert(SELECTED.into(), "true".into());
+        labels.insert(names::CLUSTER_LABEL.into(), "true".into());
         for (key, value) in &self.labels {
             match value {
                 Some(value) => labels.insert(key.clone(), value.clone()),
@@ -151,6 +148,6 @@ impl Enrolment {
 
 /// Whether the Secret stands for the cluster that the account is in.
 pub fn is_for(secret: &Secret, account: &Account) -> bool {
-    let expected = secret.annotations().get(Expectations::UID_ANNOTATION);
+    let expected = secret.annotations().get(names::EXPECTED_UID);
     expected.is_none_or(|uid| *uid == account.cluster_uid)
 }

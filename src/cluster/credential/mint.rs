@@ -58,10 +58,6 @@ impl Mint {
 }
 
 impl Registration {
-    /// The Secret's type. A type cannot be changed, so no other Secret can become a registered one.
-    pub const TYPE: &str = "fleetgate.dev/registered";
-    pub const ACCOUNT_ANNOTATION: &str = "fleetgate.dev/service-account";
-    pub const LIFETIME_ANNOTATION: &str = "fleetgate.dev/token-seconds";
     pub const ACCOUNT_NAMESPACE: &str = "kube-system";
     pub const TOKEN_KEY: &str = "token";
 }

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Generation;
-use crate::model::Stage;
+use crate::model::{Stage, names};
 use crate::net::budget::Need;
-use crate::net::upstream::{AGENT, Lane, SendError};
+use crate::net::upstream::{Lane, SendError};
 use crate::net::wire::{Broken, Via};
 use crate::util::text::excerpt;
 
@@ -75,7 +75,7 @@ impl Call<'_> {
         body: Option<Bytes>,
     ) -> Result<Answer, SendError> {
         let mut headers = HeaderMap::new();
-        headers.insert(USER_AGENT, HeaderValue::from_static(AGENT));
+        headers.insert(USER_AGENT, HeaderValue::from_static(names::AGENT));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
         let added = self.acts_as.map_or(Ok(()), |other| other.add_to(&mut headers)).ok();
         let method = if body.is_some() { Method::POST } else { Method::GET };

@@ -21,9 +21,10 @@ use crate::cluster::credential::{Minted, Registration};
 use crate::cluster::spec::Candidate;
 use crate::config::Upstream;
 use crate::metrics::Gauge;
+use crate::model::names;
 use crate::net::budget::Account;
 use crate::net::management::{Management, describe, status_code};
-use crate::net::upstream::{AGENT, Head, Lane, Pool};
+use crate::net::upstream::{Head, Lane, Pool};
 
 const MAX_ANSWER: usize = 64 << 10;
 
@@ -74,7 +75,7 @@ async fn request_token(
         Registration::ACCOUNT_NAMESPACE,
         registration.account
     );
-    let headers = [(CONTENT_TYPE, "application/json"), (USER_AGENT, AGENT)];
+    let headers = [(CONTENT_TYPE, "application/json"), (USER_AGENT, names::AGENT)];
     let head = Head {
         method: &Method::POST,
         target: Cow::Owned(target.try_into().map_err(|_| "the server's path is too long")?),

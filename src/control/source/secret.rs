@@ -8,7 +8,7 @@ use secrecy::{ExposeSecret, SecretSlice};
 
 use crate::cluster::credential::Registration;
 use crate::cluster::kubeconfig::{FileError, Files};
-use crate::model::{ClusterId, Labels, SourceKind};
+use crate::model::{ClusterId, Labels, SourceKind, names};
 use crate::util::text::excerpt;
 
 /// A Secret's namespace and name. Both are validated, so they can go into a request's path.
@@ -57,7 +57,7 @@ impl Secret {
         data: impl IntoIterator<Item = (String, Vec<u8>)>,
     ) -> Self {
         let annotation = |name: &str| {
-            let value = annotations.get(&format!("fleetgate.dev/{name}"))?.trim();
+            let value = annotations.get(name)?.trim();
             (!value.is_empty()).then(|| value.to_owned())
         };
         // Make the keys printable, since they are quoted in messages and may not come from an API
@@ -66,10 +66,10 @@ impl Secret {
         Self {
             name,
             overrides: Overrides {
-                key: annotation("key"),
-                context: annotation("context"),
-                server: annotation("server"),
-                tls_server_name: annotation("tls-server-name"),
+                key: annotation(names::KEY),
+                context: annotation(names::CONTEXT),
+                server: annotation(names::SERVER),
+                tls_server_name: annotation(names::TLS_SERVER_NAME),
             },
             registration: None,
             data: data.into_iter().map(entry).collect(),
@@ -79,8 +79,8 @@ impl Secret {
     /// Notes how to renew the Secret's token, if its type shows that `fleetgate register` made it.
     pub fn typed(self, kind: &str, name: &SecretRef, version: &str, annotations: &Labels) -> Self {
         let registration = || {
-            let account = annotations.get(Registration::ACCOUNT_ANNOTATION)?;
-            let seconds: u32 = annotations.get(Registration::LIFETIME_ANNOTATION)?.parse().ok()?;
+            let account = annotations.get(names::SERVICE_ACCOUNT)?;
+            let seconds: u32 = annotations.get(names::TOKEN_SECONDS)?.parse().ok()?;
             Some(Registration {
                 namespace: name.namespace.clone(),
                 name: name.name.clone(),
@@ -89,7 +89,7 @@ impl Secret {
                 lifetime: Duration::from_secs(seconds.into()),
             })
         };
-        Self { registration: (kind == Registration::TYPE).then(registration).flatten(), ..self }
+        Self { registration: (kind == names::REGISTERED_TYPE).then(registration).flatten(), ..self }
     }
 
     pub fn get(&self, key: &str) -> Option<&[u8]> {

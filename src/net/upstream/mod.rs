@@ -18,6 +18,3 @@ pub use http2::simulation;
 pub use http2::{huffman_length, size_on_http2};
 pub use pool::{Lane, Pool};
 pub use resolver::resolve;
-
-/// The `User-Agent` of the proxy's own calls.
-pub const AGENT: &str = concat!("fleetgate/", env!("CARGO_PKG_VERSION"));

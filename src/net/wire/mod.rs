@@ -12,4 +12,4 @@ pub use head::headers_size;
 pub use http2_body::{BodyCollector, Http2Body};
 pub use interrupt::{Interrupt, Order};
 pub use socket::Socket;
-pub use via::{ERROR_HEADER, Via};
+pub use via::Via;

@@ -6,12 +6,11 @@ use http::{Response, StatusCode};
 
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
-use crate::model::{ClusterId, Failure, Refusal, Verb};
+use crate::model::{ClusterId, Failure, Refusal, Verb, names};
 use crate::net::upstream::huffman_length;
 use crate::net::wire::headers_size;
 use crate::proxy::access::{ApiRequest, BEARER_SUBPROTOCOL};
 
-pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 const OWN_PREFIX: &str = "fleetgate-";
@@ -86,7 +85,7 @@ pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
     if let Some(id) = headers.get_mut(AUDIT_ID) {
         id.set_sensitive(true);
     }
-    headers.insert(CLUSTER_HEADER, cluster.header.clone());
+    headers.insert(names::CLUSTER_HEADER, cluster.header.clone());
 }
 
 /// Removes the hop-by-hop headers, and those that `unwanted` picks.

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
 
-pub use headers::CLUSTER_HEADER;
 pub use relay::Relay;
 pub use streams::{Guard, Streams};
 pub use upload::Upload;

@@ -13,11 +13,11 @@ use serde_json::json;
 use tokio::time::{Sleep, sleep};
 
 use crate::cluster::registry::Cluster;
-use crate::model::{Failure, Refusal};
+use crate::model::{Failure, Refusal, names};
 use crate::net::listener::InterruptibleBody;
-use crate::net::wire::{Broken, ERROR_HEADER, Interrupt, Order};
+use crate::net::wire::{Broken, Interrupt, Order};
 use crate::proxy::fleet::Produced;
-use crate::proxy::forward::{CLUSTER_HEADER, Relay};
+use crate::proxy::forward::Relay;
 
 pub enum Reply {
     Own { body: Option<Bytes>, stall_timeout: Duration, stall: Option<Pin<Box<Sleep>>> },
@@ -57,10 +57,10 @@ pub fn refusal(
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     headers.insert(CONTENT_LENGTH, body.len().into());
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(ERROR_HEADER, HeaderValue::from_static(failure.reason()));
+    headers.insert(names::ERROR_HEADER, HeaderValue::from_static(failure.reason()));
     // kubectl and Helm drop the body during discovery, but always print a warning.
     headers.extend(warning(&message).map(|warning| (WARNING, warning)));
-    headers.extend(cluster.map(|cluster| (CLUSTER_HEADER, cluster.header.clone())));
+    headers.extend(cluster.map(|cluster| (names::CLUSTER_HEADER, cluster.header.clone())));
     headers.extend(retry.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
     if failure == Failure::MissingClusterPrefix {
         // Flux asks the host's root for this header, and throttles itself if it is missing.

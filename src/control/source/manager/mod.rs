@@ -21,7 +21,7 @@ use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Scope, Sources};
-use crate::model::{ClusterId, Expectations, Labels, SourceKind};
+use crate::model::{ClusterId, Expectations, Labels, SourceKind, names};
 
 pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
     [&capi::CLUSTER, &sveltos::CLUSTER, &kubermatic::CLUSTER, &kubermatic::SEED];
@@ -93,7 +93,7 @@ impl Object {
     }
 
     pub fn is_ignored(&self) -> bool {
-        let value = self.annotations.get("fleetgate.dev/ignore");
+        let value = self.annotations.get(names::IGNORE);
         value.is_some_and(|value| !value.eq_ignore_ascii_case("false"))
     }
 }

@@ -1,0 +1,37 @@
+//! The headers, labels and annotations that fleetgate defines. Users depend on each of them.
+
+use http::HeaderName;
+
+/// The `User-Agent` of the proxy's own calls.
+pub const AGENT: &str = concat!("fleetgate/", env!("CARGO_PKG_VERSION"));
+
+pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
+pub const ERROR_HEADER: HeaderName = HeaderName::from_static("fleetgate-error");
+
+/// With the value `true`, the `secret` source selects a Secret by default.
+pub const CLUSTER_LABEL: &str = "fleetgate.dev/cluster";
+
+// Annotations on a cluster's object.
+pub const IGNORE: &str = "fleetgate.dev/ignore";
+pub const EXPECTED_UID: &str = "fleetgate.dev/expected-uid";
+pub const REQUIRED_APIS: &str = "fleetgate.dev/required-apis";
+
+// Annotations on a cluster's Secret.
+pub const KEY: &str = "fleetgate.dev/key";
+pub const CONTEXT: &str = "fleetgate.dev/context";
+pub const SERVER: &str = "fleetgate.dev/server";
+pub const TLS_SERVER_NAME: &str = "fleetgate.dev/tls-server-name";
+
+/// The type of a Secret that `fleetgate register` made. A Secret's type cannot be changed, so no
+/// other Secret can become a registered one.
+pub const REGISTERED_TYPE: &str = "fleetgate.dev/registered";
+
+// Annotations on such a Secret.
+pub const SERVICE_ACCOUNT: &str = "fleetgate.dev/service-account";
+pub const TOKEN_SECONDS: &str = "fleetgate.dev/token-seconds";
+pub const REGISTERED_SERVER: &str = "fleetgate.dev/registered-server";
+
+/// The annotation that names the cluster of an object that `fleetgate get` prints.
+pub const CLUSTER_ID: &str = "fleetgate.dev/cluster-id";
+/// The annotation that names the cluster of an object that `fleetgate kubeconfig` prints.
+pub const POINTS_AT: &str = "fleetgate.dev/points-at";
