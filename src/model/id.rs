@@ -19,7 +19,7 @@ pub struct ClusterId {
     name_start: usize,
 }
 
-/// The kind of source that a cluster comes from.
+/// What enrolled a cluster.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
 )]
