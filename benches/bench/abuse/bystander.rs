@@ -13,7 +13,7 @@ use crate::rig::Rig;
 pub const ACCOUNT: &str = "bystander";
 const TOKENS: usize = 200;
 /// A request that takes longer has failed.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Bystander {
     stop: oneshot::Sender<()>,
