@@ -62,13 +62,12 @@ pub async fn serve<H: Handler>(
                 if body.is_end_stream() {
                     return Incoming::Empty;
                 }
-                let body = Http2Body::new(body);
-                collector = Some(body.1);
-                Incoming::Http2(body.0)
+                let (body, its_collector) = Http2Body::new(body);
+                collector = Some(its_collector);
+                Incoming::Http2(body)
             });
             let reply = handler.call(Inbound { request, peer: peer.clone() });
-            let answer = Answer { collector, outbox: outbox.clone(), _counted: activity.begin() };
-            tokio::spawn(answer.send(reply, respond));
+            tokio::spawn(Answer::new(reply, respond, collector, outbox.clone(), activity.begin()));
         }
         Poll::Ready(Ok::<_, h2::Error>(()))
     };

@@ -1,6 +1,6 @@
 //! The task that answers one HTTP/2 request.
 
-use std::future::poll_fn;
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use h2::server::SendResponse;
 use h2::{Reason, SendStream};
 use http::Response;
-use tokio::time::timeout;
+use tokio::time::{Sleep, sleep};
 
 use super::InterruptibleBody;
 use super::outbox::{Outbox, Piece, Turn};
@@ -25,10 +25,25 @@ use crate::net::wire::{BodyCollector, Broken, headers_size};
 /// has begun to answer, and counts against its caller's quota until then.
 const CANCEL_GRACE: Duration = Duration::from_secs(1);
 
-pub struct Answer {
-    pub collector: Option<BodyCollector>,
-    pub outbox: Arc<Outbox>,
-    pub _counted: Counted,
+/// The task's future. It is written by hand because an `async fn` would keep room for all of its
+/// states at once, in each of many thousands of idle watches.
+pub struct Answer<F, B> {
+    state: State<F, B>,
+    collector: Option<BodyCollector>,
+    outbox: Arc<Outbox>,
+    _counted: Counted,
+}
+
+enum State<F, B> {
+    Awaiting {
+        reply: F,
+        respond: SendResponse<Piece>,
+        /// Whether `reply` has been polled, and so may have sent the request on.
+        has_started: bool,
+        /// The end of [`CANCEL_GRACE`], once the caller has cancelled.
+        grace: Option<Pin<Box<Sleep>>>,
+    },
+    Writing(BodyWriter<B>),
 }
 
 /// Moves a reply's body into h2, no faster than the caller takes it.
@@ -43,43 +58,62 @@ struct BodyWriter<B> {
     has_ended: bool,
 }
 
-impl Answer {
-    pub async fn send<B: InterruptibleBody, E>(
-        self,
-        mut reply: impl Future<Output = Result<Response<B>, E>> + Unpin,
-        mut respond: SendResponse<Piece>,
-    ) -> Option<()> {
-        let mut started = false;
-        let head = poll_fn(|cx| {
-            self.collect(cx);
-            if respond.poll_reset(cx).is_ready() {
-                return Poll::Ready(Err(started));
-            }
-            started = true;
-            let reply = ready!(reply.poll_unpin(cx));
-            Poll::Ready(Ok(reply.ok().and_then(|reply| BodyWriter::start(reply, &mut respond))))
-        });
-        let mut writer = match head.await {
-            Ok(writer) => writer?,
-            Err(false) => return None,
-            Err(true) => return Box::pin(timeout(CANCEL_GRACE, reply)).await.ok().map(drop),
-        };
-        // Free the reply's future and the responder, since a watch lasts for hours.
-        drop((reply, respond));
-        let written = poll_fn(|cx| {
-            self.collect(cx);
-            writer.poll(&self.outbox, cx)
-        });
-        if written.await.is_err() {
-            // Reset the stream, so that a reply that was cut off never passes for a whole one.
-            writer.stream.send_reset(Reason::INTERNAL_ERROR);
-        }
-        Some(())
+impl<F, B> Answer<F, B> {
+    pub fn new(
+        reply: F,
+        respond: SendResponse<Piece>,
+        collector: Option<BodyCollector>,
+        outbox: Arc<Outbox>,
+        counted: Counted,
+    ) -> Self {
+        let state = State::Awaiting { reply, respond, has_started: false, grace: None };
+        Self { state, collector, outbox, _counted: counted }
     }
+}
 
-    fn collect(&self, cx: &mut Context<'_>) {
-        if let Some(collector) = &self.collector {
+impl<F, B> Future for Answer<F, B>
+where
+    F: Future<Output = Result<Response<B>, Infallible>> + Unpin,
+    B: InterruptibleBody,
+{
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.get_mut();
+        if let Some(collector) = &this.collector {
             collector.collect(cx);
+        }
+        loop {
+            match &mut this.state {
+                State::Awaiting { reply, grace: Some(grace), .. } => {
+                    if reply.poll_unpin(cx).is_ready() {
+                        return Poll::Ready(());
+                    }
+                    return grace.as_mut().poll(cx);
+                }
+                State::Awaiting { reply, respond, has_started, grace } => {
+                    if respond.poll_reset(cx).is_ready() {
+                        if !*has_started {
+                            return Poll::Ready(());
+                        }
+                        *grace = Some(Box::pin(sleep(CANCEL_GRACE)));
+                        continue;
+                    }
+                    *has_started = true;
+                    let Ok(reply) = ready!(reply.poll_unpin(cx));
+                    match BodyWriter::start(reply, respond) {
+                        Some(writer) => this.state = State::Writing(writer),
+                        None => return Poll::Ready(()),
+                    }
+                }
+                State::Writing(writer) => {
+                    if ready!(writer.poll(&this.outbox, cx)).is_err() {
+                        // A reply that was cut off must never pass for a whole one.
+                        writer.stream.send_reset(Reason::INTERNAL_ERROR);
+                    }
+                    return Poll::Ready(());
+                }
+            }
         }
     }
 }
