@@ -108,7 +108,13 @@ impl Forwarder {
                 }
                 Ok(_) => {
                     cluster.report_401(&generation);
-                    if !upload.rewind() || refused.len() == MAX_CREDENTIALS {
+                    if refused.len() == MAX_CREDENTIALS {
+                        return Err(Failure::CredentialRejected.because(format!(
+                            "cluster {} answered 401 to more than {MAX_CREDENTIALS} credentials in a row",
+                            cluster.id
+                        )));
+                    }
+                    if !upload.rewind() {
                         return Err(Failure::CredentialRejected.because(format!(
                             "cluster {} answered 401, and the request's body could not be kept \
                              for another credential (limits.maxReplayBodySize, limits.replayBudget, limits.memoryBudget); try again",
