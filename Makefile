@@ -1,7 +1,9 @@
 # Most tests wait on servers, so more run at once than there are cores.
 export RUST_TEST_THREADS ?= 4
+TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo test test-node test-browser test-botocore test-install bench fuzz lint schema
+.PHONY: build demo test test-node test-browser test-balancers test-botocore test-install \
+	test-fuzz-seeds bench bench-client fuzz lint schema
 
 build:
 	cargo build --locked --release --bin fleetgate
@@ -9,7 +11,7 @@ build:
 demo:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
 	cargo build --locked --bin fleetgate --example demo
-	@$(or $(CARGO_TARGET_DIR),target)/debug/examples/demo $(or $(CARGO_TARGET_DIR),target)/debug/fleetgate
+	@$(TARGET)/debug/examples/demo $(TARGET)/debug/fleetgate
 
 test:
 	scripts/install-tools.sh etcd kube-apiserver kube-scheduler kubectl helm openssl promtool
@@ -27,6 +29,16 @@ test-browser:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
 	cargo test --locked --test browser
 
+test-balancers:
+	scripts/install-packages.sh nghttp2-proxy
+	scripts/install-tools.sh etcd kube-apiserver nginx
+	cargo test --locked --test balancers
+
+# With --examples, the targets share the dependencies that the tests have built.
+test-fuzz-seeds:
+	cargo build --locked --workspace --bins --examples
+	for seeds in fuzz/seeds/*; do $(TARGET)/debug/$${seeds##*/} $$seeds/* || exit; done
+
 test-botocore:
 	scripts/install-python.sh botocore==1.45.8
 	AWS_EC2_METADATA_DISABLED=true target/tools/python/bin/python tests/botocore/presign.py | diff tests/botocore/presigned.json -
@@ -41,14 +53,18 @@ bench:
 	scripts/install-tools.sh etcd kube-apiserver kubectl nginx traefik
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 
+bench-client:
+	scripts/install-packages.sh nghttp2-client
+	scripts/install-tools.sh etcd kube-apiserver kubectl
+	cargo bench --locked --features compare-h2 --bench bench -- client
+
 fuzz:
-	scripts/fuzz.sh $(or $(SECONDS_EACH),180)
+	scripts/fuzz.sh $(or $(INPUTS),1000000) $(TARGETS)
 
 lint:
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --test node --test browser -- -D warnings
+	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers -- -D warnings
 	scripts/install-packages.sh shellcheck
 	shellcheck .ci/run scripts/*.sh
 	scripts/install-python.sh ruff==0.17.8

@@ -1,16 +1,21 @@
 #!/usr/bin/env bash
-# Runs each fuzz target for the given number of seconds.
+# Gives each fuzz target, or each that is named, this many inputs.
+#
+#   scripts/fuzz.sh INPUTS [TARGET...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+inputs=$1
+shift
 export PATH=$PWD/target/tools/bin:$PATH
 command -v cargo-fuzz >/dev/null || cargo install --locked --root target/tools cargo-fuzz
-# The same dependency versions as the product.
-cp Cargo.lock fuzz/
+# Link-time optimisation takes longer than it saves.
+export CARGO_PROFILE_RELEASE_LTO=off
 
 # The crate has no unsafe code, so no sanitizer is needed, and with none a stable compiler will do.
-for target in $(cargo fuzz list); do
+for target in ${*:-$(cargo fuzz list)}; do
   mkdir -p "fuzz/corpus/$target"
-  cargo fuzz run --dev --sanitizer none "$target" "fuzz/corpus/$target" "fuzz/seeds/$target" -- \
-    -max_total_time="$1" -timeout=10 -print_final_stats=1 -verbosity=0
+  cargo fuzz run --sanitizer none --codegen-units 16 --debug-assertions \
+    "$target" "fuzz/corpus/$target" "fuzz/seeds/$target" -- \
+    -runs="$inputs" -timeout=10 -print_final_stats=1 -verbosity=0
 done

@@ -6,6 +6,7 @@ missing=()
 for package in "$@"; do
   case $package in
     nghttp2-client) command -v h2load ;;
+    nghttp2-proxy) command -v nghttpx ;;
     iproute2) command -v ip ;;
     busybox-static) busybox=$(command -v busybox) && ! ldd "$busybox" ;;
     *) command -v "$package" ;;

@@ -16,12 +16,12 @@ mod metrics;
 mod model;
 mod net;
 mod proxy;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 mod util;
 
 #[doc(hidden)]
 pub use cli::run;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub use testing::properties;

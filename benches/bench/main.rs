@@ -3,6 +3,7 @@
 mod abuse;
 mod chart;
 mod churn;
+mod client;
 mod contender;
 mod fleet;
 mod instructions;
@@ -40,6 +41,7 @@ async fn main() {
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
             "churn" => churn::run(&rig).await,
+            "client" => client::run(&rig).await,
             "abuse" => abuse::run(&rig, only).await,
             "instructions" => instructions::run(&rig).await,
             other => panic!("there is no suite {other}; docs/performance.md lists them"),

@@ -13,6 +13,7 @@ use percent_encoding::percent_decode_str;
 use crate::config::Sources;
 use crate::control::source::{Manifests, Rules};
 use crate::model::Verb;
+use crate::net::upstream::simulation;
 use crate::proxy::access::ApiRequest;
 use crate::proxy::service::{Name, Route};
 
@@ -94,11 +95,20 @@ pub fn path(target: &[u8]) {
     assert!(request.needs().count() > 1, "{target}");
 }
 
-/// Whatever a server sends over HTTP/2 has the same effect, however the network cuts it up.
+/// Whatever a server sends over HTTP/2 means what it means to `h2`'s client, however the network
+/// cuts it up.
 pub fn http2(bytes: &[u8]) {
-    let [whole, in_sevens, singly] =
-        [usize::MAX, 7, 1].map(|piece| crate::net::upstream::simulation::outcomes(bytes, piece));
-    assert_eq!((&whole, &whole), (&in_sevens, &singly));
+    simulation::differential::compare(bytes);
+    let whole = simulation::outcomes(bytes, usize::MAX);
+    for piece in [7, 1] {
+        assert_eq!(simulation::outcomes(bytes, piece), whole);
+    }
+}
+
+/// Whatever requests, cancellations and settings `script` chooses, our HTTP/2 client keeps to the
+/// protocol as `h2`'s server reads it, and within its windows and memory.
+pub fn http2_conversation(script: &[u8]) {
+    simulation::conversation::run(script);
 }
 
 #[cfg(test)]
@@ -195,6 +205,11 @@ mod tests {
             let mut bytes = include_bytes!("../../fuzz/seeds/http2/replies").to_vec();
             edits.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
             http2(&bytes);
+        }
+
+        #[test]
+        fn any_conversation_with_h2_is_sound(script in vec(any::<u8>(), 0..200)) {
+            http2_conversation(&script);
         }
 
         #[test]

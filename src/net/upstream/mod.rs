@@ -13,7 +13,7 @@ mod resolver;
 pub use address::AddressPolicy;
 pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
 pub use exchange::{Head, SendError, Sink, UpstreamBody};
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use http2::simulation;
 pub use http2::{huffman_length, size_on_http2};
 pub use pool::{Lane, Pool};

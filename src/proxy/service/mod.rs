@@ -16,7 +16,7 @@ use std::sync::Arc;
 use http::Request;
 use tower::ServiceBuilder;
 
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use route::{Name, Route};
 
 use super::fleet::Fleet;

@@ -12,8 +12,8 @@ use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Shared;
 use super::frame::{self, Violation};
+use super::handles::Shared;
 use super::session::Session;
 use crate::config::Upstream;
 use crate::net::budget::{Charge, Need};

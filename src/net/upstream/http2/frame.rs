@@ -59,8 +59,8 @@ impl Header {
     }
 
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
-        let ([_, a, b, c], [d, e, f, g]) =
-            ((self.length as u32).to_be_bytes(), self.stream.to_be_bytes());
+        let [_, a, b, c] = (self.length as u32).to_be_bytes();
+        let [d, e, f, g] = self.stream.to_be_bytes();
         [a, b, c, self.kind, self.flags, d, e, f, g]
     }
 
@@ -81,21 +81,25 @@ impl Reader {
         mut input: &[u8],
         mut deliver: impl FnMut(Header, &[u8]) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
-        while let Some((header, missing)) = self.current.take().or_else(|| self.header(&mut input))
-        {
+        loop {
+            let (header, missing) = match self.current.take() {
+                Some(current) => current,
+                None => match self.read_header(&mut input) {
+                    Some(header) => (header, header.length),
+                    None => return Ok(()),
+                },
+            };
             if header.length > MAX_RECEIVED {
                 return Err(Violation(Reason::FRAME_SIZE_ERROR, "a frame is too large"));
             }
-            let piece;
-            (piece, input) = input.split_at(missing.min(input.len()));
-            let flows = header.kind == DATA && !header.has(PADDED);
+            let piece = take_up_to(&mut input, missing);
             if piece.len() < missing {
                 self.current = Some((header, missing - piece.len()));
-                match flows {
-                    true => deliver(Header { flags: 0, ..header }, piece)?,
-                    false => self.partial.extend_from_slice(piece),
+                if header.kind == DATA && !header.has(PADDED) {
+                    return deliver(Header { flags: 0, ..header }, piece);
                 }
-                break;
+                self.partial.extend_from_slice(piece);
+                return Ok(());
             }
             if self.partial.is_empty() {
                 deliver(header, piece)?;
@@ -104,18 +108,25 @@ impl Reader {
                 deliver(header, &std::mem::take(&mut self.partial))?;
             }
         }
-        Ok(())
     }
 
-    fn header(&mut self, input: &mut &[u8]) -> Option<(Header, usize)> {
-        let piece;
-        (piece, *input) = input.split_at(input.len().min(Header::SIZE - self.partial.len()));
-        let bytes = piece.try_into().ok().or_else(|| {
-            self.partial.extend_from_slice(piece);
-            self.partial[..].try_into().ok().inspect(|_| self.partial.clear())
-        });
-        bytes.map(Header::from_bytes).map(|header| (header, header.length))
+    /// Returns `None` if `input` ends before the header does.
+    fn read_header(&mut self, input: &mut &[u8]) -> Option<Header> {
+        let piece = take_up_to(input, Header::SIZE - self.partial.len());
+        if let Ok(whole) = piece.try_into() {
+            return Some(Header::from_bytes(whole));
+        }
+        self.partial.extend_from_slice(piece);
+        let whole = self.partial[..].try_into().ok()?;
+        self.partial.clear();
+        Some(Header::from_bytes(whole))
     }
+}
+
+pub fn take_up_to<'a>(input: &mut &'a [u8], most: usize) -> &'a [u8] {
+    let (taken, rest) = input.split_at(most.min(input.len()));
+    *input = rest;
+    taken
 }
 
 pub fn write(out: &mut Vec<u8>, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
@@ -129,11 +140,12 @@ pub fn u31(bytes: [u8; 4]) -> u32 {
 
 /// What a DATA or HEADERS frame carries, without its padding.
 pub fn unpadded(header: Header, payload: &[u8]) -> Result<&[u8], Violation> {
-    let content = match header.has(PADDED) {
-        true => payload
-            .split_first()
-            .and_then(|(padding, rest)| rest.get(..rest.len().checked_sub(usize::from(*padding))?)),
-        false => Some(payload),
-    };
-    content.ok_or(Violation(Reason::PROTOCOL_ERROR, "a frame's padding is longer than the frame"))
+    const TOO_LONG: Violation =
+        Violation(Reason::PROTOCOL_ERROR, "a frame's padding is longer than the frame");
+    if !header.has(PADDED) {
+        return Ok(payload);
+    }
+    let (padding, rest) = payload.split_first().ok_or(TOO_LONG)?;
+    let length = rest.len().checked_sub(usize::from(*padding)).ok_or(TOO_LONG)?;
+    Ok(&rest[..length])
 }

@@ -1,5 +1,5 @@
 //! What a server can do that no well-behaved one does. The integration tests show the rest, against
-//! Go's HTTP/2 and h2's.
+//! Go, h2, nghttp2 and nginx.
 
 use std::task::{Context, Waker};
 
@@ -8,7 +8,8 @@ use h2::Reason;
 use http::{HeaderMap, Method};
 
 use super::frame::*;
-use super::simulation::Simulation;
+use super::simulation::differential::{End, compare};
+use super::simulation::{Simulation, conversation};
 use crate::net::upstream::SendError;
 
 const OK: &[u8] = b"\x88";
@@ -70,6 +71,8 @@ fn every_legal_framing_gives_the_same_reply() {
     ];
     for frames in framings {
         assert_eq!(after(frames).outcome(1), "200 [hi]", "{frames:?}");
+        let [ours, h2] = compare(&bytes(frames));
+        assert_eq!(ours, h2);
     }
     assert_eq!(after(&[(HEADERS, WHOLE, 3, OK_TWO_BYTES)]).outcome(3), "200 []");
 }
@@ -242,4 +245,50 @@ fn a_token_of_nine_kib_fits_in_the_eight_that_nginx_allows() {
     let mut simulation = Simulation::start();
     simulation.open(&Method::GET, &headers).unwrap();
     assert!(matches!(sent(&mut simulation)[0], (HEADERS, _, ..8192)));
+}
+
+#[test]
+fn h2_agrees_on_how_each_stream_ends_and_on_which_may_be_sent_again() {
+    use End::*;
+    let (refused, cancel) = (&[0, 0, 0, 7][..], &[0, 0, 0, 8][..]);
+    let cases: [(&[Frame<'_>], _); 8] = [
+        (&[(HEADERS, WHOLE, 1, OK), (HEADERS, WHOLE, 3, OK_TWO_BYTES)], [Some(Whole), Some(Whole), None]),
+        (&[(RST_STREAM, 0, 1, cancel), (RST_STREAM, 0, 5, refused)], [Some(Lost), None, Some(Unprocessed)]),
+        (&[(HEADERS, END_HEADERS, 5, OK), (RST_STREAM, 0, 5, refused)], [None, None, Some(Lost)]),
+        (&[(HEADERS, WHOLE, 5, OK), (RST_STREAM, 0, 5, &[0; 4])], [None, None, Some(Whole)]),
+        (&[(GOAWAY, 0, 0, &[0, 0, 0, 1, 0, 0, 0, 0])], [None, Some(Unprocessed), Some(Unprocessed)]),
+        (
+            &[(GOAWAY, 0, 0, &[0x7f, 255, 255, 255, 0, 0, 0, 0]), (GOAWAY, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0])],
+            [None, None, Some(Unprocessed)],
+        ),
+        (&[(HEADERS, END_HEADERS, 1, OK_TWO_BYTES), (DATA, END_STREAM, 1, b"h")], [Some(Malformed), None, None]),
+        (&[(HEADERS, WHOLE, 1, b"\xbe")], [Some(Malformed); 3]),
+    ];
+    for (frames, ends) in cases {
+        let [ours, h2] = compare(&bytes(frames));
+        assert_eq!(ours, h2, "{frames:?}");
+        assert_eq!(ours.streams.map(|seen| seen.end), ends, "{frames:?}");
+    }
+}
+
+#[test]
+fn h2_agrees_on_headers_from_a_table_that_changes_size_and_on_how_much_may_be_sent() {
+    let frames: [Frame<'_>; 6] = [
+        (HEADERS, WHOLE, 1, b"\x88\x40\x01a\x01b\x40\x01c\x01d"),
+        (HEADERS, WHOLE, 3, b"\x3f\x09\x88\xbe"),
+        (SETTINGS, 0, 0, &[0, 4, 0, 0, 0xff, 0xf0]),
+        (WINDOW_UPDATE, 0, 0, &[0, 0, 1, 0]),
+        (WINDOW_UPDATE, 0, 5, &[0, 0, 0, 20]),
+        (HEADERS, END_HEADERS, 5, b"\x88\xbe"),
+    ];
+    let [ours, h2] = compare(&bytes(&frames));
+    assert_eq!(ours, h2);
+    assert_eq!(ours.uploaded, 0xfff0 + 20);
+    assert_eq!(ours.streams[2].head.as_ref().unwrap().1["c"], "d");
+}
+
+#[test]
+fn a_conversation_with_h2_completes_all_but_the_request_that_was_cancelled() {
+    let script = include_bytes!("../../../../fuzz/seeds/http2_conversation/four_requests");
+    assert_eq!(conversation::run(script), 3);
 }

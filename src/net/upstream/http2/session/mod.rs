@@ -144,6 +144,12 @@ impl Session {
         self.output.len()
     }
 
+    /// The memory of all unread replies.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn allocated_for_replies(&self) -> usize {
+        self.streams.values().map(Stream::allocated).sum()
+    }
+
     /// Whether it is retired and has nothing left to serve.
     pub fn is_finished(&self) -> bool {
         self.is_retired && self.leases == 0
@@ -200,7 +206,14 @@ impl Session {
         let credit = window.top_up();
         self.streams.insert(id, Stream::new(head.method == Method::HEAD, window, send_window));
         self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
+        self.queue_head(id, head, authority);
+        if let Some(credit) = credit {
+            self.grant(id, credit);
+        }
+        Ok(id)
+    }
 
+    fn queue_head(&mut self, id: u32, head: &Head<'_>, authority: &str) {
         // The block is written in place, behind a frame header that is filled in afterwards.
         let start = self.output.len();
         self.queue(frame::HEADERS, 0, id, &[]);
@@ -216,10 +229,6 @@ impl Session {
         while let Some(fragment) = fragments.next() {
             self.queue(frame::CONTINUATION, end_headers(fragments.len() == 0), id, fragment);
         }
-        if let Some(credit) = credit {
-            self.grant(id, credit);
-        }
-        Ok(id)
     }
 
     pub fn poll_head(
@@ -282,7 +291,9 @@ impl Session {
             *window -= length as i64;
             self.send_window -= length as i64;
             let ends = is_last && length == chunk.len();
-            stream.send_window.take_if(|_| ends);
+            if ends {
+                stream.send_window = None;
+            }
             self.queue(frame::DATA, if ends { frame::END_STREAM } else { 0 }, id, &chunk[..length]);
             chunk.advance(length);
             if chunk.is_empty() {
@@ -313,11 +324,12 @@ impl Session {
 
     /// The next batch to write.
     pub fn take_output(&mut self) -> Option<Vec<u8>> {
-        (!self.output.is_empty()).then(|| {
-            self.first_unwritten = self.next_id;
-            self.wake_writers();
-            std::mem::take(&mut self.output)
-        })
+        if self.output.is_empty() {
+            return None;
+        }
+        self.first_unwritten = self.next_id;
+        self.wake_writers();
+        Some(std::mem::take(&mut self.output))
     }
 
     /// Wakes `cx` when there is new output, or the session is finished.

@@ -236,5 +236,5 @@ fn exactly<const N: usize>(payload: &[u8]) -> Result<[u8; N], Violation> {
 }
 
 fn in_range(window: i64) -> Result<i64, Violation> {
-    (window <= frame::MAX_U31.into()).then_some(window).ok_or(BAD_WINDOW)
+    if window <= frame::MAX_U31.into() { Ok(window) } else { Err(BAD_WINDOW) }
 }

@@ -8,6 +8,7 @@ use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 
 use crate::net::upstream::SendError;
+use crate::net::upstream::http2::frame::take_up_to;
 use crate::net::upstream::http2::window::Window;
 
 /// The largest piece in which a reply is held and passed on.
@@ -68,6 +69,11 @@ impl Stream {
         matches!(self.reply, Reply::Whole) && self.unread.is_empty()
     }
 
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn allocated(&self) -> usize {
+        self.unread.iter().map(Vec::capacity).sum()
+    }
+
     pub fn take_chunk(&mut self) -> Option<Bytes> {
         let mut chunk = self.unread.pop_front()?;
         // Copy a chunk that is mostly empty, so that a frame that trickles in does not hold a full
@@ -111,8 +117,10 @@ impl Stream {
                 let head = headers?;
                 let status = head.status();
                 if status.is_informational() {
-                    let is_interim = status != StatusCode::SWITCHING_PROTOCOLS && !is_last;
-                    return is_interim.then_some(()).ok_or("its status cannot end a request");
+                    if status == StatusCode::SWITCHING_PROTOCOLS || is_last {
+                        return Err("its status cannot end a request");
+                    }
+                    return Ok(());
                 }
                 let is_empty = is_head || matches!(status.as_u16(), 204 | 304);
                 let length = content_length(&head)?;
@@ -137,9 +145,8 @@ impl Stream {
         while !data.is_empty() {
             match self.unread.back_mut().filter(|chunk| chunk.len() < chunk.capacity()) {
                 Some(chunk) => {
-                    let fitting;
-                    (fitting, data) = data.split_at(data.len().min(chunk.capacity() - chunk.len()));
-                    chunk.extend_from_slice(fitting);
+                    let room = chunk.capacity() - chunk.len();
+                    chunk.extend_from_slice(take_up_to(&mut data, room));
                 }
                 None => {
                     let backlog = self.unread.back().map_or(0, |last| last.len() * 2);
@@ -165,8 +172,11 @@ impl Stream {
             return Err("it has data outside its body");
         };
         if let Some(left) = left {
-            let rest = left.checked_sub(length as u64).filter(|rest| !is_last || *rest == 0);
-            *left = rest.ok_or("its body is not as long as it said")?;
+            let length = length as u64;
+            if length > *left || (is_last && length < *left) {
+                return Err("its body is not as long as it said");
+            }
+            *left -= length;
         }
         if is_last {
             self.reply = Reply::Whole;
@@ -187,7 +197,9 @@ fn content_length(head: &Response<()>) -> Result<Option<u64>, Malformed> {
     let Some(first) = values.next() else {
         return Ok(None);
     };
-    let digits = first.to_str().ok().filter(|text| !text.starts_with('+'));
-    let length = digits.and_then(|text| text.parse().ok());
-    length.filter(|_| values.all(|other| other == first)).map(Some).ok_or("its length is not valid")
+    let text = first.to_str().unwrap_or_default();
+    match text.parse() {
+        Ok(length) if !text.starts_with('+') && values.all(|other| other == first) => Ok(Some(length)),
+        _ => Err("its length is not valid"),
+    }
 }

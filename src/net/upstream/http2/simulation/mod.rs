@@ -1,6 +1,10 @@
-//! A session with no socket, for tests and the fuzzer.
+//! A session with no socket, for tests and the fuzzers.
 
-#![allow(clippy::unwrap_used, reason = "a fault in a test is a panic")]
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a fault in a test is a panic")]
+
+pub mod conversation;
+pub mod differential;
+mod link;
 
 use std::borrow::Cow;
 use std::task::{Context, Poll, Waker};
@@ -13,6 +17,8 @@ use super::session::Session;
 use super::window::{Window, WindowKind};
 use crate::net::budget::Account;
 use crate::net::upstream::{Head, SendError};
+
+const MAX_HEAD: usize = 32 << 10;
 
 pub(super) struct Simulation {
     pub session: Session,
@@ -27,10 +33,14 @@ pub fn outcomes(bytes: &[u8], piece: usize) -> Option<[String; 3]> {
 }
 
 impl Simulation {
+    fn unconnected() -> Self {
+        Self { session: Session::new(MAX_HEAD), reader: Reader::default() }
+    }
+
     /// The server has sent its settings, and been sent a GET, a HEAD and the head of a POST as
     /// streams 1, 3 and 5.
     pub(super) fn start() -> Self {
-        let mut this = Self { session: Session::new(32 << 10), reader: Reader::default() };
+        let mut this = Self::unconnected();
         this.feed(&frame::Header::new(frame::SETTINGS, 0, 0, 0).to_bytes()).unwrap();
         for method in [Method::GET, Method::HEAD, Method::POST] {
             this.open(&method, &HeaderMap::new()).unwrap();
@@ -40,8 +50,8 @@ impl Simulation {
     }
 
     pub(super) fn open(&mut self, method: &Method, headers: &HeaderMap) -> Result<u32, SendError> {
-        let (has_body, target) =
-            (method == Method::POST, Cow::Owned(PathAndQuery::from_static("/")));
+        let has_body = method == Method::POST;
+        let target = Cow::Owned(PathAndQuery::from_static("/"));
         self.session.lease();
         let window = Window::new(WindowKind::Reserved, &Account::unlimited()).unwrap();
         self.session.open(
@@ -57,7 +67,7 @@ impl Simulation {
 
     /// Reads all that a stream has to give, and says what that was.
     pub(super) fn outcome(&mut self, id: u32) -> String {
-        let cx = Context::from_waker(Waker::noop());
+        let cx = context();
         let status = match self.session.poll_head(id, &cx) {
             Poll::Ready(Ok(head)) => head.status().as_u16(),
             Poll::Ready(Err(error)) => return error.to_string(),
@@ -73,4 +83,9 @@ impl Simulation {
             }
         }
     }
+}
+
+/// Nothing needs waking, since a simulation polls everything again after each step.
+fn context() -> Context<'static> {
+    Context::from_waker(Waker::noop())
 }

@@ -1,0 +1,171 @@
+//! The HTTP/2 client against nginx and nghttp2, each in front of a real API server, as a cluster's
+//! load balancer would be. `make test-balancers` runs it.
+
+use std::process::Command;
+
+use futures_util::future::join_all;
+use lab::fixtures::{config_map, merged};
+use lab::{Client, Cluster, Folder, Process, Proxy, ProxyBuilder, free_address, tool};
+use serde_json::json;
+use tokio::sync::OnceCell;
+
+const ID: &str = "file/default/balanced";
+const WRITERS: usize = 40;
+
+/// A proxy whose one cluster is behind a balancer.
+struct Balanced {
+    proxy: Proxy,
+    client: Client,
+    config_maps: String,
+    namespace: String,
+    balancer: Process,
+    _folder: Folder,
+}
+
+#[tokio::test]
+async fn nginx_sends_goaway_every_few_requests() {
+    let balanced = Balanced::by_nginx("keepalive_requests 7;").await;
+    balanced.write_and_read(2 << 10).await;
+    assert!(balanced.replays().await > 0.0);
+}
+
+#[tokio::test]
+async fn nginx_has_small_windows_and_frames() {
+    let settings = "http2_body_preread_size 1k; client_body_buffer_size 1k; http2_chunk_size 100;";
+    Balanced::by_nginx(settings).await.write_and_read(100 << 10).await;
+}
+
+/// nginx decodes with a table of fixed size, and these values evict each other from it.
+#[tokio::test]
+async fn nginx_follows_the_tables_evictions() {
+    Balanced::by_nginx("").await.send_many_user_agents().await;
+}
+
+#[tokio::test]
+async fn nghttp2_sends_goaway_every_few_requests() {
+    let balanced = Balanced::by_nghttpx(&["--frontend-max-requests=7"]).await;
+    balanced.write_and_read(2 << 10).await;
+    // The probe has one connection, and 80 requests would need no more than one other.
+    assert!(balanced.balancer.log().matches("send GOAWAY").count() > 1);
+}
+
+#[tokio::test]
+async fn nghttp2_has_small_windows_and_pads_its_frames() {
+    let flags = [
+        "--frontend-http2-window-size=700",
+        "--frontend-http2-max-concurrent-streams=5",
+        "--padding=60",
+    ];
+    Balanced::by_nghttpx(&flags).await.write_and_read(100 << 10).await;
+}
+
+#[tokio::test]
+async fn nghttp2_resizes_both_tables() {
+    for size in [0, 200, 65_536] {
+        let flags = ["decoder", "encoder"]
+            .map(|half| format!("--frontend-http2-{half}-dynamic-table-size={size}"));
+        Balanced::by_nghttpx(&[&flags[0], &flags[1]]).await.send_many_user_agents().await;
+    }
+}
+
+async fn cluster() -> &'static Cluster {
+    static CLUSTER: OnceCell<Cluster> = OnceCell::const_new();
+    CLUSTER.get_or_init(Cluster::start).await
+}
+
+impl Balanced {
+    async fn by_nginx(settings: &str) -> Self {
+        Self::start(|folder, port, cluster| {
+            let config = include_str!("nginx.conf")
+                .replace("@FOLDER@", folder.path().to_str().unwrap())
+                .replace("@PORT@", &port.to_string())
+                .replace("@CLUSTER@", &cluster.address.to_string())
+                .replace("@SETTINGS@", settings);
+            let mut command = Command::new(tool("nginx"));
+            command.args(["-e", "stderr", "-c", &folder.write("nginx.conf", config)]);
+            command
+        })
+        .await
+    }
+
+    async fn by_nghttpx(flags: &[&str]) -> Self {
+        Self::start(|folder, port, cluster| {
+            let mut command = Command::new("nghttpx");
+            command.args(["--conf=/dev/null", "--single-process", "--no-ocsp", "--insecure"]);
+            command.args(["--frontend-frame-debug", "--backend-connections-per-host=100"]);
+            command.arg(format!("--frontend=127.0.0.1,{port}"));
+            command.arg(format!("--backend=127.0.0.1,{};;tls;proto=h2", cluster.address.port()));
+            command.args(flags).args([folder.join("tls.key"), folder.join("tls.crt")]);
+            command
+        })
+        .await
+    }
+
+    async fn start(command: impl FnOnce(&Folder, u16, &Cluster) -> Command) -> Self {
+        let cluster = cluster().await;
+        let folder = Folder::new();
+        let serving = cluster.ca.server();
+        folder.write("tls.crt", serving.certificate);
+        folder.write("tls.key", serving.key);
+        let address = free_address();
+        let mut command = command(&folder, address.port(), cluster);
+        let process = Process::spawn(&mut command, folder.join("log"));
+        let admin = cluster.admin().via(address);
+        lab::eventually("the balancer", async || admin.get("/api").try_answer().await).await;
+
+        let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate"));
+        let proxy = builder.file("balanced", &admin.kubeconfig()).start().await;
+        let namespace = cluster.namespace("balanced").await;
+        Self {
+            client: proxy.operator(ID),
+            proxy,
+            config_maps: format!("/api/v1/namespaces/{namespace}/configmaps"),
+            namespace,
+            balancer: process,
+            _folder: folder,
+        }
+    }
+
+    /// Creates many objects of this size at once. Each must be made once, and come back whole from a
+    /// read and from a watch that was open throughout.
+    async fn write_and_read(&self, size: usize) {
+        let list = self.client.get(&self.config_maps).await.ok().json();
+        let version = list["metadata"]["resourceVersion"].as_str().unwrap();
+        let watch = format!("{}?watch=true&resourceVersion={version}", self.config_maps);
+        let mut watch = self.client.get(&watch).open().await.ok();
+
+        let content = |name: &str| json!({"text": name.repeat(size / name.len())});
+        let write_and_read = async |index| {
+            let name = format!("object-{index}");
+            let object = merged(config_map(&self.namespace, &name), &json!({"data": content(&name)}));
+            // A create that was applied twice would get 409.
+            self.client.post(&self.config_maps, &object).await.ok();
+            let read = self.client.get(&format!("{}/{name}", self.config_maps)).await.ok();
+            assert_eq!(read.json()["data"], content(&name));
+        };
+        let watched = async {
+            for _ in 0..WRITERS {
+                let object = &watch.event().await.unwrap()["object"];
+                assert_eq!(object["data"], content(object["metadata"]["name"].as_str().unwrap()));
+            }
+        };
+        tokio::join!(join_all((0..WRITERS).map(write_and_read)), watched);
+    }
+
+    /// The API server names a field manager after the user agent, which shows what it was sent.
+    async fn send_many_user_agents(&self) {
+        for index in (0..20).chain(0..20).map(|index| index * 7 % 11) {
+            let manager = format!("agent-{index}");
+            let agent = format!("{manager}/{}", "x".repeat(index * 150));
+            let object = merged(config_map(&self.namespace, "c"), &json!({"data": {"a": "b"}}));
+            let create = self.client.post(&format!("{}?dryRun=All", self.config_maps), &object);
+            let reply = create.header("user-agent", &agent).await.ok();
+            assert_eq!(reply.json()["metadata"]["managedFields"][0]["manager"], manager);
+            assert_eq!(reply.header("content-type"), Some("application/json"));
+        }
+    }
+
+    async fn replays(&self) -> f64 {
+        self.proxy.metric("fleetgate_replays_total").await
+    }
+}
