@@ -94,7 +94,8 @@ async fn is_refused(client: &Client) -> bool {
 }
 
 fn suggest(binary: &str, proxy: &Proxy, kubectls: [&Kubectl; 3]) {
-    let (kubectl, admin) = (lab::tool("kubectl"), proxy.admin_address);
+    let kubectl = lab::tool("kubectl");
+    let admin = proxy.admin_address;
     let [eks, edge, management] =
         kubectls.map(|k| format!("kubectl --kubeconfig {}", k.kubeconfig));
     step("What to try next, in another terminal");

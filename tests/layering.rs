@@ -78,7 +78,8 @@ fn modules(folder: &Path, parent: &[String]) -> Vec<(ModulePath, String)> {
 }
 
 fn wrong_imports(module: &[String], source: &str) -> Vec<String> {
-    let (mut module, mut faults) = (module.to_vec(), Vec::new());
+    let mut module = module.to_vec();
+    let mut faults = Vec::new();
     // A file's tests are its only inline module, and come last.
     for part in source.split("\nmod tests {") {
         let lines = part.lines().filter(|line| !line.trim_start().starts_with("//"));

@@ -9,8 +9,8 @@ const PANEL: (usize, usize) = (410, 122);
 const BAR_ROOM: f64 = 250.0;
 
 pub fn draw(workloads: &[(&str, Row)]) -> String {
-    let (width, height) =
-        (20 + COLUMNS * PANEL.0, 52 + workloads.len().div_ceil(COLUMNS) * PANEL.1);
+    let width = 20 + COLUMNS * PANEL.0;
+    let height = 52 + workloads.len().div_ceil(COLUMNS) * PANEL.1;
     let panels: String = workloads.iter().enumerate().map(panel).collect();
     format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="13" fill="#1f2328">
@@ -22,13 +22,17 @@ pub fn draw(workloads: &[(&str, Row)]) -> String {
 }
 
 fn panel((index, (title, row)): (usize, &(&str, Row))) -> String {
-    let (x, y) = (20 + index % COLUMNS * PANEL.0, 60 + index / COLUMNS * PANEL.1);
+    let x = 20 + index % COLUMNS * PANEL.0;
+    let y = 60 + index / COLUMNS * PANEL.1;
     let longest = row.iter().map(Samples::median).fold(0.0, f64::max);
     let bar = |(place, (name, samples)): (usize, (&&str, &Samples))| {
-        let (top, value) = (10 + place * 21, samples.median());
+        let top = 10 + place * 21;
+        let value = samples.median();
         let length = value / longest * BAR_ROOM;
         let color = if place == 0 { "#0969da" } else { "#afb8c1" };
-        let (baseline, after, digits) = (top + 13, 78.0 + length, usize::from(value < 100.0));
+        let baseline = top + 13;
+        let after = 78.0 + length;
+        let digits = usize::from(value < 100.0);
         format!(
             r#"<text y="{baseline}">{name}</text><rect x="72" y="{top}" width="{length:.0}" height="16" fill="{color}"/><text x="{after:.0}" y="{baseline}">{value:.digits$}</text>
 "#

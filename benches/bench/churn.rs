@@ -16,11 +16,11 @@ const ROUNDS: usize = 16;
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub async fn run(rig: &Rig) {
-    let (ns, kubeconfig) =
-        (rig.management.namespace("churn").await, rig.origin.client().kubeconfig());
+    let ns = rig.management.namespace("churn").await;
+    let kubeconfig = rig.origin.client().kubeconfig();
     let proxy = rig.fleetgate(&ns).start().await;
-    let (client, mib) =
-        (proxy.anonymous().with_token(&rig.token), || proxy.process.resident_kib() / 1024.0);
+    let client = proxy.anonymous().with_token(&rig.token);
+    let mib = || proxy.process.resident_kib() / 1024.0;
     let known = async |count: usize| {
         until("the catalog", async || {
             let scrape = proxy.admin("/metrics").await.text();

@@ -52,7 +52,8 @@ async fn cpu(rig: &Rig) {
                 load.on(&proxy.client(&rig.token, &cluster), path).await;
                 // The first round warms up.
                 if round > 0 {
-                    costs[which].push((proxy.process.cpu_time() - before) * 1e6 / load.requests as f64);
+                    costs[which]
+                        .push((proxy.process.cpu_time() - before) * 1e6 / load.requests as f64);
                 }
             }
         }

@@ -59,8 +59,11 @@ impl Contender {
     }
 
     fn peer(name: &str, rig: &Rig) -> Self {
-        let (folder, ca, address) = (Folder::new(), Authority::new(), free_address());
-        let (serving, prefix) = (ca.server(), format!("/clusters/{CLUSTER}"));
+        let folder = Folder::new();
+        let ca = Authority::new();
+        let address = free_address();
+        let serving = ca.server();
+        let prefix = format!("/clusters/{CLUSTER}");
         folder.write("serving.pem", serving.certificate + &serving.key);
         folder.write("origin-ca.pem", &rig.origin.ca);
         let fill = |template: &str| {

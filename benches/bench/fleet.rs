@@ -27,7 +27,8 @@ pub async fn run(rig: &Rig) {
     println!("| Clusters | Ready, s | All probed, s | KiB each | Idle, % of a core | Scrape, ms |");
     println!("|---|---|---|---|---|---|");
     let kubeconfig = rig.origin.client().kubeconfig();
-    let (mut ids, mut last) = (Vec::new(), None);
+    let mut ids = Vec::new();
+    let mut last = None;
     for size in SIZES {
         drop(last.take());
         create(rig, (ids.len()..size).map(|n| labelled_secret(&ns, &format!("c{n}"), &kubeconfig)))
@@ -123,7 +124,8 @@ async fn unrelated(rig: &Rig) {
     let release = "x".repeat(200 << 10);
     create(rig, (0..1024).map(|n| secret(&ns, &format!("release-{n}"), &[("release", &release)])))
         .await;
-    let (after, fresh) = (settled(&proxy).await, settled(&rig.fleetgate(&ns).start().await).await);
+    let after = settled(&proxy).await;
+    let fresh = settled(&rig.fleetgate(&ns).start().await).await;
     println!(
         "\n200 MiB of unrelated Secrets: {before:.1} MiB before, {after:.1} after, {fresh:.1} in a new process."
     );

@@ -12,7 +12,8 @@ use crate::samples::Samples;
 const ROUNDS: usize = 7;
 
 pub async fn run(rig: &Rig) {
-    let (cluster, ns) = (Cluster::start().await, rig.management.namespace("latency").await);
+    let cluster = Cluster::start().await;
+    let ns = rig.management.namespace("latency").await;
     cluster
         .apply(&merged(config_map("default", "small"), &json!({"data": {"k": "x".repeat(1600)}})))
         .await;

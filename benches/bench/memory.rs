@@ -46,7 +46,8 @@ async fn per_watch(contender: &Contender) -> f64 {
 async fn huge_reply(contender: &Contender) -> f64 {
     let before = contender.process().resident_kib();
     let mut reply = contender.client.get(HUGE).open().await.ok();
-    let (mut read, mut most) = (0, before);
+    let mut read = 0;
+    let mut most = before;
     while let Some(chunk) = reply.chunk().await.unwrap() {
         if (read + chunk.len()) >> 20 > read >> 20 {
             tokio::time::sleep(Duration::from_millis(10)).await;

@@ -61,7 +61,8 @@ pub struct Origin {
 
 impl Origin {
     pub fn start() -> Self {
-        let (ca, address) = (Authority::new(), lab::free_address());
+        let ca = Authority::new();
+        let address = lab::free_address();
         let acceptor = ca.server().acceptor(&["h2", "http/1.1"]);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         std::thread::spawn(move || runtime.block_on(serve(address, acceptor)));
@@ -78,12 +79,14 @@ async fn serve(address: SocketAddr, acceptor: TlsAcceptor) {
     socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).unwrap();
     let listener = socket.listen(4096).unwrap();
     loop {
-        let (socket, acceptor) = (listener.accept().await.unwrap().0, acceptor.clone());
+        let socket = listener.accept().await.unwrap().0;
+        let acceptor = acceptor.clone();
         tokio::spawn(async move {
             socket.set_nodelay(true).ok()?;
             let stream = acceptor.accept(socket).await.ok()?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            let (io, service) = (TokioIo::new(stream), service_fn(answer));
+            let io = TokioIo::new(stream);
+            let service = service_fn(answer);
             match is_http2 {
                 true => http2::Builder::new(TokioExecutor::new())
                     .max_concurrent_streams(STREAMS)

@@ -73,7 +73,8 @@ pub async fn run(rig: &Rig, only: &str) {
     println!("| Work | Figure | {} | fleetgate / best peer |", NAMES.join(" | "));
     println!("|---|---|---|---|---|---|---|");
 
-    let (mut chart, mut full_load) = (Vec::new(), None);
+    let mut chart = Vec::new();
+    let mut full_load = None;
     let wanted = |workload: &&Workload| {
         workload.key.starts_with(only) || (only, workload.key) == ("half", "read")
     };

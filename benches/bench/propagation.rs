@@ -13,7 +13,8 @@ const ROUNDS: usize = 11;
 const WATCH: &str = "/api/v1/pods?watch=true&resourceVersion=1";
 
 pub async fn run(rig: &Rig) {
-    let (management, ns) = (&rig.management, rig.management.namespace("propagation").await);
+    let management = &rig.management;
+    let ns = rig.management.namespace("propagation").await;
     let (server, _feeds) = Scripted::streaming().await;
     let enrol = async |token: &str| {
         management.apply(&labelled_secret(&ns, "c", &server.kubeconfig_with(token))).await
@@ -28,10 +29,12 @@ pub async fn run(rig: &Rig) {
     proxy.folder.mount("mounted", &[("value", &server.kubeconfig().to_string())]);
     let proxy = proxy.start().await;
     let id = format!("secret/{ns}/c");
-    let (client, mounted) = (proxy.operator(&id), proxy.operator("file/default/mounted"));
+    let client = proxy.operator(&id);
+    let mounted = proxy.operator("file/default/mounted");
     println!("| From | To | Seconds |\n|---|---|---|");
 
-    let (mut written, mut swapped) = (Samples::default(), Samples::default());
+    let mut written = Samples::default();
+    let mut swapped = Samples::default();
     for token in (0..ROUNDS).map(|round| format!("token-{round}")) {
         server.accept(&token);
         enrol(&token).await;

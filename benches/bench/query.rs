@@ -14,14 +14,15 @@ const CLUSTERS: usize = 1000;
 const ROUNDS: usize = 7;
 
 pub async fn run(rig: &Rig) {
-    let (ns, kubeconfig) =
-        (rig.management.namespace("query").await, rig.origin.client().kubeconfig());
+    let ns = rig.management.namespace("query").await;
+    let kubeconfig = rig.origin.client().kubeconfig();
     create(rig, (0..CLUSTERS).map(|n| labelled_secret(&ns, &format!("c{n}"), &kubeconfig))).await;
     let proxy = rig.fleetgate(&ns).start().await;
     proxy.metric_when("fleetgate_cluster_up", |up| up == CLUSTERS as f64).await;
     let client = proxy.anonymous().with_token(&rig.token);
 
-    let (cold, mut warm) = (seconds(&client).await, Samples::default());
+    let cold = seconds(&client).await;
+    let mut warm = Samples::default();
     for _ in 0..ROUNDS {
         warm.push(seconds(&client).await);
     }
@@ -32,7 +33,9 @@ pub async fn run(rig: &Rig) {
     // The reader takes at most 100 MiB a second.
     let before = proxy.process.resident_kib();
     let mut reply = client.get(&format!("/fleet/v1/query{JSON_LIST}")).open().await.ok();
-    let (mut read, mut most, mut tail) = (0, before, Vec::new());
+    let mut read = 0;
+    let mut most = before;
+    let mut tail = Vec::new();
     while let Some(chunk) = reply.chunk().await.unwrap() {
         if (read + chunk.len()) >> 20 > read >> 20 {
             tokio::time::sleep(Duration::from_millis(10)).await;

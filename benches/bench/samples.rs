@@ -30,9 +30,11 @@ impl Samples {
 /// The median, and in brackets the least and the greatest.
 impl fmt::Display for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (median, sorted) = (self.median(), self.sorted());
+        let median = self.median();
+        let sorted = self.sorted();
         let digits = usize::from(median < 100.0) + usize::from(median < 10.0);
-        let (least, greatest) = (sorted[0], sorted[sorted.len() - 1]);
+        let least = sorted[0];
+        let greatest = sorted[sorted.len() - 1];
         write!(f, "{median:.digits$} ({least:.digits$}–{greatest:.digits$})")
     }
 }

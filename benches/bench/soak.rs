@@ -20,7 +20,9 @@ pub async fn run(rig: &Rig) {
     println!("| Minute | Rounds | Resident MiB |\n|---|---|---|");
     let mut medians = Vec::new();
     for minute in 1..=MINUTES {
-        let (began, mut resident, mut rounds) = (Instant::now(), Samples::default(), 0);
+        let began = Instant::now();
+        let mut resident = Samples::default();
+        let mut rounds = 0;
         while began.elapsed() < Duration::from_mins(1) {
             assert!(soak.round().await > 0);
             resident.push(proxy.process.resident_kib() / 1024.0);

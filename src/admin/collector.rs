@@ -114,7 +114,8 @@ impl FleetCollector {
         let mut streams =
             Family::new("fleetgate_open_streams", "Open watches, followed logs and sessions.");
         for cluster in self.registry.all() {
-            let (status, counters) = (cluster.status(), &cluster.counters);
+            let status = cluster.status();
+            let counters = &cluster.counters;
             let id = ("cluster", cluster.id.as_str());
             for ((verb, code), count) in counters.requests() {
                 requests.add(&[id, ("code", code.as_str()), ("verb", verb.as_str())], count as f64);

@@ -67,10 +67,12 @@ impl Admin {
                 oldest.abort();
                 tokio::task::yield_now().await;
             }
-            let (admin, close) = (admin.clone(), CancellationToken::new());
+            let admin = admin.clone();
+            let close = CancellationToken::new();
             let closed = close.clone();
             let service = service_fn(move |request: Request<_>| {
-                let (admin, close) = (admin.clone(), close.clone());
+                let admin = admin.clone();
+                let close = close.clone();
                 async move {
                     let reply = admin.clone().answer(request.map(drop), peer).await;
                     Ok::<_, Infallible>(reply.map(|text| Full::new(admin.unread.add(text, &close))))
@@ -224,7 +226,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_render_keeps_its_turn_after_its_client_has_left() {
-        let (turns, (finish, finished)) = (Arc::<Mutex<()>>::default(), std::sync::mpsc::channel());
+        let turns = Arc::<Mutex<()>>::default();
+        let (finish, finished) = std::sync::mpsc::channel();
         assert!(one_at_a_time(turns.clone(), move || finished.recv()).now_or_never().is_none());
         assert!(turns.try_lock().is_err());
         finish.send(()).unwrap();

@@ -17,7 +17,8 @@ const GROUP: usize = 100;
 
 pub fn policy() -> Option<HeaderValue> {
     let hash = |text: &str| STANDARD.encode(digest(&SHA256, text.as_bytes()));
-    let (style, script) = (hash(STYLE), hash(SCRIPT));
+    let style = hash(STYLE);
+    let script = hash(SCRIPT);
     let policy = format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
          img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

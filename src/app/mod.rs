@@ -85,8 +85,8 @@ async fn run(
     config: Arc<Config>,
     on_listening: impl FnOnce(Addresses) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let mut signalled = async || {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -162,7 +162,8 @@ impl App {
             audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
         });
         let bind = |address| listener::bind(address).map_err(|error| Error::Listen(address, error));
-        let (socket, admin_socket) = (bind(config.listen)?, bind(config.admin_listen)?);
+        let socket = bind(config.listen)?;
+        let admin_socket = bind(config.admin_listen)?;
         let addresses =
             Addresses { proxy: socket.local_addr()?, admin: admin_socket.local_addr()? };
         let mut app = Self {

@@ -35,7 +35,8 @@ mod tests {
     async fn a_panic_in_a_detached_task_is_noticed_unless_it_is_a_requests() {
         let noticed = in_background();
         let start = |name| Workers::start(name, NonZeroUsize::MIN).unwrap();
-        let (data, probe) = (start(DATA_THREAD), start("probe"));
+        let data = start(DATA_THREAD);
+        let probe = start("probe");
         assert!(data.spawn(async { panic!("in a request") }).await.is_err());
         let page =
             data.spawn(async { drop(tokio::task::spawn_blocking(|| panic!("in a page")).await) });

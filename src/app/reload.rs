@@ -52,8 +52,9 @@ pub fn start(
     if let Some(tokens) = &mut files.tokens {
         authenticator.set_static_tokens(tokens.load()?);
     }
-    let (serving, access, poll) =
-        (certificate.clone(), access.clone(), config.timeouts.file_poll.get());
+    let serving = certificate.clone();
+    let access = access.clone();
+    let poll = config.timeouts.file_poll.get();
     let reloading = tokio::task::spawn_blocking(move || {
         loop {
             std::thread::sleep(poll);
@@ -158,16 +159,25 @@ impl<T> Watched<T> {
                 warn!(error = error.to_string(), "cannot reload; keeping the last good version")
             }
         }
-        let (parsed, error) =
-            outcome.map_or_else(|error| (None, Some(error)), |parsed| (Some(parsed), None));
-        self.last_error = error;
-        parsed
+        match outcome {
+            Ok(parsed) => {
+                self.last_error = None;
+                Some(parsed)
+            }
+            Err(error) => {
+                self.last_error = Some(error);
+                None
+            }
+        }
     }
 
     fn check(&mut self, missing: &mut Vec<PathBuf>) -> Option<Error> {
         let known = missing.len();
         missing.extend(self.paths.iter().filter(|path| !path.exists()).cloned());
-        (missing.len() == known).then(|| self.load().err())?
+        if missing.len() > known {
+            return None;
+        }
+        self.load().err()
     }
 
     fn read(&self) -> Result<(Vec<Vec<u8>>, Digest), Error> {
@@ -194,7 +204,8 @@ mod tests {
     #[test]
     fn only_the_bytes_that_two_reads_agreed_on_are_installed() {
         let folder = lab::Folder::new();
-        let (path, pipes) = (folder.join("tokens"), ["1", "2", "3"].map(|name| folder.join(name)));
+        let path = folder.join("tokens");
+        let pipes = ["1", "2", "3"].map(|name| folder.join(name));
         for pipe in &pipes {
             assert!(std::process::Command::new("mkfifo").arg(pipe).status().unwrap().success());
         }

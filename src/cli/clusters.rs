@@ -82,8 +82,10 @@ impl Clusters {
     }
 
     fn print(&self, list: &StatusList) -> Outcome {
-        let (items, now) = (&list.items, Timestamp::now());
-        let text = match (self.output, self.id.is_some().then(|| &items[0])) {
+        let items = &list.items;
+        let now = Timestamp::now();
+        let named = self.id.as_ref().and(items.first());
+        let text = match (self.output, named) {
             (Some(Format::Json), Some(one)) => serde_json::to_string_pretty(one)?,
             (Some(Format::Json), None) => serde_json::to_string_pretty(list)?,
             (Some(Format::Yaml), Some(one)) => yaml::write(one)?,
@@ -141,7 +143,8 @@ impl Filter {
             return client.get(&format!("/fleet/v1/clusters/{}", ClusterId::parse(name)?)).await;
         }
         let list = self.list(client).await?;
-        let (faults, mut items) = (list.own_faults(), list.items);
+        let faults = list.own_faults();
+        let mut items = list.items;
         items.retain(|status| status.id == name || status.id.rsplit('/').next() == Some(name));
         match <[Status; 1]>::try_from(items) {
             Ok([only]) => Ok(only),
@@ -164,7 +167,8 @@ pub fn encode(value: &str) -> String {
 
 fn rows(items: &[Status], is_wide: bool, now: Timestamp) -> Vec<Vec<String>> {
     let row = |status: &Status| {
-        let (credential, list) = (&status.credential, |items: Vec<String>| Some(items.join(",")));
+        let credential = &status.credential;
+        let list = |items: Vec<String>| Some(items.join(","));
         let fault = Some(&status.message).filter(|_| status.state != State::Healthy);
         let limit = if is_wide { usize::MAX } else { SHORT_MESSAGE };
         let mut cells = vec![

@@ -76,8 +76,8 @@ impl Connection {
         cluster.tls_server_name = self.tls_server_name.clone().or(cluster.tls_server_name);
         let path = |path: &PathBuf| path.to_string_lossy().into_owned();
         if let Some(file) = &self.certificate_authority {
-            (cluster.certificate_authority, cluster.certificate_authority_data) =
-                (Some(path(file)), None);
+            cluster.certificate_authority = Some(path(file));
+            cluster.certificate_authority_data = None;
         }
         if self.token.is_some() || self.client_certificate.is_some() {
             user = AuthInfo {
@@ -139,8 +139,10 @@ impl Connection {
 
     pub async fn client(&self) -> Fallible<Client> {
         let mut settings = self.settings().await?;
-        (settings.connect_timeout, settings.default_retry) = (Some(CONNECT_TIMEOUT), false);
-        let (url, namespace) = (url_of(&settings), settings.default_namespace.clone());
+        settings.connect_timeout = Some(CONNECT_TIMEOUT);
+        settings.default_retry = false;
+        let url = url_of(&settings);
+        let namespace = settings.default_namespace.clone();
         Ok(Client {
             kube: settings.try_into().map_err(|error| explain(&url, &error))?,
             url,

@@ -168,7 +168,8 @@ impl Local {
 
     /// Writes a file atomically, readable only by the user.
     fn write(&self, name: &str, content: &str) -> io::Result<PathBuf> {
-        let (draft, path) = (self.folder.join(".draft"), self.folder.join(name));
+        let draft = self.folder.join(".draft");
+        let path = self.folder.join(name);
         let _ = fs::remove_file(&draft);
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
         file.write_all(content.as_bytes())?;
@@ -184,7 +185,8 @@ impl Context {
 
 /// As in kubectl, the first file to name a context, or the current one, wins.
 fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
-    let (mut contexts, mut current) = (Vec::<Context>::new(), None);
+    let mut contexts = Vec::<Context>::new();
+    let mut current = None;
     for file in files {
         let fault = |cause: &dyn ToString| format!("{}: {}", file.display(), cause.to_string());
         let bytes = text::read_file(file, MAX_KUBECONFIG).map_err(|error| fault(&error))?;
@@ -196,8 +198,10 @@ fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
         current = current.or(kubeconfig.current_context().map(String::from));
         for (name, namespace) in kubeconfig.contexts() {
             if contexts.iter().all(|known| known.name != name) {
-                let (name, namespace) = (name.to_owned(), namespace.map(String::from));
-                let (cluster, file) = (text::slug(&name), path::absolute(file)?);
+                let name = name.to_owned();
+                let namespace = namespace.map(String::from);
+                let cluster = text::slug(&name);
+                let file = path::absolute(file)?;
                 contexts.push(Context { name, cluster, namespace, file });
             }
         }

@@ -34,7 +34,8 @@ impl TryFrom<String> for ServerPattern {
         let rest = bare.strip_prefix("*.");
         let parse = |rest: &str| {
             let uri: Uri = format!("https://{rest}").parse().ok()?;
-            let (authority, host) = (uri.authority()?, uri.host()?);
+            let authority = uri.authority()?;
+            let host = uri.host()?;
             let port = if authority.as_str() == host { 443 } else { authority.port_u16()? };
             Some(Self {
                 has_wildcard: bare.starts_with('*'),

@@ -39,7 +39,8 @@ pub fn spec(kubeconfigs: &[String]) -> ClusterSpec {
     let keys = ["first", "second"].into_iter().zip(kubeconfigs);
     let keys = Vec::from_iter(keys.map(|(key, value)| (key, value as &dyn ToString)));
     let object = merged(labelled_secret("a", "c", &""), &secret("a", "c", &keys));
-    let (mut manifests, config) = (Manifests::default(), config(&json!({})));
+    let mut manifests = Manifests::default();
+    let config = config(&json!({}));
     manifests.add(Path::new("-"), object.to_string().into()).unwrap();
     manifests.specs(&config.sources, &Rules::new(&config)).remove(0)
 }

@@ -137,7 +137,8 @@ impl Balanced {
         let content = |name: &str| json!({"text": name.repeat(size / name.len())});
         let write_and_read = async |index| {
             let name = format!("object-{index}");
-            let object = merged(config_map(&self.namespace, &name), &json!({"data": content(&name)}));
+            let object =
+                merged(config_map(&self.namespace, &name), &json!({"data": content(&name)}));
             // A create that was applied twice would get 409.
             self.client.post(&self.config_maps, &object).await.ok();
             let read = self.client.get(&format!("{}/{name}", self.config_maps)).await.ok();

@@ -11,7 +11,8 @@ use serde_json::json;
 const BINARY: &str = env!("CARGO_BIN_EXE_fleetgate");
 
 async fn chromium(proxy: &Proxy, fragment: &str, action: &str) -> String {
-    let (profile, mut command) = (Folder::new(), Command::new("chromium"));
+    let profile = Folder::new();
+    let mut command = Command::new("chromium");
     command
         .args("--headless --disable-gpu --disable-quic --no-first-run --disable-sync".split(' '));
     command.args([

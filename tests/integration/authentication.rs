@@ -9,7 +9,8 @@ use crate::support::{ONLY, Tenant, assert_contains, everything, proxy, proxy_for
 
 #[tokio::test]
 async fn anything_but_a_valid_token_gets_401_and_reaches_no_cluster() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let proxy = tenant.proxy().start().await;
     let anonymous = proxy.anonymous().cluster(&id);
@@ -33,7 +34,8 @@ async fn anything_but_a_valid_token_gets_401_and_reaches_no_cluster() {
 
 #[tokio::test]
 async fn a_token_must_be_for_the_cluster_or_for_fleetgate_unless_audiences_are_set() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let own = tenant.caller("controller", &everything()).await;
     let for_audience = async |audience: &str| {
@@ -62,15 +64,16 @@ async fn a_token_must_be_for_the_cluster_or_for_fleetgate_unless_audiences_are_s
 
 #[tokio::test]
 async fn the_callers_token_never_reaches_a_managed_cluster() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     // With a certificate, the proxy has no Authorization of its own to overwrite the caller's.
     let certificate = server.ca.client("proxy", "admins");
     server.accept(certificate.der());
     let by_certificate =
         tenant.enrol("cert", &server.client().with_certificate(&certificate).kubeconfig()).await;
     let by_token = tenant.enrol("token", &server.kubeconfig()).await;
-    let (proxy, token) =
-        (tenant.proxy().start().await, tenant.caller("controller", &everything()).await);
+    let proxy = tenant.proxy().start().await;
+    let token = tenant.caller("controller", &everything()).await;
 
     proxy.client(&token, &by_certificate).get("/api").await.ok();
     proxy.client(&token, &by_token).over_http1().get("/api").await.ok();
@@ -93,7 +96,8 @@ async fn the_callers_token_never_reaches_a_managed_cluster() {
 
 #[tokio::test]
 async fn a_crowd_of_misses_is_one_review() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let long = json!({
         "authentication": {"tokenReview": {"cacheAcceptedFor": "1h", "cacheRejectedFor": "1h"}},
@@ -114,8 +118,9 @@ async fn a_crowd_of_misses_is_one_review() {
 
 #[tokio::test]
 async fn a_client_certificate_is_a_caller_for_as_long_as_its_ca_is_trusted() {
-    let (server, callers, strangers) =
-        (Scripted::plain().await, Authority::new(), Authority::new());
+    let server = Scripted::plain().await;
+    let callers = Authority::new();
+    let strangers = Authority::new();
     let builder = proxy()
         .file("only", &server.kubeconfig())
         .with(&json!({"tls": {"clientCAFile": "callers.crt"}}));
@@ -161,7 +166,8 @@ async fn the_token_file_is_reloaded_and_a_bad_one_changes_nothing() {
 async fn the_serving_certificate_is_reloaded_once_its_key_matches() {
     let (proxy, old) = proxy_for(&Scripted::plain().await, json!({})).await;
     let ca = Authority::new();
-    let (serving, new) = (ca.server(), Client::new(proxy.address, &ca.pem));
+    let serving = ca.server();
+    let new = Client::new(proxy.address, &ca.pem);
 
     proxy.folder().write("tls.crt", &serving.certificate);
     until("the complaint", async || proxy.process.log().contains("key does not belong")).await;
@@ -179,8 +185,8 @@ async fn invented_tokens_and_clusters_cannot_grow_the_caches() {
         "authentication": {"tokenReview": {"cacheRejectedFor": "1h"}},
         "authorization": {"cacheDeniedFor": "1h", "broadReviews": false},
     });
-    let (proxy, token) =
-        (tenant.proxy().with(&settings).start().await, tenant.caller("nobody", &json!([])).await);
+    let proxy = tenant.proxy().with(&settings).start().await;
+    let token = tenant.caller("nobody", &json!([])).await;
     let client = proxy.anonymous().with_token(&token);
     for number in (0..100).chain(0..100) {
         let invented = client.cluster(&format!("capi/a/c{number}"));

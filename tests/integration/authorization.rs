@@ -18,7 +18,8 @@ async fn code(client: &Client, line: &str) -> u16 {
 async fn no_grant_gives_the_same_403_for_a_real_and_an_absent_cluster() {
     let tenant = Tenant::new().await;
     let real = tenant.enrol("real", &tenant.fleet.a.admin().kubeconfig()).await;
-    let (proxy, token) = (tenant.proxy().start().await, tenant.caller("nobody", &json!([])).await);
+    let proxy = tenant.proxy().start().await;
+    let token = tenant.caller("nobody", &json!([])).await;
 
     let mut seen = Vec::new();
     for (id, name) in [(real, "real"), (tenant.id("secret", "fake"), "fake")] {
@@ -34,10 +35,11 @@ async fn no_grant_gives_the_same_403_for_a_real_and_an_absent_cluster() {
 
 #[tokio::test]
 async fn a_role_for_one_cluster_resource_or_verb_gives_no_more() {
-    let (tenant, neighbour) = (Tenant::new().await, Tenant::new().await);
+    let tenant = Tenant::new().await;
+    let neighbour = Tenant::new().await;
     let kubeconfig = tenant.fleet.a.admin().kubeconfig();
-    let (one, two) =
-        (tenant.enrol("one", &kubeconfig).await, tenant.enrol("two", &kubeconfig).await);
+    let one = tenant.enrol("one", &kubeconfig).await;
+    let two = tenant.enrol("two", &kubeconfig).await;
     let proxy = tenant.proxy().start().await;
     let rules = json!([
         may_use(&["one", "two"]),
@@ -72,8 +74,8 @@ async fn a_role_for_one_cluster_resource_or_verb_gives_no_more() {
 async fn a_wildcard_read_only_role_without_use_gives_nothing() {
     let tenant = Tenant::new().await;
     let id = tenant.enrol("c", &tenant.fleet.a.admin().kubeconfig()).await;
-    let (proxy, token) =
-        (tenant.proxy().start().await, tenant.caller("collector", &json!([])).await);
+    let proxy = tenant.proxy().start().await;
+    let token = tenant.caller("collector", &json!([])).await;
     let read_all =
         json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "watch"]}]);
     tenant.fleet.management.grant("", &tenant.user("collector"), &read_all).await;
@@ -84,7 +86,8 @@ async fn a_wildcard_read_only_role_without_use_gives_nothing() {
 
 #[tokio::test]
 async fn file_clusters_need_a_grant_at_cluster_scope() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let file = json!({"sources": {"file": [{"name": "f", "namespace": tenant.ns, "path": "f"}]}});
     let builder = tenant.proxy().with(&file).with(&json!({"authorization": {"cacheDeniedFor": 0}}));
     builder.folder.write("f", server.kubeconfig().to_string());
@@ -100,7 +103,8 @@ async fn file_clusters_need_a_grant_at_cluster_scope() {
 
 #[tokio::test]
 async fn a_fleet_wide_role_costs_two_reviews_unless_broad_reviews_are_off() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let mut ids = Vec::new();
     for number in 0..10 {
         ids.push(tenant.enrol(&format!("c{number}"), &server.kubeconfig()).await);
@@ -124,14 +128,16 @@ async fn a_fleet_wide_role_costs_two_reviews_unless_broad_reviews_are_off() {
 
 #[tokio::test]
 async fn the_example_role_gives_what_its_comment_says() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
-    let (ns, management) = (&tenant.ns, &tenant.fleet.management);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let ns = &tenant.ns;
+    let management = &tenant.fleet.management;
     tenant.apply(&lab::fixtures::capi_cluster(ns, "prod-1")).await;
     tenant.apply(&lab::fixtures::eks_secret(ns, "prod-1", &server.kubeconfig())).await;
     let example = std::fs::read_to_string(repository().join("config/caller-rbac.yaml")).unwrap();
     Kubectl::new(&management.admin()).feed("create -f -", example.replace("team-a", ns)).await.ok();
-    let (proxy, token) =
-        (tenant.proxy().start().await, tenant.caller("controller", &json!([])).await);
+    let proxy = tenant.proxy().start().await;
+    let token = tenant.caller("controller", &json!([])).await;
 
     let client = proxy.client(&token, &tenant.id("capi", "prod-1"));
     assert_eq!(code(&client, "GET /api/v1/pods").await, 200);

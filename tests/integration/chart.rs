@@ -66,7 +66,8 @@ impl Release {
 
     /// The files that the kubelet would show to the pod.
     async fn mounted(&self) -> Vec<(String, String)> {
-        let (spec, mut files) = (self.pod().await["spec"].take(), Vec::new());
+        let spec = self.pod().await["spec"].take();
+        let mut files = Vec::new();
         for mount in list(&spec["containers"][0]["volumeMounts"]) {
             let volume = list(&spec["volumes"]).find(|it| it["name"] == mount["name"]).unwrap();
             let path = |name: &str| format!("{}/{name}", text(&mount["mountPath"]));
@@ -86,7 +87,8 @@ impl Release {
 
     /// Runs the binary on the pod's files and ServiceAccount. Only ports and folders differ.
     async fn serve(&self) -> Proxy {
-        let (spec, builder) = (self.pod().await["spec"].take(), proxy());
+        let spec = self.pod().await["spec"].take();
+        let builder = proxy();
         let mut config = Value::Null;
         for (path, content) in self.mounted().await {
             builder.folder.write(&format!(".{path}"), &content);
@@ -107,7 +109,8 @@ impl Release {
 
     /// The token of a caller that has one of the chart's ClusterRoles in the tenant's namespace.
     async fn caller(&self, tenant: &Tenant, role: &str) -> String {
-        let (ns, name) = (&tenant.ns, &self.name);
+        let ns = &tenant.ns;
+        let name = &self.name;
         let binding = format!("--clusterrole {name}-{role} --serviceaccount {ns}:{role}");
         self.tools.run(&format!("-n {ns} create rolebinding {role} {binding}")).await.ok();
         let using = json!({"namespace": ns, "group": "secret.fleetgate.dev", "resource": "clusters", "verb": "use"});
@@ -301,7 +304,9 @@ async fn its_rights_are_those_of_the_enabled_sources() {
 
 #[tokio::test]
 async fn confined_to_namespaces_it_has_no_rights_elsewhere() {
-    let (a, b, seeds) = (Tenant::new().await, Tenant::new().await, Tenant::new().await);
+    let a = Tenant::new().await;
+    let b = Tenant::new().await;
+    let seeds = Tenant::new().await;
     let values = json!({"namespaces": [a.ns, b.ns], "sources": {"capi": {"namespaces": [b.ns]}}});
     let release = Release::confined(&a, &values).await;
     release.has_rights(&a.ns, &[SECRETS, EVENTS, SVELTOS]).await;
@@ -353,7 +358,8 @@ async fn the_documented_replacement_of_the_ca_cuts_off_no_caller() {
     let tenant = Tenant::new().await;
     let id = tenant.enrol("a", &tenant.fleet.a.admin().kubeconfig()).await;
     let release = Release::confined(&tenant, &json!({})).await;
-    let (mut proxy, token) = (release.serve().await, release.caller(&tenant, "use").await);
+    let mut proxy = release.serve().await;
+    let token = release.caller(&tenant, "use").await;
     let client = |proxy: &Proxy, bundle: &str| {
         Client::new(proxy.address, bundle).with_token(&token).cluster(&id)
     };
@@ -369,13 +375,15 @@ async fn the_documented_replacement_of_the_ca_cuts_off_no_caller() {
     for step in steps {
         release.helm("upgrade", &step.replace(" -n fleetgate", "").replace('\'', "")).await.ok();
         // Replicas and callers take up a step in any order.
-        let (new_proxy, new_bundle) = (release.serve().await, release.bundle(&tenant.ns).await);
+        let new_proxy = release.serve().await;
+        let new_bundle = release.bundle(&tenant.ns).await;
         for (proxy, bundle) in
             [(&proxy, &new_bundle), (&new_proxy, &bundle), (&new_proxy, &new_bundle)]
         {
             client(proxy, bundle).get("/version").await.ok();
         }
-        (proxy, bundle) = (new_proxy, new_bundle);
+        proxy = new_proxy;
+        bundle = new_bundle;
     }
     assert!(!bundle.contains(first.trim()));
     assert_contains(client(&proxy, &first).connect().await.unwrap_err(), "UnknownIssuer");
@@ -384,8 +392,10 @@ async fn the_documented_replacement_of_the_ca_cuts_off_no_caller() {
 #[tokio::test]
 async fn an_existing_certificate_a_file_source_and_a_token_file_can_be_mounted() {
     let tenant = Tenant::new().await;
-    let (release, ca) = (Release::new(&tenant).await, Authority::new());
-    let (serving, kubeconfig) = (ca.server(), tenant.fleet.a.admin().kubeconfig());
+    let release = Release::new(&tenant).await;
+    let ca = Authority::new();
+    let serving = ca.server();
+    let kubeconfig = tenant.fleet.a.admin().kubeconfig();
     let own: [(_, &dyn ToString); 4] = [
         ("tls.crt", &serving.certificate),
         ("tls.key", &serving.key),

@@ -54,10 +54,13 @@ fn warnings(status: &Value) -> Vec<&str> {
 
 #[tokio::test]
 async fn the_sveltos_key_table() {
-    let (short, long, dead) = (lasting(3600), lasting(7200), lasting(-60));
+    let short = lasting(3600);
+    let long = lasting(7200);
+    let dead = lasting(-60);
     let elsewhere = with_token("https://other.example", "t");
     let no_user = merged(elsewhere.clone(), &json!({"users": []}));
-    let (old, new) = ("kubeconfig", "re-kubeconfig");
+    let old = "kubeconfig";
+    let new = "re-kubeconfig";
     // The named key, the keys present, the right choice, and whether it draws a warning.
     let table: [(&str, Keys<'_>, Option<&str>, bool); _] = [
         (old, &[(old, &short), (new, &long)], Some(old), false),
@@ -119,7 +122,8 @@ async fn the_text_says_which_key_and_why_not_the_others() {
 #[tokio::test]
 async fn expiry_draws_a_warning_only_when_it_is_near() {
     let with_certificate_for = |days: u64| {
-        let (ca, end) = (Authority::new(), SystemTime::now() + Duration::from_hours(24 * days));
+        let ca = Authority::new();
+        let end = SystemTime::now() + Duration::from_hours(24 * days);
         let user = certificate_user(&ca.client_expiring("admin", "ops", end));
         kubeconfig(SERVER, &ca.pem, &merged(user, &json!({"token": "opaque"})))
     };
@@ -184,7 +188,8 @@ async fn forbidden_addresses_are_invalid_before_anything_is_dialled() {
 
 #[tokio::test]
 async fn each_managers_example_picks_the_right_secret_and_key() {
-    let (good, local) = (lasting(3600), with_token("https://localhost:8443", "t"));
+    let good = lasting(3600);
+    let local = with_token("https://localhost:8443", "t");
     let labelled = |label: &str, name, key| {
         merged(
             secret("ns", name, &[(key, &good)]),
@@ -278,7 +283,8 @@ async fn manifests_read_the_same_however_they_were_saved() {
 
 #[tokio::test]
 async fn a_kubeconfig_or_a_secret_alone_is_explained_and_anything_else_is_an_error() {
-    let (folder, mut config) = (Folder::new(), lasting(3600));
+    let folder = Folder::new();
+    let mut config = lasting(3600);
     assert_contains(
         fleetgate(&["check", &folder.write("My Prod.yaml", config.to_string())], "").await.ok(),
         "file/default/my-prod: usable",

@@ -8,7 +8,8 @@ use crate::support::{Tenant, assert_contains, config_maps, everything};
 
 /// Two clusters of the same name, and a controller's kubectl for the first.
 async fn controller(tenant: &Tenant) -> (Proxy, Kubectl, String) {
-    let (ns, fleet) = (&tenant.ns, tenant.fleet);
+    let ns = &tenant.ns;
+    let fleet = tenant.fleet;
     tenant.apply(&capi_cluster(ns, "prod")).await;
     tenant.apply(&eks_secret(ns, "prod", &fleet.a.admin().kubeconfig())).await;
     let by_certificate =
@@ -28,7 +29,8 @@ async fn kubectl_works_and_writes_land_only_in_the_cluster_named() {
     let tenant = Tenant::new().await;
     let (proxy, to_a, token) = controller(&tenant).await;
     let to_b = Kubectl::new(&proxy.client(&token, &tenant.id("sveltos", "prod")));
-    let (ns, fleet) = (&tenant.ns, tenant.fleet);
+    let ns = &tenant.ns;
+    let fleet = tenant.fleet;
     let stored = async |cluster: &lab::Cluster, name| {
         cluster.admin().get(&format!("{}/{name}", config_maps(ns))).await
     };
@@ -71,7 +73,8 @@ async fn kubectl_works_and_writes_land_only_in_the_cluster_named() {
 async fn helm_installs_upgrades_and_uninstalls() {
     let tenant = Tenant::new().await;
     let (_proxy, helm, _) = controller(&tenant).await;
-    let (ns, fleet) = (&tenant.ns, tenant.fleet);
+    let ns = &tenant.ns;
+    let fleet = tenant.fleet;
     helm.home.write("chart/Chart.yaml", "apiVersion: v2\nname: chart\nversion: 1.0.0\n");
     let template =
         "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: release}\ndata: {k: {{ .Values.k }}}\n";

@@ -53,7 +53,8 @@ impl Way {
 
 impl Setting {
     async fn new(holders: &'static [&'static str]) -> Self {
-        let (clouds, server) = (Clouds::start(IDENTITY).await, Scripted::plain().await);
+        let clouds = Clouds::start(IDENTITY).await;
+        let server = Scripted::plain().await;
         let judge = clouds.clone();
         server.accept_if(move |token| {
             judge.holder(token, EKS_NAME).is_some_and(|who| holders.contains(&&*who))
@@ -123,8 +124,8 @@ async fn rotations(proxy: &Proxy, more: f64) {
 async fn works_end_to_end(way: Way, kind: &str) {
     let (_, stanza, holder) = way.parts();
     let setting = Setting::new(Vec::leak(vec![holder])).await;
-    let (clouds, id) =
-        (&setting.clouds, setting.tenant.enrol("c", &setting.kubeconfig(stanza)).await);
+    let clouds = &setting.clouds;
+    let id = setting.tenant.enrol("c", &setting.kubeconfig(stanza)).await;
     clouds.issue_for(Duration::from_secs(4));
     let patient = json!({"upstream": {"refreshWait": "30s"}});
     let proxy = setting.proxy(&[way]).with(&patient).start().await;
@@ -194,7 +195,8 @@ async fn gke_works_by_a_metadata_server_and_by_exchange() {
 #[tokio::test]
 async fn sveltos_and_argo_cd_get_tokens_and_clusters_share_one_call() {
     let setting = Setting::new(&[Clouds::POD_ROLE, "app-1", "google-pod"]).await;
-    let (tenant, url) = (&setting.tenant, setting.server.client().url());
+    let tenant = &setting.tenant;
+    let url = setting.server.client().url();
     tenant.apply(&secret(&tenant.ns, "ca", &[("ca.crt", &setting.server.ca.pem)])).await;
     let mut ids = Vec::new();
     for (name, fields) in [
@@ -259,14 +261,16 @@ async fn a_crowd_that_meets_a_401_forces_one_renewal_and_none_fails() {
 #[tokio::test]
 async fn an_object_outside_the_allow_list_causes_no_call_and_says_why() {
     let setting = Setting::new(&[]).await;
-    let (tenant, other) = (&setting.tenant, Tenant::new().await);
+    let tenant = &setting.tenant;
+    let other = Tenant::new().await;
     let changed = |stanza, field: &str, value: &str| {
         let mut kubeconfig = setting.kubeconfig(stanza);
         kubeconfig["clusters"][0]["cluster"][field] = value.into();
         kubeconfig
     };
-    let (unlisted, detour, not_given) =
-        ("lists its server", "cannot be combined with proxy-url", "gives this namespace");
+    let unlisted = "lists its server";
+    let detour = "cannot be combined with proxy-url";
+    let not_given = "gives this namespace";
     let cases = [
         (changed(EKS, "server", "https://127.0.0.1:1"), unlisted),
         (
@@ -334,15 +338,17 @@ async fn a_first_token_that_cannot_be_had_names_its_cause_and_comes_later() {
 #[tokio::test]
 async fn a_paused_eks_cluster_falls_back_to_a_minted_token_while_its_secret_exists() {
     let setting = Setting::new(&["static"]).await;
-    let (tenant, server, id) = (&setting.tenant, &setting.server, setting.tenant.id("capi", "c"));
+    let tenant = &setting.tenant;
+    let server = &setting.server;
+    let id = setting.tenant.id("capi", "c");
     let stored = eks_secret(&tenant.ns, "c", &server.kubeconfig());
     tenant.apply(&merged(capi_cluster(&tenant.ns, "c"), &json!({"spec": {"paused": true}}))).await;
     tenant.apply(&stored).await;
     tenant
         .apply(&secret(&tenant.ns, "c-user-kubeconfig", &[("value", &setting.kubeconfig(EKS))]))
         .await;
-    let (allowed, unlisted) =
-        (setting.proxy(&[Way::StaticKeys]).start().await, tenant.proxy().start().await);
+    let allowed = setting.proxy(&[Way::StaticKeys]).start().await;
+    let unlisted = tenant.proxy().start().await;
     assert_eq!(allowed.healthy(&id).await["credential"]["kind"], "token");
 
     // The standby does not keep the last good version from standing in.

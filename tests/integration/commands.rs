@@ -22,8 +22,10 @@ fn words(text: &str) -> Vec<Vec<&str>> {
 #[tokio::test]
 async fn clusters_has_kubectls_habits() {
     let tenant = Tenant::new().await;
-    let (proxy, ns) = (two_clusters(&tenant).await, &tenant.ns);
-    let (good, bad) = (tenant.id("secret", "good"), tenant.id("secret", "bad"));
+    let proxy = two_clusters(&tenant).await;
+    let ns = &tenant.ns;
+    let good = tenant.id("secret", "good");
+    let bad = tenant.id("secret", "bad");
     let user = Kubectl::new(&proxy.operator(&good));
     let run = async |arguments: &str| run_beside(&user, &format!("clusters {arguments}")).await;
 

@@ -16,7 +16,8 @@ sources:
 
 #[tokio::test]
 async fn check_and_serve_refuse_the_same_files_and_say_why() {
-    let (folder, plus) = (Folder::new(), |more: &str| format!("{VALID}{more}\n"));
+    let folder = Folder::new();
+    let plus = |more: &str| format!("{VALID}{more}\n");
     let seed = "apiVersion: kubermatic.k8c.io/v1\nkind: Seed\nmetadata: {name: eu}\nspec: {}\n";
     for (content, complaint) in [
         (seed.into(), ":2: this is a Seed (kubermatic.k8c.io/v1), not a ProxyConfig"),
@@ -109,7 +110,8 @@ async fn serve_never_guesses_a_management_cluster_and_names_a_missing_file() {
 
 #[tokio::test]
 async fn the_standalone_example_finds_its_files() {
-    let (folder, kubeconfig) = (Folder::new(), Scripted::plain().await.kubeconfig().to_string());
+    let folder = Folder::new();
+    let kubeconfig = Scripted::plain().await.kubeconfig().to_string();
     folder.write("clusters/prod.kubeconfig", &kubeconfig);
     folder.mount("clusters/workload", &[("value", &kubeconfig)]);
     let config = folder

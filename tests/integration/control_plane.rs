@@ -28,10 +28,12 @@ fn reads_secrets() -> Value {
 
 #[tokio::test]
 async fn a_namespace_that_cannot_be_read_delays_readiness_only_briefly_and_shows_everywhere() {
-    let (a, b, server) = (Tenant::new().await, Tenant::new().await, Scripted::plain().await);
+    let a = Tenant::new().await;
+    let b = Tenant::new().await;
+    let server = Scripted::plain().await;
     let management = &a.fleet.management;
-    let (allowed, denied) =
-        (a.enrol("c", &server.kubeconfig()).await, b.enrol("c", &server.kubeconfig()).await);
+    let allowed = a.enrol("c", &server.kubeconfig()).await;
+    let denied = b.enrol("c", &server.kubeconfig()).await;
     let own = management.anonymous().with_token(&a.caller("fleetgate", &reads_secrets()).await);
     let spawn = |sync_timeout: &str, namespaces: &[&String]| {
         let settings = json!({"sources": {"secret": [{"namespaces": namespaces}]}, "management": {"syncTimeout": sync_timeout}});
@@ -39,7 +41,8 @@ async fn a_namespace_that_cannot_be_read_delays_readiness_only_briefly_and_shows
         builder.folder.write("management", own.kubeconfig().to_string());
         builder.spawn()
     };
-    let (patient, with_nothing) = (spawn("1h", &[&a.ns, &b.ns]), spawn("1ms", &[&b.ns]));
+    let patient = spawn("1h", &[&a.ns, &b.ns]);
+    let with_nothing = spawn("1ms", &[&b.ns]);
     for proxy in [&patient, &with_nothing] {
         proxy.answers("/livez").await;
         proxy.metric_when("fleetgate_management_up", |up| up == 1.0).await;
@@ -81,7 +84,8 @@ async fn a_namespace_that_cannot_be_read_delays_readiness_only_briefly_and_shows
 
 #[tokio::test]
 async fn a_resource_that_cannot_be_listed_or_discovered_is_never_taken_for_an_empty_one() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let plain = tenant.enrol("plain", &server.kubeconfig()).await;
     let stranger = tenant.caller("stranger", &json!([])).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
@@ -109,7 +113,8 @@ async fn a_resource_that_cannot_be_listed_or_discovered_is_never_taken_for_an_em
 
 #[tokio::test]
 async fn a_call_that_hangs_is_given_up_and_made_again() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     tenant.apply(&capi_cluster(&tenant.ns, "c")).await;
     tenant.apply(&eks_secret(&tenant.ns, "c", &server.kubeconfig())).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
@@ -130,11 +135,10 @@ async fn a_call_that_hangs_is_given_up_and_made_again() {
 
 #[tokio::test]
 async fn a_secret_that_cannot_be_read_holds_up_only_its_own_cluster() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
-    let (good, bad) = (
-        tenant.enrol("good", &server.kubeconfig()).await,
-        tenant.enrol("bad", &server.kubeconfig()).await,
-    );
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let good = tenant.enrol("good", &server.kubeconfig()).await;
+    let bad = tenant.enrol("bad", &server.kubeconfig()).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
     let spoil = || {
         management
@@ -145,7 +149,8 @@ async fn a_secret_that_cannot_be_read_holds_up_only_its_own_cluster() {
         let settings = json!({"management": {"syncTimeout": sync_timeout}});
         tenant.proxy().through(&management).with(&settings).spawn()
     };
-    let (patient, proxy) = (spawn("1h"), spawn("2s"));
+    let patient = spawn("1h");
+    let proxy = spawn("2s");
     patient.answers("/livez").await;
     patient.in_state(&bad, "invalid").await;
     proxy.answers("/readyz").await;
@@ -164,9 +169,10 @@ async fn a_secret_that_cannot_be_read_holds_up_only_its_own_cluster() {
 
 #[tokio::test]
 async fn a_replica_that_loses_its_watch_says_so_and_serves_only_as_long_as_it_is_told_to() {
-    let (tenant, (server, _feeds)) = (Tenant::new().await, Scripted::streaming().await);
-    let (id, management) =
-        (tenant.enrol("c", &server.kubeconfig()).await, &tenant.fleet.management);
+    let tenant = Tenant::new().await;
+    let (server, _feeds) = Scripted::streaming().await;
+    let id = tenant.enrol("c", &server.kubeconfig()).await;
+    let management = &tenant.fleet.management;
     let own = management.anonymous().with_token(&tenant.caller("fleetgate", &json!([])).await);
     let binding = management.grant(&tenant.ns, &tenant.user("fleetgate"), &reads_secrets()).await;
     let start = async |limit: Value| {
@@ -177,7 +183,8 @@ async fn a_replica_that_loses_its_watch_says_so_and_serves_only_as_long_as_it_is
         builder.folder.write("management", own.kubeconfig().to_string());
         builder.start().await
     };
-    let (unlimited, limited) = (start(Value::Null).await, start("1s".into()).await);
+    let unlimited = start(Value::Null).await;
+    let limited = start("1s".into()).await;
     let mut watch = limited.operator(&id).get(WATCH).open().await.ok();
 
     tenant.delete(&binding).await;
@@ -221,7 +228,8 @@ async fn watches_that_open_and_show_nothing_do_not_count_as_working() {
             let mut sources = health["sources"].as_array().unwrap().iter();
             sources.find(|source| source["source"] == "secret").unwrap().clone()
         };
-        let (first, later) = (state_after(4).await, state_after(5).await);
+        let first = state_after(4).await;
+        let later = state_after(5).await;
         assert_eq!((&later["up"], &later["since"]), (&json!(false), &first["since"]));
 
         management.set(|_| Action::Pass);
@@ -258,9 +266,10 @@ async fn the_error_of_a_list_across_namespaces_is_kept_from_tenants() {
 
 #[tokio::test]
 async fn a_management_cluster_that_goes_silent_shows_everywhere() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
-    let (id, management) =
-        (tenant.enrol("c", &server.kubeconfig()).await, &tenant.fleet.management);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let id = tenant.enrol("c", &server.kubeconfig()).await;
+    let management = &tenant.fleet.management;
     let link = Relay::to(management.address).await;
     let builder =
         tenant.proxy().with(&json!({"management": {"timeout": "2s", "watchTimeout": "1s"}}));

@@ -19,7 +19,8 @@ async fn events_when(tenant: &Tenant, reason: &str) -> Vec<Value> {
 #[tokio::test]
 async fn kubectl_describe_shows_the_cause_once_however_many_replicas_see_it() {
     let tenant = Tenant::new().await;
-    let (a, id) = (&tenant.fleet.a, tenant.id("capi", "c"));
+    let a = &tenant.fleet.a;
+    let id = tenant.id("capi", "c");
     let link = Relay::to(a.address).await;
     tenant.enrol("well", &a.admin().kubeconfig()).await;
     tenant.apply(&capi_cluster(&tenant.ns, "c")).await;
@@ -49,7 +50,8 @@ async fn kubectl_describe_shows_the_cause_once_however_many_replicas_see_it() {
 
 #[tokio::test]
 async fn an_invalid_secret_and_a_fallback_key_are_told_unless_events_are_off() {
-    let (quiet, tenant) = (Tenant::new().await, Tenant::new().await);
+    let quiet = Tenant::new().await;
+    let tenant = Tenant::new().await;
     quiet.enrol("bad", &"").await;
     let _quiet = quiet.proxy().with(&json!({"events": {"enabled": false}})).start().await;
 
@@ -75,7 +77,8 @@ async fn an_invalid_secret_and_a_fallback_key_are_told_unless_events_are_off() {
 
 #[tokio::test]
 async fn a_fault_that_comes_back_is_told_again_at_once() {
-    let (tenant, server) = (Tenant::new().await, lab::Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = lab::Scripted::plain().await;
     let stored = eks_secret(&tenant.ns, "c", &server.kubeconfig());
     tenant.apply(&capi_cluster(&tenant.ns, "c")).await;
     let _proxy = tenant.proxy().start().await;
@@ -92,7 +95,8 @@ async fn a_fault_that_comes_back_is_told_again_at_once() {
 
 #[tokio::test]
 async fn a_namespace_that_is_being_deleted_is_not_blamed_on_rbac() {
-    let (doomed, other) = (Tenant::new().await, Tenant::new().await);
+    let doomed = Tenant::new().await;
+    let other = Tenant::new().await;
     doomed.enrol("bad", &"").await;
     // No controller runs in the lab, so the namespace stays, terminating.
     doomed.delete(&object("v1", "Namespace", "", &doomed.ns)).await;

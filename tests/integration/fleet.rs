@@ -14,7 +14,8 @@ async fn names(client: &Client, query: &str) -> Vec<String> {
 
 #[tokio::test]
 async fn a_caller_sees_the_clusters_that_it_may_use_and_nothing_of_the_others() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     for (name, env) in [("a", "prod"), ("b", "dev"), ("hidden", "prod")] {
         let secret = labelled_secret(&tenant.ns, name, &server.kubeconfig());
         tenant.apply(&labelled(secret, &json!({"env": env}))).await;

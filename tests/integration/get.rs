@@ -32,7 +32,8 @@ fn cells(table: &str) -> Vec<String> {
 #[tokio::test]
 async fn get_shows_the_servers_columns_behind_the_cluster_and_names_those_that_failed() {
     let (tenant, _proxy, user) = setting().await;
-    let (ns, [a, b, down]) = (&tenant.ns, ["a", "b", "down"].map(|name| tenant.id("secret", name)));
+    let ns = &tenant.ns;
+    let [a, b, down] = ["a", "b", "down"].map(|name| tenant.id("secret", name));
     let get = async |arguments: &str| {
         run_beside(&user, &format!("get {arguments} --cluster-selector up")).await
     };
@@ -97,7 +98,8 @@ async fn a_custom_resource_is_found_wherever_it_is_and_an_ambiguous_name_is_refu
         .await
     };
     install(&tenant.fleet.b, "first").await;
-    let (a, b) = (tenant.id("secret", "a"), tenant.id("secret", "b"));
+    let a = tenant.id("secret", "a");
+    let b = tenant.id("secret", "b");
     assert_eq!(
         cells(&says(&short, &format!("error: {a}: ")).await),
         ["CLUSTER NAME", &format!("{b} g")]

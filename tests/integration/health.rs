@@ -13,7 +13,8 @@ const REQUIRED_APIS: &str = "fleetgate.dev/required-apis";
 #[tokio::test]
 async fn each_stage_that_fails_is_named_with_its_secret_its_key_and_a_remedy() {
     let tenant = Tenant::new().await;
-    let (a, user) = (&tenant.fleet.a, json!({"token": "t"}));
+    let a = &tenant.fleet.a;
+    let user = json!({"token": "t"});
     let real = a.admin().kubeconfig();
     let unready = Scripted::plain().await;
     unready.answer_probes(500, "[+]ping ok\n[-]etcd failed: reason withheld\n");
@@ -78,7 +79,9 @@ async fn each_stage_that_fails_is_named_with_its_secret_its_key_and_a_remedy() {
 #[tokio::test]
 async fn no_request_reaches_a_cluster_with_another_uid_than_expected() {
     let tenant = Tenant::new().await;
-    let (a, b, id) = (&tenant.fleet.a, &tenant.fleet.b, tenant.id("secret", "c"));
+    let a = &tenant.fleet.a;
+    let b = &tenant.fleet.b;
+    let id = tenant.id("secret", "c");
     let expected = a.uid().await.to_uppercase();
     let point_at = async |kubeconfig: Value| {
         tenant
@@ -95,7 +98,8 @@ async fn no_request_reaches_a_cluster_with_another_uid_than_expected() {
     client.get("/api").await.ok();
 
     // The wrong cluster is slow to answer, so these writes arrive before any probe has ended.
-    let (ns, link) = (b.namespace("wrong").await, Relay::to(b.address).await);
+    let ns = b.namespace("wrong").await;
+    let link = Relay::to(b.address).await;
     link.freeze();
     point_at(b.admin().via(link.address).kubeconfig()).await;
     proxy.status_when(&id, |status| status["credential"]["rotatedAt"].is_string()).await;
@@ -119,7 +123,8 @@ async fn a_new_expectation_ends_open_watches_and_its_removal_restores_traffic() 
     let tenant = Tenant::new().await;
     let secret = labelled_secret(&tenant.ns, "c", &tenant.fleet.a.admin().kubeconfig());
     tenant.apply(&secret).await;
-    let (proxy, id) = (tenant.proxy().start().await, tenant.id("secret", "c"));
+    let proxy = tenant.proxy().start().await;
+    let id = tenant.id("secret", "c");
     let client = proxy.operator(&id);
     let list = client.get(&config_maps("none")).await.ok().json();
     let version = list["metadata"]["resourceVersion"].as_str().unwrap();
@@ -155,7 +160,8 @@ async fn it_warns_of_the_management_cluster_and_of_a_changed_identity() {
 #[tokio::test]
 async fn a_missing_api_is_reported_until_it_is_installed_and_blocks_nothing() {
     let tenant = Tenant::new().await;
-    let (a, kind) = (&tenant.fleet.a, format!("{}.example/v1/Widget", tenant.ns));
+    let a = &tenant.fleet.a;
+    let kind = format!("{}.example/v1/Widget", tenant.ns);
     let required = format!("apps/v1/Deployment,apps/v1/Scale,{kind},Nonsense");
     tenant.apply(&secret(&tenant.ns, "c-kubeconfig", &[("value", &a.admin().kubeconfig())])).await;
     tenant.apply(&annotated(capi_cluster(&tenant.ns, "c"), REQUIRED_APIS, &required)).await;

@@ -13,11 +13,13 @@ async fn host_of(proxy: &Proxy, id: &str) -> String {
 #[tokio::test]
 async fn a_host_leads_to_its_cluster_alone_over_both_protocols() {
     let tenant = Tenant::new().await;
-    let (a, b) = (&tenant.fleet.a, &tenant.fleet.b);
+    let a = &tenant.fleet.a;
+    let b = &tenant.fleet.b;
     let id = tenant.enrol("eu.prod", &a.admin().kubeconfig()).await;
     let other = tenant.enrol("other", &b.admin().kubeconfig()).await;
     let proxy = tenant.proxy().with(&host_routing()).start().await;
-    let (host, ns) = (host_of(&proxy, &id).await, a.namespace("hosts").await);
+    let host = host_of(&proxy, &id).await;
+    let ns = a.namespace("hosts").await;
     assert!(host.starts_with("eu-prod-") && host.ends_with(".clusters.test"), "{host}");
 
     let client = proxy.client(&tenant.caller("app", &everything()).await, &id);

@@ -16,7 +16,8 @@ async fn user(call: Call) -> Value {
 #[tokio::test]
 async fn in_impersonate_mode_the_managed_clusters_rbac_applies_to_the_caller() {
     let tenant = Tenant::new().await;
-    let (cluster, ns) = (&tenant.fleet.a, &tenant.ns);
+    let cluster = &tenant.fleet.a;
+    let ns = &tenant.ns;
     let id = tenant.enrol("c", &cluster.admin().kubeconfig()).await;
     let overrides = json!([
         {"source": "capi", "mode": "credential"},

@@ -26,8 +26,10 @@ pub async fn firehose() -> Scripted {
 
 #[tokio::test]
 async fn a_frozen_cluster_and_fifty_stalled_readers_hold_up_nobody() {
-    let (tenant, flooding) = (Tenant::new().await, firehose().await);
-    let (real, link) = (tenant.fleet.a.admin(), Relay::to(tenant.fleet.a.address).await);
+    let tenant = Tenant::new().await;
+    let flooding = firehose().await;
+    let real = tenant.fleet.a.admin();
+    let link = Relay::to(tenant.fleet.a.address).await;
     let frozen = tenant.enrol("frozen", &real.via(link.address).kubeconfig()).await;
     let stalled = tenant.enrol("stalled", &flooding.kubeconfig()).await;
     let third = tenant.enrol("third", &tenant.fleet.b.admin().kubeconfig()).await;
@@ -251,13 +253,14 @@ async fn a_reply_counts_until_the_caller_has_room_for_its_last_byte() {
 
 #[tokio::test]
 async fn a_flood_of_reviews_from_one_caller_keeps_no_other_out() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     // Room for 2,048 waiting reviews in all.
     let proxy =
         tenant.proxy().with(&json!({"management": {"maxConcurrentCalls": 2}})).start().await;
-    let (flooder, honest) =
-        (tenant.caller("flooder", &json!([])).await, tenant.caller("honest", &everything()).await);
+    let flooder = tenant.caller("flooder", &json!([])).await;
+    let honest = tenant.caller("honest", &everything()).await;
     let flooder = proxy.client(&flooder, &id);
     flooder.get("/api").await.refused(403, "Forbidden");
 

@@ -51,7 +51,9 @@ async fn openssl(folder: &Folder, arguments: &str) -> String {
 #[tokio::test]
 async fn ways_of_writing_the_file() {
     let admin = fleet().await.a.admin();
-    let (server, ca, token) = (admin.url(), base64(&admin.ca), admin.token.clone().unwrap());
+    let server = admin.url();
+    let ca = base64(&admin.ca);
+    let token = admin.token.clone().unwrap();
     let yaml = format!(
         "apiVersion: v1\nkind: Config\nclusters:\n- name: c\n  cluster:\n    server: {server}\n    \
          certificate-authority-data: {ca}\ncontexts:\n- name: x\n  context:\n    cluster: c\n    user: u\n\
@@ -121,9 +123,11 @@ async fn ways_of_writing_the_file() {
 #[tokio::test]
 async fn ways_of_naming_the_server_and_the_user() {
     let cluster = &fleet().await.a;
-    let (admin, builder) = (cluster.admin(), proxy());
-    let (base, token, port) =
-        (admin.kubeconfig(), admin.token.clone().unwrap(), admin.address.port());
+    let admin = cluster.admin();
+    let builder = proxy();
+    let base = admin.kubeconfig();
+    let token = admin.token.clone().unwrap();
+    let port = admin.address.port();
     let issued = cluster.ca.client("by-certificate", "system:masters");
     let absolute = builder.folder.write("keys/token", format!("{token}\n"));
     for (file, content) in [("ca", &admin.ca), ("crt", &issued.certificate), ("key", &issued.key)] {
@@ -175,7 +179,8 @@ async fn ways_of_naming_the_server_and_the_user() {
 
 #[tokio::test]
 async fn client_certificates_that_go_accepts() {
-    let (cluster, folder) = (&fleet().await.a, Folder::new());
+    let cluster = &fleet().await.a;
+    let folder = Folder::new();
     folder.write("ca.crt", &cluster.ca.pem);
     folder.write("ca.key", cluster.ca.key());
     let v1 =

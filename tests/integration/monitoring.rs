@@ -67,7 +67,8 @@ async fn promtool_accepts_a_real_scrape() {
 
 #[tokio::test]
 async fn promtool_accepts_the_rules_and_the_dashboards_queries() {
-    let (assets, folder) = (assets().await, Folder::new());
+    let assets = assets().await;
+    let folder = Folder::new();
     let as_rule =
         |query: &&str| json!({"record": "panel", "expr": query.replace("$__rate_interval", "5m")});
     let panels: Vec<_> = strings(&dashboard(&assets), "expr").iter().map(as_rule).collect();
@@ -87,8 +88,10 @@ async fn the_alerts_pass_their_unit_tests() {
 
 #[tokio::test]
 async fn every_metric_and_error_reason_that_is_named_exists() {
-    let (assets, scrape) = (assets().await, scrape().await);
-    let (rules, dashboard) = (find(&assets, "PrometheusRule", "fleetgate"), dashboard(&assets));
+    let assets = assets().await;
+    let scrape = scrape().await;
+    let rules = find(&assets, "PrometheusRule", "fleetgate");
+    let dashboard = dashboard(&assets);
     let samples = scrape.lines().filter(|line| !line.starts_with('#'));
     let known: BTreeSet<_> = samples.flat_map(words).chain(strings(rules, "record")).collect();
 

@@ -137,7 +137,8 @@ async fn a_watch_ends_cleanly_only_where_resuming_is_safe() {
     ];
     for ending in ["reset", "half an event", "shutdown"] {
         let (proxy, client) = proxy_for(&server, json!({"shutdown": {"drain": 0}})).await;
-        let (mut watches, mut open) = (Vec::new(), Vec::new());
+        let mut watches = Vec::new();
+        let mut open = Vec::new();
         for (query, kind, _) in cases {
             let mut watch = client.get(&format!("{PODS}?watch=true{query}")).open().await.ok();
             let feed = feeds.recv().await.unwrap();

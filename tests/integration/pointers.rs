@@ -72,7 +72,8 @@ fn decoded(secret: &Value, key: &str) -> String {
 #[tokio::test]
 async fn a_generated_kubeconfig_works_in_kubectl_by_path_and_by_host() {
     let setting = Setting::new().await;
-    let (id, uid) = (setting.tenant.id("secret", "b"), setting.tenant.fleet.b.uid().await);
+    let id = setting.tenant.id("secret", "b");
+    let uid = setting.tenant.fleet.b.uid().await;
     let by_path = setting.generate(&id).await;
     assert_contains(&by_path, &format!("/clusters/{id}"));
     assert_eq!(setting.reaches(&by_path, &[]).await.ok(), uid);
@@ -86,7 +87,8 @@ async fn a_generated_kubeconfig_works_in_kubectl_by_path_and_by_host() {
 #[tokio::test]
 async fn all_that_match_get_a_context_each_and_none_is_the_default() {
     let setting = Setting::new().await;
-    let (tenant, all) = (&setting.tenant, setting.generate("--all").await);
+    let tenant = &setting.tenant;
+    let all = setting.generate("--all").await;
     for (name, cluster) in [("a", &tenant.fleet.a), ("b", &tenant.fleet.b)] {
         let reached = setting.reaches(&all, &["--context", &tenant.id("secret", name)]).await;
         assert_eq!(reached.ok(), cluster.uid().await);
@@ -122,14 +124,16 @@ async fn one_cluster_needs_no_running_proxy() {
 #[tokio::test]
 async fn each_controllers_form_reaches_the_cluster_and_is_not_served_itself() {
     let setting = Setting::new().await;
-    let (tenant, uid) = (&setting.tenant, setting.tenant.fleet.a.uid().await);
+    let tenant = &setting.tenant;
+    let uid = setting.tenant.fleet.a.uid().await;
 
     let secret = setting.store("a -o secret --name mine").await;
     assert_eq!(secret["metadata"]["name"], "mine-kubeconfig");
     assert_eq!(setting.reaches(&decoded(&secret, "value"), &[]).await.ok(), uid);
 
     let sveltos = setting.store("a -o sveltos").await;
-    let (secret, cluster) = (&sveltos["items"][0], &sveltos["items"][1]);
+    let secret = &sveltos["items"][0];
+    let cluster = &sveltos["items"][1];
     assert_eq!(cluster["metadata"]["labels"], json!({"env": "a"}));
     assert_eq!(cluster["spec"]["kubeconfigName"], secret["metadata"]["name"]);
     let key = cluster["spec"]["kubeconfigKeyName"].as_str().unwrap();

@@ -14,7 +14,8 @@ async fn a_thousand_watches_take_a_dozen_connections_and_a_get_still_answers() {
     let cluster = &fleet().await.a;
     let ns = cluster.namespace("watched").await;
     let proxy = proxy().file("only", &cluster.admin().kubeconfig()).start().await;
-    let (client, path) = (proxy.operator(ONLY), format!("{}?watch=true", config_maps(&ns)));
+    let client = proxy.operator(ONLY);
+    let path = format!("{}?watch=true", config_maps(&ns));
 
     let watches = join_all((0..1000).map(|_| client.get(&path).open())).await;
     let mut watches: Vec<_> = watches.into_iter().map(Stream::ok).collect();

@@ -13,7 +13,8 @@ async fn ask(client: &Client, target: &str) -> BTreeMap<String, Vec<Value>> {
     let text = client.get(&format!("/fleet/v1/query{target}")).await.ok().text();
     let mut lines =
         Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
-    let (summary, mut clusters) = (lines.pop().unwrap(), BTreeMap::<_, Vec<_>>::new());
+    let summary = lines.pop().unwrap();
+    let mut clusters = BTreeMap::<_, Vec<_>>::new();
     for line in lines {
         let name = line["cluster"].as_str().unwrap().rsplit('/').next().unwrap().to_owned();
         clusters.entry(name).or_default().push(line);
@@ -34,7 +35,9 @@ fn operator(proxy: &Proxy) -> Client {
 #[tokio::test]
 async fn every_selected_cluster_appears_as_results_or_as_an_error() {
     let tenant = Tenant::new().await;
-    let (a, b, group) = (&tenant.fleet.a, &tenant.fleet.b, format!("{}.example/v1", tenant.ns));
+    let a = &tenant.fleet.a;
+    let b = &tenant.fleet.b;
+    let group = format!("{}.example/v1", tenant.ns);
     a.install(&crd(&format!("{group}/Widget"), "Cluster")).await;
     for number in 0..5 {
         a.apply(&object(&group, "Widget", "", &format!("w{number}"))).await;
@@ -83,7 +86,8 @@ async fn every_selected_cluster_appears_as_results_or_as_an_error() {
 
 #[tokio::test]
 async fn each_cluster_is_authorized_audited_and_counted_and_the_others_are_not_named() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     for name in ["mine", "use-only", "hidden"] {
         tenant.enrol(name, &server.kubeconfig()).await;
     }
@@ -175,7 +179,8 @@ async fn results_stream_concurrency_is_bounded_and_leaving_cancels_the_rest() {
         .start()
         .await;
     let mut lines = operator(&proxy).get("/fleet/v1/query/api/v1/pods").open().await.ok();
-    let (first, second) = (feeds.recv().await.unwrap(), feeds.recv().await.unwrap());
+    let first = feeds.recv().await.unwrap();
+    let second = feeds.recv().await.unwrap();
 
     first.send("{}").await;
     drop(first);

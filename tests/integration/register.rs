@@ -94,7 +94,8 @@ async fn register_again_changes_only_what_differs_and_leaves_a_working_cluster()
     let renewing = operator.proxy("1s").await;
     operator.renewal().await;
     drop(renewing);
-    let (proxy, id) = (operator.proxy("1h").await, &operator.id);
+    let proxy = operator.proxy("1h").await;
+    let id = &operator.id;
     let status = proxy.healthy(id).await;
     assert_eq!(
         (&status["credential"]["kind"], &status["labels"]["tier"]),
@@ -177,7 +178,8 @@ async fn a_secret_that_register_did_not_make_is_never_written() {
 #[tokio::test]
 async fn two_replicas_renew_one_token_with_no_failed_request_and_no_lost_write() {
     let operator = Operator::new().await;
-    let (tenant, id) = (&operator.tenant, &operator.id);
+    let tenant = &operator.tenant;
+    let id = &operator.id;
     operator.register("").await;
     let first = operator.proxy("700ms").await;
     let mut replicas = [first.replica().await, first];
@@ -185,8 +187,9 @@ async fn two_replicas_renew_one_token_with_no_failed_request_and_no_lost_write()
     operator.allow_renewal().await;
     comes_to_answer(&replicas[0], id, "/api/v1/secrets", 200).await;
 
-    let (ns, writes, is_over) =
-        (tenant.fleet.a.namespace("renewal").await, Cell::new(0), Cell::new(false));
+    let ns = tenant.fleet.a.namespace("renewal").await;
+    let writes = Cell::new(0);
+    let is_over = Cell::new(false);
     let traffic = async {
         let clients = replicas.each_ref().map(|replica| replica.operator(id));
         while !is_over.get() {

@@ -9,7 +9,8 @@ use crate::support::{ONLY, Tenant, WATCH, assert_contains, proxy_for};
 
 #[tokio::test]
 async fn a_thousand_401s_cause_one_read_and_then_fail_fast_until_the_secret_is_mended() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let proxy = tenant.proxy().start().await;
     let client = proxy.operator(&id);
@@ -29,7 +30,8 @@ async fn a_thousand_401s_cause_one_read_and_then_fail_fast_until_the_secret_is_m
     client.get(WATCH).await.refused(429, "CredentialRejected");
     assert_eq!(server.requests().len(), sent, "a known-bad credential was sent");
     // Tests of the dead credential back off, so two more take seconds, and read no Secret.
-    let (probes, began) = (server.received().len(), std::time::Instant::now());
+    let probes = server.received().len();
+    let began = std::time::Instant::now();
     until("two more tests", async || server.received().len() >= probes + 2).await;
     assert!(began.elapsed().as_secs_f64() > 0.5, "the probes hammer the cluster");
     assert_eq!(tenant.secret_reads(), 2);
@@ -54,7 +56,8 @@ async fn a_rejected_credential_is_taken_back_if_the_cluster_accepts_it_again() {
 
 #[tokio::test]
 async fn another_key_takes_over_at_once_and_health_says_so() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let keys: [(_, &dyn ToString); 2] = [
         ("kubeconfig", &server.kubeconfig()),
         ("re-kubeconfig", &server.kubeconfig_with("renewed")),
@@ -147,7 +150,8 @@ async fn the_last_good_secret_serves_for_a_bounded_time_and_only_while_it_works(
 
 #[tokio::test]
 async fn another_secret_gets_no_help_from_the_last_good_one() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let naming = |name: &str| {
         sveltos_cluster(
             &tenant.ns,
@@ -160,7 +164,8 @@ async fn another_secret_gets_no_help_from_the_last_good_one() {
         .await;
     tenant.apply(&sveltos_secret(&tenant.ns, "bad", &[("kubeconfig", &"junk")])).await;
     tenant.apply(&naming("good")).await;
-    let (proxy, id) = (tenant.proxy().start().await, tenant.id("sveltos", "c"));
+    let proxy = tenant.proxy().start().await;
+    let id = tenant.id("sveltos", "c");
     proxy.healthy(&id).await;
 
     // The proxy no longer follows the first Secret, and so would miss its deletion.

@@ -30,7 +30,8 @@ async fn failing(failures: usize, reason: Reason) -> Scripted {
 async fn five_thousand_writes_through_random_goaways_all_succeed_once() {
     let cluster = Cluster::start_with(&["--goaway-chance=0.02"]).await;
     let proxy = proxy().file("only", &cluster.admin().kubeconfig()).start().await;
-    let (client, path) = (proxy.operator(ONLY), config_maps("default"));
+    let client = proxy.operator(ONLY);
+    let path = config_maps("default");
     let mut watch = client.get("/api/v1/namespaces/default/secrets?watch=true").open().await.ok();
 
     // With a generated name, a write that was applied twice would leave two objects.
@@ -126,7 +127,8 @@ async fn only_the_wait_for_headers_has_a_deadline() {
     let short =
         json!({"upstream": {"responseTimeout": "2s"}, "timeouts": {"idle": "1s", "stall": "1s"}});
     let (_proxy, client) = proxy_for(&server, short).await;
-    let (mut watch, feed) = (client.get(WATCH).open().await, opened.recv().await.unwrap());
+    let mut watch = client.get(WATCH).open().await;
+    let feed = opened.recv().await.unwrap();
 
     assert_contains(
         client.apart().get("/hang").await.refused(503, "Unreachable"),

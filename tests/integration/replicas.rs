@@ -28,14 +28,16 @@ async fn post(client: &mut Client, path: &str, body: &Value) -> Answer {
 #[tokio::test]
 async fn two_replicas_are_restarted_in_turn_under_load_with_no_failed_request() {
     let tenant = Tenant::new().await;
-    let (a, ns) = (&tenant.fleet.a, tenant.fleet.a.namespace("replicas").await);
+    let a = &tenant.fleet.a;
+    let ns = tenant.fleet.a.namespace("replicas").await;
     let id = tenant.enrol("c", &a.admin().kubeconfig()).await;
     let first = tenant.proxy().start().await;
     let mut replicas = [first.replica().await, first];
     let front = balance(replicas.iter().map(|replica| replica.address).collect()).await;
     let client = replicas[0].client(&tenant.caller("app", &everything()).await, &id);
 
-    let (written, is_over) = (Cell::new(0), Cell::new(false));
+    let written = Cell::new(0);
+    let is_over = Cell::new(false);
     let writer = async |_| {
         let mut client = client.via(front);
         while !is_over.get() {

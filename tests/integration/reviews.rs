@@ -17,7 +17,8 @@ fn review_with(call: &Intercepted, status: &Value) -> Action {
 
 #[tokio::test]
 async fn a_caller_that_keeps_its_own_queue_busy_still_loses_a_revoked_grant() {
-    let (tenant, (server, _feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let tenant = Tenant::new().await;
+    let (server, _feeds) = Scripted::streaming().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
     management.set(|call| match call.asks()["name"].as_str() {
@@ -47,7 +48,8 @@ async fn a_caller_that_keeps_its_own_queue_busy_still_loses_a_revoked_grant() {
 
 #[tokio::test]
 async fn an_anonymous_connection_has_one_token_reviewed_at_a_time() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
     let invented = Arc::new(AtomicUsize::new(0));
@@ -90,7 +92,8 @@ async fn an_anonymous_connection_has_one_token_reviewed_at_a_time() {
 
 #[tokio::test]
 async fn an_authorizers_outage_is_no_denial() {
-    let (tenant, (server, mut feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let tenant = Tenant::new().await;
+    let (server, mut feeds) = Scripted::streaming().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let management = Interceptor::before(&tenant.fleet.management).await;
     let settings =

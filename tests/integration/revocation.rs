@@ -19,7 +19,8 @@ fn short_memory() -> Value {
 
 #[tokio::test]
 async fn a_lost_grant_or_a_deleted_account_ends_only_that_callers_streams() {
-    let (tenant, (server, mut feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let tenant = Tenant::new().await;
+    let (server, mut feeds) = Scripted::streaming().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let with_shell = tenant.enrol("shell", &shell().await.kubeconfig()).await;
     let proxy = tenant.proxy().with(&short_memory()).start().await;
@@ -75,10 +76,12 @@ async fn removing_a_static_token_ends_its_streams() {
 
 #[tokio::test]
 async fn deleting_the_secret_or_the_object_ends_the_clusters_streams() {
-    let (tenant, (server, _feeds)) = (Tenant::new().await, Scripted::streaming().await);
+    let tenant = Tenant::new().await;
+    let (server, _feeds) = Scripted::streaming().await;
     let objects =
         [capi_cluster(&tenant.ns, "c"), eks_secret(&tenant.ns, "c", &server.kubeconfig())];
-    let (proxy, id) = (tenant.proxy().start().await, tenant.id("capi", "c"));
+    let proxy = tenant.proxy().start().await;
+    let id = tenant.id("capi", "c");
     for doomed in &objects {
         for object in &objects {
             tenant.apply(object).await;
@@ -93,21 +96,20 @@ async fn deleting_the_secret_or_the_object_ends_the_clusters_streams() {
 
 #[tokio::test]
 async fn known_callers_go_on_working_while_the_management_cluster_is_down() {
-    let (mut management, (server, mut feeds)) =
-        (Management::without_crds().await, Scripted::streaming().await);
+    let mut management = Management::without_crds().await;
+    let (server, mut feeds) = Scripted::streaming().await;
     let id = "secret/default/c";
     management.apply(&lab::fixtures::labelled_secret("default", "c", &server.kubeconfig())).await;
     let start = async |more: Value| {
         let builder = proxy().managed_by(&management).with(&json!({"sources": {"secret": [{}]}}));
         builder.with(&short_memory()).with(&more).start().await
     };
-    let (proxy, forgetful) =
-        (start(json!({})).await, start(json!({"management": {"staleAnswersFor": "1s"}})).await);
-    let (known, new) = (
-        management.caller("default", "known", &everything()).await,
-        management.caller("default", "new", &everything()).await,
-    );
-    let (controller, newcomer) = (proxy.client(&known, id), proxy.client(&new, id));
+    let proxy = start(json!({})).await;
+    let forgetful = start(json!({"management": {"staleAnswersFor": "1s"}})).await;
+    let known = management.caller("default", "known", &everything()).await;
+    let new = management.caller("default", "new", &everything()).await;
+    let controller = proxy.client(&known, id);
+    let newcomer = proxy.client(&new, id);
     let mut watch = controller.get(WATCH).open().await.ok();
     let feed = feeds.recv().await.unwrap();
     controller.get("/api/v1/pods").open().await.ok();

@@ -76,7 +76,8 @@ impl Rotator<'_> {
 
     /// The old credential dies `gap` before the new one is written.
     async fn rotate(&mut self, gap: Duration) {
-        let (server, old_kubeconfig) = (self.ledger.server.clone(), self.kubeconfig.clone());
+        let server = self.ledger.server.clone();
+        let old_kubeconfig = self.kubeconfig.clone();
         let (credential, user) = match self.kind {
             Kind::Certificate => {
                 let issued = server.ca.client("proxy", "admins");
@@ -108,7 +109,10 @@ impl Rotator<'_> {
     }
 
     async fn write(&self, old: &Value) {
-        let (tenant, ns, name, new) = (self.tenant, &self.tenant.ns, &self.name, &self.kubeconfig);
+        let tenant = self.tenant;
+        let ns = &self.tenant.ns;
+        let name = &self.name;
+        let new = &self.kubeconfig;
         let naming = |key: &str| sveltos_cluster(ns, name, &json!({"kubeconfigKeyName": key}));
         let registered = |kubeconfig| sveltos_secret(ns, name, &[("kubeconfig", kubeconfig)]);
         let renewed = sveltos_secret(ns, name, &[("kubeconfig", old), ("re-kubeconfig", new)]);
@@ -168,7 +172,8 @@ async fn a_hundred_rotations_fail_no_request_and_apply_no_write_twice() {
             ledger,
         };
         rotator.write(&rotator.kubeconfig).await;
-        let (id, stop) = (rotator.id(), AtomicBool::new(false));
+        let id = rotator.id();
+        let stop = AtomicBool::new(false);
         proxy.healthy(&id).await;
         let workers = join_all((0..3).map(|worker| traffic(proxy.operator(&id), worker, &stop)));
         let rotations = async {
@@ -207,8 +212,8 @@ async fn a_real_server_revokes_the_old_token_first_and_nobody_notices() {
     let tenant = Tenant::new().await;
     let cluster = &tenant.fleet.a;
     let ns = cluster.namespace("rotated").await;
-    let ((old, old_account), (new, _)) =
-        (cluster.admin_account().await, cluster.admin_account().await);
+    let (old, old_account) = cluster.admin_account().await;
+    let (new, _) = cluster.admin_account().await;
     let id = tenant.enrol("c", &old.kubeconfig()).await;
     let proxy = tenant.proxy().with(&json!({"upstream": {"refreshWait": "20s"}})).start().await;
     let client = proxy.operator(&id);
@@ -241,7 +246,8 @@ async fn a_token_is_never_sent_to_the_server_of_another_version() {
     let moves = async {
         let mut previous = (0, "0-first".to_owned());
         for version in 1..=20 {
-            let (at, token) = (version % 2, format!("{}-{version}", version % 2));
+            let at = version % 2;
+            let token = format!("{}-{version}", version % 2);
             servers[at].accept(&token);
             servers[previous.0].revoke(&previous.1);
             tenant.enrol("c", &servers[at].kubeconfig_with(&token)).await;
@@ -280,7 +286,8 @@ async fn a_new_certificate_ends_watches_cleanly_and_spares_other_streams() {
     let proxy = tenant.proxy().with(&json!({"upstream": {"retireOver": "100ms"}})).start().await;
     let mut watch = proxy.operator(&id).get(WATCH).open().await;
     let mut log = proxy.operator(&id).get("/api/v1/namespaces/a/pods/p/log?follow=1").open().await;
-    let (_events, lines) = (feeds.recv().await, feeds.recv().await.unwrap());
+    let _events = feeds.recv().await;
+    let lines = feeds.recv().await.unwrap();
 
     enrol().await;
     assert_eq!(watch.event().await, None);

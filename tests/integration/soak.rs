@@ -27,14 +27,16 @@ async fn after_a_soak_sockets_tasks_and_series_are_back_at_their_baseline() {
             proxy.metric("fleetgate_tasks{thread=\"control\"}").await,
         ]
     };
-    let (baseline, control_baseline) = (holdings(&proxy).await, control().await);
+    let baseline = holdings(&proxy).await;
+    let control_baseline = control().await;
 
     let mut soak = Soak::new(&tenant.fleet.management, &tenant.ns, &proxy).await;
     for _ in 0..10 {
         assert!(soak.round().await > 20);
     }
     eventually("the baseline", async || {
-        let (now, control_now) = (holdings(&proxy).await, control().await);
+        let now = holdings(&proxy).await;
+        let control_now = control().await;
         let is_spare = |index: usize| control_now[index] <= control_baseline[index] + 4.0;
         (now == baseline && is_spare(0) && is_spare(1)).then_some(()).ok_or((
             now,

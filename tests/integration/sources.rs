@@ -9,7 +9,8 @@ use crate::support::{Tenant, assert_contains, proxy};
 #[tokio::test]
 async fn the_three_key_eks_secret_works_on_every_start() {
     let tenant = Tenant::new().await;
-    let (id, kubeconfig) = (tenant.id("capi", "eks"), tenant.fleet.a.admin().kubeconfig());
+    let id = tenant.id("capi", "eks");
+    let kubeconfig = tenant.fleet.a.admin().kubeconfig();
     tenant.apply(&capi_cluster(&tenant.ns, "eks")).await;
     tenant.apply(&eks_secret(&tenant.ns, "eks", &kubeconfig)).await;
     for _ in 0..10 {
@@ -27,7 +28,8 @@ async fn the_three_key_eks_secret_works_on_every_start() {
 #[tokio::test]
 async fn a_sveltos_cluster_that_names_a_missing_key_works_with_a_warning() {
     let tenant = Tenant::new().await;
-    let (id, kubeconfig) = (tenant.id("sveltos", "edge"), tenant.fleet.a.admin().kubeconfig());
+    let id = tenant.id("sveltos", "edge");
+    let kubeconfig = tenant.fleet.a.admin().kubeconfig();
     tenant
         .apply(&sveltos_cluster(&tenant.ns, "edge", &json!({"kubeconfigKeyName": "re-kubeconfig"})))
         .await;
@@ -46,7 +48,8 @@ async fn a_sveltos_cluster_that_names_a_missing_key_works_with_a_warning() {
 #[tokio::test]
 async fn a_cluster_follows_its_object_and_its_secret() {
     let tenant = Tenant::new().await;
-    let (id, fleet) = (tenant.id("capi", "live"), tenant.fleet);
+    let id = tenant.id("capi", "live");
+    let fleet = tenant.fleet;
     let proxy = tenant.proxy().start().await;
     let client = proxy.operator(&id);
     let cluster = capi_cluster(&tenant.ns, "live");
@@ -86,7 +89,8 @@ async fn a_cluster_follows_its_object_and_its_secret() {
 #[tokio::test]
 async fn kubermatic_argocd_and_plain_secrets_reach_their_clusters() {
     let tenant = Tenant::new().await;
-    let (ns, a) = (&tenant.ns, &tenant.fleet.a);
+    let ns = &tenant.ns;
+    let a = &tenant.fleet.a;
     let (admin, certificate) = (a.admin(), a.ca.client("admin", "system:masters"));
     let token = admin.token.clone().unwrap();
     let argo = json!({"tlsClientConfig": {
@@ -117,7 +121,8 @@ async fn kubermatic_argocd_and_plain_secrets_reach_their_clusters() {
 
 #[tokio::test]
 async fn only_selected_clusters_are_served_and_only_their_secrets_are_read() {
-    let (tenant, other) = (Tenant::new().await, Tenant::new().await);
+    let tenant = Tenant::new().await;
+    let other = Tenant::new().await;
     let kubeconfig = tenant.fleet.a.admin().kubeconfig();
     for (owner, name, env) in
         [(&tenant, "in", "prod"), (&tenant, "out", "dev"), (&other, "in", "prod")]
@@ -141,7 +146,8 @@ async fn only_selected_clusters_are_served_and_only_their_secrets_are_read() {
 
 #[tokio::test]
 async fn files_and_mounted_secrets_are_followed() {
-    let (first, second) = (Scripted::plain().await, Scripted::plain().await);
+    let first = Scripted::plain().await;
+    let second = Scripted::plain().await;
     let relative = |server: &Scripted| {
         kubeconfig(&server.client().url(), &server.ca.pem, &json!({"tokenFile": "token"}))
             .to_string()
@@ -183,7 +189,8 @@ async fn files_and_mounted_secrets_are_followed() {
 
 #[tokio::test]
 async fn a_crd_is_picked_up_when_it_appears_and_again_after_it_has_gone() {
-    let (management, server) = (Management::without_crds().await, Scripted::plain().await);
+    let management = Management::without_crds().await;
+    let server = Scripted::plain().await;
     let proxy =
         proxy().managed_by(&management).with(&json!({"sources": {"capi": {}}})).start().await;
     management.apply(&eks_secret("default", "late", &server.kubeconfig())).await;
@@ -205,9 +212,10 @@ async fn a_crd_is_picked_up_when_it_appears_and_again_after_it_has_gone() {
 
 #[tokio::test]
 async fn it_is_not_ready_until_it_has_synced_and_misses_nothing_while_cut_off() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
-    let (management, id) =
-        (&tenant.fleet.management, tenant.enrol("first", &server.kubeconfig()).await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let management = &tenant.fleet.management;
+    let id = tenant.enrol("first", &server.kubeconfig()).await;
     let link = Relay::to(management.address).await;
     let mut kubeconfig = management.kubeconfig.clone();
     kubeconfig["clusters"][0]["cluster"]["server"] = format!("https://{}", link.address).into();
@@ -262,7 +270,8 @@ async fn one_key_of_a_mounted_secret_follows_its_siblings_and_the_secret_rules()
     };
     let builder =
         proxy().with(&json!({"sources": {"file": [{"name": "c", "path": "mount/mine"}]}}));
-    let (id, large) = ("file/default/c", "x".repeat(600_000));
+    let id = "file/default/c";
+    let large = "x".repeat(600_000);
     builder
         .folder
         .mount("mount", &[("mine", &naming(&builder.folder.write("outside", Scripted::TOKEN)))]);
@@ -280,8 +289,9 @@ async fn one_key_of_a_mounted_secret_follows_its_siblings_and_the_secret_rules()
 
 #[tokio::test]
 async fn a_namespace_that_cannot_be_listed_holds_up_no_other() {
-    let (allowed, denied, server) =
-        (Tenant::new().await, Tenant::new().await, Scripted::plain().await);
+    let allowed = Tenant::new().await;
+    let denied = Tenant::new().await;
+    let server = Scripted::plain().await;
     let management = &allowed.fleet.management;
     let id = allowed.enrol("c", &server.kubeconfig()).await;
     let rules =

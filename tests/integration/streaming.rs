@@ -108,7 +108,8 @@ async fn a_caller_that_does_not_read_holds_the_cluster_back() {
     let (server, mut feeds) = Scripted::streaming().await;
     let (_proxy, client) = proxy_for(&server, json!({})).await;
     let mut stream = client.get("/api/v1/pods").open().await;
-    let (feed, sent) = (feeds.recv().await.unwrap(), Arc::new(AtomicUsize::new(0)));
+    let feed = feeds.recv().await.unwrap();
+    let sent = Arc::new(AtomicUsize::new(0));
     let progress = sent.clone();
     tokio::spawn(async move {
         while progress.fetch_add(CHUNK, Relaxed) < 64 << 20 && feed.send(vec![b'x'; CHUNK]).await {}

@@ -25,7 +25,9 @@ const UTILITIES: &str =
 
 #[tokio::test]
 async fn releases_are_installed_only_if_they_match_their_checksums() {
-    let (mirror, utilities, tools) = (Folder::new(), Folder::new(), Folder::new());
+    let mirror = Folder::new();
+    let utilities = Folder::new();
+    let tools = Folder::new();
     let mut publish = Command::new("sh");
     publish.args(["-ec", MIRROR]).current_dir(mirror.path());
     run(publish, "").await.ok();

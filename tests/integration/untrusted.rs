@@ -10,9 +10,13 @@ const MARK: &str = "MARKED-s3cr3t";
 
 #[tokio::test]
 async fn a_hostile_secret_is_invalid_and_its_token_appears_nowhere() {
-    let (tenant, server, folder) = (Tenant::new().await, Scripted::plain().await, Folder::new());
-    let (ns, base) = (&tenant.ns, server.kubeconfig_with(MARK));
-    let (outside, ran) = (folder.write("token", MARK), folder.join("ran"));
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let folder = Folder::new();
+    let ns = &tenant.ns;
+    let base = server.kubeconfig_with(MARK);
+    let outside = folder.write("token", MARK);
+    let ran = folder.join("ran");
     let with = |pointer: &str, patch: Value| {
         let mut config = base.clone();
         let part = config.pointer_mut(pointer).unwrap();
@@ -72,8 +76,8 @@ async fn a_hostile_secret_is_invalid_and_its_token_appears_nowhere() {
     let rejected = tenant.enrol("rejected", &server.kubeconfig_with(&format!("{MARK}-dead"))).await;
     let settings =
         json!({"log": {"level": "trace"}, "audit": {"path": "-"}, "upstream": {"refreshWait": 0}});
-    let (proxy, token) =
-        (tenant.proxy().with(&settings).start().await, tenant.caller("c", &everything()).await);
+    let proxy = tenant.proxy().with(&settings).start().await;
+    let token = tenant.caller("c", &everything()).await;
 
     let mut cases = Vec::new();
     for (number, (content, cause)) in hostile.iter().enumerate() {
@@ -140,7 +144,8 @@ async fn a_hostile_secret_is_invalid_and_its_token_appears_nowhere() {
 
 #[tokio::test]
 async fn a_secret_may_not_name_loopback_by_default() {
-    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
     let direct = tenant.enrol("direct", &server.kubeconfig()).await;
     let mut config = server.kubeconfig();
     config["clusters"][0]["cluster"]["server"] = "https://behind.invalid".into();

@@ -61,7 +61,8 @@ async fn both_protocols_carry_bytes_both_ways_and_close_one_way_at_a_time() {
                     .header("sec-websocket-protocol", version)
             });
         let (mut input, mut output) = tokio::io::split(switched(call).await);
-        let (request, mut received) = (server.last(), Vec::new());
+        let request = server.last();
+        let mut received = Vec::new();
         assert_eq!(request.values("upgrade"), [protocol]);
         assert_eq!(request.values("x-stream-protocol-version"), offering);
         assert_eq!(request.values("sec-websocket-protocol"), offering);

@@ -82,7 +82,8 @@ async fn a_watch_that_cannot_be_cut_between_events_passes_as_bytes_and_is_reset(
         (client.get(WATCH).header("x-encoding", "gzip"), "gzip"),
         (client.get(WATCH), "more than sixteen bytes"),
     ] {
-        let (mut watch, feed) = (call.open().await, opened.recv().await.unwrap());
+        let mut watch = call.open().await;
+        let feed = opened.recv().await.unwrap();
         feed.send(chunk).await;
         assert_eq!(watch.chunk().await.unwrap().unwrap(), chunk);
         feed.reset().await;
@@ -97,8 +98,8 @@ async fn a_streaming_list_arrives_whole_and_in_order() {
     let mut watch = client.get(&format!("{WATCH}&sendInitialEvents=true")).open().await;
     let events: Vec<Value> =
         (0..2000).map(|n| json!({"n": n, "padding": "x".repeat(n * 7 % 3000)})).collect();
-    let (feed, text) =
-        (feeds.recv().await.unwrap(), events.iter().map(|e| format!("{e}\n")).collect::<String>());
+    let feed = feeds.recv().await.unwrap();
+    let text = events.iter().map(|e| format!("{e}\n")).collect::<String>();
     tokio::spawn(async move {
         for chunk in text.as_bytes().chunks(4099) {
             feed.send(chunk.to_vec()).await;

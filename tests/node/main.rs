@@ -82,7 +82,8 @@ async fn cp_moves_eight_mebibytes_in_and_out() {
 async fn port_forward_reaches_the_pod() {
     let (proxy, kubectl) = controller().await;
     for (websocket, verb) in PROTOCOLS {
-        let (local, sent) = (free_address(), noise(1 << 20));
+        let local = free_address();
+        let sent = noise(1 << 20);
         let ports = format!("{}:7000", local.port());
         let mut forward =
             over(websocket, &kubectl, &["port-forward", "--address=127.0.0.1", "box", &ports]);
@@ -90,7 +91,8 @@ async fn port_forward_reaches_the_pod() {
         let mut socket =
             eventually("the local port", async || TcpStream::connect(local).await).await;
 
-        let ((mut input, mut output), mut echo) = (socket.split(), vec![0; sent.len()]);
+        let (mut input, mut output) = socket.split();
+        let mut echo = vec![0; sent.len()];
         within("the echo", async {
             tokio::try_join!(output.write_all(&sent), input.read_exact(&mut echo))
         })
@@ -139,8 +141,8 @@ async fn logs_are_followed_over_a_websocket() {
         .open()
         .await
         .reply;
-    let (mut socket, mut frames) =
-        (TokioIo::new(hyper::upgrade::on(reply).await.unwrap()), Vec::new());
+    let mut socket = TokioIo::new(hyper::upgrade::on(reply).await.unwrap());
+    let mut frames = Vec::new();
     while !String::from_utf8_lossy(&frames).contains("hello") {
         assert!(within("a frame", socket.read_buf(&mut frames)).await.unwrap() > 0);
     }

@@ -16,7 +16,8 @@ async fn import_image() {
     let last = |instruction| dockerfile.rsplit_once(instruction).unwrap().1;
     let step = last("\nRUN ").split("\n\n").next().unwrap();
     let step = step.replace("/src/target/release/fleetgate", env!("CARGO_BIN_EXE_fleetgate"));
-    let (root, mut shell) = (Folder::new(), Command::new("sh"));
+    let root = Folder::new();
+    let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{step} && chmod 755 .")]).current_dir(root.path());
     run(shell, "").await.ok();
 

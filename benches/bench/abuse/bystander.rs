@@ -38,7 +38,8 @@ pub async fn tokens(rig: &Rig, ns: &str) -> Vec<String> {
 
 impl Bystander {
     pub fn start(proxy: &Proxy, cluster: &str, tokens: Vec<String>) -> Self {
-        let (client, (stop, mut stopped)) = (proxy.client(&tokens[0], cluster), oneshot::channel());
+        let client = proxy.client(&tokens[0], cluster);
+        let (stop, mut stopped) = oneshot::channel();
         let work = async move {
             let mut seen = Seen::default();
             for token in tokens.iter().cycle() {

@@ -26,8 +26,8 @@ pub async fn run(rig: &Rig, ns: &str, cluster: &str, tokens: &[String]) {
         ("Padding-only DATA", Flood::PaddingOnly),
         ("200 KB HEADERS", Flood::LargeHeaders),
     ] {
-        let (server, flooding) =
-            (start_apart(flood).await, rig.management.namespace("flooding").await);
+        let server = start_apart(flood).await;
+        let flooding = rig.management.namespace("flooding").await;
         let kubeconfig = server.kubeconfig();
         create(
             rig,
@@ -41,7 +41,8 @@ pub async fn run(rig: &Rig, ns: &str, cluster: &str, tokens: &[String]) {
         };
         let quiet = median_ms(&serving(&[ns]).await, cluster, tokens).await;
         let loud = median_ms(&serving(&[ns, &flooding]).await, cluster, tokens).await;
-        let (hang_ups, ratio) = (server.hang_ups(), loud / quiet);
+        let hang_ups = server.hang_ups();
+        let ratio = loud / quiet;
         println!("| {title} | {hang_ups} | {quiet:.1} | {loud:.1} | {ratio:.2} |");
         assert!(hang_ups >= FLOODING && ratio <= MOST_RATIO);
     }
@@ -62,7 +63,8 @@ async fn start_apart(flood: Flood) -> FloodingServer {
 
 /// Each request brings a token that the proxy has not seen.
 async fn median_ms(proxy: &Proxy, cluster: &str, tokens: &[String]) -> f64 {
-    let (connection, mut times) = (proxy.anonymous().cluster(cluster), Samples::default());
+    let connection = proxy.anonymous().cluster(cluster);
+    let mut times = Samples::default();
     for token in tokens {
         let began = Instant::now();
         connection.with_token(token).get(SMALL).await.ok();

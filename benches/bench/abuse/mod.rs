@@ -100,8 +100,8 @@ const SHAPES: &[Shape] = &[
 ];
 
 pub async fn run(rig: &Rig, only: &str) {
-    let (ns, kubeconfig) =
-        (rig.management.namespace("abuse").await, rig.origin.client().kubeconfig());
+    let ns = rig.management.namespace("abuse").await;
+    let kubeconfig = rig.origin.client().kubeconfig();
     create(rig, (0..CLUSTERS).map(|n| labelled_secret(&ns, &format!("c{n}"), &kubeconfig))).await;
     let clusters: Vec<_> = (0..CLUSTERS).map(|n| format!("secret/{ns}/c{n}")).collect();
     let rules =

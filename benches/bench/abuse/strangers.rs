@@ -65,7 +65,8 @@ pub async fn idle_connections(scene: &Scene<'_>) -> String {
 }
 
 pub async fn admin_connections(scene: &Scene<'_>) -> String {
-    let (mut crowd, script) = (Crowd::default(), each(unfinished_head(30_000)));
+    let mut crowd = Crowd::default();
+    let script = each(unfinished_head(30_000));
     for number in 0..20_000 {
         let connection = TcpStream::connect(scene.proxy.admin_address).await.unwrap();
         crowd.add(connection, Reading::Discards, script(number).into_iter());

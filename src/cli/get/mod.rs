@@ -73,12 +73,14 @@ impl Get {
             if self.all_namespaces || self.selector.is_some() || self.field_selector.is_some() {
                 return Err("a name cannot be combined with -A or a selector".into());
             }
-            (self.name, self.resource) = (Some(name.into()), resource.into());
+            self.name = Some(name.into());
+            self.resource = resource.into();
         }
         if [&self.name, &self.namespace].into_iter().flatten().any(String::is_empty) {
             return Err("a name or namespace cannot be empty".into());
         }
-        let (client, progress) = (self.connection.client().await?, Progress);
+        let client = self.connection.client().await?;
+        let progress = Progress;
         progress.show("Asking the clusters what they serve...");
         let clusters = self.cluster_selector.clone().unwrap_or_default().to_string();
         let clusters = format!("clusterSelector={}", encode(&clusters));
@@ -121,7 +123,8 @@ impl Get {
     }
 
     async fn gather(&self, mut lines: Lines, progress: &Progress) -> Fallible<Answers> {
-        let (mut answers, mut heard) = (Answers::default(), HashSet::new());
+        let mut answers = Answers::default();
+        let mut heard = HashSet::new();
         loop {
             match lines.next().await? {
                 Line::Page { cluster, result } => {
@@ -132,7 +135,9 @@ impl Get {
                     heard.insert(cluster.clone());
                     let is_absent =
                         error.code == 404 && self.name.is_some() && error.name.is_some();
-                    answers.failures.extend((!is_absent).then_some((cluster, error.message)));
+                    if !is_absent {
+                        answers.failures.insert(cluster, error.message);
+                    }
                 }
                 Line::End { summary } => {
                     answers.asked = summary.succeeded + summary.failed;

@@ -71,8 +71,8 @@ pub fn objects(pages: Vec<(String, Value)>, resource: &Resource, is_list: bool) 
 }
 
 pub fn name_row(object: &Value, resource: &Resource) -> Vec<String> {
-    let (metadata, kind) =
-        (&object["metadata"], format!("{}.{}", resource.kind.to_lowercase(), resource.group));
+    let metadata = &object["metadata"];
+    let kind = format!("{}.{}", resource.kind.to_lowercase(), resource.group);
     let name = format!("{}/{}", kind.trim_end_matches('.'), text(&metadata["name"]));
     vec![text(&metadata["annotations"][names::CLUSTER_ID]).into(), name]
 }

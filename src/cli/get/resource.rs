@@ -29,7 +29,8 @@ impl Resource {
     /// is taken.
     pub async fn find(client: &Client, typed: &str, parameters: &str) -> Fallible<Self> {
         let typed = typed.to_ascii_lowercase();
-        let (mut votes, mut first_error) = (BTreeMap::<Self, usize>::new(), None);
+        let mut votes = BTreeMap::<Self, usize>::new();
+        let mut first_error = None;
         let mut misses = 0;
         for root in ["/api", "/apis"] {
             let mut lines = Lines::ask(client, &format!("{root}?{parameters}"), AGGREGATED).await?;
@@ -103,14 +104,15 @@ impl Resource {
         let mut by_short_name = None;
         for group in each(&discovery["items"]) {
             for version in each(&group["versions"]) {
-                let (group, number) = (text(&group["metadata"]["name"]), text(&version["version"]));
+                let group = text(&group["metadata"]["name"]);
+                let number = text(&version["version"]);
                 let full = format!("{number}.{group}");
                 if !["", group, full.trim_end_matches('.')].contains(&qualifier) {
                     continue;
                 }
                 for entry in each(&version["resources"]) {
-                    let (plural, kind) =
-                        (text(&entry["resource"]), text(&entry["responseKind"]["kind"]));
+                    let plural = text(&entry["resource"]);
+                    let kind = text(&entry["responseKind"]["kind"]);
                     let found = || Self {
                         group: group.into(),
                         version: number.into(),

@@ -41,7 +41,8 @@ impl Account {
     }
 
     pub async fn ensure(&self, role: Option<&str>) -> Fallible<()> {
-        let (writer, name) = (&self.writer, &self.name);
+        let writer = &self.writer;
+        let name = &self.name;
         let bindings = Api::<ClusterRoleBinding>::all(self.client.clone());
         let bound = writer.find(&bindings, name).await?.map(|binding| binding.role_ref.name);
         let role = role.or(bound.as_deref()).unwrap_or("cluster-admin");
@@ -93,7 +94,8 @@ impl Account {
     }
 
     pub async fn remove(&self) -> Fallible<()> {
-        let (writer, name) = (&self.writer, &self.name);
+        let writer = &self.writer;
+        let name = &self.name;
         writer.remove(&Api::<ClusterRoleBinding>::all(self.client.clone()), name).await?;
         writer.remove(&self.api::<RoleBinding>(), name).await?;
         writer.remove(&self.api::<Role>(), name).await?;

@@ -59,7 +59,8 @@ impl Enrolment {
         context: &kube::Config,
         Choices { server, lifetime, labels }: Choices,
     ) -> Fallible<Self> {
-        let (lifetime, chosen_server) = (lifetime.unwrap_or(USUAL_LIFETIME), server.clone());
+        let lifetime = lifetime.unwrap_or(USUAL_LIFETIME);
+        let chosen_server = server.clone();
         if context.accept_invalid_certs {
             return Err("that context skips TLS verification; give it the cluster's CA".into());
         }

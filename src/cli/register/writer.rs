@@ -94,7 +94,8 @@ impl Writer {
     pub async fn find<K: Object>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
         match api.get_opt(name).await.map_err(|error| explain(self.place, &error))? {
             Some(found) if found.labels().get(MANAGED_BY).is_none_or(|by| by != MANAGER) => {
-                let (place, kind) = (self.place, K::kind(&()));
+                let place = self.place;
+                let kind = K::kind(&());
                 Err(format!("in the {place}, {kind} {name} was not made by fleetgate register, so it is left alone").into())
             }
             found => Ok(found),
@@ -102,8 +103,8 @@ impl Writer {
     }
 
     pub fn say<K: Object>(&self, name: &str, verb: &str) -> Fallible<()> {
-        let (kind, dry) =
-            (K::kind(&()).to_lowercase(), if self.is_dry { " (dry run)" } else { "" });
+        let kind = K::kind(&()).to_lowercase();
+        let dry = if self.is_dry { " (dry run)" } else { "" };
         if !self.is_quiet {
             print(&format!("{}: {kind}/{name} {verb}{dry}", self.place))?;
         }

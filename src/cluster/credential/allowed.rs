@@ -68,7 +68,8 @@ impl Allowed {
             CredentialRequest::AuthProvider => return Err(Denial::AuthProvider),
             CredentialRequest::Cloud(cloud) => (None, Some(cloud)),
             CredentialRequest::Exec(config) if self.runs_own_plugins => {
-                let (args, env) = (config.args.clone(), config.env.clone());
+                let args = config.args.clone();
+                let env = config.env.clone();
                 let exec = Exec { command: (&config.command).into(), args, env };
                 return plugin(exec, true, config, profile, endpoint);
             }
@@ -141,12 +142,12 @@ fn native(cloud: &Cloud, entry: &Allowance, endpoint: &Endpoint) -> Option<Resul
             let region = region.clone().or_else(|| eks_region(endpoint.server.authority.host()));
             let is_valid = is_cluster_name(cluster) && region.as_deref().is_none_or(is_region);
             let eks = Eks { cluster: cluster.clone(), region, role: aws.role_arn.clone() };
-            Some(is_valid.then_some(Mint::Eks(eks)).ok_or(Denial::EksName))
+            Some(if is_valid { Ok(Mint::Eks(eks)) } else { Err(Denial::EksName) })
         }
         Cloud::Azure { tenant, client } => {
             let azure = entry.azure.as_ref()?;
-            let agrees = |wished: &Option<String>, given: &str| {
-                wished.as_ref().is_none_or(|wished| wished.eq_ignore_ascii_case(given))
+            let agrees = |requested: &Option<String>, given: &str| {
+                requested.as_ref().is_none_or(|requested| requested.eq_ignore_ascii_case(given))
             };
             let is_same = agrees(tenant, &azure.tenant_id) && agrees(client, &azure.client_id);
             is_same.then(|| Ok(Mint::Aks(azure.clone())))

@@ -25,7 +25,9 @@ impl Impersonation {
     /// The headers for `identity`, or `None` if one of its names is not a valid header value.
     pub fn of(identity: &Identity) -> Option<Self> {
         let mut headers = vec![(Self::USER, &identity.user)];
-        headers.extend((!identity.uid.is_empty()).then_some((Self::UID, &identity.uid)));
+        if !identity.uid.is_empty() {
+            headers.push((Self::UID, &identity.uid));
+        }
         headers.extend(identity.groups.iter().map(|group| (Self::GROUP, group)));
         for (key, values) in &identity.extra {
             let key = utf8_percent_encode(key, EXTRA_KEY);
@@ -34,8 +36,10 @@ impl Impersonation {
         }
         // Refuse names with outer spaces. A server trims headers, which would turn "admin " into
         // "admin".
-        let exact = |text: &String| (text.trim() == text).then(|| text.try_into().ok())?;
-        let header = |(name, text)| Some((name, exact(text)?));
+        if headers.iter().any(|(_, text)| text.trim() != *text) {
+            return None;
+        }
+        let header = |(name, text)| Some((name, HeaderValue::try_from(text).ok()?));
         headers.into_iter().map(header).collect::<Option<_>>().map(Self)
     }
 
@@ -52,10 +56,11 @@ impl Impersonation {
     /// The headers that a caller sent itself, if any.
     pub fn requested(headers: &HeaderMap) -> Option<Self> {
         let is_ours = |name: &HeaderName| name.as_str().starts_with(Self::PREFIX);
-        headers.keys().any(is_ours).then(|| {
-            let ours = headers.iter().filter(|(name, _)| is_ours(name));
-            Self(ours.map(|(name, value)| (name.clone(), value.clone())).collect())
-        })
+        if !headers.keys().any(is_ours) {
+            return None;
+        }
+        let ours = headers.iter().filter(|(name, _)| is_ours(name));
+        Some(Self(ours.map(|(name, value)| (name.clone(), value.clone())).collect()))
     }
 
     pub fn headers(&self) -> &[(HeaderName, HeaderValue)] {

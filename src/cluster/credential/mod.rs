@@ -82,7 +82,7 @@ impl Credential {
             (None, None, true) => (None, Kind::Certificate),
             // As in client-go, a plugin counts only when there is no static credential.
             (None, None, false) => {
-                let request = profile.request.as_ref().ok_or(Error::Absent)?;
+                let request = profile.credential_request.as_ref().ok_or(Error::Absent)?;
                 (None, mint.insert(grant(request)?).kind())
             }
         };

@@ -104,9 +104,12 @@ impl Kubeconfig {
     /// Reads the given context, or else the current one.
     pub fn profile(&self, context: Option<&str>, files: &dyn Files) -> Result<Profile, Error> {
         let context = self.context(context)?;
-        let (cluster, user) = (self.cluster(context)?, self.user(context)?);
-        let (no_cluster, no_user) = (Cluster::default(), User::default());
-        let (cluster, user) = (cluster.unwrap_or(&no_cluster), user.unwrap_or(&no_user));
+        let cluster = self.cluster(context)?;
+        let user = self.user(context)?;
+        let no_cluster = Cluster::default();
+        let no_user = User::default();
+        let cluster = cluster.unwrap_or(&no_cluster);
+        let user = user.unwrap_or(&no_user);
         let inline = [
             &cluster.certificate_authority_data,
             &user.client_key_data,
@@ -144,7 +147,7 @@ impl Kubeconfig {
             username: present(&user.username).map(Into::into),
             password: user.password.as_deref().map(Into::into),
             act_as: act_as(user)?,
-            request: (user
+            credential_request: (user
                 .exec
                 .as_ref()
                 .map(|exec| CredentialRequest::Exec(ExecConfig::read(exec))))

@@ -24,7 +24,7 @@ pub struct Profile {
     pub username: Option<String>,
     pub password: Option<SecretString>,
     pub act_as: Option<Identity>,
-    pub request: Option<CredentialRequest>,
+    pub credential_request: Option<CredentialRequest>,
 }
 
 /// Decodes base64 that may be wrapped or unpadded.

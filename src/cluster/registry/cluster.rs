@@ -143,7 +143,8 @@ impl Cluster {
 
     /// The refusal for a request that can get no generation.
     pub fn refusal(&self) -> Refusal {
-        let (id, view) = (&self.id, self.generations.view());
+        let id = &self.id;
+        let view = self.generations.view();
         if self.closed.is_cancelled() {
             return super::unknown(id);
         }

@@ -23,11 +23,13 @@ impl History {
     pub fn observe(&mut self, state: State, stage: Option<Stage>, message: &str, now: Timestamp) {
         if state != self.state {
             if let Some((stage, message)) = self.fault.take() {
-                let (state, since) = (self.state, self.since);
+                let state = self.state;
+                let since = self.since;
                 self.previous_fault =
                     Some(Box::new(PastFault { state, stage, message, since, until: now }));
             }
-            (self.state, self.since) = (state, now);
+            self.state = state;
+            self.since = now;
         }
         if matches!(state, State::Unhealthy | State::Invalid) {
             self.fault = Some((stage, message.into()));

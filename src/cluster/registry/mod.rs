@@ -110,7 +110,8 @@ impl Registry {
         }
         let waiting = async {
             loop {
-                let (progress, synced) = (self.progress.notified(), self.is_synced());
+                let progress = self.progress.notified();
+                let synced = self.is_synced();
                 match get() {
                     None if !synced => progress.await,
                     found => return found,

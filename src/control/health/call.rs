@@ -79,9 +79,9 @@ impl Call<'_> {
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
         let added = self.acts_as.map_or(Ok(()), |other| other.add_to(&mut headers)).ok();
         let method = if body.is_some() { Method::POST } else { Method::GET };
-        headers.extend(
-            body.is_some().then_some((CONTENT_TYPE, HeaderValue::from_static("application/json"))),
-        );
+        if body.is_some() {
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
         let head = added.and_then(|()| self.generation.sign(&method, target, &headers));
         let mut head = head.ok_or(SendError::Unsendable("it is too large"))?;
         head.has_body = body.is_some();

@@ -27,10 +27,11 @@ impl Monitor {
         let interval = self.settings.interval.get();
         let mut retries = Backoff::new(FIRST_RETRY, interval);
         let mut facts_due = Instant::now();
-        let (mut retests, mut retest_due) =
-            (Backoff::new(interval, LONGEST_RETEST), Instant::now());
+        let mut retests = Backoff::new(interval, LONGEST_RETEST);
+        let mut retest_due = Instant::now();
         loop {
-            let (probed, spec) = (active(cluster), cluster.spec());
+            let probed = active(cluster);
+            let spec = cluster.spec();
             let is_ready = match &probed {
                 Some(generation) => Box::pin(self.probe(cluster, generation, &mut facts_due)).await,
                 None => false,
@@ -43,13 +44,14 @@ impl Monitor {
                 false => retries.step(),
             };
             tokio::select! {
-                () = sleep(pause) => {}
-                () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
-                    (facts_due, retest_due) = (Instant::now(), Instant::now());
-                    retests.reset();
-                    continue;
-                }
-            }
+                            () = sleep(pause) => {}
+                            () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
+            facts_due = Instant::now();
+            retest_due = Instant::now();
+                                retests.reset();
+                                continue;
+                            }
+                        }
             if probed.is_none() || retest_due <= Instant::now() {
                 Box::pin(self.retest_rejected(cluster)).await;
                 retest_due = Instant::now() + retests.step();
@@ -81,7 +83,8 @@ impl Monitor {
             Ok(answer) => readiness(&answer),
             Err((stage, message)) => Outcome::Failed(stage, message),
         };
-        let (is_ready, spec) = (outcome == Outcome::Ready, cluster.spec());
+        let is_ready = outcome == Outcome::Ready;
+        let spec = cluster.spec();
         let expected = &spec.meta.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
         // Check the UID even if the server is not ready, since it may still serve the requests that

@@ -86,7 +86,8 @@ impl Reporter {
 
     async fn report(&self, cluster: &Cluster, history: &mut ReportHistory) -> Option<()> {
         let _turn = self.turn.lock().await;
-        let (status, now) = (cluster.status(), Timestamp::now());
+        let status = cluster.status();
+        let now = Timestamp::now();
         let window = history.due(&status, now)?;
         let event = event(
             cluster.spec().meta.object.clone()?,
@@ -174,8 +175,8 @@ impl ReportHistory {
     /// How often this condition has been reported in the window. Replicas that saw the same agree
     /// on it.
     fn repeats(&self, status: &Status, window: i64) -> usize {
-        let (condition, is_same_window) =
-            (Condition::of(status), self.last.as_ref().is_some_and(|(_, at)| *at == window));
+        let condition = Condition::of(status);
+        let is_same_window = self.last.as_ref().is_some_and(|(_, at)| *at == window);
         self.in_window.iter().filter(|history| is_same_window && **history == condition).count()
     }
 
@@ -260,8 +261,8 @@ mod tests {
 
     #[test]
     fn a_new_replica_whose_event_exists_already_tells_it_once_more() {
-        let (mut history, status) =
-            (ReportHistory::default(), Status { state: State::Invalid, ..Status::default() });
+        let mut history = ReportHistory::default();
+        let status = Status { state: State::Invalid, ..Status::default() };
         let due = |history: &ReportHistory, now| {
             history.due(&status, Timestamp::from_second(now).unwrap())
         };

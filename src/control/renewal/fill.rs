@@ -35,7 +35,8 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
 /// Fills in the spec's minted credentials. A candidate that has none yet is left out.
 pub fn fill<'a>(spec: &ClusterSpec, find: impl Fn(&Mint) -> Option<&'a Progress>) -> ClusterSpec {
     let mut filled = spec.clone();
-    let (mut usable, mut first_fault) = (Vec::new(), None);
+    let mut usable = Vec::new();
+    let mut first_fault = None;
     for candidate in spec.candidates() {
         let Some((mint, progress)) = candidate.mint.as_ref().and_then(|m| Some((m, find(m)?)))
         else {

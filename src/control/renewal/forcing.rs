@@ -54,7 +54,8 @@ mod tests {
     fn a_cluster_that_rejects_every_token_slows_only_its_own_renewals() {
         let [stubborn, other] =
             ["capi/a/stubborn", "capi/a/other"].map(|id| ClusterId::parse(id).unwrap());
-        let (mut forcings, mut now) = (Forcings::default(), Instant::now());
+        let mut forcings = Forcings::default();
+        let mut now = Instant::now();
         for _ in 0..15 {
             now = forcings.schedule(&stubborn, now).unwrap();
         }

@@ -113,11 +113,15 @@ impl Renewal {
     fn join(&mut self, id: &ClusterId, candidate: &Candidate) {
         let Some(mint) = &candidate.mint else { return };
         let start = || {
-            let (force, attempts, key) =
-                (Arc::<Notify>::default(), self.attempts.clone(), mint.clone());
+            let force = Arc::<Notify>::default();
+            let attempts = self.attempts.clone();
+            let key = mint.clone();
             let report = move |outcome| drop(attempts.send((key.clone(), outcome)));
-            let (minter, candidate, mint) = (self.minter.clone(), candidate.clone(), mint.clone());
-            let (within, forced) = (minter.renew_within, force.clone());
+            let minter = self.minter.clone();
+            let candidate = candidate.clone();
+            let mint = mint.clone();
+            let within = minter.renew_within;
+            let forced = force.clone();
             let task = async move {
                 let attempt = |reason| minter.mint(&mint, &candidate, reason);
                 let first_rest = schedule::stored_rest(&candidate, within);
@@ -139,7 +143,8 @@ impl Renewal {
 
     fn record(&mut self, mint: &Mint, outcome: Result<Minted, String>) {
         let Some(Job { progress, users, .. }) = self.jobs.get_mut(mint) else { return };
-        let (kind, cluster) = (mint.kind(), users.iter().next().map(ClusterId::as_str));
+        let kind = mint.kind();
+        let cluster = users.iter().next().map(ClusterId::as_str);
         match outcome {
             Ok(minted) => {
                 if progress.error.take().is_some() {

@@ -27,7 +27,8 @@ pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
 ) {
     let mut retries = Backoff::new(SHORTEST, LONGEST_RETRY);
     loop {
-        let (began, mut reason) = (Instant::now(), MintReason::Due);
+        let began = Instant::now();
+        let mut reason = MintReason::Due;
         if !rest.is_zero() && timeout(rest, force.notified()).await.is_ok() {
             reason = MintReason::Rejected;
             sleep_until(began + SHORTEST.min(rest)).await;
@@ -55,7 +56,8 @@ pub fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
     };
     let issued =
         jwt_claims(token).and_then(|claims| Timestamp::from_second(claims["iat"].as_i64()?).ok());
-    let (issued, now) = (issued.unwrap_or_else(Timestamp::now), Timestamp::now());
+    let issued = issued.unwrap_or_else(Timestamp::now);
+    let now = Timestamp::now();
     let age = Duration::try_from(now.duration_since(issued)).unwrap_or_default();
     let rest = rest_after(issued, candidate.credential.expires_at, within).saturating_sub(age);
     rest.max(jitter(SHORTEST_FOR_STORED.min(within)))
@@ -85,7 +87,9 @@ mod tests {
         rejections: &[u64],
         outcome: impl Fn(usize) -> Result<(), Failed>,
     ) -> Vec<(u64, MintReason)> {
-        let (began, force, attempts) = (Instant::now(), Notify::new(), RefCell::new(Vec::new()));
+        let began = Instant::now();
+        let force = Notify::new();
+        let attempts = RefCell::new(Vec::new());
         let mint = |reason| {
             let number = attempts.borrow().len();
             attempts.borrow_mut().push((began.elapsed().as_secs(), reason));

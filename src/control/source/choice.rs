@@ -61,7 +61,7 @@ pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, validator: &Validator) -> 
     let mut outcomes: Vec<(&str, Option<ClaimedServer>, Result<Candidate, Fault>)> = Vec::new();
     for &key in &plan.keys {
         let seen = outcomes.iter().any(|(seen, ..)| *seen == key);
-        if let Some(mut parsed) = (!seen).then(|| read(key)).flatten() {
+        if !seen && let Some(mut parsed) = read(key) {
             parsed.inherit(template.as_ref());
             let candidate = parsed.profile.and_then(|p| validator.validate(&p, &overrides));
             outcomes.push((key, parsed.server, candidate));

@@ -105,7 +105,8 @@ impl<R: Fn(Update) + Send + 'static> Files<R> {
     }
 
     async fn look(&mut self, only: Option<ClusterId>) -> Option<()> {
-        let (mut followed, rules) = (std::mem::take(&mut self.followed), self.rules.clone());
+        let mut followed = std::mem::take(&mut self.followed);
+        let rules = self.rules.clone();
         let scan = tokio::task::spawn_blocking(move || {
             let asked = |f: &&mut Followed| only.as_ref().is_none_or(|id| *id == f.source.id);
             let changed = followed.iter_mut().filter(asked).filter_map(|f| f.look(&rules));
@@ -169,7 +170,8 @@ fn resolve(
                 return reader.resolve(&Secret::new(name, &Labels::new(), data), validator);
             }
             Ok(Content::Kubeconfig { bytes, folder }) => {
-                (disk.folder, disk.limit) = (folder, rules.max_size());
+                disk.folder = folder;
+                disk.limit = rules.max_size();
                 candidate(&bytes, &disk, &defaults, validator)
             }
             Err(error) if is_missing(&error) => Err(Fault::withdrawn("it does not exist")),
@@ -190,7 +192,7 @@ fn candidate(
     let profile = validator.parse(bytes)?.profile(overrides.context.as_deref(), disk);
     let mut profile = profile.map_err(Fault::unusable)?;
     // As in client-go, a command with a slash is relative to the kubeconfig.
-    if let Some(CredentialRequest::Exec(exec)) = &mut profile.request
+    if let Some(CredentialRequest::Exec(exec)) = &mut profile.credential_request
         && exec.command.contains('/')
     {
         exec.command = disk.folder.join(&exec.command).to_string_lossy().into();
@@ -234,7 +236,8 @@ fn read_keys(folder: &Path, limit: usize) -> io::Result<Vec<(String, Vec<u8>)>> 
     let mut keys = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        let (key, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let key = entry.file_name().to_string_lossy().into_owned();
+        let path = entry.path();
         if keys.len() == MAX_KEYS {
             return Err(io::Error::other(format!("it has more than {MAX_KEYS} files")));
         }

@@ -108,7 +108,8 @@ impl Manifests {
 
     fn add_document(&mut self, mut document: Value) {
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let (kind, api_version) = (text(&document["kind"]), text(&document["apiVersion"]));
+        let kind = text(&document["kind"]);
+        let api_version = text(&document["apiVersion"]);
         if let Some(item_kind) = kind.strip_suffix("List")
             && let Some(Value::Array(items)) = document.get_mut("items").map(Value::take)
         {

@@ -74,7 +74,8 @@ impl Capacity {
 }
 
 fn memory_limit() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let mut system = System::new().ok()?;
+    let pid = sysinfo::get_current_pid().ok()?;
     system.refresh_memory();
     system.refresh_processes_specifics(
         ProcessesToUpdate::Some(&[pid]),
@@ -90,7 +91,8 @@ impl Budget {
         let memory = capacity.memory.max(Limits::MIN_MEMORY_BUDGET);
         let overflow = (memory / 32).max(MIN_ANONYMOUS_OVERFLOW);
         let allowances = memory / 32 * 3;
-        let (token_cache_bytes, decision_cache_bytes) = (memory / 32, memory / 32 * 3);
+        let token_cache_bytes = memory / 32;
+        let decision_cache_bytes = memory / 32 * 3;
         let admin_reply_bytes = memory / 32;
         let shared = memory
             - overflow

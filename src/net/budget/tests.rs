@@ -48,7 +48,8 @@ fn the_clusters_of_one_namespace_leave_room_for_the_connections_of_another() {
 #[test]
 fn a_party_that_nears_its_limit_loses_speed_first_and_its_connections_last() {
     let budget = budget();
-    let (account, mut held) = (pair(&budget, 1, 1), Vec::new());
+    let account = pair(&budget, 1, 1);
+    let mut held = Vec::new();
     use Need::*;
     for need in [Speculative, Optional, NewWork, OpenRequest, OpenConnection] {
         let more = fill(&account, need);

@@ -83,7 +83,8 @@ mod tests {
     /// The second at which the connection expires, and whether that was for idleness. It has a
     /// request open for the first `busy_for` seconds.
     async fn expiry(timeouts: serde_json::Value, busy_for: Option<u64>) -> (u64, bool) {
-        let (timeouts, activity) = (serde_json::from_value(timeouts).unwrap(), Activity::default());
+        let timeouts = serde_json::from_value(timeouts).unwrap();
+        let activity = Activity::default();
         if let Some(seconds) = busy_for {
             let request = activity.begin();
             tokio::spawn(async move {

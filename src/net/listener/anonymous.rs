@@ -129,9 +129,11 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_oldest_makes_way_once_its_grace_is_over_unless_it_awaits_a_review() {
-        let ((_, places), began) = (places(), Instant::now());
-        let (reviewed, second, third) =
-            (connect(&places).await, connect(&places).await, connect(&places).await);
+        let (_, places) = places();
+        let began = Instant::now();
+        let reviewed = connect(&places).await;
+        let second = connect(&places).await;
+        let third = connect(&places).await;
         let _review = reviewed.upgrade().unwrap().begin_review();
         assert_eq!(began.elapsed(), Duration::ZERO);
 
@@ -142,7 +144,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_connection_that_authenticates_gives_up_its_place_and_is_never_evicted() {
-        let ((budget, places), began) = (places(), Instant::now());
+        let (budget, places) = places();
+        let began = Instant::now();
         let known = connect(&places).await;
         known.upgrade().unwrap().adopt([1; 32], &budget).unwrap();
         for _ in 0..3 {

@@ -91,7 +91,8 @@ mod tests {
         let closing = frame(CONTINUATION, END_HEADERS, 20);
         let all = [opening.concat(), closing].concat();
         for size in [1, 7, 1000] {
-            let (mut tracker, (last, before)) = (FrameTracker::new(), all.split_last().unwrap());
+            let mut tracker = FrameTracker::new();
+            let (last, before) = all.split_last().unwrap();
             assert!(before.chunks(size).all(|piece| tracker.advance(piece) == 0));
             assert_eq!((tracker.unfinished_block(), tracker.until_boundary()), (150, 1));
             assert_eq!(tracker.advance(&[*last]), 1);

@@ -37,15 +37,19 @@ pub async fn serve<H: Handler>(
     stream: TlsStream<Socket>,
     peer: Arc<Peer>,
 ) -> io::Result<()> {
-    let (activity, outbox) = (Activity::default(), Outbox::new(peer.holdings.clone()));
+    let activity = Activity::default();
+    let outbox = Outbox::new(peer.holdings.clone());
     let (stream, meter) = Metered::new(stream);
     // The reply in progress can only be aborted by closing the connection.
     let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);
-    let (is_last_call, has_begun) = (AtomicBool::new(false), AtomicBool::new(false));
+    let is_last_call = AtomicBool::new(false);
+    let has_begun = AtomicBool::new(false);
     // hyper calls a service by shared reference, and tower needs an exclusive one.
     let handler = Mutex::new(listener.handler.clone());
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
-        let (counted, current, is_last_call) = (activity.begin(), &current, &is_last_call);
+        let counted = activity.begin();
+        let current = &current;
+        let is_last_call = &is_last_call;
         let outbox = outbox.clone();
         *current.lock() = None;
         has_begun.store(true, Relaxed);
@@ -84,7 +88,8 @@ pub async fn serve<H: Handler>(
     let mut expired = pin!(expired.fuse());
     let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
     let mut closing = false;
-    let (mut head, mut largest_head) = (0, 0);
+    let mut head = 0;
+    let mut largest_head = 0;
     poll_fn(|cx| {
         let awaits_request = activity.open() == 0;
         if expired.as_mut().poll(cx).is_ready() {
@@ -96,7 +101,8 @@ pub async fn serve<H: Handler>(
         }
         // hyper's buffer doubles until it holds a request's head, and then keeps that size.
         // One poll can finish a reply and go on to read the head of a pipelined request.
-        let (read, is_between_requests) = (meter.take_read(), activity.open() == 0);
+        let read = meter.take_read();
+        let is_between_requests = activity.open() == 0;
         let has_begun = has_begun.swap(false, Relaxed);
         head = if awaits_request || is_between_requests || has_begun { head + read } else { 0 };
         largest_head = head.max(largest_head);

@@ -49,12 +49,14 @@ pub async fn serve<H: Handler>(
     let handshake = timeout(listener.timeouts.headers.get(), flusher.drive(handshake));
     let mut connection = handshake.await??.map_err(io::Error::other)?;
 
-    let (activity, outbox) = (Activity::default(), Outbox::new(peer.holdings.clone()));
+    let activity = Activity::default();
+    let outbox = Outbox::new(peer.holdings.clone());
     let mut handler = listener.handler.clone();
     let mut expired = pin!(activity.expired(&listener.timeouts, &listener.draining).fuse());
     let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
     let max_block = listener.max_header_bytes().saturating_mul(HEADER_MAP_FACTOR);
-    let (mut closing, mut peak_streams) = (false, 0);
+    let mut closing = false;
+    let mut peak_streams = 0;
     let mut accept = |connection: &mut h2::server::Connection<_, _>, cx: &mut Context<'_>| {
         while let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? {
             let mut collector = None;

@@ -75,7 +75,8 @@ impl Outbox {
         let waiting = match &mut turn.0 {
             Some(waiting) => waiting,
             None => {
-                let (outbox, price) = (self.clone(), self.price(wanted, head));
+                let outbox = self.clone();
+                let price = self.price(wanted, head);
                 if let Ok(permits) = self.room.try_acquire_many(price.permits) {
                     permits.forget();
                     return Poll::Ready(Ticket::new(outbox, price));

@@ -174,7 +174,8 @@ impl<B: InterruptibleBody> BodyWriter<B> {
                 room = self.stream.capacity();
             }
         }
-        let (wanted, head) = (room.min(self.held.len()), self.unpaid_head as usize);
+        let wanted = room.min(self.held.len());
+        let head = self.unpaid_head as usize;
         let ticket = ready!(outbox.poll_ticket(&mut self.turn, wanted, head, cx));
         self.unpaid_head = 0;
         Poll::Ready(Ok(ticket.take_from(&mut self.held)))

@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn an_outage_explains_only_the_watches_that_broke_with_it() {
-        let (heartbeat, now) = (Heartbeat::default(), Timestamp::now());
+        let heartbeat = Heartbeat::default();
+        let now = Timestamp::now();
         heartbeat.record(None);
         assert!(!heartbeat.is_outage_since(now));
         heartbeat.record(Some(CallError::unanswered("it is gone")));

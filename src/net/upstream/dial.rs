@@ -61,8 +61,10 @@ pub async fn dial(
         let first = addresses.first().copied();
         let attempt = async |address| {
             // An attempt that runs beside the first needs a descriptor of its own.
-            let beside = (Some(address) != first).then(|| descriptor.another());
-            let _beside = beside.transpose().map_err(io::Error::other)?;
+            let _beside = match Some(address) == first {
+                true => None,
+                false => Some(descriptor.another().map_err(io::Error::other)?),
+            };
             TcpStream::connect(address).await
         };
         let stream = first_to_connect(addresses, attempt).await?;

@@ -78,7 +78,8 @@ impl Connection {
         let mut request = Request::new(Upload(chunks));
         *request.method_mut() = head.method.clone();
         *request.uri_mut() = head.target.as_ref().clone().into();
-        let (name, host) = (HOST, HeaderValue::from_str(authority.as_str()).ok());
+        let name = HOST;
+        let host = HeaderValue::from_str(authority.as_str()).ok();
         for (name, value) in head.fields().chain(host.iter().map(|host| (&name, host))) {
             let added = request.headers_mut().try_append(name, value.clone());
             added.map_err(|_| SendError::Unsendable("it has too many headers"))?;
@@ -87,7 +88,8 @@ impl Connection {
         let reply = self.0.try_send_request(request);
         let reply = async move {
             let reply = reply.await.map_err(|mut failure| {
-                let (unsent, error) = (failure.take_message().is_some(), failure.into_error());
+                let unsent = failure.take_message().is_some();
+                let error = failure.into_error();
                 match root_cause(&error) {
                     cause if unsent => SendError::Unprocessed(cause),
                     cause if error.is_parse() => SendError::Malformed(cause),

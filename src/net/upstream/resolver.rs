@@ -86,7 +86,9 @@ impl Resolver {
             return Ok(answer);
         }
         let answer = Arc::new(Answer::new());
-        let (resolver, name, slot) = (self.clone(), host.to_owned(), answer.clone());
+        let resolver = self.clone();
+        let name = host.to_owned();
+        let slot = answer.clone();
         std::thread::Builder::new().name("dns".into()).spawn(move || {
             let began = Instant::now();
             let addresses = (resolver.look_up)(&name).map_err(|error| error.to_string());
@@ -111,8 +113,10 @@ mod tests {
 
     #[tokio::test]
     async fn names_that_hang_take_a_thread_each_and_delay_no_name_that_has_been_answering() {
-        let (gate, calls) = (Arc::new(tokio::sync::Mutex::new(())), Arc::new(AtomicUsize::new(0)));
-        let (hang, count) = (gate.clone(), calls.clone());
+        let gate = Arc::new(tokio::sync::Mutex::new(()));
+        let calls = Arc::new(AtomicUsize::new(0));
+        let hang = gate.clone();
+        let count = calls.clone();
         let resolver = Resolver::new([1, 3, 1], move |host| {
             if host != "good" {
                 count.fetch_add(1, Relaxed);

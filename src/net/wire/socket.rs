@@ -69,7 +69,8 @@ impl AsyncRead for Socket {
             ready!(this.stream.poll_read_ready(cx))?;
             let mut ahead = Vec::with_capacity(this.read_ahead);
             ready!(tokio_util::io::poll_read_buf(Pin::new(&mut this.stream), cx, &mut ahead))?;
-            (this.ahead, this.taken) = (ahead, 0);
+            this.ahead = ahead;
+            this.taken = 0;
         }
         let unread = &this.ahead[this.taken..];
         let count = unread.len().min(buf.remaining());

@@ -115,7 +115,8 @@ impl Authorizer {
                 excerpt(&caller.identity().user, 253)
             )).into());
         };
-        let (now, mut oldest) = (Instant::now(), Age::Fresh);
+        let now = Instant::now();
+        let mut oldest = Age::Fresh;
         for (verb, resource) in request.needs() {
             let broad_to_narrow = self.broad_to_narrow(caller, cluster, verb, resource);
             let remembered =
@@ -195,9 +196,11 @@ impl Authorizer {
             let lane = if previous == Some(&true) { Lane::KnownAccess } else { lane };
             let account = reviewer.account_of(caller);
             let ticket = Ticket::new(lane, Some(*caller.account()), &account, text, sent_at);
-            let (reviewer, caller, what) = (reviewer.clone(), caller.clone(), key.attributes());
-            let (allowed_for, denied_for) =
-                (self.settings.cache_allowed_for.get(), self.settings.cache_denied_for.get());
+            let reviewer = reviewer.clone();
+            let caller = caller.clone();
+            let what = key.attributes();
+            let allowed_for = self.settings.cache_allowed_for.get();
+            let denied_for = self.settings.cache_denied_for.get();
             async move {
                 let allowed = reviewer.access(&caller, what, ticket?).await?;
                 let fresh_for = if allowed { allowed_for } else { denied_for };

@@ -102,7 +102,8 @@ impl Access {
     pub async fn recheck(&self, grant: &Grant) -> Recheck {
         let age = async {
             let (caller, token_age) = self.authenticator.recheck(grant.caller()).await?;
-            let (cluster, request) = (grant.cluster(), grant.request());
+            let cluster = grant.cluster();
+            let request = grant.request();
             let access_age = self.authorizer.check(&caller, cluster, request, Lane::KnownAccess);
             Ok(token_age.max(access_age.await?))
         };

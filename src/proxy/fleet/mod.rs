@@ -77,7 +77,8 @@ impl Fleet {
         {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
-        let (caller, stall) = (&requester.caller, self.timeouts.stall.get());
+        let caller = &requester.caller;
+        let stall = self.timeouts.stall.get();
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             Route::Cluster(id) => {
@@ -105,8 +106,8 @@ impl Fleet {
                 })
             }
             Route::Query(target) => {
-                let (place, spec) =
-                    (self.admit(caller)?, QuerySpec::new(&target, request.headers())?);
+                let place = self.admit(caller)?;
+                let spec = QuerySpec::new(&target, request.headers())?;
                 let clusters = self
                     .select(caller, &Selection::parse(parameters, Selection::OF_QUERY)?)
                     .await?;

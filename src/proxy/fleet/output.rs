@@ -40,7 +40,8 @@ impl Produced {
     where
         F: Future<Output = Result<(), Broken>> + Send + 'static,
     {
-        let ((sender, chunks), interrupt) = (mpsc::channel(1), Arc::<Interrupt>::default());
+        let (sender, chunks) = mpsc::channel(1);
+        let interrupt = Arc::<Interrupt>::default();
         let output = Output {
             pending: Vec::new(),
             chunks: sender,

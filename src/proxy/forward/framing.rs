@@ -97,7 +97,8 @@ impl Framing {
         let Self::LengthPrefixed { prefix_seen, length } = self else {
             return memchr::memrchr(b'\n', chunk).map(|at| at + 1);
         };
-        let (mut at, mut boundary) = (0, None);
+        let mut at = 0;
+        let mut boundary = None;
         while at < chunk.len() {
             if *prefix_seen < 4 {
                 *length = *length << 8 | u32::from(chunk[at]);
@@ -109,7 +110,8 @@ impl Framing {
                 at += step;
             }
             if (*prefix_seen, *length) == (4, 0) {
-                (*prefix_seen, boundary) = (0, Some(at));
+                *prefix_seen = 0;
+                boundary = Some(at);
             }
         }
         boundary
@@ -232,27 +234,28 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded())]
+            #![proptest_config(crate::testing::seeded())]
 
-        #[test]
-        fn each_event_is_relayed_whole_as_soon_as_it_is_complete(
-            framing in prop_oneof![Just(Framing::JsonLines), Just(Framing::PROTOBUF)],
-            sizes in vec(0..300usize, 1..12),
-            chunk_size in 1..400usize,
-        ) {
-            let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
-            let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
-            let stream = encoded.concat();
-            let mut events = events(framing, 1024, WatchStart::AfterVersion);
-            let (mut fed, mut relayed) = (0, Vec::new());
-            for chunk in stream.chunks(chunk_size) {
-                fed += chunk.len();
-                relayed.extend(events.push(Bytes::copy_from_slice(chunk)).unwrap_or_default());
-                prop_assert_eq!(Some(&relayed.len()), ends.iter().rfind(|end| **end <= fed));
+            #[test]
+            fn each_event_is_relayed_whole_as_soon_as_it_is_complete(
+                framing in prop_oneof![Just(Framing::JsonLines), Just(Framing::PROTOBUF)],
+                sizes in vec(0..300usize, 1..12),
+                chunk_size in 1..400usize,
+            ) {
+                let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
+                let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
+                let stream = encoded.concat();
+                let mut events = events(framing, 1024, WatchStart::AfterVersion);
+    let mut fed = 0;
+    let mut relayed = Vec::new();
+                for chunk in stream.chunks(chunk_size) {
+                    fed += chunk.len();
+                    relayed.extend(events.push(Bytes::copy_from_slice(chunk)).unwrap_or_default());
+                    prop_assert_eq!(Some(&relayed.len()), ends.iter().rfind(|end| **end <= fed));
+                }
+                prop_assert_eq!(relayed, stream);
             }
-            prop_assert_eq!(relayed, stream);
         }
-    }
 
     #[test]
     fn a_watch_from_the_current_state_can_resume_only_after_its_initial_events() {

@@ -74,7 +74,7 @@ pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
     *reply.version_mut() = http::Version::default();
     reply.extensions_mut().clear();
     let headers = reply.headers_mut();
-    let protocol = switched.then(|| headers.get(header::UPGRADE).cloned()).flatten();
+    let protocol = if switched { headers.get(header::UPGRADE).cloned() } else { None };
     // Drop `Alt-Svc` too, since it would redirect the caller's requests for every cluster.
     strip(headers, |name| name.starts_with(OWN_PREFIX) || name == "alt-svc");
     if let Some(protocol) = protocol {

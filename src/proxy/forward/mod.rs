@@ -72,7 +72,8 @@ impl Forwarder {
         let Admitted { mut guard, mut request, target, by_host, forwarded_for, acts_as } = admitted;
         let size = guard.charge.bytes();
         let open = guard.open();
-        let (api, cluster) = (open.grant.request(), &open.cluster);
+        let api = open.grant.request();
+        let cluster = &open.cluster;
 
         // An upgraded connection outlives the listener's descriptor for it, so it needs one of its
         // own.
@@ -125,7 +126,7 @@ impl Forwarder {
         redirect::rewrite(&mut reply, &cluster.id, by_host, server, outbound.target.path())?;
         self.metrics.observe(api.verb, open.began.elapsed());
 
-        let framing = (api.verb == Verb::Watch).then(|| Framing::of(&reply)).flatten();
+        let framing = if api.verb == Verb::Watch { Framing::of(&reply) } else { None };
         let max_event = self.limits.max_watch_event_size.get();
         let events = framing.map(|framing| {
             Events::new(framing, max_event, api.watch_start, guard.account().empty_charge())
@@ -136,7 +137,8 @@ impl Forwarder {
                 entry.log_start();
             }
         }
-        let (upload, is_write) = (upload.finish_in_background(), api.is_write());
+        let upload = upload.finish_in_background();
+        let is_write = api.is_write();
         // Impersonation headers are slices, which keep the caller's whole head alive.
         let request_is_kept = upload.is_some() || api.acts_as.is_some();
         let names = api.resource.len() + api.namespace.len() + api.name.len();

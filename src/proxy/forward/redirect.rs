@@ -52,7 +52,10 @@ fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option
                 format!("https:{}", reference.trim_start_matches("https:")).parse().ok()?;
             let authority =
                 uri.authority().filter(|authority| !authority.as_str().contains('@'))?;
-            server.is_at(authority).then(|| uri.path().to_owned())?
+            if !server.is_at(authority) {
+                return None;
+            }
+            uri.path().to_owned()
         }
         _ if reference.starts_with('/') => reference.into(),
         _ => format!("{base}{}/{reference}", request_path.rsplit_once('/')?.0),

@@ -67,7 +67,8 @@ impl Forwarder {
         may_be_applied: &mut bool,
     ) -> Result<(Response<UpstreamBody>, Arc<Pool>), Refusal> {
         let open = guard.open();
-        let (api, cluster) = (open.grant.request(), &open.cluster);
+        let api = open.grant.request();
+        let cluster = &open.cluster;
         let lane = match api.is_stream() {
             _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Dedicated,
             true if api.verb == Verb::Watch => Lane::Watch,
@@ -77,8 +78,10 @@ impl Forwarder {
         let is_safe = matches!(outbound.method, Method::GET | Method::HEAD)
             && api.upgrade.is_none()
             && !api.is_write();
-        let (mut refused, mut refused_at) = (Vec::new(), None);
-        let (mut unprocessed, mut lost) = (0, 0);
+        let mut refused = Vec::new();
+        let mut refused_at = None;
+        let mut unprocessed = 0;
+        let mut lost = 0;
         loop {
             let generation = cluster.generation(&refused, refused_at).await?;
             if outbound.impersonates && generation.acts_as_another() {

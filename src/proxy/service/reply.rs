@@ -61,7 +61,9 @@ pub fn refusal(
     // kubectl and Helm drop the body during discovery, but always print a warning.
     headers.extend(warning(&message).map(|warning| (WARNING, warning)));
     headers.extend(cluster.map(|cluster| (names::CLUSTER_HEADER, cluster.header.clone())));
-    headers.extend(retry.then_some((RETRY_AFTER, HeaderValue::from_static("1"))));
+    if retry {
+        headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    }
     if failure == Failure::MissingClusterPrefix {
         // Flux asks the host's root for this header, and throttles itself if it is missing.
         headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));

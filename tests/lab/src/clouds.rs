@@ -155,7 +155,8 @@ impl Clouds {
 
 impl State {
     fn serve(&mut self, head: &Parts, body: &[u8]) -> Option<String> {
-        let (form, identity) = (fields(body), self.identity.clone());
+        let form = fields(body);
+        let identity = self.identity.clone();
         let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
         let is_form = header("content-type") == Some("application/x-www-form-urlencoded");
         let has = |wanted: &[(&str, &str)]| {
@@ -189,7 +190,8 @@ impl State {
             }
             ("GET", "/v1/credentials") if header("authorization") == Some(&identity) => {
                 let (id, until) = self.issue(Clouds::POD_ROLE);
-                let (secret, token) = (format!("secret-{id}"), format!("session/{id}+="));
+                let secret = format!("secret-{id}");
+                let token = format!("session/{id}+=");
                 let session = json!({"AccessKeyId": id, "SecretAccessKey": secret, "Token": token, "Expiration": until.to_string()});
                 Some(session.to_string())
             }
@@ -239,8 +241,8 @@ impl State {
     }
 
     fn issue(&mut self, to: &str) -> (String, Timestamp) {
-        let (id, until) =
-            (format!("ISSUED{}", fastrand::u64(..)), Timestamp::now() + self.lifetime);
+        let id = format!("ISSUED{}", fastrand::u64(..));
+        let until = Timestamp::now() + self.lifetime;
         self.issued.insert(id.clone(), Issued { to: to.into(), until });
         (id, until)
     }

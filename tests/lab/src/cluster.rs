@@ -48,8 +48,11 @@ impl Cluster {
     pub async fn start_with(extra_flags: &[&str]) -> Self {
         static ETCD: tokio::sync::OnceCell<Etcd> = tokio::sync::OnceCell::const_new();
         let etcd = ETCD.get_or_init(Etcd::start).await;
-        let (folder, ca, address) = (Folder::new(), Authority::new(), free_address());
-        let (serving, signing) = (ca.server(), rcgen::KeyPair::generate().unwrap());
+        let folder = Folder::new();
+        let ca = Authority::new();
+        let address = free_address();
+        let serving = ca.server();
+        let signing = rcgen::KeyPair::generate().unwrap();
         let admin_token = format!("admin-{}", fastrand::u64(..));
         let file = |flag: &str, content: &str| format!("--{flag}={}", folder.write(flag, content));
         let mut flags = vec![
@@ -252,7 +255,8 @@ fn spawn(flags: &[String], folder: &Folder) -> Process {
 
 fn path_of(object: &Value) -> String {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let (version, metadata) = (text(&object["apiVersion"]), &object["metadata"]);
+    let version = text(&object["apiVersion"]);
+    let metadata = &object["metadata"];
     let root = if version.contains('/') { "apis" } else { "api" };
     let scope =
         metadata["namespace"].as_str().map(|ns| format!("/namespaces/{ns}")).unwrap_or_default();

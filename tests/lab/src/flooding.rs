@@ -31,13 +31,18 @@ pub struct FloodingServer {
 
 impl FloodingServer {
     pub async fn start(flood: Flood) -> Self {
-        let (listener, ca) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Authority::new());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let ca = Authority::new();
         let address: SocketAddr = listener.local_addr().unwrap();
-        let (acceptor, hang_ups) = (ca.server().acceptor(&["h2"]), Arc::<AtomicUsize>::default());
-        let (counter, burst) = (hang_ups.clone(), Arc::<[u8]>::from(flood.burst()));
+        let acceptor = ca.server().acceptor(&["h2"]);
+        let hang_ups = Arc::<AtomicUsize>::default();
+        let counter = hang_ups.clone();
+        let burst = Arc::<[u8]>::from(flood.burst());
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                let (acceptor, counter, burst) = (acceptor.clone(), counter.clone(), burst.clone());
+                let acceptor = acceptor.clone();
+                let counter = counter.clone();
+                let burst = burst.clone();
                 tokio::spawn(async move { serve(&acceptor, socket, &burst, &counter).await });
             }
         });

@@ -30,7 +30,8 @@ impl ForwardProxy {
         let serving = proxy.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                let (proxy, acceptor) = (serving.clone(), acceptor.clone());
+                let proxy = serving.clone();
+                let acceptor = acceptor.clone();
                 tokio::spawn(async move {
                     match acceptor {
                         Some(acceptor) => proxy.serve(acceptor.accept(socket).await?).await,

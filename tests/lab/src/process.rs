@@ -150,7 +150,8 @@ impl Folder {
 
     /// Replaces the file atomically, and returns its path.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
-        let (path, draft) = (self.join(name), self.join(format!("{name}.draft")));
+        let path = self.join(name);
+        let draft = self.join(format!("{name}.draft"));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&draft, content).unwrap();
         fs::rename(draft, &path).unwrap();
@@ -160,7 +161,8 @@ impl Folder {
     /// Writes a mounted Secret as the kubelet does, by swapping `..data`.
     pub fn mount(&self, name: &str, keys: &[(&str, &str)]) -> String {
         use std::os::unix::fs::symlink;
-        let (mount, version) = (self.join(name), format!("..{}", fastrand::u64(..)));
+        let mount = self.join(name);
+        let version = format!("..{}", fastrand::u64(..));
         for (key, value) in keys {
             self.write(&format!("{name}/{version}/{key}"), value);
         }

@@ -37,7 +37,8 @@ pub struct Proxy {
 
 impl ProxyBuilder {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        let (folder, ca) = (Folder::new(), Arc::new(Authority::new()));
+        let folder = Folder::new();
+        let ca = Arc::new(Authority::new());
         let serving = ca.server_named(&["localhost", "127.0.0.1", &format!("*.{}", Proxy::DOMAIN)]);
         folder.write("tls.crt", serving.certificate);
         folder.write("tls.key", serving.key);
@@ -104,7 +105,8 @@ impl ProxyBuilder {
     }
 
     pub fn spawn(self) -> Proxy {
-        let (address, admin_address) = (free_address(), free_address());
+        let address = free_address();
+        let admin_address = free_address();
         let setup = self.with(&json!({"listen": address, "adminListen": admin_address}));
         Proxy { address, admin_address, process: setup.launch(), setup }
     }

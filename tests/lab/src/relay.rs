@@ -70,7 +70,8 @@ async fn carry(
 ) -> Option<()> {
     let mut far = TcpStream::connect(target).await.ok()?;
     near.set_nodelay(true).and(far.set_nodelay(true)).ok()?;
-    let ((mut from_near, mut to_near), (mut from_far, mut to_far)) = (near.split(), far.split());
+    let (mut from_near, mut to_near) = near.split();
+    let (mut from_far, mut to_far) = far.split();
     let mut requests = pin!(copy(&mut from_near, &mut to_far));
     let mut replies = pin!(copy(&mut from_far, &mut to_near));
     loop {

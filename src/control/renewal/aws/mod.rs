@@ -107,8 +107,8 @@ impl Sts<'_> {
     /// metadata service is never used.
     async fn own_session(&self) -> Result<Credentials, Failed> {
         if let Some(id) = variable("AWS_ACCESS_KEY_ID") {
-            let (secret, session) =
-                (required("AWS_SECRET_ACCESS_KEY")?, variable("AWS_SESSION_TOKEN"));
+            let secret = required("AWS_SECRET_ACCESS_KEY")?;
+            let session = variable("AWS_SESSION_TOKEN");
             return Ok(Credentials::new(id, secret, session, None, "fleetgate"));
         }
         if let Some(path) = variable("AWS_WEB_IDENTITY_TOKEN_FILE") {
@@ -158,7 +158,8 @@ impl Sts<'_> {
 fn session(field: impl Fn(&str) -> Option<String>) -> Result<Credentials, Failed> {
     let read = || {
         let expiry = field("Expiration")?.parse::<Timestamp>().ok()?.into();
-        let (id, secret) = (field("AccessKeyId")?, field("SecretAccessKey")?);
+        let id = field("AccessKeyId")?;
+        let secret = field("SecretAccessKey")?;
         Some(Credentials::new(id, secret, field("SessionToken"), Some(expiry), "fleetgate"))
     };
     read().ok_or_else(|| "the answer has no AWS session".into())

@@ -57,7 +57,9 @@ fn apply(
 ) -> Option<Request<String>> {
     // The signer would panic on a key that cannot stand in a header.
     let parts = [keys.access_key_id(), keys.session_token().unwrap_or_default()];
-    parts.iter().all(|part| part.bytes().all(|byte| byte.is_ascii_graphic())).then_some(())?;
+    if !parts.iter().all(|part| part.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return None;
+    }
     let identity = keys.clone().into();
     let params = SigningParams::builder().identity(&identity).region(region).name("sts");
     let params = params.time(now).settings(settings).build().ok()?.into();

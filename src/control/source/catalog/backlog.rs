@@ -16,7 +16,9 @@ impl Backlog {
     pub fn push(&mut self, id: &ClusterId) {
         if self.waiting.insert(id.clone()) {
             let queue = self.by_namespace.entry(id.namespace().into()).or_default();
-            self.turns.extend(queue.is_empty().then(|| id.namespace().into()));
+            if queue.is_empty() {
+                self.turns.push_back(id.namespace().into());
+            }
             queue.push_back(id.clone());
         }
     }

@@ -102,7 +102,8 @@ pub async fn run(
     catalog.report_scopes();
     let mut overdue =
         interval_at(Instant::now() + config.management.sync_timeout.get(), OVERDUE_RETRY);
-    let (mut reads, mut retries) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let mut reads = FuturesUnordered::new();
+    let mut retries = FuturesUnordered::new();
     let mut resolving = JoinSet::new();
     loop {
         // Parse off the control thread, since a Secret's author decides the cost. One batch at a
@@ -147,7 +148,10 @@ pub async fn run(
 
 impl<R: Fn(Update)> Catalog<R> {
     fn next_read(&mut self) -> Option<SecretRef> {
-        self.scopes.have_tried_secrets().then(|| self.store.next_read())?
+        if !self.scopes.have_tried_secrets() {
+            return None;
+        }
+        self.store.next_read()
     }
 
     fn refresh(&mut self, id: &ClusterId) {
@@ -202,7 +206,8 @@ impl<R: Fn(Update)> Catalog<R> {
             }
         }
         for enrolment in enrolments {
-            let (id, enrolment) = (enrolment.id.clone(), enrolment.under(&self.rules));
+            let id = enrolment.id.clone();
+            let enrolment = enrolment.under(&self.rules);
             let old = self.clusters.get(&id).map_or(&[][..], |old| &old.secrets);
             self.store.refer(&id, old, &enrolment.secrets);
             self.backlog.push(&id);
@@ -222,8 +227,12 @@ impl<R: Fn(Update)> Catalog<R> {
             let outdated = cluster.secrets.iter().find_map(|name| self.store.why_outdated(name));
             Some((secrets, cluster, outdated))
         });
-        let (batch, rules): (Vec<_>, _) = (inputs.take(BATCH).collect(), self.rules.clone());
-        (!batch.is_empty()).then_some(move || {
+        let batch = Vec::from_iter(inputs.take(BATCH));
+        if batch.is_empty() {
+            return None;
+        }
+        let rules = self.rules.clone();
+        Some(move || {
             let resolve = |(secrets, cluster, outdated): (
                 HashMap<_, Content>,
                 Arc<Enrolment>,

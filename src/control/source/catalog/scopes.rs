@@ -50,7 +50,8 @@ impl Scopes {
                 }
             };
             let feeds = feeds.clone().filter(is_needed).map(|feed| feed.index).collect();
-            let (since, message) = (Timestamp::now(), "it is still being read".into());
+            let since = Timestamp::now();
+            let message = "it is still being read".into();
             let status = SourceStatus { source, namespace, up: false, since, message };
             Scope { status, feeds, unreported: 0, has_synced: false }
         };
@@ -108,7 +109,9 @@ impl Scopes {
             let status = &mut scope.status;
             let up = fault.is_none() && (status.up || is_read);
             if up != status.up {
-                (status.up, status.since, has_changed) = (up, Timestamp::now(), true);
+                status.up = up;
+                status.since = Timestamp::now();
+                has_changed = true;
                 status.message.clear();
             }
             if let Some(fault) = fault.filter(|fault| **fault != status.message) {

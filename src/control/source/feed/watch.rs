@@ -44,7 +44,8 @@ where
     pub async fn run(self) -> CallError {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         let mut page_timeout = self.context.management.timeout;
-        let (mut version, mut silences) = (None, 0);
+        let mut version = None;
+        let mut silences = 0;
         loop {
             let began = Instant::now();
             let outcome = match &mut version {
@@ -109,9 +110,11 @@ where
     async fn watch(&self, version: &mut String, silences: &mut u32) -> Result<(), CallError> {
         let management = &self.context.management;
         let seconds = self.context.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
-        let (parameters, from) = (WatchParams::default().timeout(seconds as u32), version.clone());
+        let parameters = WatchParams::default().timeout(seconds as u32);
+        let from = version.clone();
         let events = management.call(self.api.watch(&parameters, &from)).await?;
-        let (mut events, mut trial) = (pin!(events), pin!(sleep(TRIAL)));
+        let mut events = pin!(events);
+        let mut trial = pin!(sleep(TRIAL));
         let mut is_on_trial = true;
         // The server ends the watch in time, so a longer silence means a dead connection.
         let longest_silence = Duration::from_secs(seconds) + management.timeout;

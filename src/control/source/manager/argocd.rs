@@ -137,11 +137,11 @@ fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
         proxy_url: present(&config.proxy_url).map(Into::into),
         insecure: tls.insecure.unwrap_or(false),
         ca: pem("caData", &tls.ca_data)?,
-        request: config.aws_auth_config.map(aws).or(exec),
+        credential_request: config.aws_auth_config.map(aws).or(exec),
         ..Profile::default()
     };
     // Unlike in a kubeconfig, a plugin here beats a static credential.
-    if endpoint.request.is_some() {
+    if endpoint.credential_request.is_some() {
         return Ok(endpoint);
     }
     Ok(Profile {

@@ -50,7 +50,7 @@ impl SecretReader for WorkloadIdentity {
         let profile = Profile {
             server: self.endpoint.clone(),
             ca: secret.get(CA_KEY).map(Into::into),
-            request: Some(CredentialRequest::Cloud(self.cloud.clone())),
+            credential_request: Some(CredentialRequest::Cloud(self.cloud.clone())),
             ..Profile::default()
         };
         let candidate = match self.has_ca && profile.ca.is_none() {

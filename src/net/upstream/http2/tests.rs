@@ -35,7 +35,8 @@ fn after(frames: &[Frame<'_>]) -> Simulation {
 
 /// The kind, flags and length of each frame that is waiting to be written.
 fn sent(simulation: &mut Simulation) -> Vec<(u8, u8, usize)> {
-    let (output, mut frames) = (simulation.session.take_output().unwrap_or_default(), Vec::new());
+    let output = simulation.session.take_output().unwrap_or_default();
+    let mut frames = Vec::new();
     let note = |header: Header, _: &[u8]| {
         frames.push((header.kind, header.flags, header.length));
         Ok(())
@@ -164,7 +165,8 @@ fn a_whole_window_may_still_arrive_on_a_stream_that_was_cancelled() {
 
 #[test]
 fn a_server_that_asks_for_answers_and_reads_none_is_dropped() {
-    let (mut simulation, pings) = (Simulation::start(), bytes(&[(PING, 0, 0, &[0; 8][..]); 1000]));
+    let mut simulation = Simulation::start();
+    let pings = bytes(&[(PING, 0, 0, &[0; 8][..]); 1000]);
     let violation = (0..1000).find_map(|_| {
         simulation.session.renew_allowance();
         simulation.feed(&pings).err()
@@ -209,7 +211,8 @@ fn a_cancelled_streams_headers_still_reach_the_table() {
 #[test]
 fn a_body_keeps_within_a_window_that_the_server_shrinks_and_grows() {
     let mut simulation = after(&[(SETTINGS, 0, 0, &[0, 4, 0, 0, 0, 3])]);
-    let (mut body, cx) = (Bytes::from("0123456789"), Context::from_waker(Waker::noop()));
+    let mut body = Bytes::from("0123456789");
+    let cx = Context::from_waker(Waker::noop());
     let mut send = |frames: &[Frame<'_>]| {
         simulation.feed(&bytes(frames)).unwrap();
         let _ = simulation.session.poll_send(5, &mut body, true, &cx);
@@ -250,18 +253,34 @@ fn a_token_of_nine_kib_fits_in_the_eight_that_nginx_allows() {
 #[test]
 fn h2_agrees_on_how_each_stream_ends_and_on_which_may_be_sent_again() {
     use End::*;
-    let (refused, cancel) = (&[0, 0, 0, 7][..], &[0, 0, 0, 8][..]);
+    let refused = &[0, 0, 0, 7][..];
+    let cancel = &[0, 0, 0, 8][..];
     let cases: [(&[Frame<'_>], _); 8] = [
-        (&[(HEADERS, WHOLE, 1, OK), (HEADERS, WHOLE, 3, OK_TWO_BYTES)], [Some(Whole), Some(Whole), None]),
-        (&[(RST_STREAM, 0, 1, cancel), (RST_STREAM, 0, 5, refused)], [Some(Lost), None, Some(Unprocessed)]),
+        (
+            &[(HEADERS, WHOLE, 1, OK), (HEADERS, WHOLE, 3, OK_TWO_BYTES)],
+            [Some(Whole), Some(Whole), None],
+        ),
+        (
+            &[(RST_STREAM, 0, 1, cancel), (RST_STREAM, 0, 5, refused)],
+            [Some(Lost), None, Some(Unprocessed)],
+        ),
         (&[(HEADERS, END_HEADERS, 5, OK), (RST_STREAM, 0, 5, refused)], [None, None, Some(Lost)]),
         (&[(HEADERS, WHOLE, 5, OK), (RST_STREAM, 0, 5, &[0; 4])], [None, None, Some(Whole)]),
-        (&[(GOAWAY, 0, 0, &[0, 0, 0, 1, 0, 0, 0, 0])], [None, Some(Unprocessed), Some(Unprocessed)]),
         (
-            &[(GOAWAY, 0, 0, &[0x7f, 255, 255, 255, 0, 0, 0, 0]), (GOAWAY, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0])],
+            &[(GOAWAY, 0, 0, &[0, 0, 0, 1, 0, 0, 0, 0])],
+            [None, Some(Unprocessed), Some(Unprocessed)],
+        ),
+        (
+            &[
+                (GOAWAY, 0, 0, &[0x7f, 255, 255, 255, 0, 0, 0, 0]),
+                (GOAWAY, 0, 0, &[0, 0, 0, 3, 0, 0, 0, 0]),
+            ],
             [None, None, Some(Unprocessed)],
         ),
-        (&[(HEADERS, END_HEADERS, 1, OK_TWO_BYTES), (DATA, END_STREAM, 1, b"h")], [Some(Malformed), None, None]),
+        (
+            &[(HEADERS, END_HEADERS, 1, OK_TWO_BYTES), (DATA, END_STREAM, 1, b"h")],
+            [Some(Malformed), None, None],
+        ),
         (&[(HEADERS, WHOLE, 1, b"\xbe")], [Some(Malformed); 3]),
     ];
     for (frames, ends) in cases {

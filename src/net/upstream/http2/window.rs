@@ -97,7 +97,8 @@ impl Window {
     }
 
     fn next_size(&mut self) -> u32 {
-        let (larger, smaller) = (LARGEST.min(self.size * 2), SMALLEST.max(self.size / 2));
+        let larger = LARGEST.min(self.size * 2);
+        let smaller = SMALLEST.max(self.size / 2);
         let has_room = |bytes: u32| self.charge.account().has_room(bytes as usize, Need::Optional);
         match self.kind {
             WindowKind::Fixed => self.size,

@@ -143,7 +143,7 @@ impl Pool {
             let sent = async {
                 // Claim an exclusive connection before dialling, so that a refusal costs no dial.
                 let is_exclusive = lane == Lane::Dedicated || self.is_http1.load(Relaxed);
-                let claim = is_exclusive.then(|| claim(lane, account)).transpose()?;
+                let claim = if is_exclusive { Some(claim(lane, account)?) } else { None };
                 let free = shard.lock().take(lane);
                 let place = match free {
                     Some(place) => place,

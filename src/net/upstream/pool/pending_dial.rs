@@ -53,7 +53,8 @@ impl PendingDial {
             outcome: SetOnce::new(),
             reserved: Mutex::new(None),
         });
-        let (this, shard) = (pending_dial.clone(), shard.clone());
+        let this = pending_dial.clone();
+        let shard = shard.clone();
         tokio::spawn(async move {
             let outcome = this.open(&pool, &shard, descriptor, memory).await;
             let outcome = outcome.map(|place| *this.reserved.lock() = Some(place));
@@ -96,7 +97,8 @@ impl PendingDial {
         };
         let stream = dial(&pool.endpoint, alpn, &pool.settings, descriptor, deadline).await?;
         let server = &pool.endpoint.server.address;
-        let (settings, counted) = (pool.settings.clone(), (pool.open_connections.count(), memory));
+        let settings = pool.settings.clone();
+        let counted = (pool.open_connections.count(), memory);
         let max_head = settings.max_reply_header_size.get();
         let idle_timeout = settings.idle_timeout.get();
         let owner = Arc::downgrade(shard);

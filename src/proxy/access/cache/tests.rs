@@ -69,7 +69,8 @@ impl Rig {
             sleep(script.takes).await;
             Ok(Verdict { value: script.outcome?, fresh_for: LIFETIME, at_most: script.at_most })
         };
-        let (began, runtime) = (Instant::now(), &Handle::current());
+        let began = Instant::now();
+        let runtime = &Handle::current();
         let backend = Backend { runtime, is_failing: &|| self.is_failing.load(Relaxed) };
         (self.cache.get(key, size, backend, ask).await, began.elapsed())
     }

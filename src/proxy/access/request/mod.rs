@@ -164,7 +164,8 @@ impl ApiRequest {
             };
             resource = segments.next()?.ok_or("the path names no resource")?;
         }
-        let (mut namespace, mut name) = (None, segments.next()?);
+        let mut namespace = None;
+        let mut name = segments.next()?;
         let mut subresource = None;
         if resource == "namespaces" {
             namespace = name.clone();

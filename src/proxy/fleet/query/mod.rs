@@ -118,8 +118,10 @@ pub async fn run(
     let account = fleet.pipeline.budget.caller(requester.caller.account());
     let query = Arc::new(Query { fleet, requester, account, spec, page_budget, lines });
     // Each cluster is read in its own task, so that a slow caller does not make a cluster late.
-    let (mut waiting, mut reads) = (clusters.into_iter(), JoinSet::new());
-    let (mut succeeded, mut failed) = (0, 0);
+    let mut waiting = clusters.into_iter();
+    let mut reads = JoinSet::new();
+    let mut succeeded = 0;
+    let mut failed = 0;
     loop {
         for cluster in waiting.by_ref().take(concurrency - reads.len()) {
             reads.spawn(query.clone().read(cluster));

@@ -106,7 +106,8 @@ impl Problem {
 
 impl From<Refusal> for Problem {
     fn from(Refusal { failure, message }: Refusal) -> Self {
-        let (code, reason) = (failure.code().as_u16(), failure.reason().into());
+        let code = failure.code().as_u16();
+        let reason = failure.reason().into();
         Self { code, reason, message, from: "fleetgate", name: None }
     }
 }

@@ -38,7 +38,8 @@ impl Query {
     }
 
     async fn read_pages(&self, cluster: &Arc<Cluster>) -> Result<(), Problem> {
-        let (mut time, mut token) = (TimeBudget(self.fleet.timeouts.query.get()), None);
+        let mut time = TimeBudget(self.fleet.timeouts.query.get());
+        let mut token = None;
         loop {
             let (head, body) = self.ask(cluster, token.as_deref(), &mut time).await?.into_parts();
             let mut line = self.collect(cluster, body, &mut time).await?;
@@ -101,8 +102,8 @@ impl Query {
         mut body: Relay,
         time: &mut TimeBudget,
     ) -> Result<Line, Refusal> {
-        let (mut bytes, mut permit) =
-            (page::prefix(&cluster.id).into_bytes(), PagePermit::default());
+        let mut bytes = page::prefix(&cluster.id).into_bytes();
+        let mut permit = PagePermit::default();
         let mut charge = body.account().unwrap_or(&self.account).empty_charge();
         let limit = self.fleet.limits.max_query_page_size.get();
         while let Some(chunk) = time.wait(poll_fn(|cx| body.poll_chunk(cx))).await? {

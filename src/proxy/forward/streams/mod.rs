@@ -218,7 +218,8 @@ impl Guard {
         audit: Option<Box<audit::Entry>>,
     ) {
         self.open.pool.get_or_init(|| pool);
-        (self._upload, self._audit) = (upload, audit);
+        self._upload = upload;
+        self._audit = audit;
     }
 }
 

@@ -36,7 +36,8 @@ impl Streams {
     pub(super) async fn recheck_forever(&self, authority: &impl Authority) {
         let mut ticks = interval_at(Instant::now() + self.recheck_interval, self.recheck_interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut rounds, mut in_round) = (FuturesUnordered::new(), HashSet::new());
+        let mut rounds = FuturesUnordered::new();
+        let mut in_round = HashSet::new();
         loop {
             tokio::select! {
                 Some(user) = rounds.next() => drop(in_round.remove(&user)),

@@ -20,7 +20,8 @@ impl Streams {
     /// Sweeps and rechecks the open streams for ever.
     pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {
-            let (turns, mut reviews_failed_at) = (RandomState::new(), Instant::now());
+            let turns = RandomState::new();
+            let mut reviews_failed_at = Instant::now();
             loop {
                 sleep(SWEEP).await;
                 let now = Instant::now();
@@ -80,11 +81,12 @@ impl Streams {
             // poll for any time.
             let is_late =
                 now >= open.began + self.response_timeout && !open.grant.request().is_proxied();
-            return is_late.then(|| {
-                let id = &open.cluster.id;
-                Failure::Unreachable
-                    .because(format!("cluster {id} did not answer within upstream.responseTimeout"))
-            });
+            if !is_late {
+                return None;
+            }
+            let id = &open.cluster.id;
+            let why = format!("cluster {id} did not answer within upstream.responseTimeout");
+            return Some(Failure::Unreachable.because(why));
         };
         // A drain or a retired pool ends only watches, since no other stream can resume.
         if open.grant.request().verb != Verb::Watch {

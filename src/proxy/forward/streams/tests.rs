@@ -62,7 +62,8 @@ impl Rig {
         let streams = Arc::new(Streams::new(&config, fixtures::budget(&config)));
         let rig =
             Self { streams, cluster: fixtures::cluster(&config, spec), authority: Arc::default() };
-        let (streams, authority) = (rig.streams.clone(), rig.authority.clone());
+        let streams = rig.streams.clone();
+        let authority = rig.authority.clone();
         tokio::spawn(async move { streams.supervise(&*authority).await });
         rig
     }
@@ -94,7 +95,8 @@ async fn until(order: Order, guard: &Guard) -> Option<u64> {
 #[tokio::test(start_paused = true)]
 async fn a_stream_is_reset_once_its_caller_has_read_nothing_for_the_stall_timeout() {
     let rig = Rig::new(&json!({"timeouts": {"stall": "20s"}}));
-    let (slow, quiet) = (rig.open("ann", LIST), rig.open("ann", WATCH));
+    let slow = rig.open("ann", LIST);
+    let quiet = rig.open("ann", WATCH);
     for _ in 0..5 {
         slow.open().set_waiting_for_caller(true);
         sleep(19 * SECOND).await;
@@ -128,8 +130,8 @@ async fn a_revoked_stream_is_asked_to_finish_at_the_next_recheck_and_only_then_r
 #[tokio::test(start_paused = true)]
 async fn a_drain_spreads_the_watches_over_its_period_and_leaves_other_streams() {
     let rig = Rig::new(&json!({}));
-    let (watches, list) =
-        (Vec::from_iter((0..400).map(|_| rig.open("ann", WATCH))), rig.open("ann", LIST));
+    let watches = Vec::from_iter((0..400).map(|_| rig.open("ann", WATCH)));
+    let list = rig.open("ann", LIST);
     let ended =
         || watches.iter().filter(|watch| watch.open().interrupt.is_given(Order::Finish)).count();
     rig.streams.drain(100 * SECOND);
@@ -143,7 +145,8 @@ async fn a_drain_spreads_the_watches_over_its_period_and_leaves_other_streams() 
 #[tokio::test(start_paused = true)]
 async fn watches_leave_a_retired_pool_within_the_period_and_other_streams_stay() {
     let rig = Rig::new(&json!({"upstream": {"retireOver": "30s"}}));
-    let (watch, list) = (rig.open("ann", WATCH), rig.open("ann", LIST));
+    let watch = rig.open("ann", WATCH);
+    let list = rig.open("ann", LIST);
     rig.cluster.generations()[0].pool.retire();
     assert!(until(Order::Finish, &watch).await.unwrap() <= 30);
     assert_eq!(until(Order::Finish, &list).await, None);

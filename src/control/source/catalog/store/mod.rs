@@ -93,7 +93,8 @@ impl Store {
         let Some(held) = self.held.get_mut(name) else {
             return;
         };
-        (held.unconfirmed, held.deleted) = (false, version.is_none());
+        held.unconfirmed = false;
+        held.deleted = version.is_none();
         match &mut held.activity {
             Activity::Reading { again: Some(None) } => {}
             Activity::Reading { again } => *again = Some(version),
@@ -266,7 +267,8 @@ impl Held {
         };
         let has_changed = news.is_some() || is_outdated != (failed_before >= ATTEMPTS);
         if let Some((content, version)) = news {
-            (self.content, self.version) = (Some(content), version);
+            self.content = Some(content);
+            self.version = version;
         }
         let changed = self.users.iter().filter(|_| has_changed).cloned().collect();
         Settled { changed, retry_after }

@@ -20,8 +20,8 @@ fn failed() -> Outcome {
 impl Rig {
     /// One cluster refers to one Secret, whose first read is in flight.
     fn reading() -> Self {
-        let (name, user) =
-            (SecretRef::new("a", "s").unwrap(), ClusterId::parse("capi/a/c").unwrap());
+        let name = SecretRef::new("a", "s").unwrap();
+        let user = ClusterId::parse("capi/a/c").unwrap();
         let mut store = Store::default();
         store.refer(&user, &[], std::slice::from_ref(&name));
         assert_eq!(store.next_read().as_ref(), Some(&name));

@@ -39,7 +39,8 @@ const CODE: [(u32, &[u8]); 21] = [
 
 /// The symbol and length for each first byte, where that byte holds a whole code.
 const SHORT: [Option<(u8, u32)>; 256] = {
-    let (mut table, mut byte) = ([None; 256], 0);
+    let mut table = [None; 256];
+    let mut byte = 0;
     while byte < table.len() {
         table[byte] = match search((byte as u32) << 24) {
             found @ Some((_, ..=8)) => found,
@@ -54,7 +55,8 @@ const SHORT: [Option<(u8, u32)>; 256] = {
 const BY_SYMBOL: [(u32, u32); 256] = {
     let mut table = [(0, 0); 256];
     // The next code, at the top of the word.
-    let (mut next, mut group) = (0u32, 0);
+    let mut next = 0u32;
+    let mut group = 0;
     while group < CODE.len() {
         let (length, symbols) = CODE[group];
         let mut index = 0;
@@ -75,7 +77,8 @@ pub fn coded_length(plain: &[u8]) -> usize {
 
 pub fn encode(plain: &[u8], out: &mut Vec<u8>) {
     // The unwritten bits, at the bottom of `bits`.
-    let (mut bits, mut count) = (0u64, 0);
+    let mut bits = 0u64;
+    let mut count = 0;
     for symbol in plain {
         let (code, length) = BY_SYMBOL[usize::from(*symbol)];
         bits = bits << length | u64::from(code);
@@ -95,7 +98,8 @@ pub fn decode(coded: &[u8]) -> Option<Vec<u8>> {
     let mut plain = Vec::with_capacity(coded.len() * 8 / 5);
     let mut bytes = coded.iter();
     // The unread bits, at the top of `bits`.
-    let (mut bits, mut count) = (0u64, 0u32);
+    let mut bits = 0u64;
+    let mut count = 0u32;
     loop {
         while count <= 56
             && let Some(byte) = bytes.next()

@@ -55,7 +55,8 @@ impl Session {
     }
 
     fn data(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
-        let (id, data) = (header.stream, frame::unpadded(header, payload)?);
+        let id = header.stream;
+        let data = frame::unpadded(header, payload)?;
         // Count only frames that are really empty. An unpadded frame comes in pieces, of which one
         // may be empty.
         if header.length == 0 || (header.has(frame::PADDED) && data.is_empty()) {

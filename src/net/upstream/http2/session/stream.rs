@@ -199,7 +199,9 @@ fn content_length(head: &Response<()>) -> Result<Option<u64>, Malformed> {
     };
     let text = first.to_str().unwrap_or_default();
     match text.parse() {
-        Ok(length) if !text.starts_with('+') && values.all(|other| other == first) => Ok(Some(length)),
+        Ok(length) if !text.starts_with('+') && values.all(|other| other == first) => {
+            Ok(Some(length))
+        }
         _ => Err("its length is not valid"),
     }
 }

@@ -32,8 +32,9 @@ const MAX_SLACK: usize = 64 << 10;
 const PERIOD: usize = 251;
 
 /// Every body is a part of this, so a byte that is lost, repeated or misrouted shows.
-static PATTERN: LazyLock<Bytes> =
-    LazyLock::new(|| (0..PERIOD + window::LARGEST as usize).map(|at| (at % PERIOD) as u8).collect());
+static PATTERN: LazyLock<Bytes> = LazyLock::new(|| {
+    (0..PERIOD + window::LARGEST as usize).map(|at| (at % PERIOD) as u8).collect()
+});
 
 struct Conversation {
     client: Simulation,
@@ -217,7 +218,10 @@ impl Conversation {
             let (request, respond) = accepted.unwrap();
             let index: usize = request.uri().path()[1..].parse().unwrap();
             let exchange = &mut self.exchanges[index];
-            assert_eq!((request.method(), request.headers()), (&exchange.method, &exchange.headers));
+            assert_eq!(
+                (request.method(), request.headers()),
+                (&exchange.method, &exchange.headers)
+            );
             assert!(!exchange.was_refused, "a request that counted as unprocessed has arrived");
             exchange.accepted = Some((request.into_body(), respond));
         }
@@ -228,7 +232,8 @@ impl Conversation {
             return self.ballast.clear();
         }
         for size in [16 << 20, 1 << 20, 64 << 10, 4 << 10] {
-            self.ballast.extend(std::iter::from_fn(|| self.account.charge(size, Need::OpenRequest).ok()));
+            self.ballast
+                .extend(std::iter::from_fn(|| self.account.charge(size, Need::OpenRequest).ok()));
         }
         for exchange in &mut self.exchanges {
             exchange.may_fail |= exchange.is_watch;
@@ -236,7 +241,8 @@ impl Conversation {
     }
 
     fn check_memory(&self) {
-        let charged = self.budget.shared.used() - self.ballast.iter().map(Charge::bytes).sum::<usize>();
+        let charged =
+            self.budget.shared.used() - self.ballast.iter().map(Charge::bytes).sum::<usize>();
         let streams = self.exchanges.len();
         assert!(charged <= streams * window::LARGEST as usize);
         assert!(self.client.session.allocated_for_replies() <= charged + streams * MAX_SLACK);

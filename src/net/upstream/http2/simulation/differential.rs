@@ -97,7 +97,8 @@ impl Ours {
 
     fn feed(&mut self, frame: &[u8]) {
         let fed = self.simulation.feed(frame);
-        let (session, cx) = (&mut self.simulation.session, context());
+        let session = &mut self.simulation.session;
+        let cx = context();
         if let Err(Violation(code, why)) = fed {
             session.end(code, &SendError::Malformed(why.into()));
         }
@@ -174,7 +175,8 @@ impl H2 {
             if seen.end.is_none()
                 && let Err(error) = reply.read(seen)
             {
-                let is_refused = error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
+                let is_refused =
+                    error.is_go_away() || error.reason() == Some(Reason::REFUSED_STREAM);
                 seen.fail(match error.is_remote() {
                     true if is_refused => End::Unprocessed,
                     true => End::Lost,
@@ -223,6 +225,7 @@ fn next_frame<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
 }
 
 fn data_bytes(mut frames: &[u8]) -> usize {
-    let data = std::iter::from_fn(|| next_frame(&mut frames)).filter(|frame| frame[3] == frame::DATA);
+    let data =
+        std::iter::from_fn(|| next_frame(&mut frames)).filter(|frame| frame[3] == frame::DATA);
     data.map(|frame| frame.len() - Header::SIZE).sum()
 }
