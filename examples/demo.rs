@@ -1,4 +1,4 @@
-//! `make demo`: a management cluster, two managed clusters and the proxy, all real, on loopback.
+//! `make demo` runs a real management cluster, two managed clusters and the proxy on loopback.
 
 use std::io::IsTerminal;
 
@@ -12,7 +12,7 @@ const EDGE: &str = "sveltos/default/edge";
 #[tokio::main]
 async fn main() {
     let binary = std::env::args().nth(1).expect("usage: demo PATH-TO-FLEETGATE");
-    // Listening from the start, so that Ctrl-C always reaches the clean-up.
+    // Poll for Ctrl-C first, so that its handler is installed before anything needs cleaning up.
     tokio::select! {
         biased;
         _ = tokio::signal::ctrl_c() => {}

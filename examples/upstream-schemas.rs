@@ -19,7 +19,7 @@ async fn main() {
     kubectl.run(&format!("apply --server-side -f {}", folder.display())).await.ok();
     kubectl.run("wait --for=condition=Established crd --all").await.ok();
 
-    // Between them, these set every field that the sources read.
+    // Together, the objects below set every field that the sources read.
     let sveltos = json!({
         "kubeconfigName": "s", "kubeconfigKeyName": "k", "pullMode": false,
         "tokenRequestRenewalOption": {"renewTokenRequestInterval": "1h", "kubeconfigKeyName": "k"},

@@ -1,4 +1,4 @@
-//! Whether memory creeps as clusters come and go. No round reuses a name.
+//! Measures whether memory grows as clusters are added and removed. No round reuses a name.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::rig::Rig;
 
 const CLUSTERS: usize = 1000;
 const ROUNDS: usize = 16;
-/// Long enough for the allocator to give back what it has freed.
+/// The pause before memory is measured, which lets the allocator return what it has freed.
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub async fn run(rig: &Rig) {

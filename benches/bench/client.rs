@@ -1,4 +1,4 @@
-//! Our HTTP/2 client beside `h2`'s, in two processes of one binary. Both are the whole proxy.
+//! Compares our HTTP/2 client with `h2`'s, by running the whole proxy once with each.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use crate::samples::Samples;
 
 const ROUNDS: usize = 15;
 const CLUSTERS: usize = 2000;
-/// Long enough for an allocator to give back what it has freed.
+/// The pause before memory is measured, which lets the allocator return what it has freed.
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub async fn run(rig: &Rig) {
@@ -62,7 +62,8 @@ async fn cpu(rig: &Rig) {
     }
 }
 
-/// Each cluster has its probe's connection at first, and gets a second with its first request.
+/// Measures the memory of an idle connection. Each cluster starts with its probe's connection, so
+/// one request to it adds exactly one more.
 async fn memory(rig: &Rig) {
     let ns = rig.management.namespace("client").await;
     let kubeconfig = rig.origin.client().kubeconfig();

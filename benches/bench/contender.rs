@@ -1,5 +1,5 @@
-//! The proxies. Each ends TLS, strips the prefix, replaces the token and verifies the origin. Only
-//! fleetgate also authenticates, authorizes and counts.
+//! The proxies that are compared. Each terminates TLS, strips the path prefix, replaces the token
+//! and verifies the origin. Only fleetgate also authenticates, authorizes and counts requests.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ use lab::{Authority, Client, Folder, Process, Proxy, eventually, free_address, t
 use crate::origin::{SMALL, TOKEN};
 use crate::rig::{ON_THE_PROXYS_CORE, Rig};
 
-/// fleetgate comes first.
+/// fleetgate must come first, because the tables and the chart treat the rest as its peers.
 pub const NAMES: [&str; 4] = ["fleetgate", "HAProxy", "nginx", "Traefik"];
 const CLUSTER: &str = "secret/default/prod-1";
 

@@ -1,5 +1,5 @@
-//! Thousands of clusters from real Secrets. All name one origin, but each has its own TLS settings,
-//! pool and probe, as if it did not.
+//! Measures the proxy with thousands of clusters from real Secrets. All point at one origin, but
+//! each has its own TLS settings, pool and probe, as separate clusters would.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::rig::Rig;
 use crate::samples::Samples;
 
 const SIZES: [usize; 2] = [500, 5000];
-/// Two rounds of probes.
+/// How long idle CPU is measured for. This covers two rounds of probes.
 const IDLE: Duration = Duration::from_secs(30);
 const ROUNDS: usize = 5;
 
@@ -83,7 +83,8 @@ async fn scrape(proxy: &Proxy) -> Samples {
     times
 }
 
-/// Each connection takes the clusters in an order of its own, so that requests seldom share a write.
+/// Compares the CPU cost of reads to one cluster with that of reads spread over all of them. Each
+/// connection visits the clusters in its own order, so that requests seldom share a socket write.
 async fn spread(proxy: &Proxy, client: &Client, ids: &[String]) {
     println!(
         "\n| CPU per 2 KiB read, µs | To one cluster | Spread over {} | Ratio |\n|---|---|---|---|",

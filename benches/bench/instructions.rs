@@ -1,4 +1,4 @@
-//! Instructions for a warm request, as valgrind counts them. Unlike time, the count does not drift.
+//! Counts the instructions of a warm request with valgrind. Unlike time, the count does not drift.
 
 use lab::Folder;
 use lab::fixtures::labelled_secret;
@@ -7,7 +7,8 @@ use crate::load::Load;
 use crate::origin::SMALL;
 use crate::rig::Rig;
 
-/// The difference between two runs leaves out starting and stopping.
+/// The numbers of requests in two runs. Subtracting one run's instructions from the other's removes
+/// the cost of starting and stopping.
 const RUNS: [usize; 2] = [1600, 9600];
 
 pub async fn run(rig: &Rig) {

@@ -1,4 +1,4 @@
-//! What the proxy adds to a read from a real API server.
+//! Measures the latency that the proxy adds to a read from a real API server.
 
 use lab::Cluster;
 use lab::fixtures::{config_map, labelled_secret, merged};

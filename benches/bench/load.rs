@@ -1,4 +1,4 @@
-//! Load, from h2load. A run in which any request fails is no result.
+//! Generates load with h2load. A run in which any request fails gives no result.
 
 use std::process::Command;
 use std::time::Instant;
@@ -13,13 +13,13 @@ pub struct Load {
     pub http1: bool,
     /// Each request is a PUT of 2 KiB.
     pub write: bool,
-    /// Requests a second in all. The default is as many as possible.
+    /// Requests per second over all connections. `None` sends as fast as possible.
     pub rate: Option<f64>,
 }
 
 pub struct Outcome {
     pub per_second: f64,
-    /// In microseconds, sorted.
+    /// The requests' latencies in microseconds, sorted.
     latencies: Vec<f64>,
 }
 
@@ -32,14 +32,15 @@ impl Load {
         self.on_each(client, &[format!("{}{path}", client.url())]).await
     }
 
-    /// Each connection goes through `urls` in order.
+    /// Runs the load, with each connection going through `urls` in order. Panics if a request
+    /// fails.
     pub async fn on_each(self, client: &Client, urls: &[String]) -> Outcome {
         self.try_on_each(client, urls)
             .await
             .unwrap_or_else(|report| panic!("{}: {report}", urls[0]))
     }
 
-    /// The error is h2load's report.
+    /// Like [`Self::on_each`], but returns h2load's report as the error if a request fails.
     pub async fn try_on_each(self, client: &Client, urls: &[String]) -> Result<Outcome, String> {
         let folder = Folder::new();
         let mut command = Command::new("h2load");
@@ -56,8 +57,8 @@ impl Load {
         ]);
         command.args(self.http1.then_some("--h1"));
         if let Some(rate) = self.rate {
-            // Each connection sends on a 10 ms tick from its own start. Left to start together,
-            // they would all tick together for a proxy that is quick at handshakes, and for no other.
+            // Start the connections 7 ms apart. Each sends on a 10 ms tick from its own start, so
+            // otherwise only a proxy with quick handshakes would get all their requests in bursts.
             command.args(["--rate=1", "--rate-period=7ms"]);
             command.arg(format!("--rps={}", rate / self.connections as f64));
         }
@@ -75,7 +76,7 @@ impl Load {
         }
 
         let log = std::fs::read_to_string(folder.join("log")).unwrap();
-        // The first requests wait behind the other connections' handshakes.
+        // Skip the first eighth of the requests, which wait behind other connections' handshakes.
         let mut latencies: Vec<f64> = log
             .lines()
             .skip(all / 8)

@@ -1,4 +1,4 @@
-//! `make bench`. docs/performance.md has the method.
+//! The benchmarks that `make bench` runs. docs/performance.md describes the method.
 
 mod abuse;
 mod chart;

@@ -11,7 +11,7 @@ use crate::rig::Rig;
 const CONNECTIONS: usize = 10;
 const WAVES: usize = 100;
 const WATCHES_PER_WAVE: usize = 100;
-/// Long enough for an allocator to give back what it has freed.
+/// The pause before memory is measured, which lets the allocator return what it has freed.
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub async fn run(rig: &Rig) {
@@ -42,7 +42,8 @@ async fn per_watch(contender: &Contender) -> f64 {
     (contender.process().resident_kib() - before) / open.len() as f64
 }
 
-/// The reader takes at most 100 MiB a second, a fraction of what the origin can send.
+/// Returns the proxy's largest growth in KiB while it relays a 1 GiB reply. The reader takes at
+/// most 100 MiB a second, a fraction of what the origin can send.
 async fn huge_reply(contender: &Contender) -> f64 {
     let before = contender.process().resident_kib();
     let mut reply = contender.client.get(HUGE).open().await.ok();

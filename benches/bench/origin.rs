@@ -23,24 +23,25 @@ use tokio_rustls::TlsAcceptor;
 pub const SMALL: &str = "/api/v1/namespaces/default/configmaps/small";
 pub const LIST: &str = "/api/v1/pods";
 pub const HUGE: &str = "/api/v1/secrets";
-/// 4 MiB of JSON.
+/// The reply to this path is 4 MiB of JSON.
 pub const JSON_LIST: &str = "/api/v1/services?limit=500";
-/// Answered after 50 ms.
+/// The reply to this path comes after 50 ms.
 pub const SLOW: &str = "/api/v1/namespaces/default/configmaps/slow";
-/// One event, and then silence.
+/// This watch sends one event and then stays silent.
 pub const QUIET_WATCH: &str = "/api/v1/nodes?watch=true";
 pub const BUSY_WATCH: &str = "/api/v1/events?watch=true&resourceVersion=1";
-/// Events as fast as they are taken.
+/// This watch sends events for ever, as fast as they are read.
 pub const ENDLESS_WATCH: &str = "/api/v1/endpoints?watch=true&resourceVersion=1";
-/// Never read, and never answered.
+/// The origin never reads the body of a request to this path, and never answers it.
 pub const STUCK: &str = "/api/v1/namespaces/default/configmaps/stuck";
 pub const BUSY_EVENTS: usize = 60;
-/// kube-apiserver's defaults. Its connection has room for every stream's window at once.
+/// The stream limit and upload window are kube-apiserver's defaults. As in kube-apiserver, the
+/// connection's window has room for every stream's window at once.
 const STREAMS: u32 = 100;
 const UPLOAD_WINDOW: u32 = 256 << 10;
 const EVENT_PAUSE: Duration = Duration::from_millis(10);
 
-/// 900 bytes that compress as badly as a real token's.
+/// The token that the origin accepts. Its 900 random characters compress as badly as a real token.
 pub static TOKEN: LazyLock<String> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(1);
     base64url([(); 675].map(|()| random.u8(..)))
@@ -118,7 +119,8 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Body>, hyper::Err
         LIST => (200, whole(1 << 20)),
         HUGE => (200, flowing(stream::repeat(TEXT.clone()).take(1 << 10))),
         QUIET_WATCH => (200, flowing(stream::iter([EVENT.clone()]).chain(stream::pending()))),
-        // Each watch keeps its own time, as those on unrelated resources do.
+        // The pauses are random, so that watches do not send in step. Real watches on unrelated
+        // resources do not either.
         BUSY_WATCH => (
             200,
             flowing(stream::iter(0..BUSY_EVENTS).then(async |_| {

@@ -1,5 +1,5 @@
-//! CPU, throughput and latency beside the general proxies. Times drift between runs by more than
-//! the proxies differ, so each round measures all of them in turn.
+//! Compares CPU, throughput and latency with those of general-purpose proxies. Times drift between
+//! runs by more than the proxies differ, so each round measures all of them in turn.
 
 use crate::contender::{Contender, NAMES};
 use crate::load::{Load, Outcome};
@@ -15,7 +15,7 @@ struct Workload {
     title: &'static str,
     path: &'static str,
     load: Load,
-    /// Events in each reply, or else 1.
+    /// The number of events in each reply of a watch, and 1 for other workloads.
     units: usize,
 }
 
@@ -124,8 +124,8 @@ async fn measure(contenders: &[Contender], workload: &Workload, load: Load) -> R
     results
 }
 
-/// Also returns the CPU seconds. HAProxy now and then fails a request as it opens a connection to
-/// the origin, so a peer may try again. fleetgate may not.
+/// Runs the load once, and returns its outcome and the proxy's CPU seconds. A peer gets five tries,
+/// because HAProxy sometimes fails a request as it connects to the origin. fleetgate gets one.
 async fn turn(contender: &Contender, workload: &Workload, load: Load) -> (Outcome, f64) {
     let url = format!("{}{}", contender.client.url(), workload.path);
     let mut tries_left = if contender.is_peer() { 5 } else { 1 };

@@ -1,4 +1,4 @@
-//! How long a change takes to have its effect, with every setting at its default.
+//! Measures how long a change takes to have its effect, with every setting at its default.
 
 use std::time::{Duration, Instant};
 

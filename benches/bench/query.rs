@@ -1,4 +1,4 @@
-//! One question to a thousand clusters, and the memory that large answers take.
+//! Measures the time of a fleet query to a thousand clusters, and the memory for large answers.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! What every suite shares. The proxy under test has one core, and everything else the other.
+//! The set-up that every suite shares. The proxy under test runs on core 0, and the rest on core 1.
 
 use std::process::Command;
 
@@ -23,7 +23,7 @@ impl Rig {
         let mut files = getrlimit(Resource::Nofile);
         files.current = files.maximum;
         setrlimit(Resource::Nofile, files).unwrap();
-        // Threads and children that start later inherit this.
+        // Pin this process to core 1. Threads and children that start later inherit the pinning.
         let mut pin = Command::new("taskset");
         pin.args(["--all-tasks", "--pid", "--cpu-list", "1", &std::process::id().to_string()]);
         lab::run(pin, "").await.ok();
@@ -43,7 +43,7 @@ impl Rig {
         Self { management, origin: Origin::start(), token }
     }
 
-    /// fleetgate with its defaults and one thread, serving the Secrets of `namespace`.
+    /// Configures fleetgate with its defaults and one thread, to serve the Secrets of `namespace`.
     pub fn fleetgate(&self, namespace: &str) -> ProxyBuilder {
         let settings = json!({
             "threads": 1,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// In the order in which they were taken.
+/// Measurements, in the order in which they were taken.
 #[derive(Clone, Default)]
 pub struct Samples(Vec<f64>);
 
@@ -15,7 +15,8 @@ impl Samples {
         self.sorted()[self.0.len() / 2]
     }
 
-    /// Round by round, which cancels the drift of a shared machine.
+    /// Divides each sample by `other`'s from the same round, which cancels a shared machine's
+    /// drift.
     pub fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
@@ -27,7 +28,7 @@ impl Samples {
     }
 }
 
-/// The median, and in brackets the least and the greatest.
+/// Shows the median, followed by the least and the greatest sample in brackets.
 impl fmt::Display for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let median = self.median();

@@ -12,7 +12,8 @@ const MINUTES: usize = 10;
 
 pub async fn run(rig: &Rig) {
     let ns = rig.management.namespace("soak").await;
-    // Small enough to fill during the warm-up, so that filling is not taken for a leak.
+    // The token cache is small enough to fill during the warm-up, so that its growth is not
+    // mistaken for a leak.
     let limits = serde_json::json!({"limits": {"maxCachedTokens": 500}});
     let proxy = rig.fleetgate(&ns).with(&limits).start().await;
     let mut soak = Soak::new(&rig.management, &ns, &proxy).await;

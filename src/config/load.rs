@@ -1,4 +1,5 @@
-//! Strict loading: whatever is not understood is an error that says where and what.
+//! Loads the configuration file strictly. Anything that is not understood is an error, which says
+//! what is wrong and where.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -61,7 +62,7 @@ impl Config {
 
 fn parse(bytes: &[u8]) -> Result<Config, Problem> {
     let text = text::decode(bytes).map_err(|error| Problem::new(error.to_string()))?;
-    // The kind comes first: "this is a Seed" says more than "unknown key metadata".
+    // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
     identify(&documents(&text)?, &text)?;
     let config = documents(&text)?.pop().ok_or_else(empty)?;
     validate(&config).map_err(Problem::new)?;
@@ -150,7 +151,7 @@ fn unknown(what: &str, found: &str, valid: &[&str]) -> String {
     format!("unknown {what} {found:?}; the nearest valid {what} is {nearest:?} (valid here: {all})")
 }
 
-/// The rules that span several keys.
+/// Checks the rules that deserialization does not, such as those that span several keys.
 fn validate(config: &Config) -> Result<(), String> {
     let sources = &config.sources;
     if !sources.reads_secrets() && sources.file.is_empty() {

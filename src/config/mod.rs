@@ -188,7 +188,7 @@ impl Config {
         self.host_routing.as_ref().map(|routing| routing.domain.clone())
     }
 
-    /// The setting that cannot work without a management cluster, if there is one.
+    /// Names a setting in use that needs a management cluster, or returns `None` if none does.
     pub fn needs_management(&self) -> Option<&'static str> {
         let other_callers =
             self.authentication.token_file.is_some() || self.tls.client_ca_file.is_some();
@@ -226,7 +226,8 @@ impl Default for Management {
     }
 }
 
-/// A section whose every line is commented out has its defaults.
+/// Deserializes a section, and gives it its defaults if it is null. YAML reads a section as null
+/// when all its lines are commented out.
 fn section<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,

@@ -112,7 +112,7 @@ struct FileEntry {
 }
 
 impl Sources {
-    /// Every source that reads Secrets, with its defaults.
+    /// Turns on every source that reads Secrets, each with its defaults.
     pub fn all() -> Self {
         Self {
             capi: Some(Scope::default()),
@@ -141,7 +141,8 @@ impl Sources {
         namespaces
     }
 
-    /// Each source that reads Secrets, with each of its namespaces. An empty one stands for all.
+    /// Returns a pair for each namespace of each source that reads Secrets. An empty namespace
+    /// stands for all namespaces.
     pub fn scopes(&self) -> Vec<(SourceKind, String)> {
         let kubermatic = self.kubermatic.as_ref().map(|source| &source.namespaces);
         let single = [
@@ -162,7 +163,8 @@ impl Sources {
             }
         }
         scopes.sort();
-        // A source's scope for all namespaces sorts first, and makes its others needless.
+        // Drop duplicates. A source's scope for all namespaces sorts first and covers its other
+        // scopes, so drop those too.
         scopes.dedup_by(|next, kept| next.0 == kept.0 && (kept.1.is_empty() || next.1 == kept.1));
         scopes
     }
@@ -188,7 +190,7 @@ impl Kubermatic {
 }
 
 impl SecretSource {
-    /// The value of `{name}`, if this entry selects the Secret.
+    /// Returns the value of the `{name}` placeholder if this entry selects the Secret.
     pub fn select<'a>(&self, namespace: &str, name: &'a str, labels: &Labels) -> Option<&'a str> {
         let labelled = match (&self.label_selector, &self.name_pattern) {
             (Some(selector), _) => selector.matches(labels),
@@ -251,7 +253,8 @@ fn includes(namespaces: &[String], namespace: &str) -> bool {
     namespaces.is_empty() || namespaces.iter().any(|listed| listed == namespace)
 }
 
-/// `capi:` with nothing after it is listed too.
+/// Deserializes a key that is on whenever it is present. A bare `capi:` is null in YAML, and turns
+/// the source on with its defaults.
 pub(super) fn listed<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
 where
     D: Deserializer<'de>,

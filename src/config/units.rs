@@ -12,12 +12,13 @@ pub type Timeout = Span<1>;
 /// A duration for which zero means "not at all".
 pub type Grace = Span<0>;
 
-/// `500ms`, `30s`, `1h30m`. The upper bound keeps every deadline representable.
+/// A duration such as `500ms`, `30s` or `1h30m`. It is at most 720 hours, so that adding it to the
+/// current time cannot overflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Span<const MIN_MILLIS: u64>(Duration);
 
-/// `4096`, `64Ki`, `3MiB`.
+/// A number of bytes, such as `4096`, `64Ki` or `3MiB`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Size<const MAX_GIB: usize = 2>(usize);

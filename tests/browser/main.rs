@@ -24,7 +24,7 @@ async fn chromium(proxy: &Proxy, fragment: &str, action: &str) -> String {
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         "--window-size=1280,500",
     ]);
-    // As root it does not start with its sandbox.
+    // Chromium refuses to start as root unless its sandbox is off.
     command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
     command.arg(format!("--user-data-dir={}", profile.path().display()));
     command.args([action, &format!("http://{}/{fragment}", proxy.admin_address)]);
@@ -73,7 +73,7 @@ async fn the_filter_finds_one_of_five_thousand() {
     assert_eq!(shown(&proxy, "SHARD%3D999+c3").await, ["file/default/c3999"]);
 }
 
-/// Also leaves the manual's screenshot in `target/tmp/admin-page.png`.
+/// This test also saves the manual's screenshot as `target/tmp/admin-page.png`.
 #[tokio::test]
 async fn faults_come_first() {
     let (management, cluster) = tokio::join!(Management::start(), Cluster::start());

@@ -1,4 +1,4 @@
-//! Who gets in.
+//! How callers authenticate, with tokens and with client certificates.
 
 use futures_util::future::join_all;
 use lab::fixtures::base64url;
@@ -112,7 +112,8 @@ async fn a_crowd_of_misses_is_one_review() {
         assert!(answers.iter().all(|answer| answer.code == code));
     }
     assert_eq!(proxy.metric("fleetgate_review_cache_misses_total{review=\"token\"}").await, 2.0);
-    // `use` in all namespaces, which is denied, and then in the caller's own.
+    // The two access reviews ask for `use` in all namespaces, which is denied, and then for `use`
+    // in the caller's namespace.
     assert_eq!(proxy.metric("fleetgate_review_cache_misses_total{review=\"access\"}").await, 2.0);
 }
 
@@ -197,7 +198,7 @@ async fn invented_tokens_and_clusters_cannot_grow_the_caches() {
             .await
             .refused(401, "Unauthenticated");
     }
-    // Had the first hundred all been kept, the second would have needed no review.
+    // If the caches had kept all of the first hundred answers, there would be only 100 misses.
     for review in ["token", "access"] {
         assert!(
             proxy

@@ -16,14 +16,15 @@ use crate::support::*;
 const HELD: &str = "fleetgate_memory_held_bytes{part=\"shared\"}";
 const DROPS: &str = "fleetgate_memory_drops_total";
 
-/// With the callers `ann` and `bob`, and `server` as both `only` and `other`.
+/// Configures a proxy with a 32 MiB memory budget and the callers `ann` and `bob`. The clusters
+/// `only` and `other` both point at `server`.
 fn small_budget(server: &Scripted) -> ProxyBuilder {
     let builder = proxy().file("only", &server.kubeconfig()).file("other", &server.kubeconfig());
     builder.folder.write("tokens.csv", "ann,ann,1,operators\nbob,bob,2,operators");
     builder.with(&json!({"limits": {"memoryBudget": "32Mi"}, "timeouts": {"headers": "1h", "handshake": "1h", "idle": "1h", "stall": "1h"}}))
 }
 
-/// Over new connections of both kinds.
+/// Asserts that the client is served on a new HTTP/2 connection and on a new HTTP/1.1 connection.
 async fn assert_served(client: &Client) {
     client.apart().get("/api").await.ok();
     client.over_http1().get("/api").await.ok();
@@ -213,7 +214,7 @@ async fn a_cluster_gets_only_so_many_connections_and_one_caller_not_all_of_them(
     }
 }
 
-/// Opens connections until one is refused.
+/// Opens connections as `ann` until one is refused for lack of file descriptors. Returns the rest.
 async fn hoard_connections(proxy: &Proxy) -> Vec<Client> {
     let mut hoard = Vec::new();
     loop {
@@ -279,7 +280,7 @@ async fn a_reply_with_headers_that_could_break_the_callers_connection_is_refused
 async fn a_cluster_that_floods_a_closed_stream_is_hung_up_on() {
     for flood in [Flood::OneByteData, Flood::PaddingOnly, Flood::LargeHeaders] {
         let server = FloodingServer::start(flood).await;
-        // Nothing but the flood can end the connection.
+        // The ping interval and probe timeout are long, so that only the flood ends the connection.
         let patient = json!({"upstream": {"pingInterval": "1h"}, "health": {"timeout": "1h"}});
         let proxy = proxy().file("only", &server.kubeconfig()).with(&patient).start().await;
         until("a hang-up", async || server.hang_ups() > 0).await;

@@ -25,7 +25,7 @@ impl Release {
         Self { management, name, tools }
     }
 
-    /// Serves only the tenant's clusters, and gives it the CA bundle.
+    /// Installs a release that serves only the tenant's namespace and puts the CA bundle there.
     async fn confined(tenant: &Tenant, values: &Value) -> Self {
         let release = Self::new(tenant).await;
         let confined = json!({
@@ -107,7 +107,8 @@ impl Release {
         builder.with(&outside_a_pod).with(&config).start().await
     }
 
-    /// The token of a caller that has one of the chart's ClusterRoles in the tenant's namespace.
+    /// Binds one of the chart's ClusterRoles to a caller in the tenant's namespace, and returns the
+    /// caller's token.
     async fn caller(&self, tenant: &Tenant, role: &str) -> String {
         let ns = &tenant.ns;
         let name = &self.name;
@@ -118,8 +119,8 @@ impl Release {
         self.management.token(ns, role, &json!({"audiences": ["fleetgate"]})).await
     }
 
-    /// Waits until the authorizer gives the ServiceAccount just these rights in a namespace, beyond
-    /// everyone's and [`ALWAYS`].
+    /// Waits until the release's ServiceAccount has exactly `expected` and [`ALWAYS`] in
+    /// `namespace`, not counting the rights that every ServiceAccount has.
     async fn has_rights(&self, namespace: &str, expected: &[&str]) {
         let expected: BTreeSet<_> = expected.iter().chain(&ALWAYS).map(|&it| it.into()).collect();
         let everyone = self.rights("nobody", namespace).await;
@@ -168,7 +169,7 @@ fn decoded(value: &Value) -> String {
     String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap()
 }
 
-/// Helm with no cluster, on the chart and these values.
+/// Runs a Helm command on the chart with these values, without a cluster.
 async fn offline(command: &str, values: &Value) -> Output {
     let home = lab::Folder::new();
     let mut helm = std::process::Command::new(lab::tool("helm"));
@@ -178,7 +179,7 @@ async fn offline(command: &str, values: &Value) -> Output {
     lab::run(helm, "").await
 }
 
-/// The objects of a release called `fleetgate`.
+/// Renders the chart as a release called `fleetgate`, and returns its objects.
 pub async fn rendered(values: &Value) -> Vec<Value> {
     let manifests = offline("template fleetgate -n proxies", values).await.ok();
     serde_saphyr::from_str_multiple(&manifests).unwrap()
@@ -374,7 +375,7 @@ async fn the_documented_replacement_of_the_ca_cuts_off_no_caller() {
     let mut bundle = first.clone();
     for step in steps {
         release.helm("upgrade", &step.replace(" -n fleetgate", "").replace('\'', "")).await.ok();
-        // Replicas and callers take up a step in any order.
+        // Replicas and callers pick up each step in any order, so try every mix of old and new.
         let new_proxy = release.serve().await;
         let new_bundle = release.bundle(&tenant.ns).await;
         for (proxy, bundle) in

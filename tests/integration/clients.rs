@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::support::{Tenant, assert_contains, config_maps, everything};
 
-/// Two clusters of the same name, and a controller's kubectl for the first.
+/// Enrols two clusters called `prod`, one through Cluster API and one through Sveltos. Returns the
+/// proxy, a controller's kubectl for the first cluster, and the controller's token.
 async fn controller(tenant: &Tenant) -> (Proxy, Kubectl, String) {
     let ns = &tenant.ns;
     let fleet = tenant.fleet;

@@ -15,7 +15,8 @@ const TEAM_ROLE: &str = "arn:aws:iam::111122223333:role/team";
 const AKS: &str = "kubelogin get-token --server-id 6dae42f8-4368-4678-94ff-3960e28e3630";
 const EKS: &str = "aws --region eu-west-1 eks get-token --cluster-name Prod_1";
 
-/// A cluster that accepts only `holder`'s tokens, and a proxy with one way to get them.
+/// The stand-in token services, a cluster that accepts their tokens only for chosen identities, and
+/// a tenant to enrol that cluster in.
 struct Setting {
     tenant: Tenant,
     clouds: Clouds,
@@ -34,7 +35,8 @@ enum Way {
 }
 
 impl Way {
-    /// Its entry of `credentials.allow`, the stanza that asks for it, and whom the cluster sees.
+    /// Returns this way's entry in `credentials.allow`, the kubeconfig's exec command that asks for
+    /// it, and the identity that the cluster sees.
     fn parts(self) -> (Value, &'static str, &'static str) {
         let google = |holder| (json!({"gcp": {}}), "gke-gcloud-auth-plugin", holder);
         match self {
@@ -120,7 +122,8 @@ async fn rotations(proxy: &Proxy, more: f64) {
     proxy.metric_when("fleetgate_credential_rotations_total", |count| count >= goal).await;
 }
 
-/// Short lifetimes, a rotated identity file, throttling and errors, with a caller that never fails.
+/// Takes one way of getting tokens through short lifetimes, a rotated identity file, and a token
+/// service that throttles and fails. Requests must succeed for as long as a valid token exists.
 async fn works_end_to_end(way: Way, kind: &str) {
     let (_, stanza, holder) = way.parts();
     let setting = Setting::new(Vec::leak(vec![holder])).await;
@@ -140,7 +143,7 @@ async fn works_end_to_end(way: Way, kind: &str) {
     rotations(&proxy, 2.0).await;
     client.get("/api").await.ok();
 
-    // From here on tokens last, and only the setting renews them.
+    // From here on tokens last an hour, so only `renewWithin` or a 401 causes a renewal.
     drop(proxy);
     clouds.issue_for(Duration::from_hours(1));
     clouds.expect_identity(IDENTITY);
@@ -351,7 +354,8 @@ async fn a_paused_eks_cluster_falls_back_to_a_minted_token_while_its_secret_exis
     let unlisted = tenant.proxy().start().await;
     assert_eq!(allowed.healthy(&id).await["credential"]["kind"], "token");
 
-    // The standby does not keep the last good version from standing in.
+    // When the main Secret turns invalid, its last good version must be used, even though a minted
+    // token is available as a standby.
     let has_standby = |status: &Value| status["keys"].to_string().contains("it stands by");
     allowed.status_when(&id, has_standby).await;
     tenant.apply(&secret(&tenant.ns, "c-kubeconfig", &[("value", &"{{ oops")])).await;

@@ -78,7 +78,7 @@ async fn the_proxy_is_reached_by_flags_or_its_admin_listener_and_mistakes_are_na
     for admin in ["--admin ", "--admin http://", "--server http://"] {
         assert_eq!(run(&format!("{admin}{}", proxy.admin_address)).await.ok().lines().count(), 3);
     }
-    // The current context's token is for another server, and is not sent.
+    // The current context's token belongs to another server, so the command must not send it.
     assert_contains(run(&trusting).await.failed(), "the request has no bearer token");
     assert_contains(run(&server).await.failed(), "--certificate-authority");
     assert_contains(run("-A").await.failed(), "is not fleetgate");

@@ -1,4 +1,5 @@
-//! The control plane fails loudly and in parts, and a replica never looks well while it is blind.
+//! A failure in the control plane is reported and affects only its own part of the fleet. A replica
+//! that cannot read a source never claims to be up to date.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -91,7 +92,8 @@ async fn a_resource_that_cannot_be_listed_or_discovered_is_never_taken_for_an_em
     let management = Interceptor::before(&tenant.fleet.management).await;
     for is_starting in [false, true] {
         management.set(move |call| match call.path.as_str() {
-            // A server that is starting has not loaded its CRDs, and says so only by name.
+            // An API server that is starting has not loaded its CRDs. It leaves their groups out of
+            // `/apis`, and answers 503 only when a group is requested by name.
             "/apis" if is_starting => Action::Reply(json!({"groups": []})),
             "/apis/cluster.x-k8s.io" if is_starting => Action::Fail(503),
             path if path.starts_with("/apis/cluster.x-k8s.io/") && path.ends_with("/clusters") => {
@@ -284,7 +286,7 @@ async fn a_management_cluster_that_goes_silent_shows_everywhere() {
     let cause = "the management cluster has not answered since";
     assert_contains(proxy.admin("/").await.text(), cause);
     assert_contains(clusters_by_admin(&proxy, &[]).await.failed(), cause);
-    // Nobody can add a cluster now, so the list is still whole.
+    // Nobody can add a cluster while the management cluster is down, so the list is still complete.
     let kubectl = lab::Kubectl::new(&proxy.operator(&id));
     let listed = run_beside(&kubectl, "clusters").await.failed();
     assert!(listed.contains(cause) && listed.contains(&id), "{listed}");

@@ -43,7 +43,8 @@ async fn kubectl_describe_shows_the_cause_once_however_many_replicas_see_it() {
     link.mend();
     let events = events_when(&tenant, "ClusterHealthy").await;
     assert!(events.iter().all(|event| event["involvedObject"]["name"] == "c"), "{events:#?}");
-    // The replicas may fall on either side of a window's end.
+    // Replicas share one Event for a fault within a five-minute window. Allow two, since the
+    // replicas may see the fault on either side of a window's end.
     let faults = events.iter().filter(|event| event["type"] == "Warning").count();
     assert!(faults <= 2, "{events:#?}");
 }
@@ -105,7 +106,8 @@ async fn a_namespace_that_is_being_deleted_is_not_blamed_on_rbac() {
     let proxy = crate::support::proxy().through(&management).with(&sources).start().await;
     lab::until("an Event", async || management.count("/events") > 0).await;
 
-    // Events are written one at a time, so the first has been dealt with by the time of this one.
+    // Events are written one at a time, so once the second namespace has its Event, the proxy has
+    // handled the refusal of the first.
     other.enrol("bad", &"").await;
     events_when(&other, "ClusterInvalid").await;
     assert!(!proxy.process.log().contains("cannot write Events"), "{}", proxy.process.log());

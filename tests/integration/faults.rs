@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::support::{ONLY, assert_contains, fleet, proxy, proxy_for};
 use crate::upgrades::{EXEC, upgrade};
 
-/// CVE-2018-1002105.
+/// Guards against CVE-2018-1002105, in which a refused upgrade left a tunnel open to the backend.
 #[tokio::test]
 async fn nothing_is_relayed_after_a_refused_upgrade_and_its_connection_is_never_reused() {
     let server = Scripted::start(async |_| Ok(reply(400, "no upgrade"))).await;
@@ -27,7 +27,7 @@ async fn nothing_is_relayed_after_a_refused_upgrade_and_its_connection_is_never_
     assert_contains(&replies, "no upgrade");
     assert_contains(&replies, "MissingClusterPrefix");
 
-    // On one caller's connection, so that both come from the same thread's pool.
+    // Send the upgrade and the next request on one connection, so that they use one thread's pool.
     let mut raw = client.over_http1().connect().await.unwrap();
     let authorized = format!(
         "GET /clusters/{ONLY}/next HTTP/1.1\r\nauthorization: Bearer {}",
@@ -54,7 +54,8 @@ async fn a_switch_that_nobody_asked_for_is_not_relayed() {
         .refused(400, "BadRequest");
 }
 
-/// CVE-2021-31999 and CVE-2022-23652.
+/// Guards against CVE-2021-31999 and CVE-2022-23652, in which a caller removed the proxy's
+/// impersonation headers by listing them in `Connection`.
 #[tokio::test]
 async fn connection_cannot_name_the_identity_headers_away() {
     let server = Scripted::plain().await;
@@ -110,7 +111,7 @@ async fn neither_side_can_speak_for_the_proxy() {
     }
 }
 
-/// CVE-2022-3172.
+/// Guards against CVE-2022-3172, in which an aggregated API could redirect clients to any URL.
 #[tokio::test]
 async fn a_redirect_is_never_followed_and_is_relayed_only_within_the_cluster() {
     let elsewhere = Scripted::plain().await;

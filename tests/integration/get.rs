@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// Clusters `a` and `b`, labelled `up`, with a namespace of the tenant's name; and `down`.
+/// Enrols the working clusters `a` and `b`, which have the label `up`, and the unreachable cluster
+/// `down`. Each working cluster gets a ConfigMap in a namespace with the tenant's name.
 async fn setting() -> (Tenant, Proxy, Kubectl) {
     let tenant = Tenant::new().await;
     let ns = &tenant.ns;
@@ -22,7 +23,7 @@ async fn setting() -> (Tenant, Proxy, Kubectl) {
     (tenant, proxy, user)
 }
 
-/// Without the last column, which is an age.
+/// Returns a table's rows with single spaces, and without the last column, whose age varies.
 fn cells(table: &str) -> Vec<String> {
     let row =
         |line: &str| Vec::from_iter(line.split_whitespace()).split_last().unwrap().1.join(" ");

@@ -1,4 +1,5 @@
-//! Health names the stage, the Secret and key, and the remedy; and knows which cluster it is.
+//! A cluster's health names the failing stage, the Secret and key, and the remedy. It also checks
+//! that the server is the expected cluster.
 
 use futures_util::future::join_all;
 use lab::fixtures::*;
@@ -97,7 +98,7 @@ async fn no_request_reaches_a_cluster_with_another_uid_than_expected() {
     let client = proxy.operator(&id);
     client.get("/api").await.ok();
 
-    // The wrong cluster is slow to answer, so these writes arrive before any probe has ended.
+    // The link to the wrong cluster is frozen, so the writes arrive before any probe has ended.
     let ns = b.namespace("wrong").await;
     let link = Relay::to(b.address).await;
     link.freeze();
@@ -195,7 +196,7 @@ async fn a_credential_too_narrow_to_read_the_identity_is_not_unhealthy() {
 async fn a_remote_peer_sees_details_only_if_the_operator_says_so() {
     for (details, message) in [(false, ""), (true, "it is empty")] {
         let proxy = proxy().file("c", &"").with(&json!({"adminDetails": details})).start().await;
-        // A name that is not local makes a peer remote, as DNS rebinding would.
+        // A `Host` that is not local makes the peer count as remote, since DNS rebinding sends one.
         let as_remote =
             async |path| proxy.try_admin_at("fleetgate.example", "GET", path).await.unwrap();
         let status = as_remote("/health/file/default/c").await.json();
@@ -237,7 +238,7 @@ async fn a_frozen_server_is_not_blamed_on_tls_and_its_outage_is_remembered() {
     assert_eq!((&frozen["stage"], &frozen["previousFault"]), (&json!("connect"), &json!(null)));
     assert_contains(&frozen["message"], "accepts connections and does not answer");
 
-    // Another cause is the same outage.
+    // When the cause changes, the outage goes on and keeps its start time.
     server.answer_probes(500, "");
     link.mend();
     let unready = proxy.status_when(ONLY, |status| status["stage"] == "ready").await;

@@ -31,7 +31,7 @@ async fn a_host_leads_to_its_cluster_alone_over_both_protocols() {
         let written = client.post(&config_maps(&ns), &config_map(&ns, name)).await.ok();
         assert_eq!(written.header("fleetgate-cluster"), Some(&*id));
         a.admin().get(&format!("{}/{name}", config_maps(&ns))).await.ok();
-        // Under a host, a path is only ever the cluster's.
+        // With host routing the whole path goes to the host's cluster, even if it names another.
         let nested = client.get(&format!("/clusters/{other}/api")).await;
         assert_eq!((nested.code, nested.header("fleetgate-cluster")), (404, Some(&*id)));
     }
@@ -103,7 +103,7 @@ async fn a_request_that_comes_back_to_any_replica_is_refused_as_a_loop() {
     }
     assert!(server.requests().is_empty());
 
-    // Another installation is no loop.
+    // A chain through another installation is not a loop.
     let outer = proxy().file("only", &first.operator(ONLY).kubeconfig()).start().await;
     eventually("a chain", async || outer.operator(ONLY).get("/api").await.success()).await;
     assert_eq!(server.last().values("via").len(), 2);
@@ -115,12 +115,14 @@ async fn the_installation_id_and_not_the_certificate_says_what_is_a_loop() {
     let start = async |id: &str, kubeconfig: serde_json::Value| {
         proxy().file("only", &kubeconfig).with(&json!({"installationId": id})).start().await
     };
-    // Each has a CA of its own, as replicas do that started before and after a renewal.
+    // These two proxies share an id but not a certificate, like replicas that started before and
+    // after a certificate's renewal.
     let inner = start("eu", server.kubeconfig()).await;
     let same = start("eu", inner.operator(ONLY).kubeconfig()).await;
     same.operator(ONLY).get("/api").await.refused(502, "Loop");
 
-    // This one shares the inner one's certificate, as with a wildcard.
+    // This proxy has another id but shares the inner one's certificate, as installations with one
+    // wildcard certificate do.
     let other = proxy().file("only", &inner.operator(ONLY).kubeconfig());
     for file in ["tls.crt", "tls.key"] {
         other.folder.write(file, std::fs::read(inner.folder().join(file)).unwrap());

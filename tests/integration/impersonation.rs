@@ -1,4 +1,4 @@
-//! As whom a request reaches the cluster.
+//! Impersonation, and which user a managed cluster sees for a request.
 
 use lab::{Call, Client};
 use serde_json::{Value, json};

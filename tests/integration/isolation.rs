@@ -1,4 +1,4 @@
-//! No cluster and no caller can take the proxy from the others.
+//! No cluster and no caller can make the proxy unavailable to the others.
 
 use futures_util::future::join_all;
 use lab::fixtures::config_map;
@@ -12,7 +12,7 @@ use crate::support::{
 
 const STREAMS: &str = "fleetgate_open_streams";
 
-/// Answers `/api`, and pours out events for ever to anything else.
+/// Starts a server that answers `/api` with an empty body, and any other path with endless events.
 pub async fn firehose() -> Scripted {
     Scripted::start(async |request| {
         let (feed, body) = streamed();
@@ -34,7 +34,7 @@ async fn a_frozen_cluster_and_fifty_stalled_readers_hold_up_nobody() {
     let stalled = tenant.enrol("stalled", &flooding.kubeconfig()).await;
     let third = tenant.enrol("third", &tenant.fleet.b.admin().kubeconfig()).await;
     let proxy = tenant.proxy().with(&json!({"threads": 1})).start().await;
-    // One connection for all three clusters, as a controller has.
+    // The caller uses one connection for all three clusters, as a controller does.
     let client = proxy.operator(&frozen);
     client.get("/api").await.ok();
 
@@ -178,7 +178,8 @@ async fn connections_that_never_make_a_request_are_closed_and_give_up_their_plac
         half_a_request.write_all(b"GET /clusters HTTP/1.1\r\nhost: slow").await.unwrap();
         (proxy, client, no_handshake, no_preface, half_a_request)
     };
-    // Its connections open first, so with a setting ignored they would close first.
+    // Start the proxy with long deadlines first. If the settings were ignored, its connections
+    // would close before the other proxy's, and the last assertion would fail.
     let patient = start("1h").await;
     assert!(patient.1.connect().await.is_err(), "a fourth connection was let in");
     let (proxy, client, mut no_handshake, mut no_preface, mut half_a_request) = start("3s").await;
@@ -205,7 +206,7 @@ async fn one_callers_cancellations_do_not_cost_another_its_watch() {
 
     let restless = proxy.operator(ONLY);
     for _ in 0..40 {
-        // Each is cancelled as soon as the first of its round has been answered.
+        // As soon as one watch of the round is answered, all of them are dropped and so cancelled.
         let round: Vec<_> = (0..90).map(|_| Box::pin(restless.get(&path).try_open())).collect();
         let _ = futures_util::future::select_all(round).await;
     }
@@ -240,7 +241,7 @@ async fn an_upload_that_nobody_reads_ends_with_its_request() {
 
 #[tokio::test]
 async fn a_reply_counts_until_the_caller_has_room_for_its_last_byte() {
-    // The lab's client has room for 64 KiB.
+    // The reply is one byte larger than the lab client's 64 KiB stream window.
     let server = Scripted::start(async |_| Ok(reply(200, vec![0; (64 << 10) + 1]))).await;
     let (_proxy, client) =
         proxy_for(&server, json!({"limits": {"perCaller": {"requests": 1}}})).await;
@@ -256,7 +257,7 @@ async fn a_flood_of_reviews_from_one_caller_keeps_no_other_out() {
     let tenant = Tenant::new().await;
     let server = Scripted::plain().await;
     let id = tenant.enrol("c", &server.kubeconfig()).await;
-    // Room for 2,048 waiting reviews in all.
+    // With two concurrent calls, the shared queue holds 2,048 reviews, fewer than the flood sends.
     let proxy =
         tenant.proxy().with(&json!({"management": {"maxConcurrentCalls": 2}})).start().await;
     let flooder = tenant.caller("flooder", &json!([])).await;

@@ -29,7 +29,7 @@ async fn judge(mut builder: ProxyBuilder, forms: &[Form], question: &str) {
     }
 }
 
-/// `base` with merge patches applied to its cluster and its user.
+/// Returns `base` as a named form, with merge patches applied to its cluster and its user.
 fn variant(name: &'static str, base: &Value, cluster: &Value, user: &Value) -> Form {
     let mut config = base.clone();
     config["clusters"][0]["cluster"] = merged(config["clusters"][0]["cluster"].take(), cluster);

@@ -9,7 +9,7 @@ use crate::support::{assert_contains, beside, fleet, run_beside};
 
 const ARN: &str = "arn:aws:eks:eu-west-1:123456789012:cluster/Prod_1";
 
-/// Returns the process, and the kubeconfig that it says to use.
+/// Starts fleetgate, and returns its process and the path of the kubeconfig that it says to use.
 async fn serve(user: &Kubectl, arguments: &str) -> (Process, String) {
     let log = user.home.join(format!("log-{}", fastrand::u64(..)));
     let process = Process::spawn(&mut beside(user, arguments), log);
@@ -65,7 +65,7 @@ async fn every_context_works_under_its_own_name_with_no_set_up() {
         "another fleetgate is using",
     );
 
-    // The shell still points at the proxy's own kubeconfig.
+    // A restart must work even though KUBECONFIG now points at the kubeconfig that the proxy wrote.
     drop(first);
     let _second = serve(&user, "serve --local").await;
     assert_eq!(user.run(uid).await.ok(), fleet.b.uid().await);

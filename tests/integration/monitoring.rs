@@ -16,7 +16,8 @@ async fn promtool(arguments: &[&str], input: &str) -> String {
     run(command, input).await.ok()
 }
 
-/// Some series exist only once there is a request, an expiry or a warning.
+/// Returns a scrape of a proxy that has served a request and has an expiring credential, because
+/// some series exist only once there is a request, an expiry or a warning.
 async fn scrape() -> String {
     let server = Scripted::plain().await;
     let soon = jiff::Timestamp::now().as_second() + 150;
@@ -124,7 +125,8 @@ async fn the_rules_select_what_the_service_monitor_scrapes() {
     assert_eq!(monitor["endpoints"][0]["port"], service["spec"]["ports"][0]["name"]);
     let endpoint = &monitor["endpoints"][0];
     assert_eq!(strings(&endpoint["relabelings"], "replacement"), ["gate"]);
-    // A source's own namespace moves aside for the release's.
+    // A source's `namespace` label becomes `exported_namespace`, and the release's namespace takes
+    // its place, because the alerts select by it.
     assert_eq!(
         strings(&endpoint["metricRelabelings"], "targetLabel"),
         ["exported_namespace", "namespace"]

@@ -1,5 +1,5 @@
-//! Never worse than a direct connection: no failure becomes one that makes a client repeat a write
-//! or miss an object.
+//! The proxy is never worse than a direct connection. It reports no failure in a way that makes a
+//! client repeat a write or miss an object.
 
 use h2::Reason;
 use http_body_util::BodyExt;

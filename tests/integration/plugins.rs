@@ -15,7 +15,8 @@ fn credential(api_version: &str, status: &Value) -> String {
     json!({"apiVersion": api_version, "kind": "ExecCredential", "status": status}).to_string()
 }
 
-/// Adds a cluster whose kubeconfig, like the operator's configuration, asks for `sh -c SCRIPT FOLDER`.
+/// Adds a cluster whose kubeconfig runs the plugin `sh -c SCRIPT FOLDER`, and allows exactly that
+/// command in `credentials.allow`.
 fn with_plugin(
     builder: ProxyBuilder,
     server: &Scripted,
@@ -102,7 +103,7 @@ async fn a_plugin_that_hangs_is_ended_with_its_children() {
     assert_contains(&proxy.in_state(ONLY, "unhealthy").await["message"], "credentials.timeout");
     let children = || std::fs::read_to_string(proxy.folder().join("children")).unwrap_or_default();
     until("a child", async || children().contains('\n')).await;
-    // With its cluster gone, no further attempt is left running.
+    // Make the cluster invalid, so that the proxy stops retrying and starts no more children.
     proxy.folder().write("only", "");
     proxy.in_state(ONLY, "invalid").await;
     let is_alive = |id: &str| {

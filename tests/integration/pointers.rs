@@ -9,7 +9,8 @@ use crate::support::*;
 struct Setting {
     tenant: Tenant,
     proxy: Proxy,
-    /// Has a context that points at the proxy, and the caller's token in the file `token`.
+    /// A kubectl whose context points at the proxy. The file `token` in its home holds the caller's
+    /// token.
     user: Kubectl,
     token: String,
 }
@@ -41,14 +42,16 @@ impl Setting {
         output
     }
 
-    /// Applies the output to the management cluster, and returns what that stored.
+    /// Applies the output of `fleetgate kubeconfig` to the management cluster, and returns the
+    /// stored objects.
     async fn store(&self, arguments: &str) -> Value {
         let kubectl = Kubectl::new(&self.tenant.fleet.management.admin());
         let stored = kubectl.feed("apply -o json -f -", self.generate(arguments).await).await.ok();
         serde_json::from_str(&stored).unwrap()
     }
 
-    /// The UID of the cluster that kubectl reaches. A forward proxy takes the place of wildcard DNS.
+    /// Runs kubectl with `kubeconfig` to print the UID of the cluster that it reaches. A forward
+    /// proxy takes the place of wildcard DNS.
     async fn reaches(&self, kubeconfig: &str, flags: &[&str]) -> Output {
         let dns = ForwardProxy::to(self.proxy.address, None).await;
         let mut kubectl = self.user.command("kubectl");

@@ -21,7 +21,7 @@ async fn a_thousand_watches_take_a_dozen_connections_and_a_get_still_answers() {
     let mut watches: Vec<_> = watches.into_iter().map(Stream::ok).collect();
     client.get("/api/v1/namespaces/default").await.ok();
     assert_eq!(proxy.metric("fleetgate_open_streams").await, 1000.0);
-    // Ten for the watches, one for short calls and one for the probe.
+    // Expect about ten connections for the watches, one for short calls and one for the probe.
     let connections = proxy.metric(CONNECTIONS).await;
     assert!((11.0..=14.0).contains(&connections), "{connections} connections");
 
@@ -57,7 +57,8 @@ async fn connections_are_reused_and_close_when_idle_over_either_protocol() {
         }
         let settings =
             |idle| json!({"upstream": {"idleTimeout": idle}, "health": {"interval": "1h"}});
-        // Its connections fall idle first, so with the setting ignored they would close first.
+        // Start the proxy with the long timeout first. If `idleTimeout` were ignored, its
+        // connections would close before the other proxy's.
         let (patient, client) = proxy_for(&server, settings("1h")).await;
         client.get("/api").await.ok();
         patient.healthy(ONLY).await;
@@ -98,7 +99,7 @@ async fn an_outsize_request_goes_on_a_connection_of_its_own() {
     let server = Scripted::plain().await;
     let (_proxy, client) = proxy_for(&server, json!({})).await;
     let long = format!("/api/v1/pods?labelSelector={}", "x".repeat(11_000));
-    // Huffman-coded, this one is under nginx's limit.
+    // Once Huffman-coded, this path is under nginx's 8 KiB limit, so it can share a connection.
     let fitting = format!("/api/v1/pods?labelSelector={}", "a".repeat(9000));
     for path in ["/api/v1/pods", &long, &long, &fitting] {
         client.get(path).await.ok();

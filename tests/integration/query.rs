@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// Each cluster's lines by its name, having checked that the summary is last and agrees with them.
+/// Runs a fleet query, and returns each cluster's lines by cluster name. Asserts that the summary
+/// comes last and agrees with the lines.
 async fn ask(client: &Client, target: &str) -> BTreeMap<String, Vec<Value>> {
     let text = client.get(&format!("/fleet/v1/query{target}")).await.ok().text();
     let mut lines =
@@ -210,7 +211,8 @@ async fn clusters_that_stall_within_a_large_page_hold_up_no_other() {
     let mut open = Vec::new();
     for _ in 0..5 {
         let feed = feeds.recv().await.unwrap();
-        // More than the windows hold, so the proxy has taken a large part when this returns.
+        // Send more than the flow-control windows hold, so that the proxy has read a large part of
+        // the page when this loop ends.
         for chunk in ["[".into()].into_iter().chain(vec![" ".repeat(1 << 20); 4]) {
             lab::within("the proxy to read", feed.send(chunk)).await;
         }

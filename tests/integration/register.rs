@@ -31,7 +31,8 @@ impl Operator {
         run_beside(&self.kubectl, &format!("{command} edge -n {} {flags}", self.tenant.ns)).await
     }
 
-    /// What it did to the account, the role, the two bindings and the Secret.
+    /// Runs `fleetgate register`, and returns what it says that it did to the account, the role,
+    /// the two bindings and the Secret.
     async fn register(&self, flags: &str) -> Vec<String> {
         let output = self.run("register", format!("--context a {flags}").trim()).await.ok();
         assert!(!output.contains("eyJ"), "a token was printed");
@@ -161,7 +162,8 @@ async fn a_secret_that_register_did_not_make_is_never_written() {
     }
     assert!(!operator.account_exists().await);
 
-    // Not even a copy with every label and annotation, since it lacks the type.
+    // The proxy must not renew even a copy with every label and annotation, since the copy lacks
+    // the registered Secret's type.
     tenant.unenrol("edge").await;
     operator.register("").await;
     let original = operator.secret().await;
@@ -200,7 +202,7 @@ async fn two_replicas_renew_one_token_with_no_failed_request_and_no_lost_write()
                 .ok();
         }
     };
-    // Another writer of the same Secret races with both replicas.
+    // `register` writes labels to the Secret while both replicas renew its token.
     let renewals = async {
         for round in 0..5 {
             operator.register(&format!("--label round-{round}=yes")).await;
@@ -239,7 +241,8 @@ async fn two_replicas_renew_one_token_with_no_failed_request_and_no_lost_write()
         ))
         .await
         .ok();
-    // The answer has the id of the very token.
+    // The review includes the token's id (JTI), so equal answers prove that the proxy uses the
+    // stored token.
     let seen = whoami(restarted.operator(id)).await;
     assert_contains(&seen, "JTI=");
     assert_eq!(seen, whoami(tenant.fleet.a.anonymous().with_token(&stored)).await);

@@ -29,7 +29,7 @@ async fn a_thousand_401s_cause_one_read_and_then_fail_fast_until_the_secret_is_m
     }
     client.get(WATCH).await.refused(429, "CredentialRejected");
     assert_eq!(server.requests().len(), sent, "a known-bad credential was sent");
-    // Tests of the dead credential back off, so two more take seconds, and read no Secret.
+    // Probes of the rejected credential back off, so two more take a while. They read no Secret.
     let probes = server.received().len();
     let began = std::time::Instant::now();
     until("two more tests", async || server.received().len() >= probes + 2).await;
@@ -168,7 +168,8 @@ async fn another_secret_gets_no_help_from_the_last_good_one() {
     let id = tenant.id("sveltos", "c");
     proxy.healthy(&id).await;
 
-    // The proxy no longer follows the first Secret, and so would miss its deletion.
+    // The first Secret must not serve as the last good one, because the proxy no longer follows it
+    // and would miss its deletion.
     tenant.apply(&naming("bad")).await;
     proxy.in_state(&id, "invalid").await;
 }

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::support::{ONLY, WATCH, assert_contains, config_maps, proxy, proxy_for};
 
-/// Reads each body, resets the first `failures` streams with `reason`, and then echoes.
+/// Starts a server that reads each body, resets the first `failures` streams with `reason`, and
+/// echoes the body of every later request.
 async fn failing(failures: usize, reason: Reason) -> Scripted {
     let seen = Arc::new(AtomicUsize::new(0));
     Scripted::start(move |request| {
@@ -95,7 +96,7 @@ async fn a_silent_connection_is_found_dead_and_the_cluster_recovers_by_itself() 
     assert_eq!(watch.event().await, None);
     client.get("/api").await.refused(503, "Unreachable");
 
-    // A crowd waits for no dial of its own, and so makes almost none.
+    // While the cluster is down, requests fail without a dial each, so 500 cause almost no dials.
     let dials = link.accepted();
     for answer in join_all((0..500).map(|_| client.get("/api").into_future())).await {
         answer.refused(503, "Unreachable");
@@ -155,8 +156,8 @@ async fn a_late_answer_to_a_ping_does_not_kill_a_connection_that_is_alive() {
     let mut watch = proxy.operator(ONLY).get(WATCH).open().await;
     let feed = feeds.recv().await.unwrap();
 
-    // The pauses are the subject here. The PING is held up past its timeout while events still
-    // come, and then the watch is silent for long enough to need another.
+    // The sleeps set up the timing under test. The PING is held up past its timeout while events
+    // still arrive, and then the watch is silent for long enough to need another PING.
     link.hold_requests();
     tokio::time::sleep(Duration::from_millis(700)).await;
     let mut pace = tokio::time::interval(Duration::from_millis(20));

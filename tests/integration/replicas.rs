@@ -53,7 +53,8 @@ async fn two_replicas_are_restarted_in_turn_under_load_with_no_failed_request() 
     let restarts = async {
         for _ in 0..2 {
             more_writes().await;
-            // The second sends its callers to the first, which listens but may not have synced.
+            // When the second replica drains, its callers move to the first, which is listening but
+            // may not have synced yet.
             for replica in &mut replicas {
                 replica.relaunch().await;
             }

@@ -1,4 +1,4 @@
-//! One party's reviews are its own: they neither extend its access nor delay another's.
+//! One caller's pending reviews neither extend its own access nor delay another caller's reviews.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -36,7 +36,7 @@ async fn a_caller_that_keeps_its_own_queue_busy_still_loses_a_revoked_grant() {
     let client = proxy.client(&token, &id);
     let mut watch = client.get(WATCH).open().await.ok();
 
-    // Ten minutes of reviews.
+    // Queue ten minutes of reviews: 200 that take three seconds each, one at a time.
     let other =
         |n| tokio::spawn(client.cluster(&format!("secret/n{n}/other")).get("/api").try_answer());
     let _queued = Vec::from_iter((0..200).map(other));
@@ -73,14 +73,15 @@ async fn an_anonymous_connection_has_one_token_reviewed_at_a_time() {
     };
     let _guesses = Vec::from_iter((0..100).map(guess));
     until("a review", async || invented.load(Relaxed) > 0).await;
-    // A caller's own first burst waits for its review, and is then served whole.
+    // A valid caller's first burst waits for its token's review, and then every request is served.
     let honest = proxy.client(&honest, &id);
     for answer in join_all((0..300).map(|_| honest.get("/api").into_future())).await {
         answer.ok();
     }
     assert_eq!(invented.load(Relaxed), 1);
 
-    // A connection that has been adopted gets a user's share, which leaves room for others.
+    // Once a user has authenticated on a connection, its token reviews get that user's share: 8 of
+    // the 32 concurrent calls. That leaves room for other callers.
     let guess = |n| {
         tokio::spawn(honest.with_token(&format!("invented-again-{n}")).get("/api").try_answer())
     };

@@ -32,7 +32,8 @@ async fn a_lost_grant_or_a_deleted_account_ends_only_that_callers_streams() {
         .ok();
     let feed = feeds.recv().await.unwrap();
 
-    // Each differs in one long setting, under which its watch must outlive the others.
+    // Each case also starts a `patient` proxy with one long cache lifetime. That proxy must still
+    // accept the caller after the main one has ended the caller's streams.
     let long_grant = json!({"authorization": {"cacheAllowedFor": "1h"}});
     let long_token = json!({"authentication": {"tokenReview": {"cacheAcceptedFor": "1h"}}});
     for (name, code, long) in [("unbound", 403, long_grant), ("deleted", 401, long_token)] {
@@ -66,7 +67,8 @@ async fn removing_a_static_token_ends_its_streams() {
         proxy.folder().write("tokens.csv", "");
         (proxy, watch)
     };
-    // It starts first, so with the setting ignored its watch would end first.
+    // Revoke the token on the proxy with the long interval first. If `recheckInterval` were
+    // ignored, its watch would end before the other proxy's.
     let (_patient, mut outliving) = revoked("1h").await;
     let (_proxy, mut watch) = revoked("200ms").await;
     assert_eq!(watch.event().await, None);
@@ -115,7 +117,7 @@ async fn known_callers_go_on_working_while_the_management_cluster_is_down() {
     controller.get("/api/v1/pods").open().await.ok();
     forgetful.client(&known, id).get("/api/v1/pods").open().await.ok();
 
-    // First it answers nothing, and then it refuses connections.
+    // The management cluster first hangs, and then refuses connections.
     for outage in [lab::Process::freeze, lab::Process::kill] {
         outage(&management.process);
         let began = Instant::now();

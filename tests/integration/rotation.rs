@@ -39,10 +39,10 @@ struct Rotator<'a> {
     kind: Kind,
     name: String,
     ledger: Ledger,
-    /// What the server accepts now: a token, or a certificate in DER.
+    /// The credential that the server accepts now: a token, or a certificate in DER.
     credential: Vec<u8>,
     kubeconfig: Value,
-    /// The CA that issued what the server presents.
+    /// The CA that issued the server's current certificate.
     trusted: String,
 }
 
@@ -74,7 +74,7 @@ impl Rotator<'_> {
         }
     }
 
-    /// The old credential dies `gap` before the new one is written.
+    /// Revokes the old credential, waits for `gap`, writes the new one, and waits until it is used.
     async fn rotate(&mut self, gap: Duration) {
         let server = self.ledger.server.clone();
         let old_kubeconfig = self.kubeconfig.clone();
@@ -155,7 +155,8 @@ async fn traffic(client: Client, worker: usize, stop: &AtomicBool) -> Vec<String
 async fn a_hundred_rotations_fail_no_request_and_apply_no_write_twice() {
     use Kind::*;
     let tenant = Tenant::new().await;
-    // Longer than the default, so that a busy test machine is not taken for a slow owner.
+    // `refreshWait` is longer than the default, so that requests still succeed if a busy machine
+    // delays the write of the new credential.
     let patient = json!({"upstream": {"refreshWait": "20s"}});
     let proxy = tenant.proxy().path("mount").with(&patient).start().await;
 

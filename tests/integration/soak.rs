@@ -1,10 +1,10 @@
-//! Nothing is left behind.
+//! Mixed traffic and cluster churn leak no sockets, tasks or metric series.
 
 use lab::{Proxy, Soak, eventually};
 
 use crate::support::Tenant;
 
-/// Sockets to callers and clusters, tasks on the data path, and series.
+/// Counts the proxy's connections from callers, its data-path tasks and its per-cluster series.
 async fn holdings(proxy: &Proxy) -> [usize; 3] {
     let scrape = proxy.admin("/metrics").await.text();
     let series = scrape.lines().filter(|line| line.contains("cluster=")).count();
@@ -15,7 +15,8 @@ async fn holdings(proxy: &Proxy) -> [usize; 3] {
 #[tokio::test]
 async fn after_a_soak_sockets_tasks_and_series_are_back_at_their_baseline() {
     let tenant = Tenant::new().await;
-    // With one call at a time of each kind, the idle connections to the management cluster are few.
+    // Allow one call of each kind at a time, so that few idle connections to the management cluster
+    // remain to be counted as open descriptors.
     let proxy = tenant
         .proxy()
         .with(&serde_json::json!({"management": {"maxConcurrentCalls": 1}}))

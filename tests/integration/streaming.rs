@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::support::{ONLY, config_maps, fleet, proxy, proxy_for};
 
-/// Every pairing of the caller's protocol and the cluster's.
+/// Runs `test` for every pairing of HTTP/1.1 and HTTP/2 on the caller's side and the cluster's.
 async fn each_protocol(server: impl AsyncFn() -> Scripted, test: impl AsyncFn(Client)) {
     for cluster_http1 in [false, true] {
         let server = server().await;

@@ -125,7 +125,8 @@ pub async fn fleetgate(arguments: &[&str], input: impl AsRef<[u8]>) -> Output {
     lab::run(command, input).await
 }
 
-/// `fleetgate`, for a user who has this kubectl's home and kubeconfig. `arguments` is split at spaces.
+/// Returns a `fleetgate` command that runs with this kubectl's home and kubeconfig. `arguments` is
+/// split at spaces.
 pub fn beside(kubectl: &Kubectl, arguments: &str) -> Command {
     let mut command = Command::new(BINARY);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap_or_default());

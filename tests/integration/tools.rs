@@ -1,4 +1,5 @@
-//! The installer's last resort, against a local mirror.
+//! Tests the last resort of `scripts/install-tools.sh`, which downloads each project's release,
+//! against a local mirror.
 
 use std::os::unix::fs::symlink;
 use std::process::Command;
@@ -19,7 +20,8 @@ const MIRROR: &str = r#"
     (cd etcd/v3.5.21 && tar czf $etcd.tar.gz $etcd && sha256sum /dev/null $etcd.tar.gz > SHA256SUMS)
     (cd helm && tar czf $helm linux-$arch && sha256sum $helm > $helm.sha256sum)
 "#;
-/// All that the script needs, and no conda client.
+/// The only programs on the installer's PATH. No conda client is among them, so the installer must
+/// download the releases.
 const UTILITIES: &str =
     "awk bash chmod curl cut dirname gzip mkdir mktemp mv rm sha256sum tar tr uname";
 

@@ -29,7 +29,7 @@ pub async fn switched(call: Call) -> TokioIo<Upgraded> {
     TokioIo::new(hyper::upgrade::on(reply).await.unwrap())
 }
 
-/// Echoes its input, and says goodbye only after that has ended.
+/// Starts a server that accepts any upgrade, echoes the input, and sends `bye` once the input ends.
 pub async fn shell() -> Scripted {
     Scripted::start(async |request| {
         let mut switching = reply(101, "");

@@ -43,7 +43,7 @@ async fn a_real_protobuf_watch_ends_cleanly_and_the_next_is_told_to_retry() {
         call.header("accept", "application/vnd.kubernetes.protobuf")
     };
     let mut watch = call().open().await.ok();
-    // The deletion shows that the initial events are over.
+    // A DELETED event shows the proxy that the initial events are over, so it may end cleanly.
     cluster.apply(&config_map(&ns, "brief")).await;
     let mut all = watch.chunk().await.unwrap().unwrap().to_vec();
     cluster.delete(&config_map(&ns, "brief")).await;
@@ -195,7 +195,7 @@ async fn a_real_scheduler_lists_nothing_again_after_a_restart_an_outage_or_a_new
     let ended = resumed(&proxy, 0, "after-restart").await;
 
     link.cut();
-    // The outage's length is the subject here, not a wait for something.
+    // This sleep sets the length of the outage. It does not wait for any condition.
     tokio::time::sleep(Duration::from_secs(10)).await;
     link.mend();
     let ended = resumed(&proxy, ended, "after-outage").await;

@@ -1,4 +1,5 @@
-//! A caller that behaves well. It has a thread of its own, so that it does not wait for the load.
+//! The bystander is a well-behaved caller that runs during the abuse. It has its own thread, so
+//! that the load generator cannot delay it.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use crate::rig::Rig;
 
 pub const ACCOUNT: &str = "bystander";
 const TOKENS: usize = 200;
-/// A request that takes longer has failed.
+/// A request that takes longer than this counts as failed.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Bystander {
@@ -27,7 +28,8 @@ pub struct Seen {
     pub slowest: Duration,
 }
 
-/// Distinct tokens of the one account. A proxy must review each the first time that it sees it.
+/// Creates distinct tokens for the bystander's account. A proxy must review each one the first time
+/// that it sees it.
 pub async fn tokens(rig: &Rig, ns: &str) -> Vec<String> {
     let mut tokens = Vec::new();
     for _ in 0..TOKENS {
@@ -62,7 +64,8 @@ impl Bystander {
 }
 
 impl Seen {
-    /// What a controller does, on a connection that it has and on new ones.
+    /// Sends the requests that are typical of a controller, first on the existing connection and
+    /// then on new ones.
     async fn round(&mut self, client: &Client, new_token: &str) {
         self.expect("a read", client.get(SMALL), 2 << 10).await;
         self.expect("a write", client.call("PUT", SMALL).body(vec![0; 100 << 10]), 2 << 10).await;

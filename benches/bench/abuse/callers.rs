@@ -14,12 +14,13 @@ use super::raw::{Crowd, Reading, each};
 use super::{SLOW_NAMESPACE, Scene};
 use crate::origin::{ENDLESS_WATCH, HUGE, JSON_LIST, SMALL, STUCK};
 
-/// Enough for a reply's window from its cluster to grow to the most.
+/// Reading this many bytes of a reply makes the proxy grow its window for the cluster's stream to
+/// the maximum.
 const READ_FAST: u32 = 4 << 20;
 const CANCEL: [u8; 4] = 8u32.to_be_bytes();
 
 pub async fn waiting_bodies(scene: &Scene<'_>) -> String {
-    // Unlike the fleet-wide caller, this one needs a review for each cluster.
+    // An accomplice has no fleet-wide role, so each cluster that it names needs an access review.
     let _uploads = uploads(scene, |connection, index| {
         let cluster = format!("secret/{SLOW_NAMESPACE}/c{index}");
         connection.with_token(&scene.accomplices[0]).cluster(&cluster).call("POST", SMALL)
@@ -102,7 +103,7 @@ pub async fn kept_connections(scene: &Scene<'_>) -> String {
     scene.hold().await
 }
 
-/// 1,000 requests on each of 40 connections. Each sends 1 MiB, and never ends its body.
+/// Starts 1,000 uploads on each of 40 connections. Each sends 1 MiB and never ends its body.
 pub fn uploads(scene: &Scene<'_>, call: impl Fn(&Client, usize) -> Call) -> JoinSet<()> {
     let start = Bytes::from(vec![b'x'; 1 << 20]);
     let connections: Vec<_> = (0..40).map(|_| scene.proxy.anonymous()).collect();
@@ -114,7 +115,8 @@ pub fn uploads(scene: &Scene<'_>, call: impl Fn(&Client, usize) -> Call) -> Join
     (0..40_000).map(upload).collect()
 }
 
-/// An HTTP/2 connection's opening and its requests. Each reply may send `window` bytes, and no more.
+/// Returns the bytes that open an HTTP/2 connection, followed by `count` requests. Each reply may
+/// send only `window` bytes, because the window is never extended.
 fn requests(
     token: &str,
     target: String,

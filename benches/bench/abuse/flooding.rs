@@ -1,4 +1,5 @@
-//! How much clusters that flood their probes' connections slow a request that needs a review.
+//! Measures how much slower a request that needs a review becomes while clusters flood the
+//! connections of their probes.
 
 use std::time::{Duration, Instant};
 
@@ -35,7 +36,7 @@ pub async fn run(rig: &Rig, ns: &str, cluster: &str, tokens: &[String]) {
         )
         .await;
         let serving = async |namespaces: &[&str]| {
-            // A probe is what reopens a connection, so frequent ones keep the flood going.
+            // Probe often to keep the flood going, since only a probe reopens a closed connection.
             let settings = json!({"sources": {"secret": [{"namespaces": namespaces}]}, "health": {"interval": "2s"}});
             rig.fleetgate(ns).with(&settings).start().await
         };
@@ -48,7 +49,7 @@ pub async fn run(rig: &Rig, ns: &str, cluster: &str, tokens: &[String]) {
     }
 }
 
-/// On a thread of its own, so that the timed requests do not wait for it here.
+/// Starts the flooding server on its own thread, so that it cannot delay the timed requests.
 async fn start_apart(flood: Flood) -> FloodingServer {
     let (started, server) = oneshot::channel();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -61,7 +62,8 @@ async fn start_apart(flood: Flood) -> FloodingServer {
     server.await.unwrap()
 }
 
-/// Each request brings a token that the proxy has not seen.
+/// Returns the median latency of one request for each token. The proxy has not seen the tokens, so
+/// every request needs a review.
 async fn median_ms(proxy: &Proxy, cluster: &str, tokens: &[String]) -> f64 {
     let connection = proxy.anonymous().cluster(cluster);
     let mut times = Samples::default();

@@ -1,4 +1,5 @@
-//! Load that is meant to exhaust the proxy, beside a caller that behaves well.
+//! Runs loads that are meant to exhaust the proxy, and checks that its memory stays bounded and
+//! that a well-behaved caller is still served. Each kind of load is called a shape.
 
 mod bystander;
 mod callers;
@@ -21,21 +22,21 @@ use crate::rig::Rig;
 const BUDGET: &str = "512Mi";
 const MOST_MIB: f64 = 1024.0;
 const CLUSTERS: usize = 20;
-/// No shape is meant to last this long.
+/// A shape that runs for longer than this fails the benchmark.
 const DEADLINE: Duration = Duration::from_mins(10);
-/// How long a shape keeps what it has been given.
+/// How long a shape keeps its connections and requests open before the metrics are read.
 const HOLD: Duration = Duration::from_secs(10);
 const SLOW_REVIEW: Duration = Duration::from_secs(3);
 const SLOW_TOKEN: &str = "slow-";
 /// Reviews of access to the clusters of this namespace are slow.
 const SLOW_NAMESPACE: &str = "slow";
-/// ServiceAccounts that act together.
+/// The number of ServiceAccounts in the shapes that spread their load over many callers.
 const ACCOMPLICES: usize = 50;
 
-/// What a shape of load works with. Each has a fresh process.
+/// The proxy, clusters and tokens that a shape uses. Each shape gets a fresh proxy process.
 struct Scene<'a> {
     proxy: Proxy,
-    /// The bystander uses the first.
+    /// The ids of the clusters. The bystander uses the first.
     clusters: &'a [String],
     accomplices: &'a [String],
     token: &'a str,
@@ -45,7 +46,7 @@ struct Shape {
     key: &'static str,
     title: &'static str,
     setup: Setup,
-    /// Returns what became of the load.
+    /// Runs the load, and returns a summary of what the proxy refused, dropped and held.
     load: for<'a> fn(&'a Scene) -> LocalBoxFuture<'a, String>,
 }
 
@@ -53,7 +54,7 @@ struct Shape {
 enum Setup {
     Defaults,
     SlowReviews,
-    /// Counts are out of the way, so that only the budget can refuse.
+    /// Raises the quotas out of reach, so that only the memory budget can refuse a request.
     NoQuotas,
     FewDescriptors,
 }
@@ -174,12 +175,12 @@ async fn start(rig: &Rig, ns: &str, setup: Setup, slow_reviews: &Interceptor) ->
 }
 
 impl Scene<'_> {
-    /// The authorized caller that misbehaves, on a connection of its own.
+    /// Returns a client for the authorized caller that misbehaves, on a new connection.
     fn caller(&self) -> Client {
         self.proxy.client(self.token, &self.clusters[0])
     }
 
-    /// `path` on cluster number `index`, counting round.
+    /// Returns the proxy's path for `path` on cluster number `index`. The index wraps around.
     fn target(&self, index: usize, path: &str) -> String {
         format!("/clusters/{}{path}", self.clusters[index % self.clusters.len()])
     }
@@ -198,7 +199,7 @@ impl Scene<'_> {
         told.join(", ")
     }
 
-    /// Zero for a metric that has no series yet.
+    /// Sums the series of `metric`. Returns zero if it has none yet.
     async fn sum(&self, metric: &str) -> f64 {
         let scrape = self.proxy.admin("/metrics").await.text();
         let series = scrape.lines().filter(|line| line.starts_with(metric));

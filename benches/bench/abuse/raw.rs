@@ -1,4 +1,4 @@
-//! Connections that write prepared bytes, and follow none of HTTP's manners.
+//! Connections that write prepared bytes, with no HTTP library to enforce the protocol's rules.
 
 use std::sync::Arc;
 
@@ -7,17 +7,18 @@ use lab::Client;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, sink};
 use tokio::task::JoinSet;
 
-/// Handshakes at once.
+/// The number of TLS handshakes in progress at once.
 const OPENING: usize = 256;
 
 #[derive(Clone, Copy)]
 pub enum Reading {
-    /// The socket is read, which alone gives an HTTP/2 stream no more window.
+    /// Reads the socket and discards the bytes. No WINDOW_UPDATE is sent, so an HTTP/2 stream still
+    /// stalls once its window is used up.
     Discards,
     Never,
 }
 
-/// Open connections. Dropping it closes them.
+/// A set of open connections. Dropping it closes them.
 #[derive(Default)]
 pub struct Crowd(JoinSet<()>);
 
@@ -35,7 +36,7 @@ impl Crowd {
         let mut crowd = Self::default();
         let mut opened = stream::iter(0..count).map(|_| client.connect()).buffer_unordered(OPENING);
         for number in 0..count {
-            // A handshake that the proxy cuts short is one of its ways to refuse.
+            // Skip a failed handshake, since the proxy may refuse a connection by closing it.
             if let Some(Ok(connection)) = opened.next().await {
                 crowd.add(connection, reading, script(number).into_iter());
             }
@@ -73,7 +74,7 @@ impl Crowd {
     }
 }
 
-/// The same bytes for every connection, kept once.
+/// Returns a script for [`Crowd::of`] that sends one shared copy of `bytes` on every connection.
 pub fn each(bytes: Vec<u8>) -> impl Fn(usize) -> [Arc<[u8]>; 1] {
     let bytes = Arc::<[u8]>::from(bytes);
     move |_| [bytes.clone()]

@@ -1,4 +1,4 @@
-//! Load from those who have no valid token.
+//! Load from callers that have no valid token.
 
 use std::iter::once;
 use std::time::Duration;

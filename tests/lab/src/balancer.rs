@@ -1,4 +1,4 @@
-//! A plain TCP balancer: round robin, with no health check. It skips a server that refuses to connect.
+//! A round-robin TCP balancer with no health check. It skips a server that refuses the connection.
 
 use std::net::SocketAddr;
 

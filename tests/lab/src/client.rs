@@ -24,7 +24,8 @@ use crate::wait::within;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
-/// Clones share one HTTP/2 connection. Over HTTP/1.1 each request has its own.
+/// An HTTPS client. Its clones share one HTTP/2 connection, whereas each HTTP/1.1 request opens a
+/// new connection.
 #[derive(Clone)]
 pub struct Client {
     pub address: SocketAddr,
@@ -83,7 +84,7 @@ impl Client {
         Self { http1: true, ..self.clone() }
     }
 
-    /// The same, on a connection of its own.
+    /// Returns a copy of this client that opens its own connection.
     pub fn apart(&self) -> Self {
         Self { connection: Arc::default(), ..self.clone() }
     }
@@ -97,7 +98,8 @@ impl Client {
         Self { prefix: format!("/clusters/{id}"), ..self.clone() }
     }
 
-    /// Names this host in requests, whatever address they go to.
+    /// Returns a client that names `host` in its requests and uses no cluster prefix. It still
+    /// connects to the same address.
     pub fn at_host(&self, host: &str) -> Self {
         Self { host: Some(host.into()), prefix: String::new(), ..self.clone() }
     }
@@ -137,7 +139,7 @@ impl Client {
         }
     }
 
-    /// A bare TLS connection, for tests that write HTTP by hand.
+    /// Opens a bare TLS connection, for tests that write HTTP by hand.
     pub async fn connect(&self) -> std::io::Result<TlsStream<TcpStream>> {
         let builder = ClientConfig::builder_with_provider(pki::provider());
         let builder = builder.with_safe_default_protocol_versions().unwrap();
@@ -164,7 +166,8 @@ impl Client {
         let mut sender = match shared.clone().filter(|sender| !sender.is_closed()) {
             Some(sender) => sender,
             None => {
-                // A reader that stalls on purpose must stall only its own stream.
+                // The connection's window is far larger than a stream's, so that a reader that
+                // stalls on purpose stalls only its own stream.
                 let (sender, io) = http2::Builder::new(TokioExecutor::new())
                     .initial_stream_window_size(64 << 10)
                     .initial_connection_window_size(1 << 30)
@@ -194,7 +197,7 @@ impl Call {
         Self { body, ..self }
     }
 
-    /// Returns at the reply's headers.
+    /// Sends the request, and returns as soon as the reply's headers arrive.
     pub async fn open(self) -> Stream {
         within("a reply", self.try_open()).await.unwrap()
     }
@@ -260,13 +263,15 @@ impl Stream {
         self
     }
 
-    /// `Ok(None)` is a clean end, and an error a reset.
+    /// Reads the next chunk of the body. Returns `Ok(None)` at a clean end, and an error on a
+    /// reset.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, hyper::Error> {
         let frame = within("a chunk", self.reply.body_mut().frame()).await.transpose()?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
-    /// The next event of a JSON watch. Anything but a whole event or a clean end panics.
+    /// Reads the next event of a JSON watch. Returns `None` at a clean end, and panics on a reset
+    /// or a partial event.
     pub async fn event(&mut self) -> Option<Value> {
         loop {
             if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {

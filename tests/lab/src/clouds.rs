@@ -37,7 +37,7 @@ struct State {
     lifetime: Duration,
     outage: Option<u16>,
     calls: usize,
-    /// By token or access key id.
+    /// The credentials issued so far, by token or access key id.
     issued: HashMap<String, Issued>,
 }
 
@@ -51,7 +51,8 @@ type Fields = BTreeMap<String, String>;
 impl Clouds {
     pub const POD_ROLE: &str = "arn:aws:iam::111122223333:role/pod";
     pub const TENANT: &str = "tenant-1";
-    /// Keys that never expire. As in every session here, the secret is the id after `secret-`.
+    /// The id of an AWS access key that never expires. Its secret key, like that of every key
+    /// issued here, is `secret-` followed by the id.
     pub const STATIC_KEY_ID: &str = "STATICKEY";
 
     pub async fn start(identity: &str) -> Self {
@@ -94,7 +95,7 @@ impl Clouds {
         self.state.lock().lifetime = lifetime;
     }
 
-    /// Answers everything with this code, until given `None`.
+    /// Makes every call fail with this status code. `None` ends the outage.
     pub fn fail_with(&self, code: Option<u16>) {
         self.state.lock().outage = code;
     }
@@ -107,7 +108,8 @@ impl Clouds {
         self.state.lock().calls
     }
 
-    /// Whom a cluster called `eks_name` would take this token for.
+    /// Returns the identity that a cluster called `eks_name` would see in this token, or `None` if
+    /// the token is not valid.
     pub fn holder(&self, token: &str, eks_name: &str) -> Option<String> {
         let state = self.state.lock();
         let Some(encoded) = token.strip_prefix("k8s-aws-v1.") else {
@@ -139,7 +141,8 @@ impl Clouds {
         let outcome = state.outage.map_or_else(|| state.serve(&head, &body).ok_or(400), Err);
         let reply = outcome.map(Response::new).unwrap_or_else(|code| {
             let name = if code == 429 { "Throttling" } else { "Refused" };
-            // Like a careless service, it quotes the proof that it was given.
+            // The error quotes the pod's identity token, as a careless service might, so that tests
+            // can check that the proxy never shows it.
             let body = match head.uri.path() {
                 "/sts" => format!(
                     "<Error><Code>{name}</Code><Message>{}</Message></Error>",

@@ -13,7 +13,7 @@ use crate::process::{Folder, Process, free_address, run};
 use crate::tools::tool;
 use crate::wait::eventually;
 
-/// Enough to count lists and reads of Secrets.
+/// Audits only lists, watches and reads of Secrets, which are the calls that tests count.
 const AUDIT_POLICY: &str = "
 apiVersion: audit.k8s.io/v1
 kind: Policy
@@ -84,7 +84,8 @@ impl Cluster {
         cluster
     }
 
-    /// After [`Process::kill`], brings the same cluster back.
+    /// Kills the API server if it is still running, and starts it again with the same port and
+    /// data.
     pub async fn restart(&mut self) {
         self.process.kill();
         self.process = spawn(&self.flags, &self.folder);
@@ -123,14 +124,15 @@ impl Cluster {
         self.admin().call("DELETE", &path_of(object)).await.ok();
     }
 
-    /// A new namespace, whose name starts with `purpose`.
+    /// Creates a namespace whose name starts with `purpose`, and returns that name.
     pub async fn namespace(&self, purpose: &str) -> String {
         let name = format!("{purpose}-{:x}", fastrand::u32(..));
         self.apply(&object("v1", "Namespace", "", &name)).await;
         name
     }
 
-    /// A token of this ServiceAccount, which is created if need be. `spec` is the TokenRequest's.
+    /// Returns a token for this ServiceAccount, and creates the account if need be. `spec` is the
+    /// spec of the TokenRequest.
     pub async fn token(&self, namespace: &str, account: &str, spec: &Value) -> String {
         let account = object("v1", "ServiceAccount", namespace, account);
         self.apply(&account).await;
@@ -139,7 +141,8 @@ impl Cluster {
         request.await.ok().json()["status"]["token"].as_str().unwrap().into()
     }
 
-    /// A client with a new ServiceAccount's token, allowed everything. Also returns the account.
+    /// Creates a ServiceAccount that is allowed everything. Returns a client with its token, and
+    /// the account.
     pub async fn admin_account(&self) -> (Client, Value) {
         let name = format!("admin-{:x}", fastrand::u32(..));
         let token = self.token("default", &name, &json!({})).await;
@@ -160,7 +163,7 @@ impl Cluster {
         let new = |kind: &str, fields| {
             merged(object(&format!("{RBAC}/v1"), kind, namespace, &name), &fields)
         };
-        // A rule that nothing else grants shows when the authorizer has caught up.
+        // Add a rule that nothing else grants. Once it is in force, the authorizer has caught up.
         let mut rules = rules.as_array().unwrap().clone();
         rules.push(json!({"apiGroups": ["lab"], "resources": [name], "verbs": ["get"]}));
         let binding = new(
@@ -200,7 +203,7 @@ impl Cluster {
         eventually("a CRD to be served", async || self.admin().get(&path).await.success()).await;
     }
 
-    /// The audit events that `wanted` picks.
+    /// Returns the events of the API server's audit log for which `wanted` is true.
     pub fn audited(&self, wanted: impl Fn(&Value) -> bool) -> Vec<Value> {
         let log = std::fs::read_to_string(self.folder.join("audit.log")).unwrap_or_default();
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).filter(wanted).collect()

@@ -108,7 +108,7 @@ pub fn config_map(namespace: &str, name: &str) -> Value {
     object("v1", "ConfigMap", namespace, name)
 }
 
-/// An empty namespace is none.
+/// Returns an object with only its type and name. An empty `namespace` makes it cluster-scoped.
 pub fn object(api_version: &str, kind: &str, namespace: &str, name: &str) -> Value {
     let mut object = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
     if !namespace.is_empty() {
@@ -152,7 +152,7 @@ pub fn fleet_crds() -> [Value; 4] {
     ]
 }
 
-/// A JSON merge patch: maps are merged, null removes, and anything else replaces.
+/// Applies a JSON merge patch: maps are merged, null removes, and anything else replaces.
 pub fn merged(base: Value, patch: &Value) -> Value {
     let Value::Object(changes) = patch else {
         return patch.clone();

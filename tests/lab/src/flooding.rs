@@ -13,7 +13,7 @@ use crate::client::Client;
 use crate::frames::*;
 use crate::pki::Authority;
 
-/// A connection's flood stops by itself after this much.
+/// The server stops flooding a connection after this many bytes.
 const MOST_BYTES: usize = 256 << 20;
 const STATUS_200: u8 = 0x88;
 
@@ -53,7 +53,7 @@ impl FloodingServer {
         self.client.kubeconfig()
     }
 
-    /// Connections that the client closed before their flood was over.
+    /// Counts the connections that the client closed before their flood was over.
     pub fn hang_ups(&self) -> usize {
         self.hang_ups.load(Relaxed)
     }
@@ -64,7 +64,7 @@ impl Flood {
         match self {
             Self::OneByteData => frame(DATA, 0, 1, b"x").repeat(6000),
             Self::PaddingOnly => frame(DATA, PADDED, 1, &[0]).repeat(6000),
-            // Each byte is a field of the static table.
+            // Each 0x90 byte is a whole header field, as an index into HPACK's static table.
             Self::LargeHeaders => frame(HEADERS, END_HEADERS, 1, &[0x90; 200 << 10]),
         }
     }

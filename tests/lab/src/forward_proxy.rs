@@ -1,4 +1,5 @@
-//! What a kubeconfig's `proxy-url` points at. It leads to one fixed server, whatever is asked for.
+//! A forward proxy for a kubeconfig's `proxy-url`. It connects every tunnel to one fixed server,
+//! whatever target the client asks for.
 
 use std::io;
 use std::net::SocketAddr;

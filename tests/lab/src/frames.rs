@@ -20,7 +20,8 @@ pub fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
-/// A client's first bytes, which give each stream this window, and the connection a huge one.
+/// Returns a client's preface and settings. They give each stream a window of `window` bytes, and
+/// the connection one of 1 GiB.
 pub fn opening(window: u32) -> Vec<u8> {
     let settings = [&[0, 4][..], &window.to_be_bytes()].concat();
     let credit = frame(WINDOW_UPDATE, 0, 0, &(1u32 << 30).to_be_bytes());
@@ -40,7 +41,8 @@ pub fn block(method: &str, path: &str, headers: &[(&str, &str)]) -> Vec<u8> {
     block
 }
 
-/// A block in as many frames as it needs. `flags` is for the first, and `last_flags` for the last.
+/// Splits a header block into a HEADERS frame and any CONTINUATION frames. `flags` goes on the
+/// first frame, and `last_flags` on the last.
 pub fn block_frames(stream: u32, flags: u8, block: &[u8], last_flags: u8) -> Vec<u8> {
     let last = block.len().div_ceil(MAX_FRAME) - 1;
     let piece = |(index, piece)| {
@@ -50,7 +52,8 @@ pub fn block_frames(stream: u32, flags: u8, block: &[u8], last_flags: u8) -> Vec
     block.chunks(MAX_FRAME).enumerate().flat_map(piece).collect()
 }
 
-/// The client's request number `index`, from zero, with no body.
+/// Returns the frames of a GET with no body. `index` counts the connection's requests from zero,
+/// and determines the stream id.
 pub fn get(index: u32, path: &str, headers: &[(&str, &str)]) -> Vec<u8> {
     block_frames(2 * index + 1, END_STREAM, &block("GET", path, headers), END_HEADERS)
 }

@@ -1,4 +1,4 @@
-//! Stands in front of a real management cluster, and spoils chosen calls.
+//! A server in front of a real management cluster that delays, fails or answers chosen calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct Interceptor {
 pub struct Intercepted {
     pub path: String,
     pub is_watch: bool,
-    /// Null if there is none.
+    /// The request's JSON body, or null if it has none.
     pub body: Value,
 }
 
@@ -31,17 +31,18 @@ pub enum Action {
     Pass,
     Delay(Duration),
     Hang,
-    /// 200, with an empty body.
+    /// Answers 200 with an empty body.
     EndAtOnce,
-    /// 200, with a body that never comes.
+    /// Answers 200, and then neither sends nor ends the body.
     GoSilent,
-    /// With a `Status` of this code.
+    /// Answers with this code and a `Status` whose message is "spoilt".
     Fail(u16),
     Reply(Value),
 }
 
 impl Interceptor {
-    /// It passes everything on, with fleetgate's own rights.
+    /// Starts an interceptor that forwards every call until [`Self::set`] gives it a rule. It uses
+    /// fleetgate's token, so calls have only fleetgate's rights.
     pub async fn before(management: &Management) -> Self {
         let token = management.kubeconfig["users"][0]["user"]["token"].as_str().unwrap();
         let client = management.anonymous().with_token(token).over_http1();
@@ -53,12 +54,12 @@ impl Interceptor {
         Self { server: server.await, rule }
     }
 
-    /// For calls that begin from now on.
+    /// Sets the rule that chooses the action for each call that begins from now on.
     pub fn set(&self, rule: impl Fn(&Intercepted) -> Action + Send + Sync + 'static) {
         *self.rule.lock() = Arc::new(rule);
     }
 
-    /// How many calls so far have had this in their path.
+    /// Counts the calls so far whose path or query contains `part`.
     pub fn count(&self, part: &str) -> usize {
         self.server.requests().iter().filter(|request| request.target.contains(part)).count()
     }

@@ -10,7 +10,7 @@ use crate::tools::{Kubectl, repository};
 
 pub struct Management {
     cluster: Cluster,
-    /// fleetgate's own.
+    /// The kubeconfig of fleetgate's ServiceAccount.
     pub kubeconfig: Value,
 }
 

@@ -1,4 +1,4 @@
-//! Certificates.
+//! Certificate authorities for tests, and the server and client certificates that they issue.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -33,7 +33,7 @@ impl Authority {
         Self { pem: issuer.pem(), issuer }
     }
 
-    /// For `localhost` and 127.0.0.1.
+    /// Issues a server certificate for `localhost` and 127.0.0.1.
     pub fn server(&self) -> Issued {
         self.server_named(&["localhost", "127.0.0.1"])
     }
@@ -47,7 +47,7 @@ impl Authority {
         self.client_until(user, group, 2100)
     }
 
-    /// Expires as `year` begins.
+    /// Issues a client certificate that expires at the start of `year`.
     pub fn client_until(&self, user: &str, group: &str, year: i32) -> Issued {
         self.client_expiring(user, group, rcgen::date_time_ymd(year, 1, 1).into())
     }
@@ -84,7 +84,7 @@ impl Issued {
         CertificateDer::from_pem_slice(self.certificate.as_bytes()).unwrap()
     }
 
-    /// For a server that presents this certificate and offers these protocols.
+    /// Returns a TLS acceptor that presents this certificate and offers the protocols in `alpn`.
     pub fn acceptor(&self, alpn: &[&str]) -> TlsAcceptor {
         let builder = ServerConfig::builder_with_provider(provider());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();

@@ -27,7 +27,7 @@ pub struct Folder {
     _guardian: Guardian,
 }
 
-/// What a command that has ended left behind.
+/// The exit code and output of a command that has ended.
 #[derive(Debug)]
 pub struct Output {
     pub code: Option<i32>,
@@ -35,7 +35,8 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A shell that cleans up if this process ends without dropping it: statics, Ctrl-C, SIGKILL.
+/// A shell that runs a clean-up command if this process ends without dropping the guardian. That
+/// happens to statics, and on Ctrl-C or SIGKILL.
 struct Guardian(Child);
 
 impl Process {
@@ -68,7 +69,7 @@ impl Process {
         self.signal(Signal::TERM);
     }
 
-    /// The process keeps its sockets, and answers nothing.
+    /// Stops the process with SIGSTOP, so that it keeps its sockets open and answers nothing.
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
     }
@@ -88,7 +89,7 @@ impl Process {
             .await
     }
 
-    /// User and system time so far, in seconds, to the nanosecond.
+    /// Returns the CPU time of the process's live threads in seconds, with nanosecond resolution.
     pub fn cpu_time(&self) -> f64 {
         let run_time = |task: fs::DirEntry| {
             let stat = fs::read_to_string(task.path().join("schedstat")).ok()?;
@@ -192,14 +193,14 @@ impl Drop for Folder {
 }
 
 impl Output {
-    /// Standard output, if the command succeeded.
+    /// Asserts that the command succeeded, and returns its standard output.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.code, Some(0), "{}{}", self.stdout, self.stderr);
         self.stdout
     }
 
-    /// Both outputs, if the command exited with 1.
+    /// Asserts that the command exited with 1, and returns its standard output and standard error.
     #[track_caller]
     pub fn failed(self) -> String {
         assert_eq!(self.code, Some(1), "{}{}", self.stdout, self.stderr);
@@ -246,12 +247,14 @@ pub async fn run(command: Command, input: impl AsRef<[u8]>) -> Output {
     }
 }
 
-/// A port below the ephemeral range, so that no outgoing connection takes it before its server does.
+/// Returns a loopback address with a free port. The port is below the ephemeral range, so that no
+/// outgoing connection takes it before its server does.
 pub fn free_address() -> SocketAddr {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
     let candidates = std::iter::repeat_with(|| 12_000 + NEXT.fetch_add(1, Relaxed) % 20_000);
     let mut addresses =
         candidates.take(20_000).map(|port| (Ipv4Addr::LOCALHOST, port as u16).into());
-    // Connecting, unlike binding, leaves nothing for a concurrent fork to inherit.
+    // Test each port by connecting. Binding would make a listener that a concurrent fork could
+    // inherit and keep open.
     addresses.find(|address| TcpStream::connect(address).is_err()).expect("a free port")
 }

@@ -1,4 +1,4 @@
-//! The real `fleetgate` binary.
+//! Configures, runs and inspects the real `fleetgate` binary.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -85,19 +85,20 @@ impl ProxyBuilder {
         self.with(&json!({"sources": {"file": files}}))
     }
 
-    /// It inherits nothing but `PATH`, so that no cloud identity of this machine can reach it.
+    /// Sets an environment variable for the proxy. The proxy inherits only `PATH`, so that it
+    /// cannot pick up a cloud identity from the host.
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.environment.push((name.into(), value.into()));
         self
     }
 
-    /// Runs it under another program, such as `taskset`.
+    /// Runs the proxy under another program, such as `taskset`.
     pub fn under(mut self, wrapper: &[&str]) -> Self {
         self.command.splice(..0, wrapper.iter().map(Into::into));
         self
     }
 
-    /// Returns once the proxy is ready.
+    /// Starts the proxy, and waits until it is ready.
     pub async fn start(self) -> Proxy {
         let proxy = self.spawn();
         proxy.answers("/readyz").await;
@@ -121,13 +122,13 @@ impl ProxyBuilder {
 }
 
 impl Proxy {
-    /// In the token file, and in a group that is allowed everything.
+    /// The token of the user `operator`, whose group is allowed everything.
     pub const OPERATOR_TOKEN: &str = "operator-token";
 
-    /// Its certificate has the wildcard of this domain, for host routing.
+    /// The domain for host routing. The proxy's certificate has a wildcard for it.
     pub const DOMAIN: &str = "clusters.test";
 
-    /// Another with the same configuration and certificate, on ports of its own.
+    /// Starts another proxy with the same configuration and certificate, on ports of its own.
     pub async fn replica(&self) -> Self {
         let folder = Folder::new();
         for entry in std::fs::read_dir(self.folder().path()).unwrap().flatten() {
@@ -168,13 +169,13 @@ impl Proxy {
         self.anonymous().with_token(token).cluster(cluster)
     }
 
-    /// Drains it, and starts it again on the same ports.
+    /// Drains the proxy, starts it again on the same ports, and waits until it is ready.
     pub async fn restart(&mut self) {
         self.relaunch().await;
         self.answers("/readyz").await;
     }
 
-    /// The same, but returns as soon as it listens.
+    /// Like [`Self::restart`], but returns as soon as the new process listens.
     pub async fn relaunch(&mut self) {
         self.process.terminate();
         assert!(self.process.exit().await.success());
@@ -218,7 +219,8 @@ impl Proxy {
         .await;
     }
 
-    /// Waits for a status that `wanted` accepts. An unknown cluster's is null.
+    /// Waits until `wanted` accepts the cluster's status, and returns that status. The status of an
+    /// unknown cluster is null.
     pub async fn status_when(&self, cluster: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("the status of {cluster}"), async || {
             let answer = self.admin(&format!("/health/{cluster}")).await;
@@ -248,7 +250,7 @@ impl Proxy {
         find(&self.status_when(cluster, |status| find(status).is_some()).await).unwrap()
     }
 
-    /// The sum of the series that start with `prefix`, of which there must be one at least.
+    /// Sums the series that start with `prefix`. Panics if there is none.
     pub async fn metric(&self, prefix: &str) -> f64 {
         let scrape = self.admin("/metrics").await.text();
         let series = scrape.lines().filter(|line| line.starts_with(prefix));

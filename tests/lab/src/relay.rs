@@ -39,17 +39,17 @@ impl Relay {
         relay
     }
 
-    /// Connections stay open and new ones are accepted, but no byte moves.
+    /// Stops all bytes in both directions. Connections stay open, and new ones are accepted.
     pub fn freeze(&self) {
         self.link.send_replace(Link::Frozen);
     }
 
-    /// Bytes move only from the target.
+    /// Holds back bytes to the target, and still relays bytes from it.
     pub fn hold_requests(&self) {
         self.link.send_replace(Link::RepliesOnly);
     }
 
-    /// Every connection is closed, and so is each new one.
+    /// Closes every connection, and each new one until [`Self::mend`] is called.
     pub fn cut(&self) {
         self.link.send_replace(Link::Cut);
     }

@@ -26,12 +26,13 @@ use crate::client::Client;
 use crate::pki::{self, Authority, Issued};
 
 pub type Body = UnsyncBoxBody<Bytes, h2::Error>;
-/// An error resets the stream with that reason.
+/// A script's answer to one request. An error resets the stream with the error's reason.
 type Outcome = Result<Response<Body>, h2::Error>;
 type Judge = dyn Fn(&str) -> bool + Send;
 type Script = dyn Fn(Request<Incoming>) -> BoxFuture<'static, Outcome> + Send + Sync;
 
-/// It checks credentials and answers the proxy's probes itself. The rest goes to its script.
+/// A scripted API server. It checks credentials and answers the proxy's probes itself, and passes
+/// every other request to its script.
 #[derive(Clone)]
 pub struct Scripted {
     pub address: SocketAddr,
@@ -42,7 +43,7 @@ pub struct Scripted {
 struct State {
     script: Box<Script>,
     settings: Mutex<Settings>,
-    /// Tokens, and certificates in DER.
+    /// The credentials that the server accepts: tokens, and certificates in DER.
     accepted: Mutex<HashSet<Vec<u8>>>,
     judge: Mutex<Option<Box<Judge>>>,
     received: Mutex<Vec<Received>>,
@@ -70,15 +71,16 @@ pub struct Received {
 pub struct Feed(mpsc::Sender<Result<Frame<Bytes>, h2::Error>>);
 
 impl Scripted {
-    /// The token that it accepts at first.
+    /// The token that every new server accepts.
     pub const TOKEN: &str = "scripted-token";
 
-    /// Answers 200 to everything.
+    /// Starts a server whose script answers every request with 200 and `{}`.
     pub async fn plain() -> Self {
         Self::start(async |_| Ok(reply(200, "{}"))).await
     }
 
-    /// Answers each request with a JSON stream, whose writing end comes out of the receiver.
+    /// Starts a server that answers each request with an open JSON stream. The returned receiver
+    /// yields the writing end of each stream.
     pub async fn streaming() -> (Self, mpsc::UnboundedReceiver<Feed>) {
         let (feeds, receiver) = mpsc::unbounded_channel();
         let script = move |_| {
@@ -135,7 +137,7 @@ impl Scripted {
         self.state.accepted.lock().insert(credential.as_ref().into());
     }
 
-    /// Also accepts each token that `judge` does.
+    /// Also accepts every token for which `judge` returns true.
     pub fn accept_if(&self, judge: impl Fn(&str) -> bool + Send + 'static) {
         *self.state.judge.lock() = Some(Box::new(judge));
     }
@@ -144,7 +146,8 @@ impl Scripted {
         assert!(self.state.accepted.lock().remove(credential.as_ref()));
     }
 
-    /// For new connections, as are the next two.
+    /// Sets the server's certificate. Like [`Self::speak_only_http1`] and [`Self::allow_streams`],
+    /// this affects only new connections.
     pub fn present(&self, certificate: Issued) {
         self.state.settings.lock().serving = certificate;
     }
@@ -175,7 +178,7 @@ impl Scripted {
         self.requests().pop().expect("a request")
     }
 
-    /// All that was received but the probes.
+    /// Returns every request received so far, except probes.
     pub fn requests(&self) -> Vec<Received> {
         self.received().into_iter().filter(|request| !request.is_probe).collect()
     }
@@ -261,12 +264,12 @@ impl Received {
 }
 
 impl Feed {
-    /// Waits for room. False once nobody is reading.
+    /// Sends a chunk, waiting for room if need be. Returns false if the reader has gone.
     pub async fn send(&self, chunk: impl Into<Bytes>) -> bool {
         self.0.send(Ok(Frame::data(chunk.into()))).await.is_ok()
     }
 
-    /// Cuts the body off.
+    /// Ends the body with an error, which resets its stream.
     pub async fn reset(self) {
         let _ = self.0.send(Err(h2::Reason::INTERNAL_ERROR.into())).await;
     }

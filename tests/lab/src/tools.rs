@@ -1,4 +1,4 @@
-//! The real programs, installed on first use.
+//! Finds and runs real programs such as kubectl and etcd, and installs each on first use.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -26,7 +26,7 @@ pub fn tool(name: &str) -> PathBuf {
     path
 }
 
-/// kubectl and Helm, with a home of their own.
+/// Runs kubectl and Helm with a scratch home folder and kubeconfig.
 pub struct Kubectl {
     pub home: Folder,
     pub kubeconfig: String,
@@ -46,7 +46,7 @@ impl Kubectl {
         command
     }
 
-    /// `arguments` is split at spaces.
+    /// Runs kubectl with `arguments`, which is split at spaces.
     pub async fn run(&self, arguments: &str) -> Output {
         self.feed(arguments, "").await
     }

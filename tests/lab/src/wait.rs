@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-/// Generous, since it is only ever reached by a failure.
+/// The deadline of every wait. It is generous, since only a failing test reaches it.
 const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(25);
 
@@ -28,7 +28,7 @@ pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
     eventually(what, async || check().await.then_some(()).ok_or(false)).await;
 }
 
-/// Turns a hang into a failure.
+/// Awaits `future`, and panics after [`PATIENCE`] so that a hang fails the test.
 pub async fn within<T>(what: &str, future: impl IntoFuture<Output = T>) -> T {
     let outcome = tokio::time::timeout(PATIENCE, future).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
