@@ -234,28 +234,28 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(crate::testing::seeded())]
+        #![proptest_config(crate::testing::seeded())]
 
-            #[test]
-            fn each_event_is_relayed_whole_as_soon_as_it_is_complete(
-                framing in prop_oneof![Just(Framing::JsonLines), Just(Framing::PROTOBUF)],
-                sizes in vec(0..300usize, 1..12),
-                chunk_size in 1..400usize,
-            ) {
-                let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
-                let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
-                let stream = encoded.concat();
-                let mut events = events(framing, 1024, WatchStart::AfterVersion);
-    let mut fed = 0;
-    let mut relayed = Vec::new();
-                for chunk in stream.chunks(chunk_size) {
-                    fed += chunk.len();
-                    relayed.extend(events.push(Bytes::copy_from_slice(chunk)).unwrap_or_default());
-                    prop_assert_eq!(Some(&relayed.len()), ends.iter().rfind(|end| **end <= fed));
-                }
-                prop_assert_eq!(relayed, stream);
+        #[test]
+        fn each_event_is_relayed_whole_as_soon_as_it_is_complete(
+            framing in prop_oneof![Just(Framing::JsonLines), Just(Framing::PROTOBUF)],
+            sizes in vec(0..300usize, 1..12),
+            chunk_size in 1..400usize,
+        ) {
+            let encoded: Vec<_> = sizes.iter().map(|size| encode(framing, *size)).collect();
+            let ends: Vec<_> = (0..=encoded.len()).map(|n| encoded[..n].concat().len()).collect();
+            let stream = encoded.concat();
+            let mut events = events(framing, 1024, WatchStart::AfterVersion);
+            let mut fed = 0;
+            let mut relayed = Vec::new();
+            for chunk in stream.chunks(chunk_size) {
+                fed += chunk.len();
+                relayed.extend(events.push(Bytes::copy_from_slice(chunk)).unwrap_or_default());
+                prop_assert_eq!(Some(&relayed.len()), ends.iter().rfind(|end| **end <= fed));
             }
+            prop_assert_eq!(relayed, stream);
         }
+    }
 
     #[test]
     fn a_watch_from_the_current_state_can_resume_only_after_its_initial_events() {
