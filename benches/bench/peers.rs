@@ -75,9 +75,11 @@ pub async fn run(rig: &Rig, only: &str) {
 
     let mut chart = Vec::new();
     let mut full_load = None;
+    // Half load is half of what the reads reach, so it needs them first.
     let wanted = |workload: &&Workload| {
-        workload.key.starts_with(only) || (only, workload.key) == ("half", "read")
+        workload.key.starts_with(only) || (workload.key == "read" && "half".starts_with(only))
     };
+    assert!(WORKLOADS.iter().any(|workload| wanted(&workload)), "no workload starts with {only}");
     for workload in WORKLOADS.iter().filter(wanted) {
         let rate = full_load.filter(|_| workload.key == "half").map(|full: f64| full / 2.0);
         let results = measure(&contenders, workload, Load { rate, ..workload.load }).await;

@@ -101,6 +101,8 @@ const SHAPES: &[Shape] = &[
 ];
 
 pub async fn run(rig: &Rig, only: &str) {
+    let mut keys = SHAPES.iter().map(|shape| shape.key).chain(["flooding"]);
+    assert!(keys.any(|key| key.starts_with(only)), "no load starts with {only}");
     let ns = rig.management.namespace("abuse").await;
     let kubeconfig = rig.origin.client().kubeconfig();
     create(rig, (0..CLUSTERS).map(|n| labelled_secret(&ns, &format!("c{n}"), &kubeconfig))).await;
