@@ -81,6 +81,9 @@ async fn socks(io: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Result<Str
     io.read_u8().await?;
     let login = format!("{}:{}", counted(io).await?, counted(io).await?);
     io.write_all(&[1, (login != ForwardProxy::LOGIN).into()]).await?;
+    if login != ForwardProxy::LOGIN {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
     assert_eq!(io.read_u32().await?, 0x0501_0003, "expected CONNECT to a host name");
     let target = format!("{}:{}", counted(io).await?, io.read_u16().await?);
     io.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]).await?;
