@@ -58,8 +58,10 @@ pub struct Limits {
     pub max_connections_per_cluster: NonZeroU32,
     /// Concurrent HTTP/2 streams on one caller's connection.
     pub max_streams_per_connection: NonZeroU32,
-    /// Requests under /fleet that one user name has in flight.
+    /// Lists and queries under /fleet that one user name has in flight.
     pub max_fleet_requests_per_caller: NonZeroU32,
+    /// Watches of /fleet/v1/clusters that one user name has open.
+    pub max_fleet_watches_per_caller: NonZeroU32,
     /// Clusters that one fleet query asks at once.
     pub max_query_concurrency: NonZeroU32,
     /// One page of one cluster's answer to a fleet query.
@@ -184,6 +186,7 @@ impl Default for Limits {
             max_connections_per_cluster: count::<2048>(),
             max_streams_per_connection: count::<10_000>(),
             max_fleet_requests_per_caller: count::<16>(),
+            max_fleet_watches_per_caller: count::<64>(),
             max_query_concurrency: count::<64>(),
             max_query_page_size: Size::mib(32),
             max_header_size: Size::kib(64),

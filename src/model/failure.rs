@@ -1,6 +1,7 @@
 //! Every way in which the proxy itself turns a request down.
 
 use http::StatusCode;
+use serde_json::{Value, json};
 
 /// A [`Failure`] and the sentence that tells the caller its cause and remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +29,31 @@ pub enum Failure {
     TooManyRequests,
     BodyTooLarge,
     HeadersTooLarge,
+}
+
+impl Refusal {
+    /// The refusal as a Kubernetes `Status` with this code.
+    pub fn to_status(&self, code: StatusCode) -> Value {
+        let details = match code {
+            StatusCode::TOO_MANY_REQUESTS => json!({"retryAfterSeconds": 1}),
+            _ => json!({}),
+        };
+        json!({
+            "kind": "Status",
+            "apiVersion": "v1",
+            "metadata": {},
+            "status": "Failure",
+            "message": self.message_for_caller(),
+            "reason": status_reason(code),
+            "details": details,
+            "code": code.as_u16(),
+        })
+    }
+
+    /// The message with a prefix, so that it does not pass for the cluster's.
+    pub fn message_for_caller(&self) -> String {
+        format!("fleetgate: {}", self.message)
+    }
 }
 
 impl Failure {
@@ -99,5 +125,18 @@ impl Failure {
             Self::BodyTooLarge => ("TooLarge", Code::PAYLOAD_TOO_LARGE),
             Self::HeadersTooLarge => ("TooLarge", Code::REQUEST_HEADER_FIELDS_TOO_LARGE),
         }
+    }
+}
+
+/// The reason by which clients classify a `Status`. Ours is in `Fleetgate-Error`.
+fn status_reason(code: StatusCode) -> &'static str {
+    match code {
+        StatusCode::UNAUTHORIZED => "Unauthorized",
+        StatusCode::FORBIDDEN => "Forbidden",
+        StatusCode::PAYLOAD_TOO_LARGE => "RequestEntityTooLarge",
+        StatusCode::TOO_MANY_REQUESTS => "TooManyRequests",
+        StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailable",
+        code if code.is_client_error() => "BadRequest",
+        _ => "InternalError",
     }
 }

@@ -17,6 +17,7 @@ mod errors;
 mod events;
 mod faults;
 mod fleet;
+mod fleet_watch;
 mod get;
 mod health;
 mod hosts;

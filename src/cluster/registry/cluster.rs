@@ -231,7 +231,7 @@ impl Cluster {
         }
     }
 
-    /// Counts any rotation, updates the history, and wakes all that waits on [`Self::changed`].
+    /// Counts any rotation, updates the history, and wakes all that waits for a change.
     fn announce(&self) {
         if let Some(active) = self.generations.detect_rotation(Timestamp::now()) {
             self.counters.rotations.fetch_add(1, Relaxed);
@@ -239,6 +239,7 @@ impl Cluster {
         }
         self.snapshot();
         self.generations.notify_changed();
+        self.shared.announce(&self.id);
     }
 
     /// Also enters the present state in the history. The findings stay locked meanwhile, so that

@@ -18,7 +18,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, broadcast, mpsc};
 use tokio::time::timeout;
 use tracing::info;
 
@@ -36,6 +36,8 @@ use crate::net::wire::Via;
 
 /// How long a request waits for a cluster that a new replica may be about to read.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+/// How many changes a subscriber may fall behind before it must look at every cluster again.
+const CHANGE_BACKLOG: usize = 1024;
 
 pub struct Registry {
     clusters: DashMap<ClusterId, Arc<Cluster>>,
@@ -54,6 +56,7 @@ pub struct Shared {
     pub via: Via,
     pub coverage: Coverage,
     pub management_uid: OnceLock<String>,
+    changes: broadcast::Sender<ClusterId>,
 }
 
 impl Registry {
@@ -70,6 +73,7 @@ impl Registry {
                 via,
                 coverage,
                 management_uid,
+                changes: broadcast::Sender::new(CHANGE_BACKLOG),
             }),
         }
     }
@@ -139,6 +143,11 @@ impl Registry {
         }
     }
 
+    /// The id of each cluster that is added or removed from now on, or whose status may have changed.
+    pub fn changes(&self) -> broadcast::Receiver<ClusterId> {
+        self.shared.changes.subscribe()
+    }
+
     pub fn is_synced(&self) -> bool {
         self.synced.load(Ordering::Acquire)
     }
@@ -172,6 +181,7 @@ impl Registry {
                         self.clusters.insert(cluster.id.clone(), cluster.clone());
                         self.labels.insert(cluster.id.host_label(), cluster.id.clone());
                         self.progress.notify_waiters();
+                        self.shared.announce(&cluster.id);
                         on_added(cluster);
                     }
                 },
@@ -189,6 +199,13 @@ impl Registry {
                 }
             }
         }
+    }
+}
+
+impl Shared {
+    fn announce(&self, id: &ClusterId) {
+        // This fails only when nobody has subscribed.
+        let _ = self.changes.send(id.clone());
     }
 }
 

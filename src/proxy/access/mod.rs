@@ -16,6 +16,7 @@ use http::HeaderMap;
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
 pub use authorize::Grant;
 pub use caller::Caller;
+pub use request::query::flag as query_flag;
 pub use request::{ApiRequest, WatchStart};
 pub use token_file::StaticTokens;
 

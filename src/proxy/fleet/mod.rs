@@ -1,16 +1,18 @@
 //! The API under `/fleet/v1`. It reveals only the clusters that the caller may use.
 
 mod output;
+mod places;
 mod query;
 mod selection;
+mod watch;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use dashmap::DashMap;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::uri::PathAndQuery;
 use http::{Method, Request, Response};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::coop::consume_budget;
 
 pub use output::Produced;
 
@@ -18,24 +20,24 @@ use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::config::{Config, Limits, Timeouts};
 use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
-use crate::net::budget::{Charge, Need};
+use crate::net::budget::Need;
 use crate::net::wire::Broken;
 use crate::proxy::access::Caller;
 use crate::proxy::pipeline::{Pipeline, Requester};
-use crate::util::digest::Digest;
 use output::Output;
+use places::Places;
 use query::QuerySpec;
 use selection::Selection;
+use watch::Watch;
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
 /// Access reviews that one request has in flight.
 const CONCURRENT_REVIEWS: usize = 16;
-/// The memory of a list's or a query's answer, apart from a query's pages.
-const REQUEST_COST: usize = 256 << 10;
 
 pub enum Route {
     Clusters,
+    Watch,
     Cluster(ClusterId),
     /// A query, with the API path and parameters to ask each cluster for.
     Query(PathAndQuery),
@@ -45,21 +47,37 @@ pub struct Fleet {
     pipeline: Arc<Pipeline>,
     limits: Limits,
     timeouts: Timeouts,
-    /// Each caller's permits for lists and queries. They are few, since the cost grows with the
-    /// fleet.
-    places: DashMap<Digest, Arc<Semaphore>>,
+    recheck_interval: Duration,
+    /// Each caller gets few lists and queries, since their cost grows with the fleet.
+    requests: Places,
+    /// Watches are counted apart, so that a controller's replicas cannot crowd out its lists.
+    watches: Places,
 }
 
-/// What a list or a query holds until its answer has been read.
-type Place = (OwnedSemaphorePermit, Charge);
+/// The clusters of a selection's source and namespace, by what a caller may know of them.
+#[derive(Default)]
+struct Selected {
+    /// Those that the caller may use, and whose labels match.
+    usable: Vec<Arc<Cluster>>,
+    forbidden: Vec<ClusterId>,
+}
 
 impl Fleet {
     pub fn new(config: &Config, pipeline: Arc<Pipeline>) -> Self {
+        let limits = &config.limits;
         Self {
             pipeline,
-            limits: config.limits.clone(),
+            limits: limits.clone(),
             timeouts: config.timeouts.clone(),
-            places: DashMap::new(),
+            recheck_interval: config.authorization.recheck_interval.get(),
+            requests: Places::new(
+                "limits.maxFleetRequestsPerCaller",
+                limits.max_fleet_requests_per_caller,
+            ),
+            watches: Places::new(
+                "limits.maxFleetWatchesPerCaller",
+                limits.max_fleet_watches_per_caller,
+            ),
         }
     }
 
@@ -78,18 +96,15 @@ impl Fleet {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
         let caller = &requester.caller;
+        let Pipeline { access, registry, budget, .. } = &*self.pipeline;
         let stall = self.timeouts.stall.get();
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             Route::Cluster(id) => {
-                self.pipeline.access.may_use(caller, &id).await?;
-                let status = self.pipeline.registry.look_up(&id).await?.status();
+                access.may_use(caller, &id).await?;
+                let status = registry.look_up(&id).await?.status();
                 let size = serde_json::to_vec(&status).map_or(0, |json| json.len());
-                let charge = self
-                    .pipeline
-                    .budget
-                    .caller(caller.account())
-                    .charge(3 * size, Need::NewWork)?;
+                let charge = budget.caller(caller.account()).charge(3 * size, Need::NewWork)?;
                 Produced::reply(JSON, stall, async move |mut output| {
                     let _charge = charge;
                     output.json(&status).await?;
@@ -97,77 +112,80 @@ impl Fleet {
                 })
             }
             Route::Clusters => {
-                let place = self.admit(caller)?;
-                let clusters =
-                    self.select(caller, &Selection::parse(parameters, Selection::OF_LIST)?).await?;
-                let management = self.pipeline.registry.shared.coverage.management();
+                let place = self.requests.take(caller, budget)?;
+                let selection = Selection::parse(parameters, Selection::OF_LIST)?;
+                let clusters = self.select(caller, &selection).await?.usable;
+                let management = registry.shared.coverage.management();
                 Produced::reply(JSON, stall, |output| {
-                    holding(place, list(clusters, management, output))
+                    place.hold_during(list(clusters, management, output))
                 })
             }
+            Route::Watch => {
+                let place = self.watches.take(caller, budget)?;
+                let watch = Watch::begin(self.clone(), caller.clone(), parameters).await?;
+                Produced::reply(JSON, stall, |output| place.hold_during(watch.run(output)))
+            }
             Route::Query(target) => {
-                let place = self.admit(caller)?;
+                let place = self.requests.take(caller, budget)?;
                 let spec = QuerySpec::new(&target, request.headers())?;
-                let clusters = self
-                    .select(caller, &Selection::parse(parameters, Selection::OF_QUERY)?)
-                    .await?;
+                let selection = Selection::parse(parameters, Selection::OF_QUERY)?;
+                let clusters = self.select(caller, &selection).await?.usable;
                 Produced::reply(JSON_LINES, stall, |output| {
-                    holding(place, query::run(self, requester, spec, clusters, output))
+                    place.hold_during(query::run(self, requester, spec, clusters, output))
                 })
             }
         })
     }
 
-    fn admit(&self, caller: &Caller) -> Result<Place, Refusal> {
-        let limit = self.limits.max_fleet_requests_per_caller.get() as usize;
-        self.places.retain(|_, places| Arc::strong_count(places) > 1);
-        let places =
-            self.places.entry(*caller.account()).or_insert_with(|| Semaphore::new(limit).into());
-        let permit = places.clone().try_acquire_owned().map_err(|_| {
-            Failure::TooManyRequests.because(format!(
-                "this request is over limits.maxFleetRequestsPerCaller of {limit}; slow down, or \
-                 raise the limit"
-            ))
-        })?;
-        Ok((
-            permit,
-            self.pipeline.budget.caller(caller.account()).charge(REQUEST_COST, Need::NewWork)?,
-        ))
-    }
-
-    /// The selected clusters that the caller may use. Fails if any access review fails, because a
-    /// partial list looks as if clusters were deleted.
+    /// Fails if any access review fails, because a partial list looks as if clusters were deleted.
     async fn select(
         &self,
         caller: &Arc<Caller>,
         selection: &Selection,
-    ) -> Result<Vec<Arc<Cluster>>, Refusal> {
+    ) -> Result<Selected, Refusal> {
         self.pipeline.registry.synced().await?;
-        let gap = self
-            .pipeline
-            .registry
-            .shared
-            .coverage
-            .gap(selection.source, selection.namespace.as_deref());
-        if let Some(gap) = gap {
-            return Err(self.incomplete(caller, &gap).await);
-        }
+        self.check_whole(caller, selection).await?;
         let mut candidates = self.pipeline.registry.all();
         candidates.retain(|cluster| selection.covers(&cluster.id));
         // Check access before labels, or the time taken would reveal the labels of other callers'
         // clusters.
-        let usable = |cluster: Arc<Cluster>| async move {
-            tokio::task::coop::consume_budget().await;
-            match self.pipeline.access.may_use(caller, &cluster.id).await {
-                Ok(()) => {
-                    Ok(selection.labels.matches(&cluster.spec().meta.labels).then_some(cluster))
-                }
-                Err(refusal) if refusal.failure == Failure::Forbidden => Ok(None),
-                Err(refusal) => Err(refusal),
-            }
+        let review = |cluster: Arc<Cluster>| async move {
+            self.may_use(caller, &cluster.id).await.map(|may_use| (cluster, may_use))
         };
-        let verdicts = stream::iter(candidates).map(usable).buffered(CONCURRENT_REVIEWS);
-        Ok(verdicts.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+        let mut verdicts = stream::iter(candidates).map(review).buffered(CONCURRENT_REVIEWS);
+        let mut selected = Selected::default();
+        while let Some((cluster, may_use)) = verdicts.try_next().await? {
+            if !may_use {
+                selected.forbidden.push(cluster.id.clone());
+            } else if selection.labels.matches(&cluster.spec().meta.labels) {
+                selected.usable.push(cluster);
+            }
+        }
+        Ok(selected)
+    }
+
+    /// The error is a review that gave no answer.
+    async fn may_use(&self, caller: &Arc<Caller>, id: &ClusterId) -> Result<bool, Refusal> {
+        // Cached answers never wait, so a large fleet would otherwise hold up the thread.
+        consume_budget().await;
+        match self.pipeline.access.may_use(caller, id).await {
+            Ok(()) => Ok(true),
+            Err(refusal) if refusal.failure == Failure::Forbidden => Ok(false),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Fails if the selection covers a source that is down.
+    async fn check_whole(
+        &self,
+        caller: &Arc<Caller>,
+        selection: &Selection,
+    ) -> Result<(), Refusal> {
+        let coverage = &self.pipeline.registry.shared.coverage;
+        match coverage.gap(selection.source, selection.namespace.as_deref()) {
+            Some(gap) => Err(self.incomplete(caller, &gap).await),
+            None => Ok(()),
+        }
     }
 
     /// The refusal for a request that covers a source that is down. It names the source only to a
@@ -206,8 +224,4 @@ async fn list(
         output.json(&ManagementStatus { message: String::new(), ..management }).await?;
     }
     output.finish("}\n").await
-}
-
-async fn holding<T>(_place: Place, work: impl Future<Output = T>) -> T {
-    work.await
 }

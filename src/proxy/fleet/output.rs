@@ -73,13 +73,17 @@ impl Output {
 
     pub async fn json(&mut self, value: &impl Serialize) -> Result<(), Broken> {
         serde_json::to_writer(&mut self.pending, value).map_err(|_| Broken)?;
+        self.flush_if_full().await
+    }
+
+    pub async fn flush_if_full(&mut self) -> Result<(), Broken> {
         if self.pending.len() >= CHUNK {
             self.flush().await?;
         }
         Ok(())
     }
 
-    async fn flush(&mut self) -> Result<(), Broken> {
+    pub async fn flush(&mut self) -> Result<(), Broken> {
         let pending = std::mem::take(&mut self.pending);
         self.send(pending.into()).await
     }

@@ -36,7 +36,7 @@ impl Selection {
 
 /// Reads one parameter. One that is given twice is refused, since ignoring either would select too
 /// much.
-fn parameter<T, E: Display>(
+pub fn parameter<T, E: Display>(
     query: &str,
     name: &str,
     parse: impl Fn(&str) -> Result<T, E>,

@@ -9,7 +9,6 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WARNING, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Body, Frame};
-use serde_json::json;
 use tokio::time::{Sleep, sleep};
 
 use crate::cluster::registry::Cluster;
@@ -37,19 +36,7 @@ pub fn refusal(
         true => StatusCode::TOO_MANY_REQUESTS,
         false => failure.code(),
     };
-    let retry = code == StatusCode::TOO_MANY_REQUESTS;
-    let message = format!("fleetgate: {}", refusal.message);
-    let body = json!({
-        "kind": "Status",
-        "apiVersion": "v1",
-        "metadata": {},
-        "status": "Failure",
-        "message": message,
-        "reason": status_reason(code),
-        "details": if retry { json!({"retryAfterSeconds": 1}) } else { json!({}) },
-        "code": code.as_u16(),
-    });
-    let body = Bytes::from(format!("{body}\n"));
+    let body = Bytes::from(format!("{}\n", refusal.to_status(code)));
 
     let mut reply = Response::new(body.clone());
     *reply.status_mut() = code;
@@ -59,9 +46,9 @@ pub fn refusal(
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(names::ERROR_HEADER, HeaderValue::from_static(failure.reason()));
     // kubectl and Helm drop the body during discovery, but always print a warning.
-    headers.extend(warning(&message).map(|warning| (WARNING, warning)));
+    headers.extend(warning(&refusal.message_for_caller()).map(|warning| (WARNING, warning)));
     headers.extend(cluster.map(|cluster| (names::CLUSTER_HEADER, cluster.header.clone())));
-    if retry {
+    if code == StatusCode::TOO_MANY_REQUESTS {
         headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
     if failure == Failure::MissingClusterPrefix {
@@ -69,19 +56,6 @@ pub fn refusal(
         headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));
     }
     reply
-}
-
-/// The reason by which clients classify a `Status`. Ours is in `Fleetgate-Error`.
-fn status_reason(code: StatusCode) -> &'static str {
-    match code {
-        StatusCode::UNAUTHORIZED => "Unauthorized",
-        StatusCode::FORBIDDEN => "Forbidden",
-        StatusCode::PAYLOAD_TOO_LARGE => "RequestEntityTooLarge",
-        StatusCode::TOO_MANY_REQUESTS => "TooManyRequests",
-        StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailable",
-        code if code.is_client_error() => "BadRequest",
-        _ => "InternalError",
-    }
 }
 
 fn warning(message: &str) -> Option<HeaderValue> {

@@ -6,6 +6,7 @@ use http::header::HOST;
 use http::uri::{Authority, PathAndQuery};
 
 use crate::model::{ClusterId, Domain, Failure, Refusal};
+use crate::proxy::access::query_flag;
 use crate::proxy::fleet;
 
 pub enum Route {
@@ -38,7 +39,11 @@ impl Route {
             return Ok(Self::Fleet(fleet::Route::Query(target(rest)?)));
         }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
-            Some("" | "/") => Ok(Self::Fleet(fleet::Route::Clusters)),
+            Some("" | "/") => match query_flag(uri.query().unwrap_or_default(), "watch") {
+                Ok(true) => Ok(Self::Fleet(fleet::Route::Watch)),
+                Ok(false) => Ok(Self::Fleet(fleet::Route::Clusters)),
+                Err(why) => Err(Failure::BadRequest.because(why)),
+            },
             Some(rest) if rest.starts_with('/') => {
                 Ok(Self::Fleet(fleet::Route::Cluster(cluster_id(&rest[1..])?)))
             }

@@ -112,6 +112,7 @@ impl Routes {
     ) -> Result<Response<Reply>, Refusal> {
         record.note(|entry| match &route {
             fleet::Route::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
+            fleet::Route::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
             fleet::Route::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
             fleet::Route::Cluster(id) => {
                 entry.set_fleet_request(Verb::Get, "clusters");

@@ -3,7 +3,7 @@
 //! The bytes are forwarded untouched, so any request that the two might read differently is
 //! refused.
 
-mod query;
+pub mod query;
 mod segments;
 
 use http::header::{CONNECTION, UPGRADE};

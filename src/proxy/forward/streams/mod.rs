@@ -14,7 +14,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use slab::Slab;
 use thread_local::ThreadLocal;
-use tokio::time::Instant;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use recheck::Authority;
@@ -30,12 +31,15 @@ use crate::net::wire::{Interrupt, Order};
 use crate::proxy::access::Grant;
 use crate::proxy::audit;
 
+/// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
+const GOAWAY_LEAD: Duration = Duration::from_millis(250);
+
 pub struct Streams {
     /// A table for each data thread, which only that thread and the sweep lock.
     tables: ThreadLocal<Arc<Mutex<Table>>>,
     admission: Admission,
-    /// When the drain began, and the period to spread it over.
-    drain: OnceLock<(Instant, Duration)>,
+    /// When the drain begins, and the period to spread it over.
+    drain: SetOnce<(Instant, Duration)>,
     stall_timeout: Duration,
     response_timeout: Duration,
     retire_over: Duration,
@@ -92,7 +96,7 @@ impl Streams {
         Self {
             tables: ThreadLocal::new(),
             admission: Admission::new(&config.limits, budget),
-            drain: OnceLock::new(),
+            drain: SetOnce::new(),
             stall_timeout: config.timeouts.stall.get(),
             response_timeout: config.upstream.response_timeout.get(),
             retire_over: config.upstream.retire_over.get(),
@@ -142,7 +146,12 @@ impl Streams {
 
     /// Ends the watches, spread over `period` so that they do not all come back at once.
     pub fn drain(&self, period: Duration) {
-        self.drain.get_or_init(|| (Instant::now(), period));
+        let _ = self.drain.set((Instant::now() + GOAWAY_LEAD, period));
+    }
+
+    /// Resolves when the first watches of a drain are due to end.
+    pub async fn draining(&self) {
+        sleep_until(self.drain.wait().await.0).await;
     }
 
     /// Resolves when no request is in flight.

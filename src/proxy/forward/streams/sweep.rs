@@ -13,8 +13,6 @@ use crate::net::wire::Order;
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
 const FINISH_GRACE: Duration = Duration::from_secs(2);
-/// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
-const GOAWAY_LEAD: Duration = Duration::from_millis(250);
 
 impl Streams {
     /// Sweeps and rechecks the open streams for ever.
@@ -93,7 +91,7 @@ impl Streams {
             return None;
         }
         let is_due = |(start, period): (Instant, Duration)| now >= start + period.mul_f64(turn);
-        if self.drain.get().is_some_and(|(start, period)| is_due((*start + GOAWAY_LEAD, *period))) {
+        if self.drain.get().copied().is_some_and(is_due) {
             return Some(Failure::NotReady.because("fleetgate is shutting down"));
         }
         let is_retired = pool.retired_at().is_some_and(|start| is_due((start, self.retire_over)));

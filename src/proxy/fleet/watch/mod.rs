@@ -1,0 +1,239 @@
+//! `/fleet/v1/clusters?watch=true`: the clusters that the caller may use, and then each change.
+//!
+//! A watch keeps no queue of events. It learns which cluster to look at, and reports how that
+//! differs from what it last said, so a slow reader skips states and costs no more memory. A round
+//! at each `authorization.recheckInterval` finds what nothing announces: tokens and grants that have
+//! ended, and grants that have begun.
+
+mod events;
+mod forbidden;
+
+use std::collections::BTreeSet;
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::time::{Instant, sleep_until};
+
+use super::Fleet;
+use super::output::Output;
+use super::selection::{Selection, parameter};
+use crate::model::{ClusterId, Failure, Refusal};
+use crate::net::budget::OverBudget;
+use crate::net::wire::Broken;
+use crate::proxy::access::{Caller, query_flag};
+use events::Reported;
+use forbidden::Forbidden;
+
+/// How many forbidden clusters are asked about again in each round.
+const FORBIDDEN_PER_ROUND: usize = 100;
+
+pub struct Watch {
+    fleet: Arc<Fleet>,
+    caller: Arc<Caller>,
+    selection: Selection,
+    wants_bookmark: bool,
+    deadline: Option<Instant>,
+    changes: broadcast::Receiver<ClusterId>,
+    reported: Reported,
+    forbidden: Forbidden,
+    /// The clusters that the present round has yet to look at.
+    unchecked: BTreeSet<ClusterId>,
+    /// How many forbidden clusters the present round has yet to ask about.
+    forbidden_left: usize,
+    next_round: Instant,
+}
+
+enum Stop {
+    Refused(Refusal),
+    Broken,
+}
+
+impl Watch {
+    /// Fails as a list would, before any header is sent.
+    pub async fn begin(
+        fleet: Arc<Fleet>,
+        caller: Arc<Caller>,
+        query: &str,
+    ) -> Result<Self, Refusal> {
+        let selection = Selection::parse(query, Selection::OF_LIST)?;
+        let flag = |name| query_flag(query, name).map_err(|_| ambiguous(name));
+        let wants_bookmark = flag("sendInitialEvents")? || flag("allowWatchBookmarks")?;
+        let seconds = parameter(query, "timeoutSeconds", str::parse::<u32>)?.unwrap_or(0);
+        parameter(query, "resourceVersion", |version| match version {
+            "0" => Ok(()),
+            _ => Err("the fleet has no versions; leave it out, and begin with the present state"),
+        })?;
+
+        // Subscribe first, so that no change falls between the list and the watch.
+        let changes = fleet.pipeline.registry.changes();
+        let selected = fleet.select(&caller, &selection).await?;
+        let account = fleet.pipeline.budget.caller(caller.account());
+        let mut forbidden = Forbidden::new(&account);
+        for id in selected.forbidden {
+            forbidden.add_last(id)?;
+        }
+        Ok(Self {
+            caller,
+            selection,
+            wants_bookmark,
+            deadline: (seconds > 0).then(|| Instant::now() + Duration::from_secs(seconds.into())),
+            changes,
+            reported: Reported::new(&account),
+            forbidden,
+            unchecked: selected.usable.iter().map(|cluster| cluster.id.clone()).collect(),
+            forbidden_left: 0,
+            next_round: Instant::now() + fleet.recheck_interval,
+            fleet,
+        })
+    }
+
+    pub async fn run(mut self, mut output: Output) -> Result<(), Broken> {
+        match self.report(&mut output).await {
+            Ok(()) => output.finish("").await,
+            Err(Stop::Refused(refusal)) => {
+                self.fleet.pipeline.count_refusal(&refusal);
+                output.finish(&events::error(&refusal)).await
+            }
+            Err(Stop::Broken) => Err(Broken),
+        }
+    }
+
+    /// Returns at the timeout or at a shutdown, and only between two events after the initial ones.
+    async fn report(&mut self, output: &mut Output) -> Result<(), Stop> {
+        let mut over = pin!(until_over(self.fleet.clone(), self.deadline));
+        while let Some(id) = self.unchecked.pop_first() {
+            self.recheck_caller_if_due().await?;
+            self.look_at(&id, output).await?;
+        }
+        if self.wants_bookmark {
+            output.text(&events::initial_events_end());
+        }
+        loop {
+            if self.recheck_caller_if_due().await? {
+                self.unchecked.extend(self.reported.ids().cloned());
+                self.forbidden_left = FORBIDDEN_PER_ROUND.min(self.forbidden.len());
+            }
+            // Changes and the round take turns, so that neither can starve the other.
+            let is_in_round = self.advance_round(output).await?;
+            output.flush().await?;
+            tokio::select! {
+                biased;
+                () = &mut over => return Ok(()),
+                change = self.changes.recv() => self.changed(change, output).await?,
+                () = sleep_until(self.next_round) => {}
+                () = async {}, if is_in_round => {}
+            }
+        }
+    }
+
+    /// Returns whether it was due, in which case a round begins.
+    async fn recheck_caller_if_due(&mut self) -> Result<bool, Refusal> {
+        if Instant::now() < self.next_round {
+            return Ok(false);
+        }
+        self.caller = self.fleet.pipeline.access.reauthenticate(&self.caller).await?;
+        self.fleet.check_whole(&self.caller, &self.selection).await?;
+        self.next_round = Instant::now() + self.fleet.recheck_interval;
+        Ok(true)
+    }
+
+    /// Looks at one cluster of the round. Returns false once there is none left.
+    async fn advance_round(&mut self, output: &mut Output) -> Result<bool, Stop> {
+        if let Some(id) = self.unchecked.pop_first() {
+            self.look_at(&id, output).await?;
+            return Ok(true);
+        }
+        if self.forbidden_left == 0 {
+            return Ok(false);
+        }
+        self.forbidden_left -= 1;
+        let id = self.forbidden.take_next();
+        if let Some(id) = id.filter(|id| self.fleet.pipeline.registry.get(id.as_str()).is_some()) {
+            match self.fleet.may_use(&self.caller, &id).await {
+                Ok(true) => self.look_at(&id, output).await?,
+                // A review that fails leaves the cluster out, which is what the caller knows already.
+                Ok(false) | Err(_) => self.forbidden.add_last(id)?,
+            }
+        }
+        Ok(true)
+    }
+
+    async fn changed(
+        &mut self,
+        change: Result<ClusterId, RecvError>,
+        output: &mut Output,
+    ) -> Result<(), Stop> {
+        match change {
+            Ok(id) => self.look_at(&id, output).await,
+            // Some changes were missed, so any cluster may have come or gone.
+            Err(RecvError::Lagged(_)) => {
+                let all = self.fleet.pipeline.registry.all();
+                self.unchecked.extend(all.iter().map(|cluster| cluster.id.clone()));
+                self.unchecked.extend(self.reported.ids().cloned());
+                Ok(())
+            }
+            Err(RecvError::Closed) => Err(Stop::Broken),
+        }
+    }
+
+    /// Writes an event if the cluster is not as the caller last heard.
+    async fn look_at(&mut self, id: &ClusterId, output: &mut Output) -> Result<(), Stop> {
+        if !self.selection.covers(id) || self.forbidden.contains(id) {
+            return Ok(());
+        }
+        let mut status = None;
+        if let Some(cluster) = self.fleet.pipeline.registry.get(id.as_str()) {
+            match self.fleet.may_use(&self.caller, id).await? {
+                true if cluster.closed.is_cancelled() => {}
+                true => status = Some(cluster.status()),
+                false => self.forbidden.add_first(id.clone())?,
+            }
+        }
+        let event = match status {
+            Some(status) if self.selection.labels.matches(&status.labels) => {
+                self.reported.update(id, &status)?
+            }
+            _ => self.reported.remove(id),
+        };
+        output.text(&event.unwrap_or_default());
+        Ok(output.flush_if_full().await?)
+    }
+}
+
+async fn until_over(fleet: Arc<Fleet>, deadline: Option<Instant>) {
+    let timed_out = async {
+        match deadline {
+            Some(deadline) => sleep_until(deadline).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        () = timed_out => {}
+        () = fleet.pipeline.streams.draining() => {}
+    }
+}
+
+fn ambiguous(name: &str) -> Refusal {
+    Failure::BadRequest.because(format!("{name}: its value is ambiguous; give it once"))
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<OverBudget> for Stop {
+    fn from(over: OverBudget) -> Self {
+        Self::Refused(over.into())
+    }
+}
+
+impl From<Broken> for Stop {
+    fn from(Broken: Broken) -> Self {
+        Self::Broken
+    }
+}
