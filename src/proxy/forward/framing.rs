@@ -37,6 +37,7 @@ pub struct Events {
     /// Only the initial ADDED events may have been relayed so far. They are not in the order of
     /// their versions, so a caller that resumed from one would skip the rest.
     is_in_initial_events: bool,
+    pub is_streaming_list: bool,
 }
 
 #[derive(Deserialize)]
@@ -127,6 +128,7 @@ impl Events {
             limit: limit.try_into().unwrap_or(u32::MAX),
             mid_event: false,
             is_in_initial_events: start == WatchStart::CurrentState,
+            is_streaming_list: start == WatchStart::StreamingList,
         }
     }
 

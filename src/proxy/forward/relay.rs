@@ -127,10 +127,13 @@ impl State {
 
 impl Watch {
     fn after_break(&self) -> State {
-        match self.events.can_resume() {
-            true => State::Ending(Box::pin(sleep_until(self.began + SHORTEST_WATCH))),
-            false => State::Breaking,
+        if !self.events.can_resume() {
+            return State::Breaking;
         }
+        // client-go times a streaming list from when it has stored the initial events, which may
+        // be as late as now.
+        let began = if self.events.is_streaming_list { Instant::now() } else { self.began };
+        State::Ending(Box::pin(sleep_until(began + SHORTEST_WATCH)))
     }
 }
 
