@@ -2,8 +2,12 @@
 export RUST_TEST_THREADS ?= 4
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 
-.PHONY: build demo test test-node test-browser test-balancers test-botocore test-install \
-	test-fuzz-seeds bench bench-client fuzz lint schema
+# Any recent Go fetches the toolchain that go.mod names.
+GO := GOTOOLCHAIN=auto CGO_ENABLED=0 $(CURDIR)/target/tools/bin/go
+GO_MODULES := examples/controller tests/go
+
+.PHONY: build demo test test-go test-node test-browser test-balancers test-botocore test-install \
+	test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
 
 build:
 	cargo build --locked --release --bin fleetgate
@@ -17,8 +21,19 @@ test:
 	scripts/install-tools.sh etcd kube-apiserver kube-scheduler kubectl helm openssl promtool
 	cargo test --locked
 
+# TESTS is a pattern for the names of the tests to run.
+test-go: example-controller
+	scripts/install-tools.sh kube-apiserver
+	scripts/install-python.sh kubernetes==37.0.3
+	cargo build --locked --bin fleetgate --example kube-rs-client
+	$(GO) -C tests/go test -count=1 -vet=off -timeout=15m -run='$(TESTS)' .
+
+example-controller:
+	scripts/install-tools.sh go
+	$(GO) -C examples/controller build -o $(CURDIR)/target/go/controller .
+
 # Needs root. Everything runs in namespaces of its own.
-test-node:
+test-node: example-controller
 	scripts/install-packages.sh containerd runc busybox-static iproute2
 	scripts/install-tools.sh etcd kube-apiserver kubectl kubelet helm
 	scripts/install-python.sh kubernetes==37.0.3
@@ -58,6 +73,10 @@ bench-client:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
 	cargo bench --locked --features compare-h2 --bench bench -- client
 
+bench-example: build example-controller
+	scripts/install-tools.sh kube-apiserver
+	FLEETGATE_PROFILE=release $(GO) -C tests/go test -vet=off -run='^$$' -bench=. -benchtime=20x .
+
 fuzz:
 	scripts/fuzz.sh $(or $(INPUTS),1000000) $(TARGETS)
 
@@ -65,6 +84,9 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers -- -D warnings
+	scripts/install-tools.sh go
+	for module in $(GO_MODULES); do $(GO) -C $$module vet ./... || exit; done
+	"$$($(GO) -C tests/go env GOROOT)/bin/gofmt" -d $(GO_MODULES)
 	scripts/install-packages.sh shellcheck
 	shellcheck .ci/run scripts/*.sh
 	scripts/install-python.sh ruff==0.17.8

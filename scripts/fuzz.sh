@@ -12,10 +12,16 @@ command -v cargo-fuzz >/dev/null || cargo install --locked --root target/tools c
 # Link-time optimisation takes longer than it saves.
 export CARGO_PROFILE_RELEASE_LTO=off
 
+targets=("$@")
+((${#targets[@]})) || mapfile -t targets < <(cargo fuzz list)
+
 # The crate has no unsafe code, so no sanitizer is needed, and with none a stable compiler will do.
-for target in ${*:-$(cargo fuzz list)}; do
+for target in "${targets[@]}"; do
   mkdir -p "fuzz/corpus/$target"
+  # A conversation takes a step for every few bytes, so a long script finds nothing sooner.
+  length=4096
+  [[ $target != http2_conversation ]] || length=400
   cargo fuzz run --sanitizer none --codegen-units 16 --debug-assertions \
     "$target" "fuzz/corpus/$target" "fuzz/seeds/$target" -- \
-    -runs="$inputs" -timeout=10 -print_final_stats=1 -verbosity=0
+    -runs="$inputs" -max_len="$length" -timeout=10 -print_final_stats=1 -verbosity=0
 done

@@ -1,38 +1,59 @@
-//! The binary as a pod of the chart, with in-cluster configuration.
+//! The binary as a pod of the chart, with in-cluster configuration, and its callers as pods.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use lab::fixtures::{config_map, merged, object};
-use lab::{Client, Folder, Kubectl, Management, repository, run};
+use lab::{Client, Folder, Kubectl, Management, eventually, repository, run};
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
 use crate::node::{CLUSTER, Node};
 
 const IMAGE: &str = "localhost/fleetgate:1";
+const EXAMPLE: &str = "cluster-identity";
 
 /// No Docker engine is needed: the Dockerfile's last step lays out the files here.
 async fn import_image() {
     let dockerfile = std::fs::read_to_string(repository().join("Dockerfile")).unwrap();
-    let last = |instruction| dockerfile.rsplit_once(instruction).unwrap().1;
-    let step = last("\nRUN ").split("\n\n").next().unwrap();
+    let step = dockerfile.rsplit_once("\nRUN ").unwrap().1.split("\n\n").next().unwrap();
     let step = step.replace("/src/target/release/fleetgate", env!("CARGO_BIN_EXE_fleetgate"));
     let root = Folder::new();
     let mut shell = Command::new("sh");
     shell.args(["-c", &format!("{step} && chmod 755 .")]).current_dir(root.path());
     run(shell, "").await.ok();
 
-    let config = format!(r#"{{"Entrypoint": {}}}"#, last("\nENTRYPOINT ").trim());
+    import(IMAGE, &dockerfile, &root).await;
+}
+
+async fn import_example_image(name: &str) {
+    let dockerfile = repository().join("examples/controller/Dockerfile");
+    let root = Folder::new();
+    std::fs::copy(repository().join("target/go/controller"), root.join("controller")).unwrap();
+    std::fs::set_permissions(root.path(), Permissions::from_mode(0o755)).unwrap();
+    import(name, &std::fs::read_to_string(dockerfile).unwrap(), &root).await;
+}
+
+async fn import(name: &str, dockerfile: &str, root: &Folder) {
+    let entrypoint = dockerfile.rsplit_once("\nENTRYPOINT ").unwrap().1.trim();
     let mut import = Command::new(repository().join("scripts/node-sandbox.sh"));
-    import.args(["--import", IMAGE, &config]).arg(root.path());
+    import.args(["--import", name, &format!(r#"{{"Entrypoint": {entrypoint}}}"#)]).arg(root.path());
     run(import, "").await.ok();
 }
 
-/// The chart's pod, with what the Deployment controller and ServiceAccount admission would add.
+/// A Deployment's pod, as its controller would make it.
+async fn pod_of(cluster: &Management, namespace: &str, deployment: &str) -> Value {
+    let path = format!("/apis/apps/v1/namespaces/{namespace}/deployments/{deployment}");
+    let template = cluster.admin().get(&path).await.ok().json()["spec"]["template"].take();
+    merged(template, &object("v1", "Pod", namespace, "replica"))
+}
+
+/// The chart's pod, with what ServiceAccount admission would add.
 async fn replica(cluster: &Management) -> Value {
     let root_ca = json!({"data": {"ca.crt": cluster.ca.pem}});
     cluster.apply(&merged(config_map("fleet", "kube-root-ca.crt"), &root_ca)).await;
-    let path = "/apis/apps/v1/namespaces/fleet/deployments/fleetgate";
-    let mut pod = cluster.admin().get(path).await.ok().json()["spec"]["template"].take();
+    let mut pod = pod_of(cluster, "fleet", "fleetgate").await;
     let namespace = json!({"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}});
     let sources = json!([
         {"serviceAccountToken": {"path": "token"}},
@@ -44,7 +65,7 @@ async fn replica(cluster: &Management) -> Value {
         json!({"name": "account", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"});
     pod["spec"]["volumes"].as_array_mut().unwrap().push(volume);
     pod["spec"]["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(mount);
-    merged(pod, &object("v1", "Pod", "fleet", "replica"))
+    pod
 }
 
 /// A pod with the volume that docs/install.md gives to callers.
@@ -59,16 +80,23 @@ fn caller() -> Value {
     merged(object("v1", "Pod", "callers", "reader"), &json!({"spec": spec}))
 }
 
-#[tokio::test]
-async fn the_charts_pod_serves_a_caller_with_a_projected_token() {
+/// The node, once the chart's pod is ready on it.
+async fn node_with_chart() -> &'static Node {
+    static NODE: OnceCell<&Node> = OnceCell::const_new();
+    NODE.get_or_init(install_chart).await
+}
+
+async fn install_chart() -> &'static Node {
     let (node, ()) = tokio::join!(Node::shared(), import_image());
     let cluster = &node.cluster;
-    cluster.apply(&object("v1", "Namespace", "", "callers")).await;
+    for namespace in ["callers", EXAMPLE] {
+        cluster.apply(&object("v1", "Namespace", "", namespace)).await;
+    }
     let tools = Kubectl::new(&cluster.admin());
     let (image, tag) = IMAGE.split_once(':').unwrap();
     let values = json!({
         "image": {"repository": image, "tag": tag, "pullPolicy": "Never"},
-        "caBundle": {"namespaces": ["callers"]},
+        "caBundle": {"namespaces": ["callers", EXAMPLE]},
         "config": {"upstream": {"allowLoopback": true}},
         // No kube-proxy leads the Service's address to the API server.
         "extraEnv": [
@@ -89,12 +117,18 @@ async fn the_charts_pod_serves_a_caller_with_a_projected_token() {
     ]);
     install.arg(repository().join("deploy/helm/fleetgate"));
     run(install, "").await.ok();
+    node.run(replica(cluster).await).await;
+    node
+}
+
+#[tokio::test]
+async fn the_charts_pod_serves_a_caller_with_a_projected_token() {
+    let node = node_with_chart().await;
+    let tools = Kubectl::new(&node.cluster.admin());
     tools.run("-n callers create serviceaccount reader").await.ok();
     let binding = "--clusterrole fleetgate-view --serviceaccount callers:reader";
     tools.run(&format!("create rolebinding reader {binding}")).await.ok();
-
-    let replica = replica(cluster).await;
-    tokio::join!(node.run(replica), node.run(caller()));
+    node.run(caller()).await;
 
     let read = async |file| {
         tools.run(&format!("-n callers exec reader -- cat /fleetgate/{file}")).await.ok()
@@ -104,4 +138,23 @@ async fn the_charts_pod_serves_a_caller_with_a_projected_token() {
     let pod = client.get("/api/v1/namespaces/fleet/pods/replica").await.ok();
     assert_eq!(pod.header("fleetgate-cluster"), Some(CLUSTER));
     client.get("/api/v1/secrets").await.refused(403, "Forbidden");
+}
+
+#[tokio::test]
+async fn the_example_controller_runs_as_its_deployments_pod() {
+    let node = node_with_chart().await;
+    let cluster = &node.cluster;
+    let manifests = std::fs::read(repository().join("examples/controller/deploy.yaml")).unwrap();
+    Kubectl::new(&cluster.admin()).feed("apply --server-side -f -", manifests).await.ok();
+    let mut pod = pod_of(cluster, EXAMPLE, EXAMPLE).await;
+    let container = &mut pod["spec"]["containers"][0];
+    import_example_image(container["image"].as_str().unwrap()).await;
+    // No DNS or kube-proxy leads the Service's name to the proxy.
+    container["args"] = json!(["--server=https://localhost:8443"]);
+    node.run(pod).await;
+
+    let path = format!("/api/v1/namespaces/callers/configmaps/{EXAMPLE}");
+    let written =
+        eventually("the example's ConfigMap", async || cluster.admin().get(&path).await.success());
+    assert_eq!(written.await.json()["data"]["id"], CLUSTER);
 }
