@@ -42,7 +42,9 @@ struct Conversation {
     in_transit: Bytes,
     link: Link,
     server: Connection<DuplexStream, Bytes>,
-    is_closing: bool,
+    /// The server is closing, or has reset a stream. `h2` counts such a stream against its limit
+    /// until the reset is written.
+    may_refuse: bool,
     budget: Budget,
     account: Arc<Account>,
     /// Charges that leave the account no room.
@@ -111,7 +113,7 @@ impl Conversation {
             in_transit: Bytes::new(),
             link,
             server,
-            is_closing: false,
+            may_refuse: false,
             account: budget.caller(&[1; 32]),
             budget,
             ballast: Vec::new(),
@@ -133,7 +135,7 @@ impl Conversation {
             // This fails while an earlier change has not been acknowledged.
             (5, _) => drop(self.server.set_initial_window_size(size as u32)),
             (6, _) if a % 4 == 0 => {
-                self.is_closing = true;
+                self.may_refuse = true;
                 self.server.graceful_shutdown();
             }
             (6, _) => self.client.session.ping(),
@@ -143,7 +145,10 @@ impl Conversation {
             (10 | 11, Some(exchange)) => drop(exchange.send_reply(size, is_last)),
             (12 | 13, Some(exchange)) => drop(exchange.read_reply(&mut self.client)),
             (14, Some(exchange)) => exchange.cancel(&mut self.client, is_last),
-            (15, Some(exchange)) => exchange.reset(is_last),
+            (15, Some(exchange)) => {
+                self.may_refuse |= exchange.accepted.is_some();
+                exchange.reset(is_last);
+            }
             _ => {}
         }
     }
@@ -269,7 +274,7 @@ impl Conversation {
             if exchange.request.has_received_all && exchange.reply.has_received_all {
                 completed += 1;
             } else {
-                let was_turned_away = exchange.was_refused && self.is_closing;
+                let was_turned_away = exchange.was_refused && self.may_refuse;
                 assert!(exchange.may_fail || was_turned_away, "stream {} is stuck", exchange.id);
             }
             exchange.cancel(&mut self.client, false);
