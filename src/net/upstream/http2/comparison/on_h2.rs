@@ -18,8 +18,8 @@ use crate::net::upstream::http2::{Window, frame, window};
 use crate::net::upstream::{Head, SendError, dial};
 use crate::net::wire::Broken;
 
-/// The same limit as ours.
-const MAX_STREAMS: usize = 250;
+/// The limit of the benchmark's origin, which is also kube-apiserver's.
+const MAX_STREAMS: usize = 100;
 
 /// Each lease holds a reference, so the count of references is the count of streams.
 pub struct Connection(Arc<Shared>);
