@@ -7,6 +7,8 @@ adminListen: 0.0.0.0:8080
 tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key
+# Sveltos enrols the management cluster itself, and a grant on that reaches every Secret.
+serveManagementCluster: false
 sources:
   capi: {}
   sveltos: {}

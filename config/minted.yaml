@@ -3,6 +3,7 @@
 apiVersion: fleetgate.dev/v1
 kind: ProxyConfig
 tls: {certFile: /etc/fleetgate/tls/tls.crt, keyFile: /etc/fleetgate/tls/tls.key}
+serveManagementCluster: false
 sources: {capi: {}, sveltos: {}, argocd: {}, secret: [{}]}
 credentials:
   allow:

@@ -6,6 +6,7 @@ kind: ProxyConfig
 tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key
+serveManagementCluster: false
 sources:
   secret:
   # multicluster-runtime
@@ -21,7 +22,12 @@ sources:
 
   # Kamaji (admin.svc, admin.conf) and HyperShift (kubeconfig)
   - namePattern: "*-admin-kubeconfig"
+    excludeNamePattern: service-network-admin-kubeconfig
     keys: [admin.svc, admin.conf, kubeconfig]
+
+  # k0smotron control planes behind a tunnel, which their Cluster API Secret cannot reach
+  - namePattern: "*-tunneled-kubeconfig"
+  - namePattern: "*-proxied-kubeconfig"
 
   # Flux, Rancher Fleet, k0smotron and Crossplane let you name the Secret, so label it
   # fleetgate.dev/cluster=true. Their keys (value, value.yaml, kubeconfig) are well known.

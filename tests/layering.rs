@@ -11,7 +11,7 @@ const TOP: &[&str] = &[
 const CHILDREN: [(&str, &[&str]); 4] = [
     ("net", &["budget", "wire", "tls", "listener", "upstream", "management"]),
     ("cluster", &["kubeconfig", "credential", "spec", "registry", "pointer"]),
-    ("control", &["source", "renewal", "health"]),
+    ("control", &["source", "renewal", "health", "own_client"]),
     ("proxy", &["access", "audit", "forward", "pipeline", "fleet", "service"]),
 ];
 /// Imports that the order would allow, and the design does not.

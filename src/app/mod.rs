@@ -10,6 +10,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -26,11 +27,11 @@ use crate::cluster::registry::{Coverage, Registry};
 use crate::config::{Config, Shutdown};
 use crate::control::health::{Monitor, Reporter};
 use crate::control::renewal::{Minter, Renewal};
-use crate::control::source;
+use crate::control::{own_client, source};
 use crate::metrics::Metrics;
 use crate::net::budget::{Budget, Capacity};
 use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
-use crate::net::management::{self, Management};
+use crate::net::management::Management;
 use crate::net::tls::{self, ServingCertificate};
 use crate::net::wire::Via;
 use crate::proxy::access::Access;
@@ -46,7 +47,7 @@ const AUDIT_FLUSH: Duration = Duration::from_secs(2);
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Management(#[from] management::Error),
+    Management(#[from] own_client::Error),
     #[error(transparent)]
     File(#[from] reload::Error),
     #[error(transparent)]
@@ -127,7 +128,7 @@ struct App {
 impl App {
     async fn start(config: Arc<Config>) -> Result<Self, Error> {
         raise_file_limit();
-        let management = Management::connect(&config).await?;
+        let management = own_client::connect_management(&config).await?;
         let metrics = Arc::new(Metrics::new()?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
         let budget = Arc::new(Budget::new(capacity, &config.limits));
@@ -206,10 +207,12 @@ impl App {
 
         let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
         if let Some(management) = management.clone() {
-            app.tasks.spawn(management.clone().keep_heartbeat());
-            let shared = registry.shared.clone();
-            tokio::spawn(async move { shared.management_uid.set(management.uid().await) });
+            app.tasks.spawn(management.keep_heartbeat());
         }
+        let shared = registry.shared.clone();
+        let is_needed = !config.serve_management_cluster;
+        let uid = OptionFuture::from(management.clone().map(|own| own.uid(is_needed)));
+        tokio::spawn(async move { shared.management_uid.set(uid.await) });
         let minter = Minter::new(&config.credentials, config.upstream.clone(), management.clone());
         let (updates, unfilled) = mpsc::unbounded_channel();
         let (filled, incoming) = mpsc::unbounded_channel();

@@ -12,10 +12,10 @@ use super::output::{complain, print};
 use super::{Outcome, describe};
 use crate::app;
 use crate::config::{Config, Sources};
+use crate::control::own_client::check_management;
 use crate::control::renewal::{Minter, mint_once};
 use crate::control::source::{self, Manifests, Rules};
 use crate::model::{State, Status, StatusList};
-use crate::net::management;
 use crate::util::text;
 
 pub const EXAMPLES: &str = "\
@@ -126,7 +126,7 @@ fn check_own_files(config: &Config) -> Vec<String> {
     let mut faults = Vec::from_iter(faults.iter().map(ToString::to_string));
     match &config.management.kubeconfig {
         Some(path) if path.exists() => {
-            let checked = management::check_kubeconfig(path, config.management.context.as_deref());
+            let checked = check_management(path, config.management.context.as_deref());
             faults.extend(checked.err().map(|error| error.to_string()));
         }
         path => missing.extend(path.clone()),

@@ -9,19 +9,19 @@ use http::header::ACCEPT;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
-use kube::config::{
-    AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig, NamedAuthInfo, NamedCluster,
-    NamedContext,
-};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Fallible;
+use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
+use crate::control::own_client::Context;
 use crate::model::{ClusterId, names};
-use crate::net::management::{client_config, read_trusted};
-use crate::util::text::{excerpt, root_cause};
+use crate::net::tls::{self, Rejection};
+use crate::net::upstream::{Server, Timeout};
+use crate::util::text::{self, excerpt};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub const CONNECT_TIMEOUT: Timeout =
+    Timeout { duration: Duration::from_secs(10), name: "10 seconds" };
 const MAX_REPLY: usize = 256 << 20;
 
 #[derive(Args, Default)]
@@ -64,60 +64,37 @@ impl Connection {
     }
 
     /// The client settings, with the proxy's own URL even if the context names one of its clusters.
-    pub async fn settings(&self) -> Fallible<kube::Config> {
-        let (mut cluster, mut user, namespace) = self.chosen_context()?;
+    pub fn settings(&self) -> Fallible<Context> {
+        let Context { mut profile, namespace } = self.chosen_context()?;
         if self.token.is_some() && !self.is_surely_a_proxy()? {
             return Err("the current context may not be fleetgate, so it gets no token; give --server or --context".into());
         }
-        let server = self.server.clone().or(cluster.server).unwrap_or_default();
-        let server = if server.contains("://") { server } else { format!("https://{server}") };
-        cluster.server =
-            server.split("/clusters/").next().map(|url| url.trim_end_matches('/').into());
-        cluster.tls_server_name = self.tls_server_name.clone().or(cluster.tls_server_name);
-        let path = |path: &PathBuf| path.to_string_lossy().into_owned();
-        if let Some(file) = &self.certificate_authority {
-            cluster.certificate_authority = Some(path(file));
-            cluster.certificate_authority_data = None;
-        }
-        if self.token.is_some() || self.client_certificate.is_some() {
-            user = AuthInfo {
+        let url = self.server.as_ref().unwrap_or(&profile.server);
+        let url = url.split("/clusters/").next().unwrap_or_default();
+        profile.server = Server::parse_own(url)
+            .map_err(|why| format!("cannot use the proxy's address: {why}"))?
+            .to_string();
+        profile.tls_server_name = self.tls_server_name.clone().or(profile.tls_server_name);
+        let read = |file: &Option<PathBuf>| {
+            let content = |file: &PathBuf| {
+                text::read_file(file, MAX_OWN_SIZE)
+                    .map_err(|error| format!("{}: {error}", file.display()))
+            };
+            file.as_ref().map(content).transpose()
+        };
+        profile.ca = read(&self.certificate_authority)?.or(profile.ca);
+        // Plain HTTP can only be the admin listener, which needs no credential and gets none.
+        if !profile.server.starts_with("https://") {
+            profile = profile.without_user();
+        } else if self.token.is_some() || self.client_certificate.is_some() {
+            profile = Profile {
                 token: self.token.as_deref().map(|token| token.trim().into()),
-                client_certificate: self.client_certificate.as_ref().map(path),
-                client_key: self.client_key.as_ref().map(path),
-                ..AuthInfo::default()
+                certificate: read(&self.client_certificate)?,
+                key: read(&self.client_key)?.map(Into::into),
+                ..profile.without_user()
             };
         }
-        // Plain HTTP can only be the admin listener, which needs no credential and gets none.
-        if !server.starts_with("https://") {
-            user = AuthInfo::default();
-        }
-        let name = String::from("fleetgate");
-        let context = Context {
-            cluster: name.clone(),
-            user: Some(name.clone()),
-            namespace,
-            ..Context::default()
-        };
-        let kubeconfig = Kubeconfig {
-            clusters: vec![NamedCluster {
-                name: name.clone(),
-                cluster: Some(cluster),
-                ..Default::default()
-            }],
-            auth_infos: vec![NamedAuthInfo {
-                name: name.clone(),
-                auth_info: Some(user),
-                ..Default::default()
-            }],
-            contexts: vec![NamedContext {
-                name: name.clone(),
-                context: Some(context),
-                ..Default::default()
-            }],
-            current_context: Some(name),
-            ..Kubeconfig::default()
-        };
-        Ok(client_config(kubeconfig, &KubeConfigOptions::default()).await?)
+        Ok(Context { profile, namespace })
     }
 
     /// Whether the user named the server, or its URL shows it. The current context may be any cluster.
@@ -125,7 +102,7 @@ impl Connection {
         if self.server.is_some() || self.context.is_some() {
             return Ok(true);
         }
-        let server = self.chosen_context()?.0.server.unwrap_or_default();
+        let server = self.chosen_context()?.profile.server;
         let id = server.trim_end_matches('/').split_once("/clusters/").map(|(_, id)| id);
         Ok(id.is_some_and(|id| ClusterId::parse(id).is_ok()))
     }
@@ -138,43 +115,21 @@ impl Connection {
     }
 
     pub async fn client(&self) -> Fallible<Client> {
-        let mut settings = self.settings().await?;
-        settings.connect_timeout = Some(CONNECT_TIMEOUT);
-        settings.default_retry = false;
-        let url = url_of(&settings);
-        let namespace = settings.default_namespace.clone();
-        Ok(Client {
-            kube: settings.try_into().map_err(|error| explain(&url, &error))?,
-            url,
-            namespace,
-        })
+        let context = self.settings()?;
+        let kube = context.client(CONNECT_TIMEOUT).await;
+        let url = context.profile.server;
+        let kube = kube.map_err(|cause| format!("cannot use the settings for {url}: {cause}"))?;
+        Ok(Client { kube, url, namespace: context.namespace })
     }
 
-    /// The cluster, user and namespace to use. `--server` alone gets no credential from the current
-    /// context, since that credential is for another server.
-    fn chosen_context(&self) -> Fallible<(Cluster, AuthInfo, Option<String>)> {
+    /// `--server` alone gets no credential from the current context, since that credential is for
+    /// another server.
+    fn chosen_context(&self) -> Fallible<Context> {
         if self.server.is_some() && self.kubeconfig.is_none() && self.context.is_none() {
-            return Ok(Default::default());
+            return Ok(Context { profile: Profile::default(), namespace: "default".into() });
         }
-        let all = load_kubeconfig(self.kubeconfig.clone())?;
-        let name =
-            self.context.as_ref().or(all.current_context.as_ref()).filter(|name| !name.is_empty());
-        let name =
-            name.ok_or("no proxy to talk to; give --server, or a --context that points at it")?;
-        let missing = |what: &str| format!("the kubeconfig has no {what} \"{name}\"");
-        let context = all.contexts.iter().find(|entry| entry.name == *name);
-        let context =
-            context.and_then(|entry| entry.context.clone()).ok_or_else(|| missing("context"))?;
-        let cluster = all.clusters.iter().find(|entry| entry.name == context.cluster);
-        let cluster = cluster
-            .and_then(|entry| entry.cluster.clone())
-            .ok_or_else(|| missing("cluster for context"))?;
-        let user = all.auth_infos.iter().find(|entry| Some(&entry.name) == context.user.as_ref());
-        Ok((
-            cluster,
-            user.and_then(|entry| entry.auth_info.clone()).unwrap_or_default(),
-            context.namespace,
-        ))
+        let missing = "no proxy to talk to; give --server, or a --context that points at it";
+        own_context(self.kubeconfig.clone(), self.context.as_deref())?.ok_or_else(|| missing.into())
     }
 }
 
@@ -217,26 +172,25 @@ impl Client {
     }
 }
 
-pub fn url_of(settings: &kube::Config) -> String {
-    settings.cluster_url.to_string().trim_end_matches('/').into()
-}
-
-pub fn authority_pem(settings: &kube::Config) -> Option<String> {
-    let block = |der: &Vec<u8>| pem::Pem::new("CERTIFICATE", der.clone());
-    let blocks = Vec::from_iter(settings.root_cert.as_ref()?.iter().map(block));
+/// The profile's CA with nothing but its certificates, since the file may hold a key too.
+pub fn authority_pem(profile: &Profile) -> Option<String> {
+    let certificates = tls::certificates(profile.ca.as_ref()?);
+    let blocks =
+        Vec::from_iter(certificates.iter().map(|der| pem::Pem::new("CERTIFICATE", der.to_vec())));
     Some(pem::encode_many_config(
         &blocks,
         pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
     ))
 }
 
-/// Loads the named kubeconfig, or else merges the user's default ones.
-pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
-    let files = named.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
-    files.iter().try_fold(Kubeconfig::default(), |all, file| {
-        let next = read_trusted(file).map_err(|cause| format!("{}: {cause}", file.display()))?;
-        Ok(all.merge(next)?)
-    })
+/// The named context or else the current one, from the named kubeconfig or else the user's default
+/// ones. `None` if no context is named or current.
+pub fn own_context(file: Option<PathBuf>, name: Option<&str>) -> Fallible<Option<Context>> {
+    let files = file.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
+    let all = Kubeconfig::merge(&files, &Disk::new(MAX_OWN_SIZE))?;
+    let name = name.filter(|name| !name.is_empty()).or(all.current_context());
+    let context = name.map(|name| Context::read(&all, name)).transpose();
+    Ok(context.map_err(|cause| format!("cannot use the kubeconfig: {cause}"))?)
 }
 
 /// The files of `KUBECONFIG` that exist and are `wanted`, or failing those `~/.kube/config`.
@@ -254,17 +208,19 @@ pub fn default_kubeconfigs(wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
 
 async fn read(reply: Response<Body>) -> Fallible<bytes::Bytes> {
     let body = Limited::new(reply.into_body(), MAX_REPLY).collect().await;
-    Ok(body.map_err(|error| format!("the reply was cut off: {}", root_cause(&*error)))?.to_bytes())
+    Ok(body
+        .map_err(|error| format!("the reply was cut off: {}", tls::explain(&*error)))?
+        .to_bytes())
 }
 
 fn explain(url: &str, error: &kube::Error) -> String {
     match error {
-        // A plugin's error quotes its output, which may hold a credential.
+        // An auth-provider's error quotes its output, which may hold a credential.
         kube::Error::Auth(_) => {
             "cannot get the kubeconfig's credential; see whether kubectl can".into()
         }
-        error => match root_cause(error) {
-            cause if cause.contains("UnknownIssuer") => {
+        error => match tls::explain(error) {
+            cause if cause.ends_with(&Rejection::NoAuthority.to_string()) => {
                 format!("the certificate of {url} is not trusted; give its --certificate-authority")
             }
             cause => format!("cannot reach {url}: {cause}"),

@@ -4,7 +4,7 @@ use clap::{ArgGroup, Args, ValueEnum};
 use http::Uri;
 
 use super::clusters::Filter;
-use super::connection::{Connection, authority_pem, url_of};
+use super::connection::{Connection, authority_pem};
 use super::{Fallible, Outcome, succeed_with};
 use crate::cluster::pointer::{Pointer, Shared, portable};
 use crate::model::{ClusterId, Domain, SourceKind, Status};
@@ -87,7 +87,7 @@ impl Kubeconfig {
         if self.ca_file.is_some() && matches!(self.output, Form::Flux | Form::Argocd) {
             return Err("that form can hold only a copy of the CA; leave out --ca-file".into());
         }
-        let shared = self.shared().await?;
+        let shared = self.shared()?;
         let pointers = self.clusters().await?.into_iter().map(|found| self.pointer(&shared, found));
         let pointers = pointers.collect::<Fallible<Vec<_>>>()?;
         if pointers.is_empty() {
@@ -113,9 +113,9 @@ impl Kubeconfig {
         succeed_with(documents.join("---\n").trim_end())
     }
 
-    async fn shared(&self) -> Fallible<Shared> {
-        let settings = self.connection.settings().await?;
-        let address = self.address.clone().unwrap_or_else(|| url_of(&settings));
+    fn shared(&self) -> Fallible<Shared> {
+        let settings = self.connection.settings()?.profile;
+        let address = self.address.clone().unwrap_or_else(|| settings.server.clone());
         let address = address.trim_end_matches('/').parse::<Uri>().ok();
         let address = address.filter(|uri| uri.scheme_str() == Some("https"));
         Ok(Shared {

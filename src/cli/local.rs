@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, path};
+use std::{env, path, slice};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -15,7 +15,7 @@ use super::Fallible;
 use super::connection::default_kubeconfigs;
 use super::output::{print, table};
 use crate::app::Addresses;
-use crate::cluster::kubeconfig::Kubeconfig;
+use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config::Config;
 use crate::util::digest::{hex, sha256};
 use crate::util::text;
@@ -24,10 +24,10 @@ use crate::util::text::yaml;
 const WRITTEN: &str = "kubeconfig";
 /// This file marks the folder as one that may be overwritten. It is locked while a proxy uses it.
 const MARKER: &str = ".fleetgate-local";
-const MAX_KUBECONFIG: usize = 16 << 20;
 
 pub struct Local {
     folder: PathBuf,
+    files: Vec<PathBuf>,
     contexts: Vec<Context>,
     current: String,
     ca: String,
@@ -63,6 +63,7 @@ impl Local {
             Some(path) => vec![path],
             None => default_kubeconfigs(|path| !is_ours(path)),
         };
+        let files = files.iter().map(path::absolute).collect::<Result<Vec<_>, _>>()?;
         let (contexts, current) = read_contexts(&files)?;
 
         let cannot = |error| format!("cannot use {}: {error}", folder.display());
@@ -71,7 +72,7 @@ impl Local {
         lock.try_lock().map_err(|_| {
             format!("another fleetgate is using {}; give this one a --state-dir", folder.display())
         })?;
-        let mut this = Self { folder, contexts, current, ca: String::new(), _lock: lock };
+        let mut this = Self { folder, files, contexts, current, ca: String::new(), _lock: lock };
         this.ca = this.write_certificate()?;
         this.write_token()?;
         Ok(this)
@@ -90,14 +91,17 @@ impl Local {
             "tls": {"certFile": "tls.crt", "keyFile": "tls.key"},
             "authentication": {"tokenFile": "tokens.csv"},
             "authorization": {"allowGroups": ["local"]},
-            "upstream": {"allowInsecureTLS": true},
+            "upstream": {"allowInsecureTLS": true, "proxyFromEnvironment": true},
             // A plugin may wait for its user to sign in.
             "credentials": {"timeout": "2m"},
-            "limits": {"maxKubeconfigSize": MAX_KUBECONFIG.to_string()},
+            "limits": {"maxKubeconfigSize": MAX_OWN_SIZE.to_string()},
             "sources": {"file": Vec::from_iter(self.contexts.iter().map(file))},
         });
         let mut config = Config::load(&self.write("fleetgate.yaml", &yaml::write(&config)?)?)?;
         config.credentials.runs_own_plugins = true;
+        for source in &mut config.sources.file {
+            source.merged_from.clone_from(&self.files);
+        }
         Ok(config)
     }
 
@@ -183,26 +187,24 @@ impl Context {
     }
 }
 
-/// As in kubectl, the first file to name a context, or the current one, wins.
 fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
+    let disk = Disk::new(MAX_OWN_SIZE);
+    let current = Kubeconfig::merge(files, &disk)?.current_context().map(String::from);
+    // Each file is also read alone, so that a cluster's status can name the file of its context.
     let mut contexts = Vec::<Context>::new();
-    let mut current = None;
     for file in files {
-        let fault = |cause: &dyn ToString| format!("{}: {}", file.display(), cause.to_string());
-        let bytes = text::read_file(file, MAX_KUBECONFIG).map_err(|error| fault(&error))?;
-        let kubeconfig = match Kubeconfig::parse(&bytes) {
-            Ok(kubeconfig) => kubeconfig,
-            Err(error) if error.is_mere_absence() && files.len() > 1 => continue,
-            Err(error) => return Err(fault(&error).into()),
-        };
-        current = current.or(kubeconfig.current_context().map(String::from));
-        for (name, namespace) in kubeconfig.contexts() {
+        for (name, namespace) in
+            Kubeconfig::merge(slice::from_ref(file), &disk).iter().flat_map(Kubeconfig::contexts)
+        {
             if contexts.iter().all(|known| known.name != name) {
-                let name = name.to_owned();
                 let namespace = namespace.map(String::from);
-                let cluster = text::slug(&name);
-                let file = path::absolute(file)?;
-                contexts.push(Context { name, cluster, namespace, file });
+                let cluster = text::slug(name);
+                contexts.push(Context {
+                    name: name.into(),
+                    cluster,
+                    namespace,
+                    file: file.clone(),
+                });
             }
         }
     }

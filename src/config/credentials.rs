@@ -53,6 +53,9 @@ pub struct Aws {
     /// A role to assume. The default is the pod's own identity.
     #[serde(rename = "roleARN")]
     pub role_arn: Option<String>,
+    /// The external ID that the role requires. A kubeconfig that names another is refused.
+    #[serde(rename = "externalID")]
+    pub external_id: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, JsonSchema)]
@@ -80,6 +83,9 @@ pub struct Exec {
     /// All that the plugin gets, beside PATH and KUBERNETES_EXEC_INFO.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// Give the plugin the Secret's `spec.cluster.config`, which whoever writes the Secret chooses.
+    #[serde(default, rename = "passClusterConfig")]
+    pub pass_cluster_config: bool,
 }
 
 impl Allowance {
@@ -101,6 +107,9 @@ impl Allowance {
         } else if self.azure.as_ref().is_some_and(|a| !is_id(&a.tenant_id) || !is_id(&a.client_id))
         {
             Err("has a tenantID or clientID that is not valid")
+        } else if self.aws.as_ref().is_some_and(|a| a.external_id.is_some() && a.role_arn.is_none())
+        {
+            Err("has an externalID and no roleARN")
         } else {
             Ok(())
         }

@@ -62,6 +62,7 @@ impl Config {
 
 fn parse(bytes: &[u8]) -> Result<Config, Problem> {
     let text = text::decode(bytes).map_err(|error| Problem::new(error.to_string()))?;
+    yaml::check_structure(&text).and_then(|()| yaml::check_values(&text))?;
     // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
     identify(&documents(&text)?, &text)?;
     let config = documents(&text)?.pop().ok_or_else(empty)?;
@@ -71,7 +72,10 @@ fn parse(bytes: &[u8]) -> Result<Config, Problem> {
 
 fn documents<T: serde::de::DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
     serde_saphyr::from_str_multiple_with_options(text, yaml::options(text)).map_err(|error| {
-        Problem { line: error.location().map(|at| at.line()), message: describe(&error) }
+        match yaml::Malformed::new(&error, text) {
+            malformed if malformed.is_bad_syntax() || malformed.is_certain() => malformed.into(),
+            malformed => Problem { line: malformed.line, message: describe(&error) },
+        }
     })
 }
 
@@ -198,6 +202,12 @@ fn validate(config: &Config) -> Result<(), String> {
 impl Problem {
     fn new(message: String) -> Self {
         Self { line: None, message }
+    }
+}
+
+impl From<yaml::Malformed> for Problem {
+    fn from(malformed: yaml::Malformed) -> Self {
+        Self { line: malformed.line, message: malformed.cause() }
     }
 }
 

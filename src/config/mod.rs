@@ -57,6 +57,10 @@ pub struct Config {
     pub identity: IdentityRules,
     #[serde(deserialize_with = "section")]
     pub sources: Sources,
+    /// Whether a cluster is served that turns out to be the management cluster. A grant on that
+    /// cluster reaches every other cluster's Secret.
+    #[serde(default = "yes")]
+    pub serve_management_cluster: bool,
     #[serde(default, deserialize_with = "section")]
     pub upstream: Upstream,
     #[serde(default, deserialize_with = "section")]
@@ -234,6 +238,10 @@ where
     T: Deserialize<'de> + Default,
 {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+fn yes() -> bool {
+    true
 }
 
 fn default_listen() -> SocketAddr {

@@ -22,7 +22,7 @@ pub struct Sources {
     pub kubermatic: Option<Kubermatic>,
     /// Argo CD's cluster Secrets.
     #[serde(deserialize_with = "listed")]
-    pub argocd: Option<Scope>,
+    pub argocd: Option<Argocd>,
     /// Any other Secrets. The first entry that matches a Secret wins.
     #[serde(deserialize_with = "listed_entries")]
     pub secret: Vec<SecretSource>,
@@ -50,6 +50,20 @@ pub struct Kubermatic {
     pub label_selector: Selector,
     /// Namespaces besides its own in which a Seed may name its Secret.
     pub seed_secret_namespaces: Vec<String>,
+    /// Try `admin-kubeconfig` before `internal-admin-kubeconfig`, which works only inside the seed.
+    pub prefer_admin_kubeconfig: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Argocd {
+    /// The default is every namespace.
+    pub namespaces: Vec<String>,
+    /// In kubectl's notation. The default is every object.
+    pub label_selector: Selector,
+    /// Obey `fleetgate.dev/server` and `fleetgate.dev/tls-server-name` on a Secret with no `caData`.
+    /// Whoever may update the cluster in Argo CD can then send its token anywhere.
+    pub allow_server_annotations: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -84,6 +98,8 @@ pub struct NamePattern(String);
 pub struct FileSource {
     pub id: ClusterId,
     pub path: PathBuf,
+    /// For `serve --local`: all the files of `KUBECONFIG`, of which `path` is one.
+    pub merged_from: Vec<PathBuf>,
     pub context: Option<String>,
     pub labels: Labels,
     pub expectations: Expectations,
@@ -118,7 +134,7 @@ impl Sources {
             capi: Some(Scope::default()),
             sveltos: Some(Scope::default()),
             kubermatic: Some(Kubermatic::default()),
-            argocd: Some(Scope::default()),
+            argocd: Some(Argocd::default()),
             secret: vec![SecretSource::default()],
             file: Vec::new(),
         }
@@ -170,8 +186,9 @@ impl Sources {
     }
 
     pub(super) fn namespace_lists(&self) -> impl Iterator<Item = &Vec<String>> {
-        let scopes = [&self.capi, &self.sveltos, &self.argocd];
+        let scopes = [&self.capi, &self.sveltos];
         (scopes.into_iter().flatten().map(|scope| &scope.namespaces))
+            .chain(self.argocd.iter().map(|source| &source.namespaces))
             .chain(self.kubermatic.iter().map(|source| &source.namespaces))
             .chain(self.secret.iter().map(|entry| &entry.namespaces))
     }
@@ -184,6 +201,12 @@ impl Scope {
 }
 
 impl Kubermatic {
+    pub fn scope(&self) -> Scope {
+        Scope { namespaces: self.namespaces.clone(), label_selector: self.label_selector.clone() }
+    }
+}
+
+impl Argocd {
     pub fn scope(&self) -> Scope {
         Scope { namespaces: self.namespaces.clone(), label_selector: self.label_selector.clone() }
     }
@@ -243,6 +266,7 @@ impl TryFrom<FileEntry> for FileSource {
             expectations,
             id: id.map_err(|error| format!("file source {:?}: {error}", entry.name))?,
             path: entry.path,
+            merged_from: Vec::new(),
             context: entry.context,
             labels: entry.labels,
         })

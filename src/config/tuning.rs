@@ -16,6 +16,8 @@ pub struct Upstream {
     /// Whether a kubeconfig may turn off verification of the server's certificate.
     #[serde(rename = "allowInsecureTLS")]
     pub allow_insecure_tls: bool,
+    /// Follow HTTPS_PROXY and NO_PROXY to token services, and to clusters that have no proxy-url.
+    pub proxy_from_environment: bool,
     /// Deadline for DNS, TCP, any proxy and TLS together.
     pub connect_timeout: Timeout,
     /// Deadline for a reply's headers, except from behind a proxy subresource. The API server's own
@@ -153,6 +155,7 @@ impl Default for Upstream {
         Self {
             allow_loopback: false,
             allow_insecure_tls: false,
+            proxy_from_environment: false,
             connect_timeout: Timeout::secs(5),
             response_timeout: Timeout::secs(300),
             ping_interval: Timeout::secs(10),

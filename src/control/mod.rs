@@ -1,5 +1,6 @@
 //! The control plane, which keeps the registry current. No request runs this code.
 
 pub mod health;
+pub mod own_client;
 pub mod renewal;
 pub mod source;

@@ -92,6 +92,10 @@ pub enum WarningReason {
     /// The last attempt to renew the credential failed, and the old one is still in use.
     RenewalFailing,
     InsecureTls,
+    /// The server's certificate is accepted, and kubectl would refuse it.
+    FlawedCertificate,
+    /// An annotation that would redirect the credential is not obeyed.
+    AnnotationIgnored,
     ImpersonationRefused,
     /// The cluster's UID is the management cluster's.
     ManagementCluster,

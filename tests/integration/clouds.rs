@@ -378,3 +378,48 @@ async fn a_paused_eks_cluster_falls_back_to_a_minted_token_while_its_secret_exis
     })
     .await;
 }
+
+#[tokio::test]
+async fn paused_gke_and_aks_clusters_have_a_standby_too() {
+    for (way, name, kind) in [
+        (Way::GoogleMetadata, "c-user-kubeconfig", "gke"),
+        (Way::Azure, "c-kubeconfig-user", "aks"),
+    ] {
+        let setting = Setting::new(&["google-pod", "app-1"]).await;
+        let tenant = &setting.tenant;
+        let id = tenant.id("capi", "c");
+        tenant.apply(&capi_cluster(&tenant.ns, "c")).await;
+        tenant
+            .apply(&secret(&tenant.ns, "c-kubeconfig", &[("value", &setting.server.kubeconfig())]))
+            .await;
+        tenant
+            .apply(&secret(&tenant.ns, name, &[("value", &setting.kubeconfig(way.parts().1))]))
+            .await;
+        let proxy = setting.proxy(&[way]).start().await;
+        proxy.status_when(&id, |status| status["keys"].to_string().contains("it stands by")).await;
+
+        setting.server.revoke(Scripted::TOKEN);
+        proxy.operator(&id).post("/api/v1/pods", &json!({})).await.ok();
+        proxy.status_when(&id, |status| status["credential"]["kind"] == kind).await;
+    }
+}
+
+#[tokio::test]
+async fn a_role_is_assumed_with_the_entrys_external_id_which_a_stanza_may_not_contradict() {
+    let setting = Setting::new(&[Clouds::PARTNER_ROLE]).await;
+    let mut ids = Vec::new();
+    for (name, flag) in
+        [("same", "-e external-1"), ("unnamed", ""), ("other", "--external-id=other")]
+    {
+        let stanza = format!("aws-iam-authenticator token -i {EKS_NAME} --region eu-west-1 {flag}");
+        ids.push(setting.tenant.enrol(name, &setting.kubeconfig(stanza.trim())).await);
+    }
+    let aws = json!({"roleARN": Clouds::PARTNER_ROLE, "externalID": Clouds::EXTERNAL_ID});
+    let allow =
+        json!([{"namespaces": ["*"], "servers": [setting.server.client().url()], "aws": aws}]);
+    let builder = setting.proxy(&[Way::StaticKeys]).with(&json!({"credentials": {"allow": allow}}));
+    let proxy = builder.start().await;
+    proxy.healthy(&ids[0]).await;
+    proxy.healthy(&ids[1]).await;
+    assert_contains(&proxy.in_state(&ids[2], "invalid").await["message"], "credentials.allow");
+}

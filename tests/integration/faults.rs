@@ -51,7 +51,8 @@ async fn a_switch_that_nobody_asked_for_is_not_relayed() {
     client.over_http1().get("/api/v1/pods").await.refused(502, "BadUpstream");
     upgrade(&client, "GET", "/apis/metrics.k8s.io/v1beta1", "websocket")
         .await
-        .refused(400, "BadRequest");
+        .refused(502, "BadUpstream");
+    assert!(server.last().values("upgrade").is_empty());
 }
 
 /// Guards against CVE-2021-31999 and CVE-2022-23652, in which a caller removed the proxy's

@@ -241,7 +241,9 @@ async fn a_servers_own_certificate_as_its_ca() {
 
     let wrong_name = pinning(self_signed("TRUE", "DNS:elsewhere").await).await;
     let expired = pinning(Authority::new().client_until("old", "servers", 2020)).await;
-    for (config, cause) in [(wrong_name, "not valid for name"), (expired, "xpired")] {
+    for (config, cause) in
+        [(wrong_name, "is for elsewhere, and not for 127.0.0.1"), (expired, "xpired")]
+    {
         let proxy = proxy().file("only", &config).start().await;
         assert_contains(proxy.operator(ONLY).get("/api").await.refused(503, "Unreachable"), cause);
     }

@@ -100,3 +100,38 @@ async fn a_mistake_is_named() {
         assert_contains(run_beside(&user, arguments).await.failed(), cause);
     }
 }
+
+#[tokio::test]
+async fn the_files_of_kubeconfig_are_merged_as_kubectl_merges_them() {
+    let fleet = fleet().await;
+    let all = contexts(["a", "b"]).await;
+    let mut user = Kubectl::new(&fleet.a.admin());
+    let token = &all["users"][1]["user"]["token"];
+    // The last file must lose to the earlier ones, and each reference is relative to its own file.
+    let shadowed = json!({"name": "b", "cluster": all["clusters"][0]["cluster"]});
+    let files = [
+        ("empty", json!({})),
+        ("contexts", json!({"contexts": all["contexts"], "current-context": "b"})),
+        ("clusters/config", json!({"clusters": all["clusters"], "current-context": "a"})),
+        (
+            "users/config",
+            json!({"clusters": [shadowed], "users": [{"name": "b", "user": {"tokenFile": "token"}}]}),
+        ),
+    ];
+    user.home.write("users/token", token.as_str().unwrap());
+    let paths = files.map(|(name, content)| user.home.write(name, content.to_string()));
+    user.kubeconfig = format!("{}:absent", paths.join(":"));
+    let uid = "get namespace kube-system -o jsonpath={.metadata.uid}";
+    assert_eq!(user.run(uid).await.ok(), fleet.b.uid().await);
+
+    let (_proxy, written) = serve(&user, "serve --local").await;
+    user.kubeconfig = written;
+    assert_eq!(user.run(uid).await.ok(), fleet.b.uid().await);
+
+    let mut moved = all["clusters"].clone();
+    moved[1]["cluster"] = moved[0]["cluster"].clone();
+    user.home.write("clusters/config", json!({"clusters": moved}).to_string());
+    user.home.write("users/token", fleet.a.admin().token.as_ref().unwrap());
+    let expected = fleet.a.uid().await;
+    lab::until("both changes", async || user.run(uid).await.stdout == expected).await;
+}

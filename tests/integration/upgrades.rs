@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::client::TlsStream;
 
-use crate::support::{ONLY, assert_contains, config_maps, fleet, proxy, proxy_for};
+use crate::support::{ONLY, config_maps, fleet, proxy, proxy_for};
 
 pub const EXEC: &str = "/api/v1/namespaces/a/pods/p/exec";
 
@@ -109,7 +109,8 @@ async fn a_real_server_upgrades_a_watch_and_its_refusals_are_ordinary_replies() 
     }
     let refusal = websocket(&format!("{EXEC}?command=sh&stdout=true")).await;
     assert_eq!((refusal.code, refusal.header("fleetgate-error")), (404, None));
-    assert_contains(websocket("/api/v1/pods").await.refused(400, "BadRequest"), "can be upgraded");
+    // The API server ignores an offer to upgrade a list.
+    assert_eq!(websocket("/api/v1/pods").await.ok().json()["kind"], "PodList");
 }
 
 #[tokio::test]

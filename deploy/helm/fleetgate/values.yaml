@@ -19,9 +19,11 @@ sources:
     enabled: true
   sveltos:
     enabled: true
+  # Also takes `allowServerAnnotations`.
   argocd:
     enabled: true
-  # Also takes `seedSecretNamespaces`. Its Clusters are cluster-scoped, so `namespaces` cannot confine its RBAC.
+  # Also takes `seedSecretNamespaces` and `preferAdminKubeconfig`. Its Clusters are cluster-scoped, so
+  # `namespaces` cannot confine its RBAC.
   kubermatic:
     enabled: false
   secret:

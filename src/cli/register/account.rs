@@ -28,12 +28,11 @@ pub struct Account {
 }
 
 impl Account {
-    pub async fn new(id: &ClusterId, settings: kube::Config, is_dry: bool) -> Fallible<Self> {
+    pub async fn new(id: &ClusterId, client: kube::Client, is_dry: bool) -> Fallible<Self> {
         let name = format!("fleetgate.{}.{}", id.namespace(), id.name());
         if name.len() > 253 {
             return Err("that name is too long to be part of a ServiceAccount's".into());
         }
-        let client = kube::Client::try_from(settings).map_err(fault)?;
         let namespace =
             Api::<Namespace>::all(client.clone()).get(NAMESPACE).await.map_err(fault)?;
         let cluster_uid = namespace.metadata.uid.unwrap_or_default();

@@ -11,13 +11,16 @@ use std::time::Duration;
 use clap::Args;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
-use kube::config::KubeConfigOptions;
+use kube::client::retry::RetryPolicy;
+use tokio::time::timeout;
+use tower::retry::RetryLayer;
+use tower::{BoxError, Layer, service_fn};
 
-use super::connection::load_kubeconfig;
+use super::connection::{CONNECT_TIMEOUT, own_context};
 use super::output::{complain, print};
 use super::{Fallible, Outcome};
+use crate::control::own_client::Context;
 use crate::model::{ClusterId, SourceKind, names};
-use crate::net::management::client_config;
 use account::Account;
 use secret::{Choices, Enrolment};
 use writer::{Writer, explain};
@@ -85,8 +88,8 @@ struct Common {
 impl Register {
     pub async fn run(self) -> Outcome {
         let (id, secrets) = self.common.management().await?;
-        let settings = self.common.settings(Some(&self.context)).await?;
-        let account = Account::new(&id, settings.clone(), self.common.dry_run).await?;
+        let (context, client) = self.common.connect(Some(&self.context)).await?;
+        let account = Account::new(&id, client, self.common.dry_run).await?;
         let trial = Writer::quiet("management cluster");
         let stored = trial.find(&secrets, id.name()).await?;
         if !self.replace && stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &account))
@@ -100,7 +103,7 @@ impl Register {
         let given =
             Choices { server: self.server, lifetime: self.token_lifetime, labels: self.labels };
         let choices = given.or(stored.as_ref().filter(|secret| secret::is_for(secret, &account)));
-        let enrolment = Enrolment::new(&id, &account, &settings, choices)?;
+        let enrolment = Enrolment::new(&id, &account, &context.profile, choices)?;
         // Try the Secret's write first, so that a refusal comes before any change in the managed
         // cluster.
         enrolment.store(&trial, &secrets, None).await?;
@@ -122,9 +125,8 @@ impl Unregister {
             secrets.get_opt(id.name()).await.map_err(|e| explain("management cluster", &e))?;
         let mut account = None;
         if let Some(context) = &self.context {
-            let found =
-                Account::new(&id, self.common.settings(Some(context)).await?, self.common.dry_run)
-                    .await?;
+            let (_, client) = self.common.connect(Some(context)).await?;
+            let found = Account::new(&id, client, self.common.dry_run).await?;
             if stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &found)) {
                 return Err(
                     format!("context {context} is not the cluster that {id} stands for").into()
@@ -146,23 +148,34 @@ impl Unregister {
 
 impl Common {
     async fn management(&self) -> Fallible<(ClusterId, Api<Secret>)> {
-        let settings = self.settings(self.management_context.as_ref()).await?;
-        let namespace = self.namespace.as_ref().unwrap_or(&settings.default_namespace);
+        let (context, client) = self.connect(self.management_context.as_deref()).await?;
+        let namespace = self.namespace.as_ref().unwrap_or(&context.namespace);
         let id = ClusterId::new(SourceKind::Secret, namespace, &self.name)?;
-        let client = settings.try_into().map_err(|error| explain("management cluster", &error))?;
         let secrets = Api::namespaced(client, id.namespace());
         Ok((id, secrets))
     }
 
-    async fn settings(&self, context: Option<&String>) -> Fallible<kube::Config> {
-        let options =
-            KubeConfigOptions { context: context.cloned(), ..KubeConfigOptions::default() };
-        let mut settings =
-            client_config(load_kubeconfig(self.kubeconfig.clone())?, &options).await?;
-        settings.connect_timeout = Some(Duration::from_secs(10));
-        settings.read_timeout = Some(Duration::from_mins(1));
-        Ok(settings)
+    async fn connect(&self, name: Option<&str>) -> Fallible<(Context, kube::Client)> {
+        let context = own_context(self.kubeconfig.clone(), name)?;
+        let context =
+            context.ok_or("the kubeconfig has no current-context; give --management-context")?;
+        let client = context.client(CONNECT_TIMEOUT).await;
+        let client = client.map_err(|cause| format!("cannot use the kubeconfig: {cause}"))?;
+        Ok((context, patient(client)))
     }
+}
+
+/// Repeats a call that the server asks to have repeated, and gives up on one that gets no answer.
+fn patient(client: kube::Client) -> kube::Client {
+    let namespace = client.default_namespace().to_owned();
+    let send = service_fn(move |request| {
+        let client = client.clone();
+        async move {
+            let reply = timeout(Duration::from_mins(1), client.send(request)).await;
+            Ok::<_, BoxError>(reply.map_err(|_| "no answer within a minute")??)
+        }
+    });
+    kube::Client::new(RetryLayer::new(RetryPolicy::server_retry()).layer(send), namespace)
 }
 
 fn label(text: &str) -> Result<(String, Option<String>), &'static str> {

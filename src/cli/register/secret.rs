@@ -13,9 +13,10 @@ use serde_json::json;
 use super::account::Account;
 use super::writer::Writer;
 use crate::cli::Fallible;
-use crate::cli::connection::{authority_pem, url_of};
+use crate::cli::connection::authority_pem;
 use crate::cli::output::complain;
 use crate::cluster::credential::{Registration, token_expiry};
+use crate::cluster::kubeconfig::Profile;
 use crate::model::{ClusterId, names};
 use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
@@ -56,16 +57,16 @@ impl Enrolment {
     pub fn new(
         id: &ClusterId,
         account: &Account,
-        context: &kube::Config,
+        context: &Profile,
         Choices { server, lifetime, labels }: Choices,
     ) -> Fallible<Self> {
         let lifetime = lifetime.unwrap_or(USUAL_LIFETIME);
         let chosen_server = server.clone();
-        if context.accept_invalid_certs {
+        if context.insecure {
             return Err("that context skips TLS verification; give it the cluster's CA".into());
         }
         let tls_server_name = context.tls_server_name.as_ref().filter(|_| server.is_none());
-        let server = Server::parse(&server.unwrap_or_else(|| url_of(context)));
+        let server = Server::parse(&server.unwrap_or_else(|| context.server.clone()));
         let server = server.map_err(|why| format!("the cluster cannot be enrolled: {why}"))?;
         let host = server.authority.host().trim_matches(['[', ']']);
         if let Err(what) = (AddressPolicy { allow_loopback: false }).judge_host(host) {

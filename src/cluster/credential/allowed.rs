@@ -3,11 +3,7 @@
 
 use std::path::Path;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use serde_json::json;
-
-use super::mint::{Eks, Mint, Plugin};
+use super::mint::{Eks, Mint, Plugin, Role};
 use crate::cluster::kubeconfig::{Cloud, CredentialRequest, ExecConfig, Profile};
 use crate::config::{Allowance, Credentials, Exec};
 use crate::model::{ClusterId, SourceKind};
@@ -53,8 +49,8 @@ impl Allowed {
         }
     }
 
-    pub fn has_aws(&self) -> bool {
-        self.entries.iter().any(|entry| entry.aws.is_some())
+    pub fn has(&self, is_wanted: fn(&Allowance) -> bool) -> bool {
+        self.entries.iter().any(is_wanted)
     }
 
     pub fn grant(
@@ -65,13 +61,10 @@ impl Allowed {
     ) -> Result<Mint, Denial> {
         let recognised;
         let (config, cloud) = match request {
-            CredentialRequest::AuthProvider => return Err(Denial::AuthProvider),
+            CredentialRequest::AuthProvider(_) => return Err(Denial::AuthProvider),
             CredentialRequest::Cloud(cloud) => (None, Some(cloud)),
             CredentialRequest::Exec(config) if self.runs_own_plugins => {
-                let args = config.args.clone();
-                let env = config.env.clone();
-                let exec = Exec { command: (&config.command).into(), args, env };
-                return plugin(exec, true, config, profile, endpoint);
+                return checked(Plugin::own(config, profile, false));
             }
             CredentialRequest::Exec(config) => {
                 recognised = config.as_cloud();
@@ -88,7 +81,8 @@ impl Allowed {
         for entry in &self.entries {
             let mint = match (&entry.exec, config) {
                 (Some(exec), Some(config)) if names(config, exec) => {
-                    Some(plugin(exec.clone(), false, config, profile, endpoint))
+                    let server = endpoint.server.to_string();
+                    Some(checked(Plugin::allowed(exec, config, profile, &server)))
                 }
                 _ => cloud.and_then(|cloud| native(cloud, entry, endpoint)),
             };
@@ -114,34 +108,27 @@ fn names(config: &ExecConfig, exec: &Exec) -> bool {
         && config.env.iter().all(|(name, value)| exec.env.get(name) == Some(value))
 }
 
-fn plugin(
-    exec: Exec,
-    is_own: bool,
-    config: &ExecConfig,
-    profile: &Profile,
-    endpoint: &Endpoint,
-) -> Result<Mint, Denial> {
-    let api_version = EXEC_VERSIONS.into_iter().find(|known| *known == config.api_version);
-    let api_version = api_version.ok_or(Denial::ExecVersion)?;
-    let mut info = json!({"apiVersion": api_version, "kind": "ExecCredential", "spec": {"interactive": false}});
-    if config.wants_cluster_info {
-        info["spec"]["cluster"] = json!({
-            "server": endpoint.server.to_string(),
-            "certificate-authority-data": profile.ca.as_ref().map(|ca| STANDARD.encode(ca)),
-        });
+fn checked(plugin: Plugin) -> Result<Mint, Denial> {
+    match EXEC_VERSIONS.contains(&plugin.api_version.as_str()) {
+        true => Ok(Mint::Exec(plugin)),
+        false => Err(Denial::ExecVersion),
     }
-    Ok(Mint::Exec(Plugin { exec, api_version, info: info.to_string(), is_own }))
 }
 
 /// The mint for a cloud's token, if `entry` allows it. A request that names no identity gets the
 /// entry's.
 fn native(cloud: &Cloud, entry: &Allowance, endpoint: &Endpoint) -> Option<Result<Mint, Denial>> {
     match cloud {
-        Cloud::Aws { cluster, region, role } => {
+        Cloud::Aws { cluster, region, role, external_id } => {
             let aws = entry.aws.as_ref().filter(|aws| role.is_none() || *role == aws.role_arn)?;
+            if external_id.as_ref().zip(aws.external_id.as_ref()).is_some_and(|(a, b)| a != b) {
+                return None;
+            }
             let region = region.clone().or_else(|| eks_region(endpoint.server.authority.host()));
             let is_valid = is_cluster_name(cluster) && region.as_deref().is_none_or(is_region);
-            let eks = Eks { cluster: cluster.clone(), region, role: aws.role_arn.clone() };
+            let role =
+                aws.role_arn.clone().map(|arn| Role { arn, external_id: aws.external_id.clone() });
+            let eks = Eks { cluster: cluster.clone(), region, role };
             Some(if is_valid { Ok(Mint::Eks(eks)) } else { Err(Denial::EksName) })
         }
         Cloud::Azure { tenant, client } => {
@@ -157,7 +144,11 @@ fn native(cloud: &Cloud, entry: &Allowance, endpoint: &Endpoint) -> Option<Resul
 }
 
 fn eks_region(host: &str) -> Option<String> {
-    Some(host.split_once(".eks.amazonaws.com")?.0.rsplit('.').next()?.into())
+    // The first also covers China, and the last two are for IPv6 clusters.
+    let domains = [".eks.amazonaws.", ".api.aws", ".api.amazonwebservices.com.cn"];
+    let host = host.to_ascii_lowercase();
+    let (before, _) = domains.iter().find_map(|domain| host.rsplit_once(domain))?;
+    before.rsplit('.').next().filter(|label| is_region(label)).map(Into::into)
 }
 
 fn is_cluster_name(text: &str) -> bool {
@@ -177,5 +168,23 @@ fn is_region(text: &str) -> bool {
                 && !number.starts_with('+')
         }
         _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_eks_host_gives_its_region() {
+        for (host, region) in [
+            ("ABC.gr7.eu-west-1.eks.amazonaws.com", Some("eu-west-1")),
+            ("abc.yl4.cn-north-1.eks.amazonaws.com.cn", Some("cn-north-1")),
+            ("abc.eu-west-1.api.aws", Some("eu-west-1")),
+            ("abc.cn-north-1.api.amazonwebservices.com.cn", Some("cn-north-1")),
+            ("prod.api.aws.example", None),
+        ] {
+            assert_eq!(eks_region(host).as_deref(), region, "{host}");
+        }
     }
 }

@@ -15,7 +15,7 @@ use secrecy::ExposeSecret;
 pub use allowed::{Allowed, Denial};
 pub use expiry::{jwt_claims, token_expiry};
 pub use impersonation::Impersonation;
-pub use mint::{Eks, Mint, Plugin, Registration};
+pub use mint::{Eks, Mint, Plugin, Registration, Role};
 
 use crate::cluster::kubeconfig::{CredentialRequest, Profile};
 use crate::model::CredentialKind;
@@ -36,7 +36,7 @@ pub struct Credential {
 
 /// A credential that a [`Mint`] has obtained.
 pub struct Minted {
-    authorization: Option<HeaderValue>,
+    pub authorization: Option<HeaderValue>,
     pub certificate: Option<KeyPair>,
     pub expires_at: Option<Timestamp>,
 }
@@ -143,7 +143,7 @@ impl Minted {
     }
 }
 
-fn authorization((scheme, secret): (&str, String)) -> Result<HeaderValue, Error> {
+pub fn authorization((scheme, secret): (&str, String)) -> Result<HeaderValue, Error> {
     let mut value =
         HeaderValue::try_from(format!("{scheme} {secret}")).map_err(|_| Error::Token)?;
     value.set_sensitive(true);

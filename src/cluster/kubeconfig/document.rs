@@ -2,25 +2,52 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub struct Document {
     pub kind: Option<String>,
     pub current_context: Option<String>,
-    pub clusters: Option<Vec<Named<Cluster>>>,
-    pub users: Option<Vec<Named<User>>>,
-    pub contexts: Option<Vec<Named<Context>>>,
+    #[serde(deserialize_with = "cluster")]
+    pub clusters: Vec<Named<Cluster>>,
+    #[serde(deserialize_with = "user")]
+    pub users: Vec<Named<User>>,
+    #[serde(deserialize_with = "context")]
+    pub contexts: Vec<Named<Context>>,
 }
 
-#[derive(Deserialize)]
+impl Document {
+    pub fn is_config(&self) -> bool {
+        super::present(&self.kind).is_none_or(|kind| kind == "Config")
+    }
+}
+
 pub struct Named<T> {
     pub name: Option<String>,
-    #[serde(rename = "cluster", alias = "user", alias = "context")]
     pub value: Option<T>,
 }
+
+/// Defines the function that reads a list whose entries have their value under this key.
+macro_rules! list_of {
+    ($key:ident: $value:ty) => {
+        fn $key<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Named<$value>>, D::Error> {
+            #[derive(Deserialize)]
+            struct Entry {
+                name: Option<String>,
+                $key: Option<$value>,
+            }
+            let entries = Option::<Vec<Option<Entry>>>::deserialize(input)?.unwrap_or_default();
+            let named = |entry: Entry| Named { name: entry.name, value: entry.$key };
+            Ok(entries.into_iter().flatten().map(named).collect())
+        }
+    };
+}
+
+list_of!(cluster: Cluster);
+list_of!(user: User);
+list_of!(context: Context);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -39,6 +66,7 @@ pub struct Cluster {
     pub certificate_authority: Option<String>,
     pub certificate_authority_data: Option<String>,
     pub proxy_url: Option<String>,
+    pub extensions: Option<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -58,6 +86,6 @@ pub struct User {
     pub as_uid: Option<String>,
     pub as_groups: Option<Vec<String>>,
     pub as_user_extra: Option<BTreeMap<String, Vec<String>>>,
-    pub exec: Option<serde_json::Value>,
-    pub auth_provider: Option<IgnoredAny>,
+    pub exec: Option<Value>,
+    pub auth_provider: Option<Value>,
 }

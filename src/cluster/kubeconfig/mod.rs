@@ -1,18 +1,25 @@
 //! Reading a kubeconfig that nobody vouches for.
 //!
-//! This runs no command and opens no file: references go through [`Files`]. No error quotes the
+//! This runs no command, and references go through [`Files`]. No error quotes the
 //! input, not even a name, since people paste tokens into the wrong field.
 
 mod document;
+mod own;
 mod profile;
 mod request;
 
+use serde_json::Value;
+
 use document::{Cluster, Context, Document, Named, User};
+pub use own::{Disk, MAX_OWN_SIZE};
 pub use profile::{Profile, decode_base64, present};
 pub use request::{AKS_SERVER_ID, Cloud, CredentialRequest, ExecConfig};
 
 use crate::model::Identity;
 use crate::util::text::{self, yaml};
+
+/// The extension of a cluster that client-go passes to its plugin.
+const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 /// Follows a kubeconfig's file references.
 pub trait Files {
@@ -59,30 +66,10 @@ pub enum Error {
 
 pub struct Kubeconfig(Document);
 
-impl Error {
-    /// Whether the only fault is that the file has no cluster, which is normal for one of several
-    /// in `KUBECONFIG`.
-    pub fn is_mere_absence(&self) -> bool {
-        matches!(self, Self::Empty | Self::NotKubeconfig)
-    }
-}
-
 impl Kubeconfig {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let text = text::decode(bytes)?;
-        let has_clusters = |document: &Document| {
-            !entries(&document.clusters).is_empty()
-                && present(&document.kind).is_none_or(|kind| kind == "Config")
-        };
-        match yaml::first_document::<Document>(&text) {
-            Ok(Some(document)) if has_clusters(&document) => Ok(Self(document)),
-            Ok(Some(_)) => Err(Error::NotKubeconfig),
-            Ok(None) => Err(Error::Empty),
-            Err(malformed) if resembles_kubeconfig(&text) => Err(Error::Malformed(malformed)),
-            Err(_) if is_encoded_kubeconfig(&text) => Err(Error::EncodedTwice),
-            Err(malformed) if malformed.exceeds_a_limit() => Err(Error::Malformed(malformed)),
-            Err(_) => Err(Error::NotKubeconfig),
-        }
+        let document = first_document(&text::decode(bytes)?)?;
+        if document.clusters.is_empty() { Err(Error::NotKubeconfig) } else { Ok(Self(document)) }
     }
 
     pub fn current_context(&self) -> Option<&str> {
@@ -91,7 +78,7 @@ impl Kubeconfig {
 
     /// Each context's name and default namespace.
     pub fn contexts(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
-        entries(&self.0.contexts).iter().filter_map(|entry| {
+        self.0.contexts.iter().filter_map(|entry| {
             Some((present(&entry.name)?, present(&entry.value.as_ref()?.namespace)))
         })
     }
@@ -144,14 +131,11 @@ impl Kubeconfig {
             )?,
             key: pem("client-key", &user.client_key_data, &user.client_key)?.map(Into::into),
             token: token(user, files)?.map(Into::into),
+            token_file: present(&user.token_file).map(Into::into),
             username: present(&user.username).map(Into::into),
             password: user.password.as_deref().map(Into::into),
             act_as: act_as(user)?,
-            credential_request: (user
-                .exec
-                .as_ref()
-                .map(|exec| CredentialRequest::Exec(ExecConfig::read(exec))))
-            .or(user.auth_provider.map(|_| CredentialRequest::AuthProvider)),
+            credential_request: credential_request(cluster, user),
         })
     }
 
@@ -159,9 +143,8 @@ impl Kubeconfig {
     fn context(&self, chosen: Option<&str>) -> Result<Option<&Context>, Error> {
         static EMPTY: Context = Context { cluster: None, user: None, namespace: None };
         let document = &self.0;
-        let contexts = entries(&document.contexts);
-        let is_plain =
-            entries(&document.clusters).len() == 1 && entries(&document.users).len() == 1;
+        let contexts = &document.contexts[..];
+        let is_plain = document.clusters.len() == 1 && document.users.len() == 1;
         let context = match (chosen, present(&document.current_context), contexts) {
             (Some(name), ..) => find(contexts, name, "the context setting", "context")?,
             (None, Some(name), _) => find(contexts, name, "current-context", "context")?,
@@ -173,7 +156,7 @@ impl Kubeconfig {
     }
 
     fn cluster(&self, context: Option<&Context>) -> Result<Option<&Cluster>, Error> {
-        let clusters = entries(&self.0.clusters);
+        let clusters = &self.0.clusters[..];
         match context.map(|context| present(&context.cluster).unwrap_or("")) {
             Some(name) => find(clusters, name, "the context", "cluster"),
             None => Ok(clusters.first().and_then(|only| only.value.as_ref())),
@@ -181,7 +164,7 @@ impl Kubeconfig {
     }
 
     fn user(&self, context: Option<&Context>) -> Result<Option<&User>, Error> {
-        let users = entries(&self.0.users);
+        let users = &self.0.users[..];
         match context.map(|context| present(&context.user)) {
             Some(Some(name)) => find(users, name, "the context", "user"),
             Some(None) => Ok(None),
@@ -190,8 +173,16 @@ impl Kubeconfig {
     }
 }
 
-fn entries<T>(list: &Option<Vec<T>>) -> &[T] {
-    list.as_deref().unwrap_or_default()
+fn first_document(text: &str) -> Result<Document, Error> {
+    match yaml::first_document::<Document>(text) {
+        Ok(Some(document)) if document.is_config() => Ok(document),
+        Ok(Some(_)) => Err(Error::NotKubeconfig),
+        Ok(None) => Err(Error::Empty),
+        Err(malformed) if resembles_kubeconfig(text) => Err(Error::Malformed(malformed)),
+        Err(_) if is_encoded_kubeconfig(text) => Err(Error::EncodedTwice),
+        Err(malformed) if malformed.is_certain() => Err(Error::Malformed(malformed)),
+        Err(_) => Err(Error::NotKubeconfig),
+    }
 }
 
 fn find<'a, T>(
@@ -224,6 +215,16 @@ fn token(user: &User, files: &dyn Files) -> Result<Option<String>, Error> {
         Err(FileError::NoSuchKey | FileError::Unreadable(_)) if inline.is_some() => Ok(inline),
         Err(error) => Err(Error::File("tokenFile", error)),
     }
+}
+
+fn credential_request(cluster: &Cluster, user: &User) -> Option<CredentialRequest> {
+    let Some(exec) = &user.exec else {
+        return user.auth_provider.clone().map(CredentialRequest::AuthProvider);
+    };
+    let extensions = cluster.extensions.iter().filter_map(Value::as_array).flatten();
+    let mut for_plugins = extensions.filter(|entry| entry["name"] == EXEC_EXTENSION);
+    let cluster_config = for_plugins.next().map(|entry| entry["extension"].clone());
+    Some(CredentialRequest::Exec(ExecConfig { cluster_config, ..ExecConfig::read(exec) }))
 }
 
 fn act_as(user: &User) -> Result<Option<Identity>, Error> {

@@ -3,10 +3,11 @@
 use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use secrecy::{SecretSlice, SecretString};
+use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
 use super::request::CredentialRequest;
 use crate::model::Identity;
+use crate::net::tls::KeyPair;
 
 /// A server and a way to sign in to it, with every file reference already followed.
 ///
@@ -21,10 +22,30 @@ pub struct Profile {
     pub certificate: Option<Vec<u8>>,
     pub key: Option<SecretSlice<u8>>,
     pub token: Option<SecretString>,
+    /// The reference from which the token is read, if there is one.
+    pub token_file: Option<String>,
     pub username: Option<String>,
     pub password: Option<SecretString>,
     pub act_as: Option<Identity>,
     pub credential_request: Option<CredentialRequest>,
+}
+
+impl Profile {
+    /// Keeps only what says where the server is and how to trust it.
+    pub fn without_user(self) -> Self {
+        let Self { server, tls_server_name, proxy_url, insecure, ca, .. } = self;
+        Self { server, tls_server_name, proxy_url, insecure, ca, ..Self::default() }
+    }
+
+    /// The client certificate with its key, or why they cannot be used.
+    pub fn key_pair(&self) -> Result<Option<KeyPair>, String> {
+        let Some(chain) = &self.certificate else {
+            return Ok(None);
+        };
+        let key = self.key.as_ref().ok_or("its client certificate has no key")?;
+        let pair = KeyPair::parse(chain, key.expose_secret());
+        pair.map(Some).map_err(|error| format!("client certificate: {error}"))
+    }
 }
 
 /// Decodes base64 that may be wrapped or unpadded.
@@ -35,7 +56,7 @@ pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
             .with_decode_padding_mode(DecodePaddingMode::Indifferent)
             .with_decode_allow_trailing_bits(true),
     );
-    let compact: String = text.split_ascii_whitespace().collect();
+    let compact: String = text.split_whitespace().collect();
     LENIENT.decode(compact).ok()
 }
 

@@ -13,13 +13,21 @@ const AKS_PUBLIC_CLIENT_ID: &str = "80faf920-1908-4b52-b5ef-a8e7bedfc67a";
 pub enum CredentialRequest {
     Exec(ExecConfig),
     Cloud(Cloud),
-    AuthProvider,
+    AuthProvider(Value),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cloud {
-    Aws { cluster: String, region: Option<String>, role: Option<String> },
-    Azure { tenant: Option<String>, client: Option<String> },
+    Aws {
+        cluster: String,
+        region: Option<String>,
+        role: Option<String>,
+        external_id: Option<String>,
+    },
+    Azure {
+        tenant: Option<String>,
+        client: Option<String>,
+    },
     Gcp,
 }
 
@@ -29,10 +37,14 @@ pub struct ExecConfig {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub wants_cluster_info: bool,
+    /// What the plugin gets as `spec.cluster.config`.
+    pub cluster_config: Option<Value>,
+    pub may_read_input: bool,
 }
 
 impl ExecConfig {
-    /// Reads an exec section. `env` may be a kubeconfig's list or Argo CD's map.
+    /// Reads a kubeconfig's exec section, or Argo CD's, whose keys are in lower case and whose `env`
+    /// is a map.
     pub fn read(fields: &Value) -> Self {
         let text = |value: &Value| match value {
             Value::String(text) => text.clone(),
@@ -42,12 +54,15 @@ impl ExecConfig {
         let list = |name| fields[name].as_array().into_iter().flatten();
         let listed = list("env").map(|entry| (text(&entry["name"]), text(&entry["value"])));
         let mapped = fields["env"].as_object().into_iter().flatten();
+        let field = |name: &str| fields.get(name).unwrap_or(&fields[name.to_lowercase()]);
         Self {
-            api_version: text(fields.get("apiVersion").unwrap_or(&fields["apiversion"])),
+            api_version: text(field("apiVersion")),
             command: text(&fields["command"]),
             args: list("args").map(text).collect(),
             env: listed.chain(mapped.map(|(name, value)| (name.clone(), text(value)))).collect(),
-            wants_cluster_info: fields["provideClusterInfo"] == true,
+            wants_cluster_info: field("provideClusterInfo") == true,
+            cluster_config: fields.get("config").cloned(),
+            may_read_input: field("interactiveMode") != "Never",
         }
     }
 
@@ -55,7 +70,6 @@ impl ExecConfig {
     pub fn as_cloud(&self) -> Option<Cloud> {
         let program = self.command.rsplit(['/', '\\']).next()?.trim_end_matches(".exe");
         let has = |word: &str| self.args.iter().any(|arg| arg == word);
-        let env = |name: &str| self.env.get(name).cloned().filter(|value| !value.is_empty());
         match program {
             "aws" if has("eks") && has("get-token") => self.aws(),
             "aws-iam-authenticator" if has("token") => self.aws(),
@@ -63,18 +77,15 @@ impl ExecConfig {
             "gke-gcloud-auth-plugin" => Some(Cloud::Gcp),
             "argocd-k8s-auth" if has("gcp") => Some(Cloud::Gcp),
             "argocd-k8s-auth" | "kubelogin" => {
-                let server =
-                    self.flag(&["--server-id"]).or_else(|| env("AAD_SERVER_APPLICATION_ID"));
+                let server = self
+                    .flag(&["--server-id"])
+                    .or_else(|| self.variable("AAD_SERVER_APPLICATION_ID"));
                 // Another program named kubelogin speaks plain OIDC, and has no such flag.
                 let is_aks = match server {
                     Some(server) => server == AKS_SERVER_ID && (has("get-token") || has("azure")),
                     None => has("azure"),
                 };
-                let client = self.flag(&["--client-id"]).or_else(|| env("AZURE_CLIENT_ID"));
-                is_aks.then(|| Cloud::Azure {
-                    tenant: self.flag(&["--tenant-id", "-t"]).or_else(|| env("AZURE_TENANT_ID")),
-                    client: client.filter(|client| client != AKS_PUBLIC_CLIENT_ID),
-                })
+                is_aks.then(|| self.azure())
             }
             _ => None,
         }
@@ -87,7 +98,34 @@ impl ExecConfig {
             cluster: self.flag(&["--cluster-name", "--cluster-id", "-i"])?,
             region: self.flag(&["--region"]).or_else(|| region().cloned()),
             role: self.flag(&["--role-arn", "--role", "-r"]),
+            external_id: self.flag(&["--external-id", "-e"]),
         })
+    }
+
+    /// As in kubelogin, variables beat flags.
+    fn azure(&self) -> Cloud {
+        let (clients, tenants): (&[_], &[_]) = if self.is_on("--disable-environment-override") {
+            (&[], &[])
+        } else if self.is_on("--use-azurerm-env-vars") {
+            (&["ARM_CLIENT_ID"], &["ARM_TENANT_ID"])
+        } else {
+            (&["AZURE_CLIENT_ID", "AAD_SERVICE_PRINCIPAL_CLIENT_ID"], &["AZURE_TENANT_ID"])
+        };
+        let setting = |variables: &[&str], flags| {
+            variables.iter().find_map(|name| self.variable(name)).or_else(|| self.flag(flags))
+        };
+        Cloud::Azure {
+            tenant: setting(tenants, &["--tenant-id", "-t"]),
+            client: setting(clients, &["--client-id"]).filter(|id| id != AKS_PUBLIC_CLIENT_ID),
+        }
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        self.env.get(name).cloned().filter(|value| !value.is_empty())
+    }
+
+    fn is_on(&self, flag: &str) -> bool {
+        self.args.iter().any(|arg| matches!(arg.strip_prefix(flag), Some("" | "=true")))
     }
 
     /// The last value of any of these flags, as `--flag value` or `--flag=value`.
@@ -112,7 +150,9 @@ mod tests {
     #[test]
     fn the_common_stanzas_are_recognised() {
         let some = |text: &str| Some(text.to_owned());
-        let aws = |region, role| Some(Cloud::Aws { cluster: "c".into(), region, role });
+        let aws = |region, role| {
+            Some(Cloud::Aws { cluster: "c".into(), region, role, external_id: None })
+        };
         let azure = |tenant, client| Some(Cloud::Azure { tenant, client });
         let kubelogin = format!("kubelogin get-token --server-id {AKS_SERVER_ID}");
         for (line, expected) in [
@@ -131,6 +171,24 @@ mod tests {
             ("aws eks get-token", None),
         ] {
             assert_eq!(cloud(line), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn kubelogins_variables_beat_its_flags_unless_that_is_turned_off() {
+        for (flag, variables, expected) in [
+            ("", &[][..], "flag"),
+            ("", &["AAD_SERVICE_PRINCIPAL_CLIENT_ID"], "AAD_SERVICE_PRINCIPAL_CLIENT_ID"),
+            ("", &["AAD_SERVICE_PRINCIPAL_CLIENT_ID", "AZURE_CLIENT_ID"], "AZURE_CLIENT_ID"),
+            ("--disable-environment-override", &["AZURE_CLIENT_ID"], "flag"),
+            ("--disable-environment-override=false", &["AZURE_CLIENT_ID"], "AZURE_CLIENT_ID"),
+            ("--use-azurerm-env-vars", &["AZURE_CLIENT_ID", "ARM_CLIENT_ID"], "ARM_CLIENT_ID"),
+        ] {
+            let args = ["get-token", "--server-id", AKS_SERVER_ID, "--client-id", "flag", flag];
+            let env = BTreeMap::from_iter(variables.iter().map(|name| (name, name)));
+            let exec = serde_json::json!({"command": "kubelogin", "args": args, "env": env});
+            let azure = Cloud::Azure { tenant: None, client: Some(expected.into()) };
+            assert_eq!(ExecConfig::read(&exec).as_cloud(), Some(azure), "{flag} {variables:?}");
         }
     }
 }

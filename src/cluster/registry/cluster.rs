@@ -131,9 +131,14 @@ impl Cluster {
     }
 
     /// Records what a probe through `generation` found out about the cluster's UID.
-    pub fn record_uid_check(&self, generation: &Generation, check: UidCheck) {
+    pub async fn record_uid_check(&self, generation: &Generation, mut check: UidCheck) {
         if let UidCheck::Uid(uid) = &check {
             self.health.note_uid(uid, Instant::now());
+            if self.spec().refuses_management
+                && self.shared.management_uid.wait().await.as_ref() == Some(uid)
+            {
+                check = UidCheck::Management;
+            }
         }
         if check.supersedes(&generation.uid_check.load()) {
             generation.uid_check.store(Arc::new(check));
@@ -256,7 +261,7 @@ impl Cluster {
             findings: findings.clone(),
             verdict,
             down_scope: coverage.down_scope(&self.id),
-            management_uid: self.shared.management_uid.get(),
+            management_uid: self.shared.management_uid.get().and_then(Option::as_ref),
             rotated_at: self.generations.rotated_at(),
             now,
             instant: Instant::now(),

@@ -13,13 +13,15 @@ pub enum UidCheck {
     /// The credential may not read the UID.
     Unreadable,
     Uid(String),
+    /// The UID is the management cluster's, which is not to be served.
+    Management,
 }
 
 impl UidCheck {
     /// Whether this should replace `earlier`. A check that tells less never undoes one that told more.
     pub(super) fn supersedes(&self, earlier: &Self) -> bool {
         match (earlier, self) {
-            (Self::Uid(_), Self::Unreadable | Self::Unanswered) => false,
+            (Self::Uid(_) | Self::Management, Self::Unreadable | Self::Unanswered) => false,
             (Self::Unreadable, Self::Unanswered) => false,
             _ => earlier != self,
         }
@@ -29,7 +31,7 @@ impl UidCheck {
 impl View {
     /// Whether requests may go through `generation`, or `None` until a probe has said.
     pub fn admits(&self, generation: &Generation) -> Option<Result<(), Refusal>> {
-        if self.latest.meta.expectations.uid.is_none() {
+        if !self.latest.needs_uid_check() {
             return Some(Ok(()));
         }
         let id = &self.latest.id;
@@ -42,13 +44,19 @@ impl View {
     }
 
     pub fn mismatch(&self, generation: &Generation) -> Option<String> {
-        let expected = self.latest.meta.expectations.uid.as_ref()?;
-        match &**generation.uid_check.load() {
-            UidCheck::Uid(uid) if !uid.eq_ignore_ascii_case(expected) => Some(format!(
-                "the server is the cluster with UID {uid}, and {expected} is expected, so no request \
+        match (&**generation.uid_check.load(), &self.latest.meta.expectations.uid) {
+            (UidCheck::Management, _) => Some(
+                "the server is the management cluster, and serveManagementCluster is false; \
+                 annotate the cluster's object fleetgate.dev/ignore to leave it out"
+                    .into(),
+            ),
+            (UidCheck::Uid(uid), Some(expected)) if !uid.eq_ignore_ascii_case(expected) => {
+                Some(format!(
+                    "the server is the cluster with UID {uid}, and {expected} is expected, so no request \
                  is sent to it; mend the kubeconfig, or fleetgate.dev/expected-uid if the cluster \
                  was rebuilt"
-            )),
+                ))
+            }
             _ => None,
         }
     }
@@ -56,7 +64,7 @@ impl View {
     pub fn unconfirmed(&self) -> Refusal {
         let id = &self.latest.id;
         Failure::Unreachable.because(format!(
-            "cluster {id} has not answered the check of its expected UID; see /health/{id} on \
+            "cluster {id} has not answered the check of its UID; see /health/{id} on \
              fleetgate's admin listener"
         ))
     }

@@ -11,14 +11,14 @@ mod status;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::{Notify, broadcast, mpsc};
+use tokio::sync::{Notify, SetOnce, broadcast, mpsc};
 use tokio::time::timeout;
 use tracing::info;
 
@@ -55,13 +55,14 @@ pub struct Shared {
     budget: Arc<Budget>,
     pub via: Via,
     pub coverage: Coverage,
-    pub management_uid: OnceLock<String>,
+    /// It is `None` if there is no management cluster, and unset until its UID has been read.
+    pub management_uid: SetOnce<Option<String>>,
     changes: broadcast::Sender<ClusterId>,
 }
 
 impl Registry {
     pub fn new(upstream: Upstream, budget: Arc<Budget>, via: Via, coverage: Coverage) -> Self {
-        let management_uid = OnceLock::new();
+        let management_uid = SetOnce::new();
         Self {
             clusters: DashMap::new(),
             labels: DashMap::new(),

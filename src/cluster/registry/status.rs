@@ -44,6 +44,7 @@ pub fn of(snapshot: Snapshot<'_>) -> Status {
         snapshot.changed_uid_warning(),
         snapshot.unverified_uid_warning(),
         snapshot.impersonation_warning(),
+        snapshot.certificate_warning(),
     ];
     status.warnings.extend(warnings.into_iter().flatten());
     if let Some((_, Some(error))) = &view.latest.renewal {
@@ -93,12 +94,12 @@ impl Snapshot<'_> {
     }
 
     fn management_cluster_warning(&self) -> Option<Warning> {
-        if self.unexpected_uid()? != self.management_uid? {
+        if self.view.latest.refuses_management || self.unexpected_uid()? != self.management_uid? {
             return None;
         }
         Some(WarningReason::ManagementCluster.because(
             "this is the management cluster itself; if that is meant, set \
-             fleetgate.dev/expected-uid to its UID",
+             fleetgate.dev/expected-uid to its UID, and if not, set serveManagementCluster: false",
         ))
     }
 
@@ -131,6 +132,13 @@ impl Snapshot<'_> {
             "in the managed cluster, the stored credential needs a ClusterRole with the rule \
              {{apiGroups: [\"\"], resources: [users, groups], verbs: [impersonate]}}; the cluster \
              said: {refusal}"
+        )))
+    }
+
+    fn certificate_warning(&self) -> Option<Warning> {
+        let flaw = self.view.generations[self.view.active()?].pool.endpoint().certificate_flaw()?;
+        Some(WarningReason::FlawedCertificate.because(format!(
+            "kubectl would refuse the server's certificate, because {flaw}; reissue that certificate"
         )))
     }
 

@@ -23,6 +23,8 @@ pub struct ClusterSpec {
     pub meta: ClusterMeta,
     pub host: Option<String>,
     pub mode: IdentityMode,
+    /// It is not to be served if it turns out to be the management cluster.
+    pub refuses_management: bool,
     pub resolution: Resolution,
     /// The kind of the first credential that is minted or renewed, and why its last renewal failed.
     pub renewal: Option<(CredentialKind, Option<String>)>,
@@ -52,6 +54,7 @@ pub struct Resolution {
     pub wanted_key: Option<String>,
     /// The owner has stopped renewing the credential.
     pub renewal_paused: bool,
+    pub notes: Vec<Warning>,
 }
 
 /// One way to reach a cluster. Endpoint and credential come from one version of one Secret and
@@ -100,6 +103,11 @@ impl ClusterSpec {
         self.resolution.candidates.as_ref().err()
     }
 
+    /// Whether requests wait until a probe has read the cluster's UID.
+    pub fn needs_uid_check(&self) -> bool {
+        self.refuses_management || self.meta.expectations.uid.is_some()
+    }
+
     pub fn is_minting(&self) -> bool {
         self.fault().is_some_and(|fault| fault.kind == FaultKind::Minting)
     }
@@ -115,6 +123,7 @@ impl Resolution {
             passed_over: Vec::new(),
             wanted_key: None,
             renewal_paused: false,
+            notes: Vec::new(),
         }
     }
 }

@@ -57,7 +57,7 @@ impl ClusterSpec {
                     .because(format!("cannot renew the {kind} credential: {error}"))
             }));
         }
-        status.warnings.extend(self.notes.iter().cloned());
+        status.warnings.extend(self.notes.iter().chain(&self.resolution.notes).cloned());
         let flaw = self.meta.expectations.flaw.as_ref();
         status.warnings.extend(flaw.map(|flaw| {
             WarningReason::BadRequiredApis

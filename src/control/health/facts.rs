@@ -32,7 +32,7 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
         },
         Err(_) => UidCheck::Unanswered,
     };
-    cluster.record_uid_check(call.generation, uid_check);
+    cluster.record_uid_check(call.generation, uid_check).await;
 }
 
 /// `required` is sorted, so each group and version is asked for once.

@@ -44,14 +44,14 @@ impl Monitor {
                 false => retries.step(),
             };
             tokio::select! {
-                            () = sleep(pause) => {}
-                            () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
-            facts_due = Instant::now();
-            retest_due = Instant::now();
-                                retests.reset();
-                                continue;
-                            }
-                        }
+                () = sleep(pause) => {}
+                () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
+                    facts_due = Instant::now();
+                    retest_due = Instant::now();
+                    retests.reset();
+                    continue;
+                }
+            }
             if probed.is_none() || retest_due <= Instant::now() {
                 Box::pin(self.retest_rejected(cluster)).await;
                 retest_due = Instant::now() + retests.step();
@@ -90,10 +90,12 @@ impl Monitor {
         // Check the UID even if the server is not ready, since it may still serve the requests that
         // wait for it.
         let may_have_lost_access = cluster.health.take_need_for_access_check();
-        if are_facts_due || (has_answered && (expected.uid.is_some() || may_have_lost_access)) {
+        let is_uid_due =
+            expected.uid.is_some() || (spec.refuses_management && !generation.has_uid_check());
+        if are_facts_due || (has_answered && (is_uid_due || may_have_lost_access)) {
             facts::read_identity(cluster, &call).await;
         } else if !has_answered {
-            cluster.record_uid_check(generation, UidCheck::Unanswered);
+            cluster.record_uid_check(generation, UidCheck::Unanswered).await;
         }
         if are_facts_due {
             *facts_due = Instant::now() + jitter(FACTS_LAST);

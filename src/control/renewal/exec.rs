@@ -11,6 +11,10 @@ use tokio::process::{Child, Command};
 use super::minter::Failed;
 use crate::cluster::credential::{Minted, Plugin};
 use crate::net::tls::KeyPair;
+use crate::util::text::{self, yaml};
+
+/// Go's zero time, which client-go takes for no expiry.
+const ZERO_TIME: &str = "0001-01-01T00:00:00Z";
 
 /// A plugin's process group. Dropping it kills the plugin and its children.
 struct Group(Child);
@@ -29,7 +33,11 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
         .args(&plugin.exec.args)
         .envs(&plugin.exec.env)
         .env("KUBERNETES_EXEC_INFO", &plugin.info);
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+    command.stdout(Stdio::piped()).kill_on_drop(true);
+    // Only the terminal's own process group may read from it.
+    if !plugin.is_interactive {
+        command.stdin(Stdio::null()).process_group(0);
+    }
     let mut group =
         Group(command.spawn().map_err(|error| format!("cannot run the plugin: {error}"))?);
 
@@ -42,7 +50,7 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
         return Err("the plugin printed more than credentials.maxOutputSize".into());
     }
     match group.0.wait().await {
-        Ok(status) if status.success() => parse(&output, plugin.api_version),
+        Ok(status) if status.success() => parse(&output, plugin),
         Ok(status) => {
             Err(format!("the plugin failed ({status}); run it by hand to see why").into())
         }
@@ -50,9 +58,15 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
     }
 }
 
-fn parse(output: &[u8], api_version: &str) -> Result<Minted, Failed> {
-    let answer: Value = serde_json::from_slice(output).unwrap_or_default();
-    if answer["kind"] != "ExecCredential" || answer["apiVersion"] != api_version {
+fn parse(output: &[u8], plugin: &Plugin) -> Result<Minted, Failed> {
+    // client-go takes YAML too.
+    let text = text::decode(output).unwrap_or_default();
+    let answer: Value = yaml::first_document(&text).unwrap_or_default().unwrap_or_default();
+    let api_version = &plugin.api_version;
+    let is_labelled = answer["kind"] == "ExecCredential" && answer["apiVersion"] == *api_version;
+    // The user's own plugin needs only to print a status.
+    let is_accepted = is_labelled || (plugin.is_own && answer["status"].is_object());
+    if !is_accepted {
         return Err(format!("the plugin printed no ExecCredential of {api_version}").into());
     }
     let field = |name: &str| answer["status"][name].as_str().filter(|text| !text.is_empty());
@@ -61,7 +75,8 @@ fn parse(output: &[u8], api_version: &str) -> Result<Minted, Failed> {
     });
     let certificate =
         certificate.transpose().map_err(|error| format!("from the plugin, {error}"))?;
-    let expiry = field("expirationTimestamp").map(str::parse).transpose();
+    let expiry = field("expirationTimestamp").filter(|time| *time != ZERO_TIME);
+    let expiry = expiry.map(str::parse).transpose();
     let expiry = expiry.map_err(|_| "the plugin's expirationTimestamp is not a time")?;
     Minted::new(field("token"), certificate, expiry)
         .map_err(|why| format!("the plugin's answer is of no use: {why}").into())

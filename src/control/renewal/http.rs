@@ -7,7 +7,6 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::uri::Scheme;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Limited};
-use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::Name;
@@ -19,8 +18,7 @@ use tower::service_fn;
 use super::minter::{Failed, bearer};
 use crate::cluster::credential::Minted;
 use crate::net::tls::{self, Trust};
-use crate::net::upstream::resolve;
-use crate::util::text::root_cause;
+use crate::net::upstream::{Connector, Endpoint, EndpointParts, Timeout, resolve};
 
 const LONGEST_RETRY_AFTER: u64 = 300;
 
@@ -28,6 +26,8 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Http {
     pub max_size: usize,
+    pub follows_environment: bool,
+    pub connect_timeout: Timeout,
 }
 
 impl Http {
@@ -38,7 +38,7 @@ impl Http {
         let host = request.uri().host().unwrap_or_default().to_owned();
         let reply = self.send(request).await;
         let reply =
-            reply.map_err(|error| format!("cannot reach {host}: {}", root_cause(&*error)))?;
+            reply.map_err(|error| format!("cannot reach {host}: {}", tls::explain(&*error)))?;
         if reply.status().is_success() {
             return Ok(reply.into_body());
         }
@@ -57,19 +57,25 @@ impl Http {
     }
 
     async fn send(&self, request: Request<String>) -> Result<Response<Bytes>, Error> {
-        let resolver =
-            service_fn(
-                |name: Name| async move { resolve(name.as_str(), 0).await.map(Vec::into_iter) },
-            );
-        let mut tcp = HttpConnector::new_with_resolver(resolver);
         let client = Client::builder(TokioExecutor::new());
-        // Plain HTTP has a client of its own, so that it works on a machine with no system roots.
-        let reply = if request.uri().scheme() == Some(&Scheme::HTTP) {
-            client.build(tcp).request(request)
+        let uri = request.uri();
+        // Plain HTTP is for agents on the node, at addresses that the dialler refuses. No proxy could
+        // reach them.
+        let reply = if uri.scheme() == Some(&Scheme::HTTP) {
+            let resolver = service_fn(|name: Name| async move {
+                resolve(name.as_str(), 0).await.map(Vec::into_iter)
+            });
+            client.build(HttpConnector::new_with_resolver(resolver)).request(request)
         } else {
-            tcp.enforce_http(false);
-            let https = HttpsConnector::from((tcp, tls::client_config(Trust::System, None)?));
-            client.build(https).request(request)
+            let endpoint = Endpoint::own(&EndpointParts {
+                server: &uri.to_string(),
+                tls_server_name: None,
+                proxy_url: None,
+                follows_environment: self.follows_environment,
+                trust: Trust::System,
+                certificate: None,
+            })?;
+            client.build(Connector::new(endpoint, self.connect_timeout)).request(request)
         };
         let (head, body) = reply.await?.into_parts();
         let body = Limited::new(body, self.max_size).collect().await;

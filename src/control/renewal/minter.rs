@@ -14,6 +14,7 @@ use crate::cluster::credential::{Mint, Minted};
 use crate::cluster::spec::Candidate;
 use crate::config::{Credentials, Upstream};
 use crate::net::management::Management;
+use crate::net::upstream::Timeout;
 use crate::util::text;
 
 /// Calls for tokens that are in flight at once.
@@ -51,7 +52,15 @@ impl Minter {
         Self {
             renew_within: settings.renew_within.get(),
             timeout: settings.timeout.get(),
-            http: Http { max_size: settings.max_output_size.get() },
+            http: Http {
+                max_size: settings.max_output_size.get(),
+                follows_environment: upstream.proxy_from_environment,
+                // Half is left for the answer, and a dial that hangs can then say why.
+                connect_timeout: Timeout {
+                    duration: settings.timeout.get() / 2,
+                    name: "half of credentials.timeout",
+                },
+            },
             aws: aws::Sessions::new(),
             plugins: Semaphore::new(settings.max_concurrent_plugins.get().into()),
             calls: Semaphore::new(MAX_CALLS),

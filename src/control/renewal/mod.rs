@@ -24,6 +24,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
+pub use exec::run as run_plugin;
 pub use fill::mint_once;
 pub use minter::Minter;
 

@@ -2,7 +2,6 @@
 //!
 //! Files are polled. That works on every volume type, and across the kubelet's symlink swap.
 
-use std::cell::RefCell;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,9 +12,9 @@ use tokio::sync::mpsc;
 
 use super::manager::SecretReader;
 use super::manager::generic::Generic;
-use super::rules::{Rules, Validator};
+use super::rules::Rules;
 use super::secret::{Overrides, Secret};
-use crate::cluster::kubeconfig::{self, CredentialRequest, FileError};
+use crate::cluster::kubeconfig::{Disk, Kubeconfig};
 use crate::cluster::spec::Update;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Config, FileSource};
@@ -36,22 +35,14 @@ pub struct Files<R> {
 
 struct Followed {
     source: FileSource,
-    /// The digests of the file and of each file that it referred to, when it was last reported.
-    seen: Option<(Digest, Vec<(PathBuf, Digest)>)>,
+    /// The file's digest and the files that it referred to, when it was last reported.
+    seen: Option<(Digest, Disk)>,
     was_missing: bool,
 }
 
 enum Content {
     Kubeconfig { bytes: Vec<u8>, folder: PathBuf },
     Secret { data: Vec<(String, Vec<u8>)>, key: Option<String> },
-}
-
-/// Follows a plain kubeconfig's references, which may lead anywhere: the operator chose the file.
-#[derive(Default)]
-struct Disk {
-    folder: PathBuf,
-    limit: usize,
-    opened: RefCell<Vec<(PathBuf, Digest)>>,
 }
 
 pub fn resolve_once(source: &FileSource, rules: &Rules) -> ClusterSpec {
@@ -65,6 +56,7 @@ pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<
     let source = FileSource {
         id: named(&text::slug(&stem)).or_else(|| named("kubeconfig"))?,
         path: path.into(),
+        merged_from: Vec::new(),
         context: None,
         labels: Labels::new(),
         expectations: Expectations::default(),
@@ -139,8 +131,7 @@ impl Followed {
         };
         if let Some((own, referred)) = &self.seen
             && *own == digest
-            && (referred.iter())
-                .all(|(path, seen)| digest_of(&text::read_file(path, limit)) == *seen)
+            && !referred.has_changed()
         {
             return None;
         }
@@ -154,10 +145,10 @@ fn resolve(
     source: &FileSource,
     content: io::Result<Content>,
     rules: &Rules,
-) -> (ClusterSpec, Vec<(PathBuf, Digest)>) {
+) -> (ClusterSpec, Disk) {
     let name = text::printable(&source.path.to_string_lossy()).into_owned();
     let defaults = Overrides { context: source.context.clone(), ..Overrides::default() };
-    let mut disk = Disk::default();
+    let disk = Disk::new(rules.max_size());
     let meta = ClusterMeta {
         labels: source.labels.clone(),
         expectations: source.expectations.clone(),
@@ -170,9 +161,15 @@ fn resolve(
                 return reader.resolve(&Secret::new(name, &Labels::new(), data), validator);
             }
             Ok(Content::Kubeconfig { bytes, folder }) => {
-                disk.folder = folder;
-                disk.limit = rules.max_size();
-                candidate(&bytes, &disk, &defaults, validator)
+                let kubeconfig = match &source.merged_from[..] {
+                    [] => validator.parse(&bytes).map(|parsed| parsed.in_folder(&folder)),
+                    files => Kubeconfig::merge(files, &disk).map_err(Fault::unusable),
+                };
+                kubeconfig
+                    .and_then(|all| {
+                        all.profile(source.context.as_deref(), &disk).map_err(Fault::unusable)
+                    })
+                    .and_then(|profile| validator.validate(&profile, &defaults))
             }
             Err(error) if is_missing(&error) => Err(Fault::withdrawn("it does not exist")),
             Err(error) => Err(Fault::unusable(format!("it cannot be read: {error}"))),
@@ -180,24 +177,7 @@ fn resolve(
         let named = |candidate| vec![Candidate { secret: name.clone(), ..candidate }];
         Resolution::new(Some(&name), outcome.map(named).map_err(|fault| fault.within(&name)))
     });
-    (spec, disk.opened.into_inner())
-}
-
-fn candidate(
-    bytes: &[u8],
-    disk: &Disk,
-    overrides: &Overrides,
-    validator: &Validator,
-) -> Result<Candidate, Fault> {
-    let profile = validator.parse(bytes)?.profile(overrides.context.as_deref(), disk);
-    let mut profile = profile.map_err(Fault::unusable)?;
-    // As in client-go, a command with a slash is relative to the kubeconfig.
-    if let Some(CredentialRequest::Exec(exec)) = &mut profile.credential_request
-        && exec.command.contains('/')
-    {
-        exec.command = disk.folder.join(&exec.command).to_string_lossy().into();
-    }
-    validator.validate(&profile, overrides)
+    (spec, disk)
 }
 
 /// Reads a file or a mount. A file inside a mounted Secret follows the rules for Secrets, since its
@@ -255,10 +235,6 @@ fn is_missing(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::NotFound
 }
 
-fn digest_of(content: &io::Result<Vec<u8>>) -> Digest {
-    sha256(content.iter().map(Vec::as_slice))
-}
-
 impl Content {
     fn digest(&self) -> Digest {
         match self {
@@ -267,14 +243,5 @@ impl Content {
                 sha256(keys.iter().flat_map(|(key, value)| [key.as_bytes(), value]))
             }
         }
-    }
-}
-
-impl kubeconfig::Files for Disk {
-    fn read(&self, reference: &str) -> Result<Vec<u8>, FileError> {
-        let path = self.folder.join(reference);
-        let content = text::read_file(&path, self.limit);
-        self.opened.borrow_mut().push((path, digest_of(&content)));
-        content.map_err(|error| FileError::Unreadable(error.to_string()))
     }
 }

@@ -47,7 +47,7 @@ impl Manifests {
             Some(first) if !first["kind"].is_string() => {
                 return Err("it is neither a kubeconfig nor a Kubernetes manifest".into());
             }
-            Some(_) => {}
+            Some(_) => yaml::check_values(&text).map_err(|error| error.to_string())?,
         }
         for document in documents {
             match is_kubeconfig(&document) {

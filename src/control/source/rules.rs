@@ -11,7 +11,7 @@ use crate::cluster::kubeconfig::{CredentialRequest, Kubeconfig, Profile};
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream};
 use crate::model::{ClusterId, Domain, SourceKind};
-use crate::net::tls::{KeyPair, Trust};
+use crate::net::tls::Trust;
 use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
 
 #[derive(Default)]
@@ -21,6 +21,7 @@ pub struct Rules {
     identity: IdentityRules,
     credentials: Credentials,
     host_domain: Option<Domain>,
+    refuses_management: bool,
 }
 
 /// The rules as they apply to one cluster at one moment.
@@ -29,6 +30,9 @@ pub struct Validator {
     policy: AddressPolicy,
     allowed: Allowed,
     allow_insecure: bool,
+    follows_environment: bool,
+    /// The namespace in which a server's bare name may be a Service.
+    service_namespace: Option<String>,
     max_size: usize,
     mode: IdentityMode,
 }
@@ -41,6 +45,7 @@ impl Rules {
             identity: config.identity.clone(),
             credentials: config.credentials.clone(),
             host_domain: config.host_domain(),
+            refuses_management: !config.serve_management_cluster,
         }
     }
 
@@ -66,6 +71,8 @@ impl Rules {
             },
             allowed: self.allowed(id),
             allow_insecure: self.upstream.allow_insecure_tls,
+            follows_environment: self.upstream.proxy_from_environment,
+            service_namespace: (id.source() != SourceKind::File).then(|| id.namespace().into()),
             max_size: self.max_size(),
             mode: self.identity.mode_for(id),
         };
@@ -74,6 +81,7 @@ impl Rules {
             meta,
             host: self.host_domain.as_ref().map(|domain| domain.host_of(id)),
             mode: validator.mode,
+            refuses_management: self.refuses_management,
             resolution: resolve(&validator),
             renewal: None,
             notes: Vec::new(),
@@ -105,18 +113,13 @@ impl Validator {
         {
             self.check_size(referred).map_err(|fault| fault.within("a key that it refers to"))?;
         }
-        let pair = match (&profile.certificate, &profile.key) {
-            (Some(chain), Some(key)) => KeyPair::parse(chain, key.expose_secret())
-                .map(Some)
-                .map_err(|error| Fault::credential(error).within("client certificate"))?,
-            (Some(_), None) => return Err(Fault::credential("its client certificate has no key")),
-            (None, _) => None,
-        };
+        let pair = profile.key_pair().map_err(Fault::credential)?;
         let tls_server_name = overrides.tls_server_name.as_ref();
         let parts = EndpointParts {
             server: overrides.server.as_ref().unwrap_or(&profile.server),
             tls_server_name: tls_server_name.or(profile.tls_server_name.as_ref()).map(|n| &**n),
             proxy_url: profile.proxy_url.as_ref().map(ExposeSecret::expose_secret),
+            follows_environment: self.follows_environment,
             trust: self.trust(profile)?,
             certificate: pair.as_ref(),
         };
@@ -128,6 +131,11 @@ impl Validator {
             let conflict = "it sets `as`, which cannot be combined with identity.mode impersonate";
             return Err(Fault::credential(conflict));
         }
+        // A minted credential goes only to the very host that the allow-list names.
+        let endpoint = match self.service_namespace.as_ref().filter(|_| mint.is_none()) {
+            Some(namespace) => endpoint.or_service_in(namespace),
+            None => endpoint,
+        };
         Ok(Candidate {
             secret: String::new(),
             key: None,

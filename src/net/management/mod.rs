@@ -1,7 +1,6 @@
 //! The client for the management cluster.
 
 mod heartbeat;
-mod kubeconfig;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,16 +9,15 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
-use tracing::debug;
+use tracing::{debug, warn};
 
 pub use heartbeat::Heartbeat;
-pub use kubeconfig::{check_kubeconfig, client_config, read_trusted};
 
-use crate::config::Config;
+use crate::config;
+use crate::net::tls;
 use crate::util::backoff::Backoff;
-use crate::util::digest::{Digest, sha256};
-use crate::util::text::{excerpt, root_cause};
-use kubeconfig::from_file;
+use crate::util::digest::Digest;
+use crate::util::text::excerpt;
 
 #[derive(Clone)]
 pub struct Management {
@@ -31,16 +29,6 @@ pub struct Management {
     pub timeout: Duration,
     pub max_concurrent_calls: usize,
     pub heartbeat: Arc<Heartbeat>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0} needs a management cluster, and this is not a pod; set management.kubeconfig")]
-    Needed(&'static str),
-    #[error("management.kubeconfig {0}: {1}")]
-    Kubeconfig(String, String),
-    #[error("cannot make a client for the management cluster: {0}")]
-    Client(String),
 }
 
 /// Why a call failed, in words that cannot quote a Secret or a token.
@@ -61,35 +49,16 @@ impl CallError {
 }
 
 impl Management {
-    /// Connects to the management cluster. Returns `None` if there is none and the configuration
-    /// needs none.
-    ///
-    /// `KUBECONFIG` and `~/.kube/config` are never consulted, since a proxy must not guess its
-    /// cluster.
-    pub async fn connect(config: &Config) -> Result<Option<Self>, Error> {
-        let settings = &config.management;
-        let mut client_config = match (&settings.kubeconfig, config.needs_management()) {
-            (Some(path), _) => from_file(path, settings.context.clone())
-                .await
-                .map_err(|cause| Error::Kubeconfig(path.display().to_string(), cause))?,
-            (None, needed) => match (kube::Config::incluster(), needed) {
-                (Ok(in_cluster), _) => in_cluster,
-                (Err(_), Some(setting)) => return Err(Error::Needed(setting)),
-                (Err(_), None) => return Ok(None),
-            },
-        };
-        client_config.connect_timeout = Some(settings.timeout.get());
-        // Each call is retried by its own rules. kube's retries would hide the status that it got.
-        client_config.default_retry = false;
-        let authority = sha256(client_config.root_cert.iter().flatten().map(Vec::as_slice));
-        Ok(Some(Self {
-            client: client_config.try_into().map_err(|e| Error::Client(describe(&e)))?,
+    /// Calls run on the runtime from which this is called.
+    pub fn new(client: kube::Client, authority: Digest, settings: &config::Management) -> Self {
+        Self {
+            client,
             authority,
             heartbeat: Arc::default(),
             runtime: Handle::current(),
             timeout: settings.timeout.get(),
             max_concurrent_calls: settings.max_concurrent_calls.get().into(),
-        }))
+        }
     }
 
     /// Gives a call the deadline of `management.timeout`.
@@ -101,12 +70,19 @@ impl Management {
     }
 
     /// The UID of the management cluster's `kube-system`. This retries until it can be read.
-    pub async fn uid(&self) -> String {
+    /// `is_needed` means that no cluster is served until then.
+    pub async fn uid(self, is_needed: bool) -> String {
         let namespaces = Api::<Namespace>::all(self.client.clone());
-        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_mins(10));
+        let longest_pause = Duration::from_secs(if is_needed { 10 } else { 600 });
+        let mut backoff = Backoff::new(Duration::from_secs(1), longest_pause);
         loop {
             match self.call(namespaces.get("kube-system")).await {
                 Ok(namespace) => return namespace.metadata.uid.unwrap_or_default(),
+                Err(error) if is_needed => warn!(
+                    error = error.to_string(),
+                    "no cluster is served until the namespace kube-system of the management \
+                     cluster can be read, since serveManagementCluster is false"
+                ),
                 Err(error) => {
                     debug!(error = error.to_string(), "cannot read our own cluster's UID")
                 }
@@ -141,7 +117,7 @@ pub fn describe(error: &kube::Error) -> String {
         kube::Error::Api(status) => format!("{} {}", status.code, excerpt(&status.message, 400)),
         kube::Error::SerdeError(_) => "its reply could not be decoded".into(),
         kube::Error::Auth(_) => "fleetgate's own credential for it could not be loaded".into(),
-        other => root_cause(other),
+        other => tls::explain(other),
     }
 }
 

@@ -70,7 +70,7 @@ impl KeyPair {
     }
 }
 
-pub(super) fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
+pub fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     blocks(pem)
         .filter(|block| block.tag() == "CERTIFICATE")
         .map(|block| block.into_contents().into())

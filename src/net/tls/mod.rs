@@ -2,8 +2,13 @@
 
 mod callers;
 mod client;
+mod explain;
+mod flaws;
 mod material;
+mod rejection;
 mod server;
+mod signature;
+mod verifier;
 
 use std::sync::{Arc, LazyLock};
 
@@ -11,9 +16,13 @@ use rustls::CipherSuite;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 
 pub use callers::CallerRoots;
-pub use client::{Trust, client_config, presenting};
-pub use material::{Error, KeyPair};
+pub use client::{client_config, presenting};
+pub use explain::explain;
+pub use flaws::Flaw;
+pub use material::{Error, KeyPair, certificates};
+pub use rejection::Rejection;
 pub use server::ServingCertificate;
+pub use verifier::{Trust, Verifier};
 
 pub const ALPN_H2: &[u8] = b"h2";
 pub const ALPN_HTTP1: &[u8] = b"http/1.1";
@@ -44,8 +53,7 @@ macro_rules! verify_handshake_signatures {
             cert: &CertificateDer<'_>,
             signed: &rustls::DigitallySignedStruct,
         ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
-            let algorithms = super::provider().signature_verification_algorithms;
-            rustls::crypto::verify_tls12_signature(message, cert, signed, &algorithms)
+            super::signature::verify_tls12(message, cert, signed)
         }
 
         fn verify_tls13_signature(
@@ -54,8 +62,7 @@ macro_rules! verify_handshake_signatures {
             cert: &CertificateDer<'_>,
             signed: &rustls::DigitallySignedStruct,
         ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
-            let algorithms = super::provider().signature_verification_algorithms;
-            rustls::crypto::verify_tls13_signature(message, cert, signed, &algorithms)
+            super::signature::verify_tls13(message, cert, signed)
         }
 
         fn supported_verify_schemes(&self) -> Vec<rustls::SignatureScheme> {

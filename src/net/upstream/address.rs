@@ -27,6 +27,9 @@ const METADATA_V4: [Ipv4Addr; 3] = [
 const METADATA_V6: [[u16; 2]; 3] = [[0xfd00, 0xec2], [0xfd20, 0xce], [0xfd00, 0xc1]];
 
 impl AddressPolicy {
+    /// For an address that the operator or the user has chosen.
+    pub const OWN: Self = Self { allow_loopback: true };
+
     pub fn judge(self, address: IpAddr) -> Result<(), Forbidden> {
         let verdict = match address {
             IpAddr::V4(v4) => classify_v4(v4),

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use rustls::CertificateError;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -18,12 +17,10 @@ use tokio_rustls::client::TlsStream;
 use super::address::AddressPolicy;
 use super::endpoint::{Endpoint, HostPort};
 use super::{egress, resolve};
-use crate::config::Upstream;
 use crate::model::Stage;
 use crate::net::budget::Descriptor;
-use crate::net::tls::ALPN_H2;
+use crate::net::tls::{self, ALPN_H2};
 use crate::net::wire::Socket;
-use crate::util::text::root_cause;
 
 /// How long one address has before the next is tried beside it, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -43,98 +40,119 @@ pub struct DialError {
     pub message: Arc<str>,
 }
 
-pub async fn dial(
-    endpoint: &Endpoint,
-    alpn: &[&[u8]],
-    settings: &Upstream,
-    descriptor: Descriptor,
-    deadline: Instant,
-) -> Result<Stream, DialError> {
-    let server = &endpoint.server.address;
-    let first_hop = endpoint.proxy.as_ref().map_or(server, |proxy| &proxy.address);
-
-    let found = resolve(&first_hop.host, first_hop.port);
-    let found = step(Stage::Dns, "look up", first_hop, deadline, found).await?;
-    let addresses = permitted(first_hop, found, endpoint.policy)?;
-
-    let connected = async {
-        let first = addresses.first().copied();
-        let attempt = async |address| {
-            // An attempt that runs beside the first needs a descriptor of its own.
-            let _beside = match Some(address) == first {
-                true => None,
-                false => Some(descriptor.another().map_err(io::Error::other)?),
-            };
-            TcpStream::connect(address).await
-        };
-        let stream = first_to_connect(addresses, attempt).await?;
-        let socket =
-            Socket::new(stream, settings.ping_interval.get(), settings.ping_timeout.get())?;
-        Ok(Box::new(socket.counted_by(descriptor)) as Box<dyn Io>)
-    };
-    let mut io = step(Stage::Connect, "connect to", first_hop, deadline, connected).await?;
-    if let Some(proxy) = &endpoint.proxy {
-        let opened = egress::open(io, proxy, server);
-        io = step(Stage::Connect, "tunnel through the proxy at", first_hop, deadline, opened)
-            .await?;
-    }
-
-    let connector = TlsConnector::from(endpoint.tls.clone());
-    let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
-    let handshake = connector.with_alpn(alpn).connect(endpoint.tls_name.clone(), io);
-    let mut stream = step(Stage::Tls, "set up TLS with", server, deadline, handshake).await?;
-    let (io, session) = stream.get_mut();
-    // The HTTP/2 driver reads all that there is, so a larger buffer is never left full.
-    if session.alpn_protocol() == Some(ALPN_H2)
-        && let Some(socket) = (&mut **io as &mut dyn Any).downcast_mut::<Socket>()
-    {
-        socket.read_eagerly();
-    }
-    Ok(stream)
+/// How long a dial may take, and how a message names that.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub duration: Duration,
+    pub name: &'static str,
 }
 
-pub async fn step<T>(
-    stage: Stage,
-    action: &str,
-    peer: &HostPort,
-    deadline: Instant,
-    work: impl Future<Output = io::Result<T>>,
-) -> Result<T, DialError> {
-    let (stage, cause) = match timeout_at(deadline, work).await {
-        Ok(Ok(done)) => return Ok(done),
-        Ok(Err(error)) => (stage, explain(stage, &error)),
-        // Report a TLS timeout as a failure to connect, since the kernel accepts connections for a
-        // frozen server.
-        Err(_) if stage == Stage::Tls => (
-            Stage::Connect,
-            "it accepts connections and does not answer within upstream.connectTimeout".into(),
-        ),
-        Err(_) => (stage, "no answer within upstream.connectTimeout".into()),
-    };
-    Err(DialError { stage, message: format!("cannot {action} {peer}: {cause}").into() })
+/// One attempt to open a connection.
+pub struct Dial<'a> {
+    pub endpoint: &'a Endpoint,
+    pub began: Instant,
+    pub timeout: Timeout,
+    /// For TCP's keep-alive: the silence before a probe, and the pause between probes.
+    pub keep_alive: (Duration, Duration),
+}
+
+impl Dial<'_> {
+    /// Opens a connection as far as TLS. Only a cluster's connections have a `descriptor`.
+    pub async fn connect(&self, descriptor: Option<Descriptor>) -> Result<Box<dyn Io>, DialError> {
+        let endpoint = self.endpoint;
+        let server = &endpoint.server.address;
+        let (first_hop, policy) = match &endpoint.proxy {
+            Some(proxy) => (&proxy.address, proxy.policy(endpoint.policy)),
+            None => (server, endpoint.policy),
+        };
+
+        let found = async {
+            match (resolve(&first_hop.host, first_hop.port).await, &endpoint.fallback_host) {
+                (Err(error), Some(other)) => resolve(other, first_hop.port).await.or(Err(error)),
+                (outcome, _) => outcome,
+            }
+        };
+        let found = self.step(Stage::Dns, "look up", first_hop, found).await?;
+        let addresses = permitted(first_hop, found, policy)?;
+
+        let connected = async {
+            let first = addresses.first().copied();
+            let attempt = async |address| {
+                // An attempt that runs beside the first needs a descriptor of its own.
+                let beside = descriptor.as_ref().filter(|_| Some(address) != first);
+                let _beside =
+                    beside.map(Descriptor::another).transpose().map_err(io::Error::other)?;
+                TcpStream::connect(address).await
+            };
+            let stream = first_to_connect(addresses, attempt).await?;
+            let (quiet, interval) = self.keep_alive;
+            let socket = Socket::new(stream, quiet, interval)?;
+            Ok(Box::new(match descriptor {
+                Some(descriptor) => socket.counted_by(descriptor),
+                None => socket,
+            }) as Box<dyn Io>)
+        };
+        let io = self.step(Stage::Connect, "connect to", first_hop, connected).await?;
+        let Some(proxy) = &endpoint.proxy else {
+            return Ok(io);
+        };
+        let opened = egress::open(io, proxy, server);
+        self.step(Stage::Connect, "tunnel through the proxy at", first_hop, opened).await
+    }
+
+    pub async fn start_tls(&self, io: Box<dyn Io>, alpn: &[&[u8]]) -> Result<Stream, DialError> {
+        let endpoint = self.endpoint;
+        let connector = TlsConnector::from(endpoint.tls.clone());
+        let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
+        let handshake = connector.with_alpn(alpn).connect(endpoint.tls_name.clone(), io);
+        let server = &endpoint.server.address;
+        let mut stream = self.step(Stage::Tls, "set up TLS with", server, handshake).await?;
+        let (io, session) = stream.get_mut();
+        // The HTTP/2 driver reads all that there is, so a larger buffer is never left full.
+        if session.alpn_protocol() == Some(ALPN_H2)
+            && let Some(socket) = (&mut **io as &mut dyn Any).downcast_mut::<Socket>()
+        {
+            socket.read_eagerly();
+        }
+        Ok(stream)
+    }
+
+    pub async fn step<T>(
+        &self,
+        stage: Stage,
+        action: &str,
+        peer: &HostPort,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> Result<T, DialError> {
+        let Timeout { duration, name } = self.timeout;
+        let (stage, mut cause) = match timeout_at(self.began + duration, work).await {
+            Ok(Ok(done)) => return Ok(done),
+            Ok(Err(error)) => (stage, explain(stage, &error)),
+            // Report a TLS timeout as a failure to connect, since the kernel accepts connections for
+            // a frozen server.
+            Err(_) if stage == Stage::Tls => (
+                Stage::Connect,
+                format!("it accepts connections and does not answer within {name}"),
+            ),
+            Err(_) => (stage, format!("no answer within {name}")),
+        };
+        if let Some(variable) = self.endpoint.ignored_variable {
+            cause += &format!(
+                " ({variable} is ignored; set upstream.proxyFromEnvironment to follow it, or give \
+                 the kubeconfig a proxy-url)"
+            );
+        }
+        Err(DialError { stage, message: format!("cannot {action} {peer}: {cause}").into() })
+    }
 }
 
 fn explain(stage: Stage, error: &io::Error) -> String {
-    use CertificateError::*;
-    let remedy = match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature)) => {
-            "; the CA in the kubeconfig did not issue the server's certificate, so update the CA"
-        }
-        Some(rustls::Error::InvalidCertificate(
-            NotValidForName | NotValidForNameContext { .. },
-        )) => "; set tls-server-name to a name that the certificate has",
-        Some(rustls::Error::InvalidMessage(_)) => {
-            "; that port does not seem to speak TLS, so check the server's URL"
-        }
-        Some(rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. })) => {
-            "; renew the server's certificate"
-        }
-        _ if stage == Stage::Tls => {
-            "; check the server's URL, and any load balancer in front of it"
-        }
-        _ => "",
+    let is_tls_error = error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
+    let remedy = match stage == Stage::Tls && !is_tls_error {
+        true => "; check the server's URL, and any load balancer in front of it",
+        false => "",
     };
-    format!("{}{remedy}", root_cause(error))
+    format!("{}{remedy}", tls::explain(error))
 }
 
 /// Keeps the resolved addresses that the policy allows. A harmless name can resolve to anything.

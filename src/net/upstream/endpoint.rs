@@ -12,9 +12,12 @@ use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::address::{AddressPolicy, Forbidden};
+use super::environment::Environment;
 use crate::model::ServerPattern;
-use crate::net::tls::{self, KeyPair, Trust};
+use crate::net::tls::{self, Flaw, KeyPair, Trust, Verifier};
 use crate::util::digest::{Digest, sha256};
+
+const PROXY_URL: &str = "proxy-url";
 
 /// A server, and the TLS settings and proxy for it. Equal endpoints can share connections.
 #[derive(Clone)]
@@ -24,17 +27,24 @@ pub struct Endpoint {
     pub(super) tls: Arc<ClientConfig>,
     pub(super) proxy: Option<Proxy>,
     pub(super) policy: AddressPolicy,
+    /// The variable that names a proxy for this server, where the environment is not followed.
+    pub(super) ignored_variable: Option<&'static str>,
+    /// The name to look up if the server's own is not known.
+    pub(super) fallback_host: Option<String>,
+    verifier: Arc<Verifier>,
     /// A digest of what went into `tls`, which cannot be compared itself.
     tls_digest: Digest,
 }
 
-/// An `https://` URL with no user, query or trailing slash.
+/// A URL with no user, query or trailing slash.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     pub authority: Authority,
     /// The prefix of every request's path, or empty.
     pub base_path: String,
     pub(super) address: HostPort,
+    /// Only the operator's or the user's own server may lack TLS.
+    pub(super) has_tls: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +58,8 @@ pub(super) struct Proxy {
     pub protocol: ProxyProtocol,
     pub address: HostPort,
     pub login: Option<(String, SecretString)>,
+    /// The environment names it, so it is the operator's choice and not a Secret's.
+    pub is_own: bool,
 }
 
 #[derive(Clone)]
@@ -69,8 +81,8 @@ pub enum Error {
     NotHttps,
     #[error("its server URL holds a user name or password; put those under the user")]
     LoginInUrl,
-    #[error("its proxy-url is not http://, https:// or socks5://")]
-    ProxyScheme,
+    #[error("its {0} is not http://, https:// or socks5://")]
+    ProxyScheme(&'static str),
     #[error("its {0} is {1}")]
     Forbidden(&'static str, Forbidden),
     #[error("its {0} is not a host name or an IP address")]
@@ -84,27 +96,53 @@ pub struct Parts<'a> {
     pub server: &'a str,
     pub tls_server_name: Option<&'a str>,
     pub proxy_url: Option<&'a str>,
+    /// Whether `HTTPS_PROXY` applies if there is no `proxy_url`.
+    pub follows_environment: bool,
     pub trust: Trust<'a>,
     pub certificate: Option<&'a KeyPair>,
 }
 
 impl Endpoint {
     pub fn new(parts: &Parts<'_>, policy: AddressPolicy) -> Result<Self, Error> {
-        let server = Server::parse(parts.server)?;
-        let proxy = parts.proxy_url.map(|url| Proxy::parse(url, parts.trust)).transpose()?;
-        let judge = |field, address: &HostPort| {
-            (policy.judge_host(&address.host)).map_err(|why| Error::Forbidden(field, why))
+        Self::of(Server::parse(parts.server)?, parts, policy)
+    }
+
+    /// For a server that the operator or the user has chosen.
+    pub fn own(parts: &Parts<'_>) -> Result<Self, Error> {
+        Self::of(Server::parse_own(parts.server)?, parts, AddressPolicy::OWN)
+    }
+
+    fn of(server: Server, parts: &Parts<'_>, policy: AddressPolicy) -> Result<Self, Error> {
+        policy.judge_host(&server.address.host).map_err(|why| Error::Forbidden("server", why))?;
+        let variable = Environment::of_this_process().proxy_for(&server.address, server.has_tls);
+        let mut ignored_variable = None;
+        let proxy = match (parts.proxy_url, variable) {
+            (Some(url), _) => Some(Proxy::parse(PROXY_URL, url, parts.trust)?),
+            (None, Some(set)) if parts.follows_environment => {
+                Some(Proxy::parse(set.name, &set.url, parts.trust)?)
+            }
+            (None, ignored) => {
+                ignored_variable = ignored.map(|variable| variable.name);
+                None
+            }
         };
-        judge("server", &server.address)?;
         if let Some(proxy) = &proxy {
-            judge("proxy-url", &proxy.address)?;
+            let verdict = proxy.policy(policy).judge_host(&proxy.address.host);
+            verdict.map_err(|why| {
+                Error::Forbidden(if proxy.is_own { "proxy" } else { PROXY_URL }, why)
+            })?;
         }
+        // A server with no TLS must work on a system with no root certificates.
+        let verifier = Verifier::new(if server.has_tls { parts.trust } else { Trust::Anything })?;
         let tls_name = match parts.tls_server_name {
             Some(name) => tls_name(name).ok_or(Error::Name("tls-server-name")),
             None => tls_name(&server.address.host).ok_or(Error::Name("server's host")),
         }?;
         Ok(Self {
-            tls: tls::client_config(parts.trust, parts.certificate)?,
+            tls: tls::client_config(verifier.clone(), parts.certificate)?,
+            verifier,
+            ignored_variable,
+            fallback_host: None,
             tls_digest: digest(parts),
             server,
             tls_name,
@@ -123,7 +161,26 @@ impl Endpoint {
     /// Whether a TLS name or a proxy could lead elsewhere than the URL says. A load balancer may
     /// route by that name.
     pub fn has_detour(&self) -> bool {
-        self.proxy.is_some() || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
+        self.proxy.as_ref().is_some_and(|proxy| !proxy.is_own)
+            || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
+    }
+
+    /// Falls back from a host with no dots to the Service of that name in `namespace`. The name that
+    /// the certificate must have stays as it is.
+    pub fn or_service_in(self, namespace: &str) -> Self {
+        let host = &self.server.address.host;
+        let is_bare = !host.contains(['.', ':']) && self.proxy.is_none();
+        Self { fallback_host: is_bare.then(|| format!("{host}.{namespace}.svc")), ..self }
+    }
+
+    /// For a server that no setting would send through a proxy.
+    pub fn without_proxy_advice(self) -> Self {
+        Self { ignored_variable: None, ..self }
+    }
+
+    /// Why kubectl would refuse the certificate that the server last presented, if it would.
+    pub fn certificate_flaw(&self) -> Option<Flaw> {
+        self.verifier.last_flaw()
     }
 
     pub fn with_certificate(&self, pair: &KeyPair) -> Self {
@@ -138,13 +195,24 @@ impl Endpoint {
 
 impl PartialEq for Endpoint {
     fn eq(&self, other: &Self) -> bool {
-        (&self.server, &self.tls_name, &self.proxy, self.tls_digest)
-            == (&other.server, &other.tls_name, &other.proxy, other.tls_digest)
+        (&self.server, &self.tls_name, &self.proxy, &self.fallback_host, self.tls_digest)
+            == (
+                &other.server,
+                &other.tls_name,
+                &other.proxy,
+                &other.fallback_host,
+                other.tls_digest,
+            )
     }
 }
 
 impl Server {
     pub fn parse(url: &str) -> Result<Self, Error> {
+        Some(Self::parse_own(url)?).filter(|server| server.has_tls).ok_or(Error::NotHttps)
+    }
+
+    /// Also takes `http://`.
+    pub fn parse_own(url: &str) -> Result<Self, Error> {
         let uri = match url {
             "" => return Err(Error::NoServer),
             url if url.contains("://") => url.parse::<Uri>(),
@@ -152,14 +220,17 @@ impl Server {
         };
         let uri = uri.map_err(|_| Error::Url("server"))?;
         let authority = uri.authority().ok_or(Error::Url("server"))?;
-        if uri.scheme_str() != Some("https") {
-            return Err(Error::NotHttps);
-        }
+        let (has_tls, default_port) = match uri.scheme_str() {
+            Some("https") => (true, 443),
+            Some("http") => (false, 80),
+            _ => return Err(Error::NotHttps),
+        };
         if authority.as_str().contains('@') {
             return Err(Error::LoginInUrl);
         }
         Ok(Self {
-            address: HostPort::new(authority, 443).ok_or(Error::Url("server"))?,
+            address: HostPort::new(authority, default_port).ok_or(Error::Url("server"))?,
+            has_tls,
             base_path: uri.path().trim_end_matches('/').into(),
             authority: authority.clone(),
         })
@@ -177,7 +248,8 @@ impl Server {
 
 impl fmt::Display for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "https://{}{}", self.authority, self.base_path)
+        let scheme = if self.has_tls { "https" } else { "http" };
+        write!(f, "{scheme}://{}{}", self.authority, self.base_path)
     }
 }
 
@@ -204,15 +276,18 @@ impl fmt::Display for HostPort {
 }
 
 impl Proxy {
-    fn parse(url: &str, trust: Trust<'_>) -> Result<Self, Error> {
-        let uri: Uri = url.parse().map_err(|_| Error::Url("proxy-url"))?;
+    /// `field` is `proxy-url`, or the name of a variable.
+    fn parse(field: &'static str, url: &str, trust: Trust<'_>) -> Result<Self, Error> {
+        let uri: Uri = url.parse().map_err(|_| Error::Url(field))?;
         let (protocol, default_port) = match uri.scheme_str() {
             Some("http") => (ProxyProtocol::Http, 80),
-            Some("https") => (ProxyProtocol::Https(tls::client_config(trust, None)?), 443),
+            Some("https") => {
+                (ProxyProtocol::Https(tls::client_config(Verifier::new(trust)?, None)?), 443)
+            }
             Some("socks5" | "socks5h") => (ProxyProtocol::Socks5, 1080),
-            _ => return Err(Error::ProxyScheme),
+            _ => return Err(Error::ProxyScheme(field)),
         };
-        let authority = uri.authority().ok_or(Error::Url("proxy-url"))?;
+        let authority = uri.authority().ok_or(Error::Url(field))?;
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let login = authority.as_str().rsplit_once('@').map(|(login, _)| {
             let (user, password) = login.split_once(':').unwrap_or((login, ""));
@@ -220,9 +295,15 @@ impl Proxy {
         });
         Ok(Self {
             protocol,
-            address: HostPort::new(authority, default_port).ok_or(Error::Url("proxy-url"))?,
+            address: HostPort::new(authority, default_port).ok_or(Error::Url(field))?,
             login,
+            is_own: field != PROXY_URL,
         })
+    }
+
+    /// The rules for the proxy's own address, given those for its server's.
+    pub fn policy(&self, of_server: AddressPolicy) -> AddressPolicy {
+        if self.is_own { AddressPolicy::OWN } else { of_server }
     }
 
     pub fn login(&self) -> Option<(&str, &str)> {
@@ -234,7 +315,8 @@ impl Proxy {
 impl PartialEq for Proxy {
     fn eq(&self, other: &Self) -> bool {
         discriminant(&self.protocol) == discriminant(&other.protocol)
-            && (&self.address, self.login()) == (&other.address, other.login())
+            && (&self.address, self.login(), self.is_own)
+                == (&other.address, other.login(), other.is_own)
     }
 }
 

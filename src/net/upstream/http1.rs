@@ -19,8 +19,8 @@ use super::exchange::{
     BodyKind, Exchange, Head, PendingReply, SendError, Sink, SinkKind, UpstreamBody,
 };
 use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
+use crate::net::tls;
 use crate::net::wire::{Broken, Incoming};
-use crate::util::text::root_cause;
 
 /// The size of hyper's buffer, unless a reply's headers may be larger.
 const BUFFER: usize = 64 << 10;
@@ -90,7 +90,7 @@ impl Connection {
             let reply = reply.await.map_err(|mut failure| {
                 let unsent = failure.take_message().is_some();
                 let error = failure.into_error();
-                match root_cause(&error) {
+                match tls::explain(&error) {
                     cause if unsent => SendError::Unprocessed(cause),
                     cause if error.is_parse() => SendError::Malformed(cause),
                     cause => SendError::Lost(cause),

@@ -1,9 +1,11 @@
 //! Connections to managed clusters.
 
 mod address;
+mod connector;
 mod dial;
 mod egress;
 mod endpoint;
+mod environment;
 mod exchange;
 mod http1;
 mod http2;
@@ -11,6 +13,8 @@ mod pool;
 mod resolver;
 
 pub use address::AddressPolicy;
+pub use connector::Connector;
+pub use dial::Timeout;
 pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
 pub use exchange::{Head, SendError, Sink, UpstreamBody};
 #[cfg(any(test, feature = "fuzzing"))]

@@ -27,7 +27,6 @@ use crate::net::budget::Budget;
 use crate::net::listener::{Holdings, Peer};
 use crate::net::tls::CallerRoots;
 use crate::util::digest::{Digest, sha256};
-use crate::util::text::root_cause;
 
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
@@ -139,7 +138,7 @@ impl Authenticator {
             Some((caller, expiry)) if Timestamp::now() <= expiry => Ok(caller),
             _ => {
                 let verdict = certificates.roots.identify(chain);
-                let (identity, expiry) = verdict.map_err(|error| refuse(&root_cause(&error)))?;
+                let (identity, expiry) = verdict.map_err(|error| refuse(&error.to_string()))?;
                 let caller = Caller::new(identity, Proof::Certificates(chain.clone()));
                 let caller = caller.ok_or_else(|| refuse("it has no common name"))?;
                 certificates.verified.insert(key, (caller.clone(), expiry));

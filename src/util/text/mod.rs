@@ -39,6 +39,11 @@ pub fn read(reader: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Whether the character looks like a plain space or like nothing, and is neither.
+pub fn is_odd_space(c: char) -> bool {
+    !c.is_ascii() && (c.is_whitespace() || matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}'))
+}
+
 /// Escapes whatever could end a line or steer a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers =
@@ -86,7 +91,7 @@ pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    excerpt(&error.to_string(), 400)
+    excerpt(&error.to_string(), 800)
 }
 
 #[cfg(test)]

@@ -28,6 +28,16 @@ type Proxy struct {
 // StartProxy starts a replica that reads labelled Secrets, and waits until it is ready. The
 // settings are further top-level keys of its configuration.
 func (m *Management) StartProxy(t testing.TB, settings string) *Proxy {
+	return StartProxy(t, fmt.Sprintf(`
+management: {kubeconfig: %q}
+sources: {secret: [{}], capi: {}}
+upstream: {allowLoopback: true, retireOver: 2s}
+shutdown: {drain: 2s}
+%s`, m.kubeconfig, settings))
+}
+
+// StartProxy starts a replica with these top-level keys, and waits until it is ready.
+func StartProxy(t testing.TB, settings string) *Proxy {
 	ca := NewAuthority(t)
 	serving := ca.Server()
 	config := fmt.Sprintf(`
@@ -35,11 +45,7 @@ apiVersion: fleetgate.dev/v1
 kind: ProxyConfig
 threads: 2
 tls: {certFile: %q, keyFile: %q}
-management: {kubeconfig: %q}
-sources: {secret: [{}], capi: {}}
-upstream: {allowLoopback: true, retireOver: 2s}
-shutdown: {drain: 2s}
-%s`, WriteFile(t, "tls.crt", serving.Certificate), WriteFile(t, "tls.key", serving.Key), m.kubeconfig, settings)
+%s`, WriteFile(t, "tls.crt", serving.Certificate), WriteFile(t, "tls.key", serving.Key), settings)
 	template := Proxy{CA: ca, t: t, configFile: WriteFile(t, "fleetgate.yaml", []byte(config))}
 	return template.Replica()
 }
@@ -49,7 +55,7 @@ func (p *Proxy) Replica() *Proxy {
 	replica := *p
 	replica.Address = FreeAddress(p.t)
 	replica.adminAddress = FreeAddress(p.t)
-	command := fleetgate(p.t, "serve", "--config", p.configFile,
+	command := Fleetgate(p.t, "serve", "--config", p.configFile,
 		"--listen", replica.Address, "--admin-listen", replica.adminAddress)
 	replica.Process = Start(p.t, command)
 	Eventually(p.t, "the proxy to be ready", func() error {
@@ -68,7 +74,7 @@ func (p *Proxy) Config(id, token string) *rest.Config {
 // KubeconfigFile returns the path of what `fleetgate kubeconfig` prints for a caller that reaches
 // the proxy at this address.
 func (p *Proxy) KubeconfigFile(address, id, token string) string {
-	kubeconfig, err := fleetgate(p.t, "kubeconfig", id,
+	kubeconfig, err := Fleetgate(p.t, "kubeconfig", id,
 		"--server", "https://"+address,
 		"--certificate-authority", WriteFile(p.t, "ca.crt", p.CA.PEM),
 		"--token-file", WriteFile(p.t, "token", []byte(token)),
@@ -93,6 +99,15 @@ func (p *Proxy) Metric(prefix string) float64 {
 	return sum
 }
 
+// Health returns a cluster's status as JSON. Its reply is 503 for an unhealthy one.
+func (p *Proxy) Health(id string) string {
+	status, err := p.admin("/health/" + id)
+	if err != nil {
+		return err.Error()
+	}
+	return status
+}
+
 // WaitUntilServing waits until a caller's request reaches its cluster.
 func WaitUntilServing(t testing.TB, config *rest.Config) {
 	Eventually(t, "the cluster to be served", func() error { return Get(t, config, "/version") })
@@ -111,8 +126,9 @@ func (p *Proxy) admin(path string) (string, error) {
 	return string(body), err
 }
 
-// fleetgate inherits no variable, so that it cannot pick up a cloud identity from the host.
-func fleetgate(t testing.TB, arguments ...string) *exec.Cmd {
+// Fleetgate is a command of the binary. It inherits no variable, so that it cannot pick up a cloud
+// identity from the host.
+func Fleetgate(t testing.TB, arguments ...string) *exec.Cmd {
 	profile := cmp.Or(os.Getenv("FLEETGATE_PROFILE"), "debug")
 	command := exec.Command(Program(t, profile+"/fleetgate"), arguments...)
 	command.Env = []string{}

@@ -50,6 +50,9 @@ type Fields = BTreeMap<String, String>;
 
 impl Clouds {
     pub const POD_ROLE: &str = "arn:aws:iam::111122223333:role/pod";
+    /// A role that can be assumed only with [`Self::EXTERNAL_ID`].
+    pub const PARTNER_ROLE: &str = "arn:aws:iam::444455556666:role/partner";
+    pub const EXTERNAL_ID: &str = "external-1";
     pub const TENANT: &str = "tenant-1";
     /// The id of an AWS access key that never expires. Its secret key, like that of every key
     /// issued here, is `secret-` followed by the id.
@@ -179,7 +182,9 @@ impl State {
                 let is_allowed = match role.as_str() {
                     Clouds::POD_ROLE => has(&by_identity),
                     _ => {
+                        let needs_id = role == Clouds::PARTNER_ROLE;
                         has(&[("Action", "AssumeRole")])
+                            && (!needs_id || has(&[("ExternalId", Clouds::EXTERNAL_ID)]))
                             && self.request_signer(head, body).is_some()
                     }
                 };

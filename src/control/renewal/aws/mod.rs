@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::http::{Http, form, xml_text};
 use super::minter::{Failed, MintReason, bearer, identity_file, required, variable};
-use crate::cluster::credential::{Eks, Minted};
+use crate::cluster::credential::{Eks, Minted, Role};
 use sign::API_VERSION;
 
 /// EKS accepts a token for 15 minutes. One minute is left for clocks that disagree.
@@ -27,7 +27,7 @@ const MAX_SESSIONS: usize = 4096;
 
 pub struct Sessions(quick_cache::sync::Cache<RoleAndRegion, Arc<Mutex<Option<Fetched>>>>);
 
-type RoleAndRegion = (Option<String>, String);
+type RoleAndRegion = (Option<Role>, String);
 
 struct Fetched {
     outcome: Result<Credentials, Failed>,
@@ -69,7 +69,7 @@ impl Sessions {
 
     async fn shared(
         &self,
-        role: Option<&String>,
+        role: Option<&Role>,
         region: &str,
         reason: MintReason,
         fetch: impl Future<Output = Result<Credentials, Failed>>,
@@ -129,8 +129,10 @@ impl Sts<'_> {
         session(|name| answer[name.trim_start_matches("Session")].as_str().map(String::from))
     }
 
-    async fn assume(&self, keys: &Credentials, role: &str) -> Result<Credentials, Failed> {
-        let request = sign::signed(self.request("AssumeRole", role, &[]), keys, self.region)?;
+    async fn assume(&self, keys: &Credentials, role: &Role) -> Result<Credentials, Failed> {
+        let external_id = Vec::from_iter(role.external_id.as_deref().map(|id| ("ExternalId", id)));
+        let request = self.request("AssumeRole", &role.arn, &external_id);
+        let request = sign::signed(request, keys, self.region)?;
         let xml = self.http.call(Ok(request)).await?;
         session(|name| xml_text(&xml, name))
     }

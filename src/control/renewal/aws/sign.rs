@@ -15,9 +15,19 @@ use crate::control::renewal::minter::Failed;
 
 pub const API_VERSION: &str = "2011-06-15";
 
+/// The start of a region's name, and the domain of its partition.
+const PARTITIONS: [(&str, &str); 6] = [
+    ("cn-", "amazonaws.com.cn"),
+    ("eusc-", "amazonaws.eu"),
+    ("us-iso-", "c2s.ic.gov"),
+    ("us-isob-", "sc2s.sgov.gov"),
+    ("eu-isoe-", "cloud.adc-e.uk"),
+    ("us-isof-", "csp.hci.ic.gov"),
+];
+
 pub fn regional_endpoint(region: &str) -> String {
-    let suffix = if region.starts_with("cn-") { ".cn" } else { "" };
-    format!("https://sts.{region}.amazonaws.com{suffix}/")
+    let partition = PARTITIONS.iter().find(|(start, _)| region.starts_with(start));
+    format!("https://sts.{region}.{}/", partition.map_or("amazonaws.com", |(_, domain)| domain))
 }
 
 /// An EKS token is a presigned request, which the cluster sends to STS to learn who signed it.
@@ -86,6 +96,21 @@ mod tests {
     fn parts(url: &str) -> (String, BTreeMap<String, String>) {
         let (base, query) = url.split_once('?').unwrap();
         (base.into(), form_urlencoded::parse(query.as_bytes()).into_owned().collect())
+    }
+
+    #[test]
+    fn each_partition_has_its_own_sts() {
+        for expected in [
+            "https://sts.us-gov-west-1.amazonaws.com/",
+            "https://sts.cn-north-1.amazonaws.com.cn/",
+            "https://sts.eusc-de-east-1.amazonaws.eu/",
+            "https://sts.us-iso-east-1.c2s.ic.gov/",
+            "https://sts.us-isob-east-1.sc2s.sgov.gov/",
+            "https://sts.eu-isoe-west-1.cloud.adc-e.uk/",
+            "https://sts.us-isof-south-1.csp.hci.ic.gov/",
+        ] {
+            assert_eq!(regional_endpoint(expected.split('.').nth(1).unwrap()), expected);
+        }
     }
 
     /// `make test-botocore` shows that the file is what botocore makes.

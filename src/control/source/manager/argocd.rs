@@ -7,17 +7,19 @@ use super::{Enrolment, Object, SecretReader};
 use crate::cluster::kubeconfig::{
     Cloud, CredentialRequest, ExecConfig, Profile, decode_base64, present,
 };
-use crate::cluster::spec::{Candidate, Fault, Resolution};
+use crate::cluster::spec::{Fault, Resolution};
 use crate::config::Sources;
 use crate::control::source::choice::single;
 use crate::control::source::rules::Validator;
-use crate::control::source::secret::Secret;
-use crate::model::SourceKind;
+use crate::control::source::secret::{Overrides, Secret};
+use crate::model::{SourceKind, WarningReason};
 use crate::util::text::{self, yaml};
 
 const IN_CLUSTER: &str = "https://kubernetes.default.svc";
 
-struct Argo;
+struct Argo {
+    allows_server_annotations: bool,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -62,21 +64,38 @@ struct Tls {
 // The cluster is named after the Secret, since the Secret's key `name` is free text.
 pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
     let is_cluster = secret.labels.get("argocd.argoproj.io/secret-type")? == "cluster";
-    if !is_cluster || !sources.argocd.as_ref()?.covers(&secret.namespace, &secret.labels) {
+    let settings = sources.argocd.as_ref()?;
+    if !is_cluster || !settings.scope().covers(&secret.namespace, &secret.labels) {
         return None;
     }
     let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?;
-    Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], Argo))
+    let reader = Argo { allows_server_annotations: settings.allow_server_annotations };
+    Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], reader))
 }
 
 impl SecretReader for Argo {
     fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
         let why = "Argo CD keeps the credential there";
-        single(secret, "config", why, candidate(secret, validator))
+        let profile = read(secret, validator);
+        // Argo CD's API lets a user annotate a cluster who may neither read its token nor change its
+        // server. Only the cluster's own CA keeps such a user from sending the token elsewhere.
+        let may_redirect = self.allows_server_annotations
+            || profile.as_ref().is_ok_and(|profile| profile.ca.is_some());
+        let overrides = if may_redirect { &secret.overrides } else { &Overrides::default() };
+        let candidate = profile.and_then(|profile| validator.validate(&profile, overrides));
+        let mut resolution = single(secret, "config", why, candidate);
+        let Overrides { server, tls_server_name, .. } = &secret.overrides;
+        if !may_redirect && (server.is_some() || tls_server_name.is_some()) {
+            resolution.notes.push(WarningReason::AnnotationIgnored.because(
+                "fleetgate.dev/server and fleetgate.dev/tls-server-name are ignored, since the Secret \
+                 has no caData; add that, or set sources.argocd.allowServerAnnotations",
+            ));
+        }
+        resolution
     }
 }
 
-fn candidate(secret: &Secret, validator: &Validator) -> Result<Candidate, Fault> {
+fn read(secret: &Secret, validator: &Validator) -> Result<Profile, Fault> {
     let key = |key| {
         let bytes = validator.check_size(secret.get(key).unwrap_or_default());
         let text = bytes.and_then(|bytes| text::decode(bytes).map_err(Fault::unusable));
@@ -96,7 +115,7 @@ fn candidate(secret: &Secret, validator: &Validator) -> Result<Candidate, Fault>
              its identity; annotate the Secret fleetgate.dev/ignore",
         ));
     }
-    validator.validate(&profile, &secret.overrides)
+    Ok(profile)
 }
 
 /// Puts keys in lower case, since Go's JSON decoder, and so Argo CD, ignores their case.
@@ -104,8 +123,8 @@ fn lower_keys(value: Value) -> Value {
     match value {
         Value::Object(map) => {
             let lower = |(key, value): (String, Value)| match key.to_lowercase() {
-                // The keys under `env` are names of variables, so they keep their case.
-                key if key == "env" => (key, value),
+                // The keys under these are the plugin's, so they keep their case.
+                key if key == "env" || key == "config" => (key, value),
                 key => (key, lower_keys(value)),
             };
             map.into_iter().map(lower).collect()
@@ -127,6 +146,7 @@ fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
             cluster: aws.cluster_name.unwrap_or_default(),
             region: None,
             role,
+            external_id: None,
         })
     };
     let exec =
@@ -137,16 +157,17 @@ fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
         proxy_url: present(&config.proxy_url).map(Into::into),
         insecure: tls.insecure.unwrap_or(false),
         ca: pem("caData", &tls.ca_data)?,
+        certificate: pem("certData", &tls.cert_data)?,
+        key: pem("keyData", &tls.key_data)?.map(Into::into),
         credential_request: config.aws_auth_config.map(aws).or(exec),
         ..Profile::default()
     };
-    // Unlike in a kubeconfig, a plugin here beats a static credential.
+    // Argo CD drops a token or a password beside a plugin. It keeps a certificate, which client-go
+    // then prefers to the plugin.
     if endpoint.credential_request.is_some() {
         return Ok(endpoint);
     }
     Ok(Profile {
-        certificate: pem("certData", &tls.cert_data)?,
-        key: pem("keyData", &tls.key_data)?.map(Into::into),
         token: present(&config.bearer_token).map(Into::into),
         username: present(&config.username).map(Into::into),
         password: config.password.map(Into::into),

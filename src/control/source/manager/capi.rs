@@ -1,8 +1,8 @@
 //! Cluster API: Secret `{name}-kubeconfig`, key `value`.
 
-use super::{CustomResource, Enrolment, Object, SecretReader};
+use super::{CustomResource, Enrolment, Object, SecretReader, Standby};
 use crate::cluster::spec::Resolution;
-use crate::config::Sources;
+use crate::config::{Allowance, Sources};
 use crate::control::source::choice::{Plan, choose};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Secret, SecretRef};
@@ -31,12 +31,18 @@ fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
         cluster.flag("/spec/paused") || cluster.annotations.contains_key("cluster.x-k8s.io/paused");
     let secret = format!("{}-kubeconfig", cluster.name);
     let enrolment = Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?;
-    // On EKS, mint a standby token, since the one in `value` is not renewed while the cluster is
-    // paused.
-    let eks_standby =
-        SecretRef::new(&cluster.namespace, &format!("{}-user-kubeconfig", cluster.name));
+    // The providers of EKS, GKE and AKS do not renew the token in `value` while the cluster is paused.
+    // Each also writes a kubeconfig for users, whose cloud identity can stand in.
+    let standby = |suffix, is_usable_under: fn(&Allowance) -> bool| {
+        let secret = SecretRef::new(&cluster.namespace, &format!("{}-{suffix}", cluster.name))?;
+        Some(Standby { secret, is_usable_under })
+    };
+    let standbys = [
+        standby("user-kubeconfig", |entry| entry.aws.is_some() || entry.gcp.is_some()),
+        standby("kubeconfig-user", |entry| entry.azure.is_some()),
+    ];
     Some(Enrolment {
-        eks_standby,
+        standbys: standbys.into_iter().flatten().collect(),
         ..enrolment.with_secrets(&cluster.namespace, &[&secret], Capi { paused })
     })
 }

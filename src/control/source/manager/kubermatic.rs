@@ -31,10 +31,13 @@ const DEFAULT_KEY: &str = "kubeconfig";
 
 struct Key(String);
 
-fn enrol_cluster(cluster: &Object, _: &Sources) -> Option<Enrolment> {
+fn enrol_cluster(cluster: &Object, sources: &Sources) -> Option<Enrolment> {
     // A new cluster has no namespace yet, and so no id.
     let namespace = cluster.text("/status/namespaceName")?;
-    let secrets = ["internal-admin-kubeconfig", "admin-kubeconfig"];
+    let mut secrets = ["internal-admin-kubeconfig", "admin-kubeconfig"];
+    if sources.kubermatic.as_ref()?.prefer_admin_kubeconfig {
+        secrets.reverse();
+    }
     let enrolment = Enrolment::new(CLUSTER.source, namespace, cluster)?;
     Some(enrolment.with_secrets(namespace, &secrets, Key(DEFAULT_KEY.into())))
 }

@@ -20,7 +20,7 @@ use super::rules::{Rules, Validator};
 use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
-use crate::config::{Scope, Sources};
+use crate::config::{Allowance, Scope, Sources};
 use crate::model::{ClusterId, Expectations, Labels, SourceKind, names};
 
 pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
@@ -57,10 +57,15 @@ pub struct Enrolment {
     meta: ClusterMeta,
     /// The Secrets to read, best first.
     pub secrets: Vec<SecretRef>,
-    /// A further Secret, whose EKS identity is a fallback for the others' credentials if that is
-    /// allowed.
-    eks_standby: Option<SecretRef>,
+    standbys: Vec<Standby>,
     reader: Result<Arc<dyn SecretReader>, Fault>,
+}
+
+/// A further Secret, whose cloud identity is a fallback for the others' credentials.
+struct Standby {
+    secret: SecretRef,
+    /// Whether an entry of the allow-list is for the cloud that this Secret would name.
+    is_usable_under: fn(&Allowance) -> bool,
 }
 
 pub trait SecretReader: Send + Sync {
@@ -109,7 +114,7 @@ impl Enrolment {
                 object: Some(object.reference.clone()),
             },
             secrets: Vec::new(),
-            eks_standby: None,
+            standbys: Vec::new(),
             reader: Err(no_secret()),
         })
     }
@@ -130,10 +135,11 @@ impl Enrolment {
         Self { reader: Err(Fault::withdrawn(why)), ..self }
     }
 
-    /// Adds the standby Secret to those that are read, but only if the rules allow an AWS identity.
+    /// Adds each standby Secret to those that are read, but only if the rules allow its cloud.
     pub fn under(mut self, rules: &Rules) -> Self {
-        self.eks_standby.take_if(|_| !rules.allowed(&self.id).has_aws());
-        self.secrets.extend(self.eks_standby.clone());
+        let allowed = rules.allowed(&self.id);
+        self.standbys.retain(|standby| allowed.has(standby.is_usable_under));
+        self.secrets.extend(self.standbys.iter().map(|standby| standby.secret.clone()));
         self
     }
 
@@ -152,19 +158,20 @@ impl Enrolment {
                 Ok(secret) => reader.resolve(secret, validator),
                 Err(fault) => Resolution::new(Some(&name.to_string()), Err(fault)),
             };
-            let own = self.secrets.iter().filter(|name| Some(*name) != self.eks_standby.as_ref());
+            let standbys = self.standbys.iter().map(|standby| &standby.secret);
+            let own =
+                self.secrets.iter().filter(|name| standbys.clone().all(|other| other != *name));
             let resolution =
                 own.map(resolve).reduce(|first, second| merge(first, second, validator.now));
-            match (resolution, &self.eks_standby) {
-                (Some(first), Some(standby)) => add_standby(first, resolve(standby), validator.now),
-                (Some(only), None) => only,
-                (None, _) => reader.resolve(&Secret::default(), validator),
-            }
+            let Some(resolution) = resolution else {
+                return reader.resolve(&Secret::default(), validator);
+            };
+            standbys.fold(resolution, |all, name| add_standby(all, resolve(name), validator.now))
         })
     }
 }
 
-/// Adds the standby's EKS identity if it is for the same server. It never replaces a missing
+/// Adds the standby's cloud identity if it is for the same server. It never replaces a missing
 /// Secret.
 fn add_standby(mut first: Resolution, standby: Resolution, now: Timestamp) -> Resolution {
     // The last good version of an unusable Secret includes its standby, unless that was withdrawn.
@@ -175,7 +182,7 @@ fn add_standby(mut first: Resolution, standby: Resolution, now: Timestamp) -> Re
     let mut minted = standby.candidates.unwrap_or_default();
     minted.retain(|theirs| {
         let is_for = |ours: &Candidate| ours.endpoint.server.is_same(&theirs.endpoint.server);
-        matches!(theirs.mint.as_deref(), Some(Mint::Eks(_)))
+        matches!(theirs.mint.as_deref(), Some(Mint::Eks(_) | Mint::Aks(_) | Mint::Gke))
             && first.candidates.iter().flatten().any(is_for)
     });
     match minted.is_empty() {

@@ -24,6 +24,7 @@ impl WorkloadIdentity {
                 cluster: field("aws/clusterName").unwrap_or_default(),
                 region: field("aws/region"),
                 role: field("aws/roleARN"),
+                external_id: None,
             },
             Some("Azure") => {
                 Cloud::Azure { tenant: field("azure/tenantID"), client: field("azure/clientID") }

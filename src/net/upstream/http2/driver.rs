@@ -17,9 +17,9 @@ use super::handles::Shared;
 use super::session::Session;
 use crate::config::Upstream;
 use crate::net::budget::{Charge, Need};
+use crate::net::tls;
 use crate::net::upstream::{SendError, dial};
 use crate::util::backoff::jitter;
-use crate::util::text::root_cause;
 
 /// After reading this much, the driver yields, so that streams get the bytes while they are in the
 /// CPU's cache.
@@ -210,7 +210,7 @@ impl End {
     fn explain(self) -> (Reason, SendError) {
         match self {
             Self::Finished => (Reason::NO_ERROR, SendError::Lost("it was retired".into())),
-            Self::Io(error) => (Reason::NO_ERROR, SendError::Lost(root_cause(&error))),
+            Self::Io(error) => (Reason::NO_ERROR, SendError::Lost(tls::explain(&error))),
             Self::Violation(Violation(code, why)) => (code, SendError::Malformed(why.into())),
         }
     }

@@ -13,7 +13,7 @@ use super::{Lane, Pool};
 use crate::model::Stage;
 use crate::net::budget::{Charge, Descriptor, Need, OverBudget};
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
-use crate::net::upstream::dial::{DialError, dial, step};
+use crate::net::upstream::dial::{Dial, DialError, Timeout};
 use crate::net::upstream::{http1, http2};
 
 /// The memory of an idle connection.
@@ -90,12 +90,18 @@ impl PendingDial {
         descriptor: Descriptor,
         memory: Charge,
     ) -> Result<Place, DialError> {
-        let deadline = self.began + pool.settings.connect_timeout.get();
+        let duration = pool.settings.connect_timeout.get();
+        let dial = Dial {
+            endpoint: &pool.endpoint,
+            began: self.began,
+            timeout: Timeout { duration, name: "upstream.connectTimeout" },
+            keep_alive: (pool.settings.ping_interval.get(), pool.settings.ping_timeout.get()),
+        };
         let alpn: &[_] = match self.lane {
             Lane::Dedicated => &[ALPN_HTTP1],
             _ => &[ALPN_H2, ALPN_HTTP1],
         };
-        let stream = dial(&pool.endpoint, alpn, &pool.settings, descriptor, deadline).await?;
+        let stream = dial.start_tls(dial.connect(Some(descriptor)).await?, alpn).await?;
         let server = &pool.endpoint.server.address;
         let settings = pool.settings.clone();
         let counted = (pool.open_connections.count(), memory);
@@ -108,7 +114,7 @@ impl PendingDial {
         if stream.get_ref().1.alpn_protocol() == Some(ALPN_H2) {
             let handshake = http2::handshake(stream, max_head, pool.account.empty_charge());
             let (connection, lease, mut driver) =
-                step(Stage::Tls, "start HTTP/2 with", server, deadline, handshake).await?;
+                dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
             tokio::spawn(async move {
                 driver.run(&settings).await;
                 prune();
@@ -122,7 +128,7 @@ impl PendingDial {
 
         let handshake = http1::handshake(stream, max_head);
         let (connection, driver) =
-            step(Stage::Connect, "start HTTP/1.1 with", server, deadline, handshake).await?;
+            dial.step(Stage::Connect, "start HTTP/1.1 with", server, handshake).await?;
         tokio::spawn(async move {
             let expire = async {
                 loop {

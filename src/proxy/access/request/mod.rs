@@ -14,6 +14,7 @@ use crate::model::{Failure, Refusal, Verb};
 use segments::Segments;
 
 const NON_RESOURCE: &str = "nonresource";
+const NO_NAME: &str = "the path has an empty segment where the namespace's name belongs";
 
 pub struct ApiRequest {
     pub verb: Verb,
@@ -65,7 +66,7 @@ impl ApiRequest {
         headers: &HeaderMap,
     ) -> Result<Self, Refusal> {
         let request = Self::parse_target(method, path, query).and_then(|mut request| {
-            request.upgrade = request.permitted_upgrade(headers)?;
+            request.upgrade = request.permitted_upgrade(headers);
             if request.class == Class::Extension && request.upgrade.is_some() {
                 request.class = Class::Session;
             }
@@ -74,7 +75,7 @@ impl ApiRequest {
                 |headers: &Impersonation| headers.names().all(|n| impersonated(n).is_some());
             match request.acts_as.as_ref().is_none_or(is_known) {
                 true => Ok(request),
-                false => Err("only Impersonate-User, -Group, -Uid and -Extra-* are understood"),
+                false => Err("only Impersonate-User, -Group, -Uid and -Extra-* are understood; leave out the others"),
             }
         });
         request.map_err(|why| Failure::BadRequest.because(why))
@@ -164,13 +165,18 @@ impl ApiRequest {
             };
             resource = segments.next()?.ok_or("the path names no resource")?;
         }
+        // The API server reads `namespaces//pods` as the pods of all namespaces.
+        if resource == "namespaces" && segments.skip_empty_before_last() {
+            resource =
+                segments.next()?.filter(|inner| !is_own_subresource(inner)).ok_or(NO_NAME)?;
+        }
         let mut namespace = None;
         let mut name = segments.next()?;
         let mut subresource = None;
         if resource == "namespaces" {
             namespace = name.clone();
             match segments.next()? {
-                Some(own) if matches!(&*own, "status" | "finalize") => subresource = Some(own),
+                Some(own) if is_own_subresource(&own) => subresource = Some(own),
                 Some(inner) => (resource, name) = (inner, segments.next()?),
                 None => {}
             }
@@ -223,27 +229,28 @@ impl ApiRequest {
         }
     }
 
-    fn permitted_upgrade(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>, &'static str> {
+    /// On any other request the API server ignores an offer to upgrade, so it is dropped.
+    fn permitted_upgrade(&self, headers: &HeaderMap) -> Option<HeaderValue> {
         let asks = |value: &HeaderValue| {
             let mut options = value.as_bytes().split(|byte| *byte == b',');
             options.any(|option| option.trim_ascii().eq_ignore_ascii_case(b"upgrade"))
         };
         let asked = |_: &&HeaderValue| headers.get_all(CONNECTION).iter().any(asks);
-        let Some(protocol) = headers.get(UPGRADE).filter(asked) else {
-            return Ok(None);
-        };
-        let is_websocket = protocol.as_bytes().eq_ignore_ascii_case(b"websocket");
-        match (self.class, self.verb) {
-            (Class::Session | Class::Proxy | Class::Extension, _) => Ok(Some(protocol.clone())),
-            (Class::Log { .. }, Verb::Get) | (_, Verb::Watch) if is_websocket => {
-                Ok(Some(protocol.clone()))
+        let protocol = headers.get(UPGRADE).filter(asked)?;
+        let is_permitted = match (self.class, self.verb) {
+            (Class::Session | Class::Proxy | Class::Extension, _) => true,
+            (Class::Log { .. }, Verb::Get) | (_, Verb::Watch) => {
+                protocol.as_bytes().eq_ignore_ascii_case(b"websocket")
             }
-            _ => Err(
-                "only exec, attach, portforward, proxy, subresources outside the core group, and \
-                 WebSocket watches and logs can be upgraded",
-            ),
-        }
+            _ => false,
+        };
+        is_permitted.then(|| protocol.clone())
     }
+}
+
+/// Whether a segment after a namespace's name is part of the Namespace, and not a resource in it.
+fn is_own_subresource(segment: &str) -> bool {
+    matches!(segment, "status" | "finalize")
 }
 
 /// The resource on which a header needs the verb `impersonate`.

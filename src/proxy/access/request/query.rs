@@ -5,7 +5,8 @@ use super::segments::has_valid_escapes;
 
 /// The most parameters in a query. Go discards a query that has very many, and `watch` with it.
 const MAX_PARAMETERS: usize = 1000;
-const AMBIGUOUS: &str = "the query's watch or follow parameter is ambiguous";
+const AMBIGUOUS: &str =
+    "the query's watch or follow parameter is ambiguous; give it once, as true or false";
 
 /// Reads a boolean as kube-apiserver does: any value but `0` and `false` is true, even an empty
 /// one.

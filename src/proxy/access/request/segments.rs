@@ -23,14 +23,23 @@ impl<'a> Segments<'a> {
         };
         let mut segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
         if segments.any(|segment| matches!(segment, b"." | b"..")) {
-            return Err("the path has a . or .. segment");
+            return Err("the path has a . or .. segment; send the path that it stands for");
         }
+        let path = path.trim_end_matches('/');
         let path = path.strip_prefix('/').unwrap_or(path);
         Ok(Self(Some(path).filter(|path| !path.is_empty())))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
+    }
+
+    /// Skips an empty segment if exactly one more follows it, and returns whether it did.
+    pub fn skip_empty_before_last(&mut self) -> bool {
+        let last =
+            self.0.and_then(|rest| rest.strip_prefix('/')).filter(|last| !last.contains('/'));
+        self.0 = last.or(self.0);
+        last.is_some()
     }
 
     /// The next segment, decoded. Only those that authorization reads come through here.
@@ -45,8 +54,12 @@ impl<'a> Segments<'a> {
             false => Ok(segment.into()),
         };
         match decoded {
-            Ok(segment) if segment.is_empty() => Err("the path has an empty segment"),
-            Ok(segment) if segment.contains('/') => Err("the path has an encoded slash"),
+            Ok(segment) if segment.is_empty() => {
+                Err("the path has an empty segment; remove the doubled slash")
+            }
+            Ok(segment) if segment.contains('/') => {
+                Err("the path has an encoded slash; send / in place of %2F")
+            }
             Ok(segment) if segment.len() > MAX_SEGMENT => Err("a path segment is over 1024 bytes"),
             Ok(segment) => Ok(Some(segment)),
             Err(_) => Err("the path is not UTF-8"),

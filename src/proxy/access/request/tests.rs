@@ -34,6 +34,11 @@ fn verb_and_resource_are_those_of_kube_apiserver() {
         ("GET /api/v1/pods?watch=no&watch=1", "watch pods"),
         ("GET /api/v1/pods?watch=FALSE", "list pods"),
         ("GET /api/v1/pods?watch=0&labelSelector=a;b", "list pods"),
+        ("GET /api/v1/namespaces//configmaps", "list configmaps"),
+        ("GET /apis/apps/v1/namespaces//deployments/?watch=1", "watch deployments.apps"),
+        ("GET /api/v1/watch/namespaces//pods", "watch pods"),
+        ("GET /api/v1/namespaces//", "list namespaces"),
+        ("GET /api/v1/pods///", "list pods"),
         ("GET /metrics", "get nonresource"),
         ("GET /version/x", "get nonresource"),
         ("POST /apis/apps/v1", "post nonresource"),
@@ -88,6 +93,8 @@ fn what_two_parsers_could_read_differently_is_refused() {
         "GET /api/v1/namespaces/a/pods/p%2Fexec",
         "GET //api/v1/secrets",
         "GET /api/v1/namespaces/a/pods//exec",
+        "GET /api/v1/namespaces//configmaps/secrets",
+        "PUT /api/v1/namespaces//finalize",
         "GET /api/v1/pods%zz",
         "GET /api/v1/pods?watch=true&watch=false",
         "GET /api/v1/pods?watch=true;a=b",
@@ -105,7 +112,10 @@ fn what_two_parsers_could_read_differently_is_refused() {
 #[test]
 fn upgrades_are_for_sessions_and_websocket_reads_only() {
     let upgrades = |line, protocol| {
-        parse(line, &[("connection", "keep-alive, Upgrade"), ("upgrade", protocol)]).is_ok()
+        parse(line, &[("connection", "keep-alive, Upgrade"), ("upgrade", protocol)])
+            .unwrap()
+            .upgrade
+            .is_some()
     };
     assert!(upgrades("POST /api/v1/namespaces/a/pods/p/exec", "SPDY/3.1"));
     assert!(upgrades("GET /api/v1/pods?watch=1", "websocket"));
@@ -123,8 +133,10 @@ fn upgrading_an_aggregated_subresource_needs_create_as_exec_does() {
     let upgrade = [("connection", "Upgrade"), ("upgrade", "websocket")];
     assert_eq!(needs(console, &[]), format!("get {resource}"));
     assert_eq!(needs(console, &upgrade), format!("get {resource}, create {resource}"));
-    assert!(parse("GET /api/v1/namespaces/a/pods/p/status", &upgrade).is_err());
-    assert!(parse("GET /apis/apps/v1/namespaces/a/deployments/d", &upgrade).is_err());
+    assert!(parse("GET /api/v1/namespaces/a/pods/p/status", &upgrade).unwrap().upgrade.is_none());
+    assert!(
+        parse("GET /apis/apps/v1/namespaces/a/deployments/d", &upgrade).unwrap().upgrade.is_none()
+    );
 }
 
 #[test]

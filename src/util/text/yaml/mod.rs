@@ -3,13 +3,16 @@
 //! serde and serde-saphyr quote their input in errors. Theirs stop here: a [`Malformed`] has a
 //! position and fixed words only.
 
-use std::fmt;
+mod characters;
+mod malformed;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_saphyr::budget::BudgetBreach;
 pub use serde_saphyr::ser::Error as WriteError;
-use serde_saphyr::{DuplicateKeyPolicy, Error, Options};
+use serde_saphyr::{DuplicateKeyPolicy, Options};
+
+pub use characters::{check_structure, check_values};
+pub use malformed::Malformed;
 
 /// The deepest nesting, which is several times that of any Kubernetes object with its managed
 /// fields.
@@ -19,34 +22,23 @@ const MAX_ALIASES: usize = 1_000;
 const MAX_EVENTS: usize = 50_000;
 /// What all aliases together may expand to.
 const MAX_ALIASED_EVENTS: usize = 50_000;
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Malformed {
-    problem: Problem,
-    line: Option<u64>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-enum Problem {
-    Syntax,
-    WrongType,
-    TooDeep,
-    TooManyAliases,
-    TooLarge,
-}
+/// The text that they may expand to, which lets each alias stand for a CA.
+const MAX_ALIASED_BYTES: usize = 4 << 20;
 
 pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Malformed> {
+    check_structure(text)?;
     serde_saphyr::from_str_multiple_with_options(text, lenient(text))
-        .map_err(|error| Malformed::new(&error))
+        .map_err(|error| Malformed::new(&error, text))
 }
 
 /// Parses the first document that is not empty, and like kubectl ignores what follows.
 pub fn first_document<T: DeserializeOwned>(text: &str) -> Result<Option<T>, Malformed> {
+    check_structure(text)?;
     let mut bytes = text.as_bytes();
     let mut options = lenient(text);
     options.budget.get_or_insert_default().max_events = MAX_EVENTS;
     let first = serde_saphyr::read_with_options(&mut bytes, options).next();
-    first.transpose().map_err(|error| Malformed::new(&error))
+    first.transpose().map_err(|error| Malformed::new(&error, text))
 }
 
 pub fn write(value: &impl Serialize) -> Result<String, WriteError> {
@@ -64,6 +56,7 @@ fn lenient(text: &str) -> Options {
 pub fn options(text: &str) -> Options {
     let mut options = Options::default();
     options.with_snippet = false;
+    options.emit_comments = false;
     options.non_finite_float_policy = serde_saphyr::NonFiniteFloatPolicy::AsString;
     options.alias_limits.max_total_replayed_events = MAX_ALIASED_EVENTS;
     let budget = options.budget.get_or_insert_default();
@@ -71,71 +64,15 @@ pub fn options(text: &str) -> Options {
     budget.max_aliases = MAX_ALIASES;
     budget.max_recorded_anchor_events = MAX_ALIASED_EVENTS;
     let proportional = 8 * text.len() + MAX_ALIASED_EVENTS;
-    budget.max_total_scalar_bytes = proportional;
+    budget.enforce_alias_anchor_ratio = false;
+    budget.max_total_scalar_bytes = proportional + MAX_ALIASED_BYTES;
     budget.max_recorded_anchor_bytes = proportional;
+    budget.max_anchors = proportional;
+    budget.max_merge_keys = proportional;
     budget.max_events = proportional;
     budget.max_nodes = proportional;
     budget.max_documents = proportional;
     options
-}
-
-impl Malformed {
-    pub fn new(error: &Error) -> Self {
-        Self {
-            problem: Problem::new(error.without_snippet()),
-            line: error.location().map(|at| at.line()),
-        }
-    }
-
-    pub fn is_bad_syntax(&self) -> bool {
-        self.problem == Problem::Syntax
-    }
-
-    pub fn exceeds_a_limit(&self) -> bool {
-        !matches!(self.problem, Problem::Syntax | Problem::WrongType)
-    }
-}
-
-impl Problem {
-    fn new(error: &Error) -> Self {
-        match error {
-            Error::AliasError { error, .. } => Self::new(error),
-            Error::Budget { breach, .. } => match breach {
-                BudgetBreach::Depth { .. } => Self::TooDeep,
-                BudgetBreach::Aliases { .. } | BudgetBreach::AliasAnchorRatio { .. } => {
-                    Self::TooManyAliases
-                }
-                _ => Self::TooLarge,
-            },
-            Error::AliasReplayLimitExceeded { .. } => Self::TooManyAliases,
-            // The scanner meets its own limit on brackets before the budget sees them.
-            Error::ExternalMessage { msg, .. } if msg.contains("recursion limit") => Self::TooDeep,
-            Error::Unexpected { .. }
-            | Error::InvalidScalar { .. }
-            | Error::NullIntoString { .. }
-            | Error::SerdeInvalidType { .. }
-            | Error::SerdeInvalidValue { .. } => Self::WrongType,
-            _ => Self::Syntax,
-        }
-    }
-}
-
-impl fmt::Display for Malformed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.problem {
-            Problem::Syntax => write!(f, "it is not valid YAML or JSON"),
-            Problem::WrongType => write!(f, "a value has the wrong type"),
-            Problem::TooDeep => write!(f, "it is nested more than {MAX_DEPTH} levels deep"),
-            Problem::TooManyAliases => write!(f, "it has too many YAML aliases"),
-            Problem::TooLarge => {
-                write!(f, "it has too many values, or YAML aliases that expand to too much")
-            }
-        }?;
-        match self.line {
-            Some(line) => write!(f, " (line {line})"),
-            None => Ok(()),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -144,6 +81,7 @@ mod tests {
 
     use serde_json::Value;
 
+    use super::malformed::Problem;
     use super::*;
 
     fn problem(text: &str) -> Problem {
@@ -176,6 +114,61 @@ mod tests {
         {
             assert_eq!(first_document::<Value>(&text).unwrap_err().problem, Problem::TooLarge);
         }
+    }
+
+    #[test]
+    fn the_stated_number_of_aliases_may_each_stand_for_a_ca() {
+        let aliases = |count| format!("a: &a {}\nb: [{}]", "x".repeat(4000), "*a,".repeat(count));
+        assert!(first_document::<Value>(&aliases(MAX_ALIASES)).is_ok());
+        assert_eq!(problem(&aliases(MAX_ALIASES + 1)), Problem::TooManyAliases);
+    }
+
+    #[test]
+    fn comments_have_no_limit_of_their_own() {
+        let text = format!("a:\n{}- b", "# note\n".repeat(60_000));
+        assert!(first_document::<Value>(&text).is_ok());
+    }
+
+    #[test]
+    fn an_error_names_the_character_or_the_construct_and_quotes_no_value() {
+        for (text, cause, line) in [
+            ("a:\n\tb: hunter2", "tab", 2),
+            ("a:\n  b: c\n\td: hunter2", "tab", 3),
+            ("a:\u{a0}hunter2\nb: c", "no-break space", 1),
+            ("a:\n  b:\u{a0}hunter2", "no-break space", 2),
+            ("a:\n\u{a0}\u{a0}b: hunter2", "no-break space", 2),
+            ("a:\n-\u{a0}b: hunter2", "no-break space", 2),
+            ("a: 1\n\u{a0}\nb: hunter2", "no-break space", 2),
+            ("{\"a\":\n\u{a0}\"hunter2\"}", "no-break space", 2),
+            ("a: 1\n\u{200b}b: hunter2", "U+200B", 2),
+            ("```yaml\na: hunter2\n```", "Markdown", 1),
+            ("a: hunter2\n```\n", "Markdown", 2),
+            ("a: \"hunter2\"# note", "space before", 1),
+            ("a: 1\nb: \"hunter2", "quote", 2),
+            ("a: [hunter2", "bracket", 1),
+            ("a: hunter2: b", "colon", 1),
+            ("a: *hunter2", "alias", 1),
+            ("a: \"C:\\hunter2\"", "backslash", 1),
+            ("a: @hunter2", "@", 1),
+            ("a:\n    b: 1\n  c: hunter2", "indent", 3),
+            ("a\0:\0 \0b\0\n\0", "UTF-8", 1),
+        ] {
+            let errors =
+                [documents::<Value>(text).unwrap_err(), first_document::<Value>(text).unwrap_err()];
+            for message in errors.map(|error| error.to_string()) {
+                assert!(message.contains(cause), "{text:?}: {message}");
+                assert!(message.ends_with(&format!("(line {line})")), "{text:?}: {message}");
+                assert!(!message.contains("hunter2"), "{message}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_no_break_space_inside_a_value_is_text() {
+        let text =
+            "a: 10\u{a0}km\nb: |\n  \u{a0}Note\u{a0}: x\n# \u{a0}\nc: \"\u{a0}\"\nd: x\u{a0}";
+        assert!(documents::<Value>(text).is_ok());
+        assert_eq!(check_values(text).unwrap_err().line, Some(6));
     }
 
     #[test]

@@ -1,0 +1,106 @@
+//! The dialler as a connector for hyper-util's client, which makes fleetgate's own calls: to the
+//! management cluster, to token services, and those of the commands.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::Uri;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::TokioIo;
+use tokio::time::Instant;
+use tower::{BoxError, Service};
+
+use super::dial::{Dial, Io, Timeout};
+use super::endpoint::Endpoint;
+use crate::net::tls::ALPN_HTTP1;
+
+const KEEP_ALIVE: (Duration, Duration) = (Duration::from_secs(15), Duration::from_secs(15));
+
+type CurrentEndpoint = dyn Fn() -> Result<Endpoint, BoxError> + Send + Sync;
+
+/// Dials one endpoint, whatever the request's URL.
+#[derive(Clone)]
+pub struct Connector {
+    endpoint: Arc<CurrentEndpoint>,
+    timeout: Timeout,
+}
+
+pub struct Dialled(TokioIo<Box<dyn Io>>);
+
+impl Connector {
+    pub fn new(endpoint: Endpoint, timeout: Timeout) -> Self {
+        Self::changing(move || Ok(endpoint.clone()), timeout)
+    }
+
+    /// Asks for the endpoint at each dial.
+    pub fn changing(
+        endpoint: impl Fn() -> Result<Endpoint, BoxError> + Send + Sync + 'static,
+        timeout: Timeout,
+    ) -> Self {
+        Self { endpoint: Arc::new(endpoint), timeout }
+    }
+
+    async fn dial(self) -> Result<Dialled, BoxError> {
+        let endpoint = &(self.endpoint)()?;
+        let dial =
+            Dial { endpoint, began: Instant::now(), timeout: self.timeout, keep_alive: KEEP_ALIVE };
+        let mut io = dial.connect(None).await?;
+        if endpoint.server.has_tls {
+            io = Box::new(dial.start_tls(io, &[ALPN_HTTP1]).await?);
+        }
+        Ok(Dialled(TokioIo::new(io)))
+    }
+}
+
+impl Service<Uri> for Connector {
+    type Response = Dialled;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Dialled, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        Box::pin(self.clone().dial())
+    }
+}
+
+impl Connection for Dialled {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Dialled {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buffer)
+    }
+}
+
+impl Write for Dialled {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

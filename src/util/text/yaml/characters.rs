@@ -1,0 +1,106 @@
+//! Characters that look right in an editor and mean something else to YAML.
+//!
+//! A no-break space is a letter to the parser. So a line that is indented with them can be valid, and
+//! put its key in another place with no error.
+
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
+
+use super::malformed::{Malformed, Problem};
+use crate::util::text::is_odd_space;
+
+/// Refuses an odd space in a key, or in place of the space after a key's colon or a list's dash.
+pub fn check_structure(text: &str) -> Result<(), Malformed> {
+    check_unquoted(text, |scalar, is_key| match is_key {
+        true => scalar.chars().find(|c| is_odd_space(*c)),
+        false => after_indicator(scalar.trim_start_matches(is_odd_space)).or(before_quote(scalar)),
+    })
+}
+
+/// Refuses an odd space at either end of an unquoted value.
+pub fn check_values(text: &str) -> Result<(), Malformed> {
+    check_unquoted(text, |scalar, _| {
+        scalar.chars().next().into_iter().chain(scalar.chars().last()).find(|c| is_odd_space(*c))
+    })
+}
+
+/// The character that explains a syntax error, which the parser often meets only lines later.
+pub(super) fn behind_error(text: &str, error_line: Option<u64>) -> Option<Malformed> {
+    let cause = |(line, number): (&str, u64)| {
+        let content = line.trim_start_matches([' ', '\t']);
+        let is_at_error = Some(number) == error_line;
+        // An error inside a value is placed at the value's start, which may be the line above.
+        let is_near_error = is_at_error || Some(number - 1) == error_line;
+        let problem = if line.starts_with("```") || line.starts_with("~~~") {
+            Problem::Fence
+        } else if let Some(control) =
+            line.chars().find(|c| c.is_ascii_control() && !c.is_whitespace())
+        {
+            Problem::Control(control)
+        } else if let Some(odd) = content.chars().next().filter(|c| is_odd_space(*c)) {
+            Problem::OddSpace(odd)
+        } else if let Some(odd) = after_indicator(content.trim_start_matches("- ")) {
+            Problem::OddSpace(odd)
+        } else if let Some(odd) = line.chars().find(|c| is_at_error && is_odd_space(*c)) {
+            Problem::OddSpace(odd)
+        } else if is_near_error && line[..line.len() - content.len()].contains('\t') {
+            // JSON may be indented with tabs.
+            return (!text.trim_start().starts_with('{')).then_some((Problem::Tab, number));
+        } else {
+            return None;
+        };
+        Some((problem, number))
+    };
+    let lines = text
+        .lines()
+        .zip(1..)
+        .take_while(|(_, number)| error_line.is_none_or(|at| *number <= at + 1));
+    lines.filter_map(cause).map(|(problem, line)| Malformed { problem, line: Some(line) }).next()
+}
+
+/// An odd space that follows a leading `-` or `word:`.
+fn after_indicator(text: &str) -> Option<char> {
+    let (head, _) = text.split_once(|c| c == ' ' || is_odd_space(c))?;
+    let space = text[head.len()..].chars().next().filter(|c| is_odd_space(*c))?;
+    (head == "-" || head.ends_with(':')).then_some(space)
+}
+
+/// An odd space before an opening quote, which makes the quotes part of the value.
+fn before_quote(scalar: &str) -> Option<char> {
+    let is_quoted = scalar.trim_start_matches(is_odd_space).starts_with(['"', '\'']);
+    scalar.chars().next().filter(|c| is_quoted && is_odd_space(*c))
+}
+
+/// Gives `find` each unquoted scalar, and whether it is a key. A syntax error is left to the caller.
+fn check_unquoted(text: &str, find: impl Fn(&str, bool) -> Option<char>) -> Result<(), Malformed> {
+    if text.is_ascii() || !text.contains(is_odd_space) {
+        return Ok(());
+    }
+    // For each open collection, whether a key comes next. A list has `None`.
+    let mut open: Vec<Option<bool>> = Vec::new();
+    for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
+        let is_key = open.last() == Some(&Some(true));
+        match &event {
+            Event::Scalar(scalar, ScalarStyle::Plain, ..) => {
+                if let Some(odd) = find(scalar, is_key) {
+                    let line = span.start.line().try_into().ok();
+                    return Err(Malformed { problem: Problem::OddSpace(odd), line });
+                }
+            }
+            Event::Scalar(..) | Event::Alias(_) => {}
+            Event::MappingStart(..) => {
+                open.push(Some(true));
+                continue;
+            }
+            Event::SequenceStart(..) => {
+                open.push(None);
+                continue;
+            }
+            Event::MappingEnd | Event::SequenceEnd => open.truncate(open.len().saturating_sub(1)),
+            _ => continue,
+        }
+        if let Some(Some(key_is_next)) = open.last_mut() {
+            *key_is_next = !*key_is_next;
+        }
+    }
+    Ok(())
+}
