@@ -63,9 +63,16 @@ impl Connection {
         Self { server: Some(server.into()), ..Self::default() }
     }
 
+    /// Where the proxy is, and how to trust it.
+    pub fn server_settings(&self) -> Fallible<Profile> {
+        Ok(self.settings(false)?.profile)
+    }
+
     /// The client settings, with the proxy's own URL even if the context names one of its clusters.
-    pub fn settings(&self) -> Fallible<Context> {
-        let Context { mut profile, namespace } = self.chosen_context()?;
+    fn settings(&self, signs_in: bool) -> Fallible<Context> {
+        let has_own_credential = self.token.is_some() || self.client_certificate.is_some();
+        let Context { mut profile, namespace } =
+            self.chosen_context(signs_in && !has_own_credential)?;
         if self.token.is_some() && !self.is_surely_a_proxy()? {
             return Err("the current context may not be fleetgate, so it gets no token; give --server or --context".into());
         }
@@ -86,12 +93,12 @@ impl Connection {
         // Plain HTTP can only be the admin listener, which needs no credential and gets none.
         if !profile.server.starts_with("https://") {
             profile = profile.without_user();
-        } else if self.token.is_some() || self.client_certificate.is_some() {
+        } else if signs_in && has_own_credential {
             profile = Profile {
                 token: self.token.as_deref().map(|token| token.trim().into()),
                 certificate: read(&self.client_certificate)?,
                 key: read(&self.client_key)?.map(Into::into),
-                ..profile.without_user()
+                ..profile
             };
         }
         Ok(Context { profile, namespace })
@@ -102,7 +109,7 @@ impl Connection {
         if self.server.is_some() || self.context.is_some() {
             return Ok(true);
         }
-        let server = self.chosen_context()?.profile.server;
+        let server = self.chosen_context(false)?.profile.server;
         let id = server.trim_end_matches('/').split_once("/clusters/").map(|(_, id)| id);
         Ok(id.is_some_and(|id| ClusterId::parse(id).is_ok()))
     }
@@ -115,7 +122,7 @@ impl Connection {
     }
 
     pub async fn client(&self) -> Fallible<Client> {
-        let context = self.settings()?;
+        let context = self.settings(true)?;
         let kube = context.client(CONNECT_TIMEOUT).await;
         let url = context.profile.server;
         let kube = kube.map_err(|cause| format!("cannot use the settings for {url}: {cause}"))?;
@@ -124,12 +131,20 @@ impl Connection {
 
     /// `--server` alone gets no credential from the current context, since that credential is for
     /// another server.
-    fn chosen_context(&self) -> Fallible<Context> {
+    fn chosen_context(&self, needs_user: bool) -> Fallible<Context> {
         if self.server.is_some() && self.kubeconfig.is_none() && self.context.is_none() {
             return Ok(Context { profile: Profile::default(), namespace: "default".into() });
         }
+        // What is not needed is not read, since it may name a file that only a pod has.
+        let mut all = load_kubeconfig(self.kubeconfig.clone())?;
+        if !needs_user {
+            all.forget_credentials();
+        }
+        if self.certificate_authority.is_some() {
+            all.forget_authorities();
+        }
         let missing = "no proxy to talk to; give --server, or a --context that points at it";
-        own_context(self.kubeconfig.clone(), self.context.as_deref())?.ok_or_else(|| missing.into())
+        named_or_current(&all, self.context.as_deref())?.ok_or_else(|| missing.into())
     }
 }
 
@@ -183,13 +198,16 @@ pub fn authority_pem(profile: &Profile) -> Option<String> {
     ))
 }
 
-/// The named context or else the current one, from the named kubeconfig or else the user's default
-/// ones. `None` if no context is named or current.
-pub fn own_context(file: Option<PathBuf>, name: Option<&str>) -> Fallible<Option<Context>> {
-    let files = file.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
-    let all = Kubeconfig::merge(&files, &Disk::new(MAX_OWN_SIZE))?;
+/// Loads the named kubeconfig, or else merges the user's default ones.
+pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
+    let files = named.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
+    Ok(Kubeconfig::merge(&files, &Disk::new(MAX_OWN_SIZE))?)
+}
+
+/// `None` if no context is named, and none is current.
+pub fn named_or_current(all: &Kubeconfig, name: Option<&str>) -> Fallible<Option<Context>> {
     let name = name.filter(|name| !name.is_empty()).or(all.current_context());
-    let context = name.map(|name| Context::read(&all, name)).transpose();
+    let context = name.map(|name| Context::read(all, name)).transpose();
     Ok(context.map_err(|cause| format!("cannot use the kubeconfig: {cause}"))?)
 }
 

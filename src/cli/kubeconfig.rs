@@ -114,7 +114,7 @@ impl Kubeconfig {
     }
 
     fn shared(&self) -> Fallible<Shared> {
-        let settings = self.connection.settings()?.profile;
+        let settings = self.connection.server_settings()?;
         let address = self.address.clone().unwrap_or_else(|| settings.server.clone());
         let address = address.trim_end_matches('/').parse::<Uri>().ok();
         let address = address.filter(|uri| uri.scheme_str() == Some("https"));

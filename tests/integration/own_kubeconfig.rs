@@ -108,9 +108,11 @@ async fn a_plugins_rejected_token_is_replaced_for_the_management_cluster() {
     let tenant = Tenant::new().await;
     let admin = tenant.fleet.management.admin();
     let builder = tenant.proxy();
-    // The plugin gives a wrong token the first time that it runs.
+    // The plugin gives a wrong token the first time that it runs. After that it takes longer than a
+    // call may.
+    let builder = builder.with(&json!({"management": {"timeout": "1s"}}));
     let script = format!(
-        r#"token={}; [ -e "$0" ] || token=wrong; touch "$0"; echo "{{\"status\": {{\"token\": \"$token\"}}}}""#,
+        r#"token={}; [ -e "$0" ] && sleep 2 || token=wrong; touch "$0"; echo "{{\"status\": {{\"token\": \"$token\"}}}}""#,
         admin.token.as_ref().unwrap()
     );
     let marker = builder.folder.join("has-run");
@@ -118,4 +120,21 @@ async fn a_plugins_rejected_token_is_replaced_for_the_management_cluster() {
     builder.folder.write("management", config.to_string());
     let id = tenant.enrol("c", &tenant.fleet.a.admin().kubeconfig()).await;
     builder.start().await.healthy(&id).await;
+}
+
+#[tokio::test]
+async fn a_file_that_a_flag_replaces_need_not_exist() {
+    let server = Scripted::start(async |_| Ok(lab::reply(200, r#"{"items": []}"#))).await;
+    let in_pod = changed(
+        &server.client(),
+        &json!({"certificate-authority-data": null, "certificate-authority": "/absent/ca.crt"}),
+        &json!({"token": null, "tokenFile": "/absent/token"}),
+    );
+    let user = Kubectl::new(&server.client());
+    user.home.write("kubeconfig", in_pod.to_string());
+    user.home.write("ca.crt", &server.ca.pem);
+    let flags = "--context lab --certificate-authority ca.crt";
+    run_beside(&user, &format!("clusters {flags} --token {}", Scripted::TOKEN)).await.ok();
+    run_beside(&user, &format!("kubeconfig capi/a/b {flags}")).await.ok();
+    assert_contains(run_beside(&user, &format!("clusters {flags}")).await.failed(), "tokenFile");
 }

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tower::retry::RetryLayer;
 use tower::{BoxError, Layer, service_fn};
 
-use super::connection::{CONNECT_TIMEOUT, own_context};
+use super::connection::{CONNECT_TIMEOUT, load_kubeconfig, named_or_current};
 use super::output::{complain, print};
 use super::{Fallible, Outcome};
 use crate::control::own_client::Context;
@@ -156,7 +156,7 @@ impl Common {
     }
 
     async fn connect(&self, name: Option<&str>) -> Fallible<(Context, kube::Client)> {
-        let context = own_context(self.kubeconfig.clone(), name)?;
+        let context = named_or_current(&load_kubeconfig(self.kubeconfig.clone())?, name)?;
         let context =
             context.ok_or("the kubeconfig has no current-context; give --management-context")?;
         let client = context.client(CONNECT_TIMEOUT).await;

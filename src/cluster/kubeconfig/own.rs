@@ -71,6 +71,19 @@ impl Kubeconfig {
         Ok(Self(all))
     }
 
+    pub fn forget_credentials(&mut self) {
+        for user in &mut self.0.users {
+            user.value = None;
+        }
+    }
+
+    pub fn forget_authorities(&mut self) {
+        for cluster in self.0.clusters.iter_mut().filter_map(|entry| entry.value.as_mut()) {
+            cluster.certificate_authority = None;
+            cluster.certificate_authority_data = None;
+        }
+    }
+
     /// Makes each reference relative to the folder of the kubeconfig's file, as client-go does.
     pub fn in_folder(mut self, folder: &Path) -> Self {
         let within = |path: &str| folder.join(path).to_string_lossy().into_owned();

@@ -87,8 +87,7 @@ async fn as_pod(pod: kube::Config, timeout: Timeout) -> Result<(Context, kube::C
     };
     let endpoint = current().map_err(|error: tower::BoxError| error.to_string())?;
     let context = Context { profile, namespace: pod.default_namespace };
-    let client =
-        context.client_with(Connector::changing(current, timeout), endpoint, timeout).await?;
+    let client = context.client_with(Connector::changing(current, timeout), endpoint).await?;
     Ok((context, client))
 }
 

@@ -27,7 +27,7 @@ type CurrentEndpoint = dyn Fn() -> Result<Endpoint, BoxError> + Send + Sync;
 #[derive(Clone)]
 pub struct Connector {
     endpoint: Arc<CurrentEndpoint>,
-    timeout: Timeout,
+    pub timeout: Timeout,
 }
 
 pub struct Dialled(TokioIo<Box<dyn Io>>);
