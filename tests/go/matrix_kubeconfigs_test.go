@@ -69,6 +69,7 @@ func kubeconfigCases(t *testing.T) (cases []matrixCase) {
 		for _, user := range []string{
 			"token: example",
 			"tokenFile: token",
+			"token: example\nclient-key: absent.key",
 			"token: example\ntokenFile: token",
 			"token: example\nclient-certificate-data: ''\nclient-key-data: ''",
 			"username: user\npassword: 'pass:word'",

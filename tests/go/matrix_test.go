@@ -49,6 +49,32 @@ type outcome struct{ caller, refusal string }
 // debugText matches the way in which Rust prints an enum or a struct.
 var debugText = regexp.MustCompile(`[A-Z][a-z]+[A-Z]\w*\b|\w\(|\w \{ `)
 
+// causes has the words that must be in the refusal of some cases, so that no cause is mistaken for another.
+var causes = map[string]string{
+	"RSA-1024 in the root":                            "an RSA key of 1024 bits",
+	"RSA-1024 in the intermediate":                    "an RSA key of 1024 bits",
+	"RSA-1024 in the leaf":                            "an RSA key of 1024 bits",
+	"RSA-1024 with no verification":                   "an RSA key of 1024 bits",
+	"P-224 in the root":                               "has a key that is not",
+	"SHA-1 in the root":                               "signed with SHA-1",
+	"SHA-1 in the intermediate":                       "signed with SHA-1",
+	"critical policies in the leaf":                   "certificatePolicies as critical",
+	"a critical inhibitAnyPolicy in the intermediate": "inhibitAnyPolicy as critical",
+	"an unknown critical extension in the leaf":       "1.2.3.4 as critical",
+	"the CA flag turned over in the leaf":             "is marked CA:TRUE",
+	"the CA flag turned over in the intermediate":     "is not marked CA:TRUE",
+	"only clientAuth in the leaf":                     "lacks serverAuth",
+	"an end in the past in the intermediate":          "expired at",
+	"a start in the future in the leaf":               "is not valid before",
+	"another name in the leaf":                        "and not for " + serverName,
+	"only a common name in the leaf":                  "has no subjectAltName",
+	"X.509 v1 in the leaf":                            "older than X.509 v3",
+	"only CBC with nothing unusual":                   "shares no cipher suite",
+	"only P-521 with nothing unusual":                 "P-256 and P-384",
+	"TLS 1.1 with nothing unusual":                    "neither TLS 1.2 nor TLS 1.3",
+	"a tab":                                           "has a tab",
+}
+
 func TestKubeconfigsAndCertificatesAgainstClientGo(t *testing.T) {
 	t.Parallel()
 	cases := slices.Concat(chainCases(t), handshakeCases(t), kubeconfigCases(t))
@@ -80,6 +106,7 @@ sources: {file: [%s]}`, lab.WriteFile(t, "tokens", []byte("own,caller,1,all")), 
 		for way, ours := range map[string]outcome{"the proxy": byProxy, "a command": byCommand} {
 			what := fmt.Sprintf("%s, through %s", c.name, way)
 			assert.Empty(t, debugText.FindString(withoutNames(ours.refusal)), "%s: %s", what, ours.refusal)
+			assert.Contains(t, ours.refusal, causes[c.name], what)
 			says := func(words string) bool { return strings.Contains(ours.refusal, words) }
 			unmet = slices.DeleteFunc(unmet, says)
 			switch {
@@ -98,6 +125,9 @@ sources: {file: [%s]}`, lab.WriteFile(t, "tokens", []byte("own,caller,1,all")), 
 		}
 	}
 	t.Log(counts)
+	for name := range causes {
+		assert.True(t, slices.ContainsFunc(cases, func(c matrixCase) bool { return c.name == name }), name)
+	}
 	assert.Empty(t, unmet, "the manual lists refusals that no case meets")
 }
 

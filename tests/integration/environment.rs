@@ -1,11 +1,13 @@
 //! `HTTPS_PROXY` and `NO_PROXY`.
 
-use lab::fixtures::{kubeconfig, merged};
+use lab::fixtures::{base64, kubeconfig, merged};
 use lab::reply;
-use lab::{Clouds, ForwardProxy, Kubectl, ProxyBuilder, Scripted};
+use lab::{Authority, Clouds, ForwardProxy, Kubectl, ProxyBuilder, Scripted};
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 
-use crate::support::{ONLY, assert_contains, beside, proxy};
+use crate::support::{BINARY, ONLY, assert_contains, beside, proxy};
 
 /// A server that only a forward proxy can reach.
 struct Hidden {
@@ -147,4 +149,34 @@ async fn the_commands_and_serve_local_always_follow_the_variables() {
 
     let _local = lab::Process::spawn(&mut command("serve --local"), user.home.join("log"));
     lab::until("its probe", async || hidden.forward.asked_for().len() > 1).await;
+}
+
+#[tokio::test]
+async fn a_call_with_no_tls_goes_to_http_proxy_with_its_whole_url_and_no_tunnel() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut command = std::process::Command::new(BINARY);
+    command.args(["clusters", "--admin", "http://0.0.0.0:1"]).env_clear();
+    command.env("HTTP_PROXY", format!("user:pass@{}", listener.local_addr().unwrap()));
+    let relay = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            head.push(socket.read_u8().await.unwrap().into());
+        }
+        socket.write_all(b"HTTP/1.0 200 OK\r\n\r\n{\"items\": []}").await.unwrap();
+        head
+    };
+    let (output, head) = tokio::join!(lab::run(command, ""), lab::within("a request", relay));
+    output.ok();
+    assert!(head.starts_with("GET http://0.0.0.0:1/health "), "{head}");
+    assert_contains(head, &format!("proxy-authorization: Basic {}", base64("user:pass")));
+}
+
+#[tokio::test]
+async fn an_untrusted_https_proxy_is_not_blamed_on_the_clusters_certificate() {
+    let hidden = Hidden::start("{}").await;
+    let forward = ForwardProxy::to(hidden.server.address, Some(Authority::new().server())).await;
+    let proxy = hidden.fleetgate(true).env("HTTPS_PROXY", &format!("https://{}", forward.address));
+    let answer = proxy.start().await.operator(ONLY).get("/api").await;
+    assert_contains(answer.refused(503, "Unreachable"), "add the proxy's CA to that bundle");
 }

@@ -128,6 +128,7 @@ async fn the_files_of_kubeconfig_are_merged_as_kubectl_merges_them() {
     user.kubeconfig = written;
     assert_eq!(user.run(uid).await.ok(), fleet.b.uid().await);
 
+    std::fs::remove_file(&paths[0]).unwrap();
     let mut moved = all["clusters"].clone();
     moved[1]["cluster"] = moved[0]["cluster"].clone();
     user.home.write("clusters/config", json!({"clusters": moved}).to_string());

@@ -69,7 +69,7 @@ impl Enrolment {
         let server = Server::parse(&server.unwrap_or_else(|| context.server.clone()));
         let server = server.map_err(|why| format!("the cluster cannot be enrolled: {why}"))?;
         let host = server.authority.host().trim_matches(['[', ']']);
-        if let Err(what) = (AddressPolicy { allow_loopback: false }).judge_host(host) {
+        if let Err(what) = AddressPolicy::default().judge_host(host) {
             complain("warning", &format!("the server is {what}; --server names another"));
         }
         // The token has a key of its own, so that renewal need not edit a kubeconfig.

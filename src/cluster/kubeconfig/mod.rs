@@ -114,6 +114,13 @@ impl Kubeconfig {
             (None, Some(file)) => files.read(file).map(Some).map_err(|e| Error::File(field, e)),
             (None, None) => Ok(None),
         };
+        let certificate =
+            pem("client-certificate", &user.client_certificate_data, &user.client_certificate)?;
+        // As in client-go, a key with no certificate is not read.
+        let key = match certificate {
+            Some(_) => pem("client-key", &user.client_key_data, &user.client_key)?,
+            None => None,
+        };
         Ok(Profile {
             server: present(&cluster.server).unwrap_or_default().into(),
             tls_server_name: present(&cluster.tls_server_name).map(Into::into),
@@ -124,12 +131,8 @@ impl Kubeconfig {
                 &cluster.certificate_authority_data,
                 &cluster.certificate_authority,
             )?,
-            certificate: pem(
-                "client-certificate",
-                &user.client_certificate_data,
-                &user.client_certificate,
-            )?,
-            key: pem("client-key", &user.client_key_data, &user.client_key)?.map(Into::into),
+            certificate,
+            key: key.map(Into::into),
             token: token(user, files)?.map(Into::into),
             token_file: present(&user.token_file).map(Into::into),
             username: present(&user.username).map(Into::into),

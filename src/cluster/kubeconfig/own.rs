@@ -49,7 +49,12 @@ impl Kubeconfig {
         let mut all = Document::default();
         for file in files {
             let fault = |cause: &dyn ToString| format!("{}: {}", file.display(), cause.to_string());
-            let bytes = disk.open(file).map_err(|error| fault(&error))?;
+            let bytes = match disk.open(file) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && files.len() > 1 => {
+                    continue;
+                }
+                outcome => outcome.map_err(|error| fault(&error))?,
+            };
             let documents = match documents(&bytes) {
                 Err(Error::Empty | Error::NotKubeconfig) if files.len() > 1 => continue,
                 outcome => outcome.map_err(|error| fault(&error))?,

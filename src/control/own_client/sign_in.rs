@@ -24,7 +24,8 @@ pub enum SignIn {
     /// The token stands in while the file cannot be read.
     File(String, SecretString),
     Plugin(Plugin),
-    /// client-go runs no plugin beside a client certificate, so its failure is no fault.
+    /// A plugin beside a client certificate. client-go would not run it, so its failure is no fault.
+    /// It is run because a gateway may take the certificate, and leave the token for the API server.
     OptionalPlugin(Plugin),
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::AUTHORIZATION;
+use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
@@ -57,6 +57,8 @@ impl Transport {
         let (authorization, client) = self.current().await?;
         let headers = request.headers_mut();
         headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
+        headers
+            .extend(self.endpoint.proxy_authorization().map(|value| (PROXY_AUTHORIZATION, value)));
         for (name, value) in self.acts_as.iter().flat_map(Impersonation::headers) {
             headers.append(name, value.clone());
         }

@@ -68,6 +68,7 @@ impl Rules {
             now: Timestamp::now(),
             policy: AddressPolicy {
                 allow_loopback: self.upstream.allow_loopback || id.source() == SourceKind::File,
+                allow_link_local: false,
             },
             allowed: self.allowed(id),
             allow_insecure: self.upstream.allow_insecure_tls,

@@ -22,7 +22,7 @@ pub enum Rejection {
     UnknownIssuer,
     #[error(
         "no CA is given, and none that this system trusts issued the server's certificate; add the \
-         server's CA as certificate-authority"
+         server's CA to the kubeconfig as certificate-authority, or to the system's roots"
     )]
     NoAuthority,
     #[error("no CA of tls.clientCAFile issued it")]

@@ -2,23 +2,33 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Default)]
 pub struct AddressPolicy {
     pub allow_loopback: bool,
+    /// Allows link-local addresses, apart from those of known metadata services.
+    pub allow_link_local: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Forbidden {
     #[error("a loopback address, which needs upstream.allowLoopback")]
     Loopback,
-    #[error("a link-local or cloud metadata address, which is never dialled")]
+    #[error("a cloud metadata address, which is never dialled")]
     Metadata,
+    #[error("a link-local address, which is never dialled for a Secret")]
+    LinkLocal,
     #[error("a multicast or broadcast address")]
     NotUnicast,
 }
 
-/// Metadata services outside the link-local range: Alibaba's, Azure's and Oracle's.
-const METADATA_V4: [Ipv4Addr; 3] = [
+/// The usual metadata service, AWS's two agents, and those of Tencent, Scaleway, Alibaba, Azure and
+/// Oracle.
+const METADATA_V4: [Ipv4Addr; 8] = [
+    Ipv4Addr::new(169, 254, 169, 254),
+    Ipv4Addr::new(169, 254, 170, 2),
+    Ipv4Addr::new(169, 254, 170, 23),
+    Ipv4Addr::new(169, 254, 0, 23),
+    Ipv4Addr::new(169, 254, 42, 42),
     Ipv4Addr::new(100, 100, 100, 200),
     Ipv4Addr::new(168, 63, 129, 16),
     Ipv4Addr::new(192, 0, 0, 192),
@@ -28,7 +38,7 @@ const METADATA_V6: [[u16; 2]; 3] = [[0xfd00, 0xec2], [0xfd20, 0xce], [0xfd00, 0x
 
 impl AddressPolicy {
     /// For an address that the operator or the user has chosen.
-    pub const OWN: Self = Self { allow_loopback: true };
+    pub const OWN: Self = Self { allow_loopback: true, allow_link_local: true };
 
     pub fn judge(self, address: IpAddr) -> Result<(), Forbidden> {
         let verdict = match address {
@@ -54,6 +64,7 @@ impl AddressPolicy {
     fn allow(self, verdict: Option<Forbidden>) -> Result<(), Forbidden> {
         match verdict {
             Some(Forbidden::Loopback) if self.allow_loopback => Ok(()),
+            Some(Forbidden::LinkLocal) if self.allow_link_local => Ok(()),
             Some(forbidden) => Err(forbidden),
             None => Ok(()),
         }
@@ -64,7 +75,8 @@ fn classify_v4(address: Ipv4Addr) -> Option<Forbidden> {
     match address.octets() {
         // Connecting to 0.0.0.0 reaches this host.
         [0 | 127, ..] => Some(Forbidden::Loopback),
-        _ if address.is_link_local() || METADATA_V4.contains(&address) => Some(Forbidden::Metadata),
+        _ if METADATA_V4.contains(&address) => Some(Forbidden::Metadata),
+        _ if address.is_link_local() => Some(Forbidden::LinkLocal),
         _ if address.is_multicast() || address.is_broadcast() => Some(Forbidden::NotUnicast),
         _ => None,
     }
@@ -76,9 +88,10 @@ fn classify_v6(address: Ipv6Addr) -> Option<Forbidden> {
         [0, 0, 0, 0, 0, 0 | 0xffff, ..] | [0x64, 0xff9b, ..] => {
             classify_v4(Ipv4Addr::from_bits(address.to_bits() as u32))
         }
-        [a, b, ..] if address.is_unicast_link_local() || METADATA_V6.contains(&[a, b]) => {
-            Some(Forbidden::Metadata)
-        }
+        [a, b, ..] if METADATA_V6.contains(&[a, b]) => Some(Forbidden::Metadata),
+        // OpenStack's service has the usual IPv4 address in its last two groups.
+        [0xfe80, .., 0xa9fe, 0xa9fe] => Some(Forbidden::Metadata),
+        _ if address.is_unicast_link_local() => Some(Forbidden::LinkLocal),
         _ => address.is_multicast().then_some(Forbidden::NotUnicast),
     }
 }
@@ -100,8 +113,8 @@ fn legacy_v4(host: &str) -> Option<IpAddr> {
 mod tests {
     use super::*;
 
-    const STRICT: AddressPolicy = AddressPolicy { allow_loopback: false };
-    const LOCAL: AddressPolicy = AddressPolicy { allow_loopback: true };
+    const STRICT: AddressPolicy = AddressPolicy { allow_loopback: false, allow_link_local: false };
+    const LOCAL: AddressPolicy = AddressPolicy { allow_loopback: true, allow_link_local: false };
 
     #[test]
     fn metadata_addresses_are_never_allowed_in_any_spelling() {
@@ -110,7 +123,7 @@ mod tests {
             "169.254.170.23",
             "100.100.100.200",
             "168.63.129.16",
-            "fe80::1",
+            "fe80::a9fe:a9fe",
             "fd00:ec2::254",
             "::ffff:169.254.169.254",
             "64:ff9b::a9fe:a9fe",
@@ -118,7 +131,15 @@ mod tests {
             "0xA9.0376.43518",
             "Metadata.Google.Internal.",
         ] {
-            assert_eq!(LOCAL.judge_host(host), Err(Forbidden::Metadata), "{host}");
+            assert_eq!(AddressPolicy::OWN.judge_host(host), Err(Forbidden::Metadata), "{host}");
+        }
+    }
+
+    #[test]
+    fn other_link_local_addresses_are_only_for_the_operator() {
+        for host in ["169.254.20.10", "::ffff:169.254.20.10", "fe80::1"] {
+            assert_eq!(LOCAL.judge_host(host), Err(Forbidden::LinkLocal), "{host}");
+            assert_eq!(AddressPolicy::OWN.judge_host(host), Ok(()), "{host}");
         }
     }
 

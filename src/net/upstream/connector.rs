@@ -30,7 +30,10 @@ pub struct Connector {
     pub timeout: Timeout,
 }
 
-pub struct Dialled(TokioIo<Box<dyn Io>>);
+pub struct Dialled {
+    io: TokioIo<Box<dyn Io>>,
+    is_to_proxy: bool,
+}
 
 impl Connector {
     pub fn new(endpoint: Endpoint, timeout: Timeout) -> Self {
@@ -53,7 +56,7 @@ impl Connector {
         if endpoint.server.has_tls {
             io = Box::new(dial.start_tls(io, &[ALPN_HTTP1]).await?);
         }
-        Ok(Dialled(TokioIo::new(io)))
+        Ok(Dialled { io: TokioIo::new(io), is_to_proxy: endpoint.relaying_proxy().is_some() })
     }
 }
 
@@ -73,7 +76,7 @@ impl Service<Uri> for Connector {
 
 impl Connection for Dialled {
     fn connected(&self) -> Connected {
-        Connected::new()
+        Connected::new().proxy(self.is_to_proxy)
     }
 }
 
@@ -83,7 +86,7 @@ impl Read for Dialled {
         cx: &mut Context<'_>,
         buffer: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer)
+        Pin::new(&mut self.io).poll_read(cx, buffer)
     }
 }
 
@@ -93,14 +96,14 @@ impl Write for Dialled {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, bytes)
+        Pin::new(&mut self.io).poll_write(cx, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.io).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.io).poll_shutdown(cx)
     }
 }

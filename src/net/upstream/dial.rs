@@ -96,7 +96,7 @@ impl Dial<'_> {
         let Some(proxy) = &endpoint.proxy else {
             return Ok(io);
         };
-        let opened = egress::open(io, proxy, server);
+        let opened = egress::open(io, proxy, &endpoint.server);
         self.step(Stage::Connect, "tunnel through the proxy at", first_hop, opened).await
     }
 
@@ -138,8 +138,8 @@ impl Dial<'_> {
         };
         if let Some(variable) = self.endpoint.ignored_variable {
             cause += &format!(
-                " ({variable} is ignored; set upstream.proxyFromEnvironment to follow it, or give \
-                 the kubeconfig a proxy-url)"
+                " ({variable} is ignored; set upstream.proxyFromEnvironment to follow it; a \
+                 kubeconfig can also name a proxy-url)"
             );
         }
         Err(DialError { stage, message: format!("cannot {action} {peer}: {cause}").into() })
@@ -204,7 +204,7 @@ mod tests {
 
     fn resolving_to(ips: &[&str]) -> Result<Vec<SocketAddr>, DialError> {
         let peer = HostPort { host: "api.example.com".into(), port: 443 };
-        permitted(&peer, addresses(ips), AddressPolicy { allow_loopback: false })
+        permitted(&peer, addresses(ips), AddressPolicy::default())
     }
 
     #[test]

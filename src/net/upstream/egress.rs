@@ -1,9 +1,7 @@
-//! A kubeconfig's `proxy-url`: HTTP CONNECT, in the clear or over TLS, and SOCKS5.
+//! Forward proxies: HTTP CONNECT, in the clear or over TLS, and SOCKS5.
 
 use std::io;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -11,16 +9,23 @@ use tokio_rustls::TlsConnector;
 use tokio_socks::tcp::Socks5Stream;
 
 use super::dial::Io;
-use super::endpoint::{HostPort, Proxy, ProxyProtocol, tls_name};
+use super::endpoint::{HostPort, Proxy, ProxyProtocol, Server, tls_name};
+use crate::net::tls::{self, Rejection};
 
-/// Turns a connection to `proxy` into one to `target`. The proxy looks the target's name up.
-pub async fn open(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Result<Box<dyn Io>> {
+/// Turns a connection to `proxy` into one to the server. The proxy looks the server's name up.
+///
+/// As in Go, an HTTP proxy is asked for no tunnel to a server without TLS. It gets each request with
+/// its whole URL instead.
+pub async fn open(io: Box<dyn Io>, proxy: &Proxy, server: &Server) -> io::Result<Box<dyn Io>> {
+    let target = &server.address;
+    let tunnel = async |io| if server.has_tls { connect(io, proxy, target).await } else { Ok(io) };
     match &proxy.protocol {
-        ProxyProtocol::Http => connect(io, proxy, target).await,
-        ProxyProtocol::Https(tls) => {
+        ProxyProtocol::Http => tunnel(io).await,
+        ProxyProtocol::Https(config) => {
             let name = tls_name(&proxy.address.host).ok_or(io::ErrorKind::InvalidInput)?;
-            let io = TlsConnector::from(tls.clone()).connect(name, io).await?;
-            connect(Box::new(io), proxy, target).await
+            let io =
+                TlsConnector::from(config.clone()).connect(name, io).await.map_err(about_proxy)?;
+            tunnel(Box::new(io)).await
         }
         ProxyProtocol::Socks5 => {
             let target = (target.host.as_str(), target.port);
@@ -35,11 +40,21 @@ pub async fn open(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Resu
     }
 }
 
+/// The usual advice for an unknown issuer would have the cluster's CA replaced.
+fn about_proxy(error: io::Error) -> io::Error {
+    match tls::explain(&error) == Rejection::UnknownIssuer.to_string() {
+        true => io::Error::other(
+            "its certificate is checked against the kubeconfig's CA, as in kubectl; add the proxy's \
+             CA to that bundle",
+        ),
+        false => error,
+    }
+}
+
 async fn connect(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Result<Box<dyn Io>> {
     let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
-    if let Some((user, password)) = proxy.login() {
-        let login = STANDARD.encode(format!("{user}:{password}"));
-        request = request.header(PROXY_AUTHORIZATION, format!("Basic {login}"));
+    if let Some(login) = proxy.authorization() {
+        request = request.header(PROXY_AUTHORIZATION, login);
     }
     let request = request.body(String::new()).map_err(io::Error::other)?;
 

@@ -4,8 +4,10 @@ use std::fmt;
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use http::Uri;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use http::uri::Authority;
+use http::{HeaderValue, Uri};
 use percent_encoding::percent_decode_str;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
@@ -173,6 +175,19 @@ impl Endpoint {
         Self { fallback_host: is_bare.then(|| format!("{host}.{namespace}.svc")), ..self }
     }
 
+    /// The proxy that gets each request itself, where there is no tunnel.
+    pub(super) fn relaying_proxy(&self) -> Option<&Proxy> {
+        let relays = |proxy: &&Proxy| {
+            !self.server.has_tls && !matches!(proxy.protocol, ProxyProtocol::Socks5)
+        };
+        self.proxy.as_ref().filter(relays)
+    }
+
+    /// The `Proxy-Authorization` that each request needs, if it needs one.
+    pub fn proxy_authorization(&self) -> Option<HeaderValue> {
+        self.relaying_proxy()?.authorization()
+    }
+
     /// For a server that no setting would send through a proxy.
     pub fn without_proxy_advice(self) -> Self {
         Self { ignored_variable: None, ..self }
@@ -304,6 +319,13 @@ impl Proxy {
     /// The rules for the proxy's own address, given those for its server's.
     pub fn policy(&self, of_server: AddressPolicy) -> AddressPolicy {
         if self.is_own { AddressPolicy::OWN } else { of_server }
+    }
+
+    /// The value of `Proxy-Authorization`.
+    pub fn authorization(&self) -> Option<HeaderValue> {
+        let (user, password) = self.login()?;
+        let login = STANDARD.encode(format!("{user}:{password}"));
+        format!("Basic {login}").try_into().ok()
     }
 
     pub fn login(&self) -> Option<(&str, &str)> {

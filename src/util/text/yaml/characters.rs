@@ -8,11 +8,23 @@ use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 use super::malformed::{Malformed, Problem};
 use crate::util::text::is_odd_space;
 
+/// Where an unquoted scalar stands.
+enum Place {
+    Key,
+    /// It is a value on its key's line.
+    BesideKey,
+    /// It is a value on a line of its own, which may have been meant as a key and its value.
+    Alone,
+}
+
 /// Refuses an odd space in a key, or in place of the space after a key's colon or a list's dash.
 pub fn check_structure(text: &str) -> Result<(), Malformed> {
-    check_unquoted(text, |scalar, is_key| match is_key {
-        true => scalar.chars().find(|c| is_odd_space(*c)),
-        false => after_indicator(scalar.trim_start_matches(is_odd_space)).or(before_quote(scalar)),
+    check_unquoted(text, |scalar, place| match place {
+        Place::Key => scalar.chars().find(|c| is_odd_space(*c)),
+        Place::BesideKey => before_quote(scalar),
+        Place::Alone => {
+            after_indicator(scalar.trim_start_matches(is_odd_space)).or(before_quote(scalar))
+        }
     })
 }
 
@@ -70,19 +82,29 @@ fn before_quote(scalar: &str) -> Option<char> {
     scalar.chars().next().filter(|c| is_quoted && is_odd_space(*c))
 }
 
-/// Gives `find` each unquoted scalar, and whether it is a key. A syntax error is left to the caller.
-fn check_unquoted(text: &str, find: impl Fn(&str, bool) -> Option<char>) -> Result<(), Malformed> {
+/// Gives `find` each unquoted scalar. A syntax error is left to the caller.
+fn check_unquoted(text: &str, find: impl Fn(&str, Place) -> Option<char>) -> Result<(), Malformed> {
     if text.is_ascii() || !text.contains(is_odd_space) {
         return Ok(());
     }
     // For each open collection, whether a key comes next. A list has `None`.
     let mut open: Vec<Option<bool>> = Vec::new();
+    let mut key_line = None;
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
         let is_key = open.last() == Some(&Some(true));
+        let line = span.start.line();
+        let place = match is_key {
+            true => Place::Key,
+            false if key_line == Some(line) => Place::BesideKey,
+            false => Place::Alone,
+        };
+        if is_key {
+            key_line = Some(line);
+        }
         match &event {
             Event::Scalar(scalar, ScalarStyle::Plain, ..) => {
-                if let Some(odd) = find(scalar, is_key) {
-                    let line = span.start.line().try_into().ok();
+                if let Some(odd) = find(scalar, place) {
+                    let line = line.try_into().ok();
                     return Err(Malformed { problem: Problem::OddSpace(odd), line });
                 }
             }

@@ -166,7 +166,7 @@ mod tests {
     #[test]
     fn a_no_break_space_inside_a_value_is_text() {
         let text =
-            "a: 10\u{a0}km\nb: |\n  \u{a0}Note\u{a0}: x\n# \u{a0}\nc: \"\u{a0}\"\nd: x\u{a0}";
+            "a: Owner:\u{a0}team\nb: |\n  \u{a0}Note\u{a0}: x\n# \u{a0}\nc: \"\u{a0}\"\nd: x\u{a0}";
         assert!(documents::<Value>(text).is_ok());
         assert_eq!(check_values(text).unwrap_err().line, Some(6));
     }

@@ -1,0 +1,9 @@
+```yaml
+apiVersion: v1
+kind: Config
+clusters:
+- name: c
+  cluster: &c
+    server:  "https://a"
+	extensions: [{name: client.authentication.k8s.io/exec, extension: *c}]
+```
