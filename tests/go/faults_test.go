@@ -134,7 +134,7 @@ func (f *fleet) cutLinks() {
 		link.Cut()
 	}
 	waitForFailures()
-	require.Positive(f.t, f.errors("OutcomeUnknown"))
+	lab.Until(f.t, "a create to get OutcomeUnknown", func() bool { return f.errors("OutcomeUnknown") > 0 })
 	lab.Until(f.t, "requests to find the link down", func() bool { return f.errors("Unreachable") >= 10 })
 	for _, link := range links {
 		link.Restore()
