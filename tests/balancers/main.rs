@@ -1,12 +1,13 @@
 //! The HTTP/2 client against nginx and nghttp2, each in front of a real API server, as a cluster's
 //! load balancer would be. `make test-balancers` runs it.
 
+use std::collections::HashSet;
 use std::process::Command;
 
 use futures_util::future::join_all;
 use lab::fixtures::{config_map, merged};
 use lab::{Client, Cluster, Folder, Process, Proxy, ProxyBuilder, free_address, tool};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 const ID: &str = "file/default/balanced";
@@ -73,6 +74,13 @@ async fn cluster() -> &'static Cluster {
     CLUSTER.get_or_init(Cluster::start).await
 }
 
+/// How many watches the API server has ended because they fell behind.
+async fn dropped_watchers() -> usize {
+    let metrics = cluster().await.admin().get("/metrics").await.ok().text();
+    let series = metrics.lines().filter(|line| line.starts_with("apiserver_terminated_watchers"));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+}
+
 impl Balanced {
     async fn by_nginx(settings: &str) -> Self {
         Self::start(|folder, port, cluster| {
@@ -127,12 +135,16 @@ impl Balanced {
     }
 
     /// Creates many objects of this size at once. Each must be made once, and come back whole from a
-    /// read and from a watch that was open throughout.
+    /// read and from a watch that was opened before.
     async fn write_and_read(&self, size: usize) {
         let list = self.client.get(&self.config_maps).await.ok().json();
-        let version = list["metadata"]["resourceVersion"].as_str().unwrap();
-        let watch = format!("{}?watch=true&resourceVersion={version}", self.config_maps);
-        let mut watch = self.client.get(&watch).open().await.ok();
+        let watch_after = async |seen: &Value| {
+            let version = seen["metadata"]["resourceVersion"].as_str().unwrap();
+            let path = format!("{}?watch=true&resourceVersion={version}", self.config_maps);
+            self.client.get(&path).open().await.ok()
+        };
+        let dropped_before = dropped_watchers().await;
+        let mut watch = watch_after(&list).await;
 
         let content = |name: &str| json!({"text": name.repeat(size / name.len())});
         let write_and_read = async |index| {
@@ -145,9 +157,22 @@ impl Balanced {
             assert_eq!(read.json()["data"], content(&name));
         };
         let watched = async {
-            for _ in 0..WRITERS {
-                let object = &watch.event().await.unwrap()["object"];
-                assert_eq!(object["data"], content(object["metadata"]["name"].as_str().unwrap()));
+            let mut last = list.clone();
+            let mut names = HashSet::new();
+            let mut ends = 0;
+            while names.len() < WRITERS {
+                // The API server ends a watch that falls behind, as one behind small windows may.
+                // Any other end is a fault.
+                let Some(mut event) = watch.event().await else {
+                    ends += 1;
+                    assert!(ends <= dropped_watchers().await - dropped_before);
+                    watch = watch_after(&last).await;
+                    continue;
+                };
+                last = event["object"].take();
+                let name = last["metadata"]["name"].as_str().unwrap();
+                assert_eq!(last["data"], content(name));
+                assert!(names.insert(name.to_owned()), "{name} came twice");
             }
         };
         tokio::join!(join_all((0..WRITERS).map(write_and_read)), watched);
