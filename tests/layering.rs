@@ -12,7 +12,7 @@ const CHILDREN: [(&str, &[&str]); 4] = [
     ("net", &["budget", "wire", "tls", "listener", "upstream", "management"]),
     ("cluster", &["kubeconfig", "credential", "spec", "registry", "pointer"]),
     ("control", &["source", "renewal", "health", "own_client"]),
-    ("proxy", &["access", "audit", "forward", "pipeline", "fleet", "service"]),
+    ("proxy", &["access", "audit", "forward", "self_review", "pipeline", "fleet", "service"]),
 ];
 /// Imports that the order would allow, and the design does not.
 const FORBIDDEN: [(&str, &str); 3] =

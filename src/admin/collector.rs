@@ -8,7 +8,7 @@ use prometheus::proto::{self, MetricFamily, MetricType};
 use tokio::runtime::Handle;
 
 use crate::cluster::registry::Registry;
-use crate::metrics::Gauge;
+use crate::metrics::{Gauge, Traffic};
 use crate::model::State;
 use crate::net::budget::Budget;
 use crate::net::listener::Workers;
@@ -16,6 +16,7 @@ use crate::net::listener::Workers;
 pub struct FleetCollector {
     pub registry: Arc<Registry>,
     pub caller_connections: Gauge,
+    pub traffic: Arc<Traffic>,
     pub budget: Arc<Budget>,
     pub workers: Workers,
     pub probes: Workers,
@@ -30,12 +31,30 @@ impl Collector for FleetCollector {
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let all = [self.of_clusters(), self.of_sources(), self.of_process()];
+        let all = [self.of_clusters(), self.of_callers(), self.of_sources(), self.of_process()];
         all.into_iter().flatten().map(|Family(family)| family).collect()
     }
 }
 
 impl FleetCollector {
+    fn of_callers(&self) -> Vec<Family> {
+        let mut requests = Family::new("fleetgate_caller_requests_total", "The caller's requests.");
+        let mut errors =
+            Family::new("fleetgate_caller_errors_total", "Its replies with a code of 400 or more.");
+        let mut streams = Family::new("fleetgate_caller_open_streams", "Its open streams.");
+        let mut bytes =
+            Family::new("fleetgate_caller_bytes_total", "The bodies of its requests and replies.");
+        for (user, counts) in self.traffic.series() {
+            let user = ("user", &*user);
+            requests.add(&[user], counts.requests as f64);
+            errors.add(&[user], counts.errors as f64);
+            streams.add(&[user], counts.streams as f64);
+            bytes.add(&[("direction", "request"), user], counts.request_bytes as f64);
+            bytes.add(&[("direction", "response"), user], counts.response_bytes as f64);
+        }
+        vec![requests, errors, streams, bytes]
+    }
+
     fn of_sources(&self) -> Vec<Family> {
         let coverage = &self.registry.shared.coverage;
         let mut sources = Family::new(

@@ -30,7 +30,7 @@ pub use unread::UnreadReplies;
 
 use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
-use crate::model::{State, Status};
+use crate::model::{ClusterId, State, Status, StatusList};
 use crate::net::listener;
 
 /// The read buffer's size, which bounds a request's head.
@@ -39,6 +39,7 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// Connections are closed at this age, which bounds a client that reads nothing. Scrapers
 /// reconnect.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
+const DETAILS_ONLY: &str = "callers are shown only through a port-forward, or with adminDetails\n";
 const PLAIN: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
@@ -106,15 +107,25 @@ impl Admin {
             "/readyz" => self.readiness(),
             "/metrics" => self.render(Self::scrape).await,
             "/" => {
-                self.render(move |admin| {
-                    let page = page::render(all(admin), details, admin.registry.is_synced());
-                    let mut reply = reply(StatusCode::OK, "text/html; charset=utf-8", page);
-                    reply
-                        .headers_mut()
-                        .extend(page::policy().map(|policy| (CONTENT_SECURITY_POLICY, policy)));
-                    reply
-                })
-                .await
+                let query = request.uri().query().unwrap_or_default().as_bytes();
+                let only = form_urlencoded::parse(query).find(|(name, _)| name == "cluster");
+                let only = match only.map(|(_, id)| self.registry.get(&id)) {
+                    Some(None) => return no_such_cluster(),
+                    only => only.flatten().map(|cluster| cluster.id.clone()),
+                };
+                self.render(move |admin| admin.page(all(admin), only.as_ref(), details)).await
+            }
+            path if path == "/callers" || path.starts_with("/callers/") => {
+                let only = match path.trim_start_matches("/callers").trim_matches('/') {
+                    _ if !details => return reply(StatusCode::FORBIDDEN, PLAIN, DETAILS_ONLY),
+                    "" => None,
+                    id => match self.registry.get(id) {
+                        Some(cluster) => Some(cluster.id.clone()),
+                        None => return no_such_cluster(),
+                    },
+                };
+                let report = move |admin: &Self| admin.metrics.traffic.report(only.as_ref());
+                self.render(move |admin| json(StatusCode::OK, &report(admin))).await
             }
             "/health" | "/health/" => {
                 self.render(move |admin| json(StatusCode::OK, &all(admin))).await
@@ -122,14 +133,28 @@ impl Admin {
             path => match path.strip_prefix("/health/").map(|id| self.registry.get(id)) {
                 Some(Some(cluster)) if details => health(&cluster.status()),
                 Some(Some(cluster)) => health(&cluster.status().without_details()),
-                Some(None) => reply(StatusCode::NOT_FOUND, PLAIN, "no such cluster\n"),
+                Some(None) => no_such_cluster(),
                 None => reply(
                     StatusCode::NOT_FOUND,
                     PLAIN,
-                    "try /, /health, /metrics, /livez or /readyz\n",
+                    "try /, /health, /callers, /metrics, /livez or /readyz\n",
                 ),
             },
         }
+    }
+
+    fn page(
+        &self,
+        mut list: StatusList,
+        only: Option<&ClusterId>,
+        details: bool,
+    ) -> Response<String> {
+        list.items.retain(|status| only.is_none_or(|id| id.as_str() == status.id));
+        let callers = details.then(|| self.metrics.traffic.report(only));
+        let page = page::render(list, callers.as_ref(), self.registry.is_synced());
+        let mut reply = reply(StatusCode::OK, "text/html; charset=utf-8", page);
+        reply.headers_mut().extend(page::policy().map(|policy| (CONTENT_SECURITY_POLICY, policy)));
+        reply
     }
 
     /// A sick managed cluster never makes the proxy unready.
@@ -184,6 +209,10 @@ fn is_local(request: &Request<()>, peer: SocketAddr) -> bool {
     };
     peer.ip().to_canonical().is_loopback()
         && host.is_none_or(|host| host.is_ok_and(|host| is_literal(host.host())))
+}
+
+fn no_such_cluster() -> Response<String> {
+    reply(StatusCode::NOT_FOUND, PLAIN, "no such cluster\n")
 }
 
 fn health(status: &Status) -> Response<String> {

@@ -7,13 +7,14 @@ use http::HeaderValue;
 use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::model::{State, Status, StatusList};
+use crate::model::{State, Status, StatusList, TrafficReport};
 use crate::util::text::relative;
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str = include_str!("page.js");
 /// Rows in a group. The browser lays out only the groups that are in view.
 const GROUP: usize = 100;
+const CALLERS: usize = 20;
 
 pub fn policy() -> Option<HeaderValue> {
     let hash = |text: &str| STANDARD.encode(digest(&SHA256, text.as_bytes()));
@@ -26,7 +27,9 @@ pub fn policy() -> Option<HeaderValue> {
     policy.try_into().ok()
 }
 
-pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
+/// `callers` is `None` for a reader that may not see details.
+pub fn render(list: StatusList, callers: Option<&TrafficReport>, is_synced: bool) -> String {
+    let has_details = callers.is_some();
     let own_faults = list.own_faults();
     let mut statuses = list.items;
     statuses.sort_by_key(Status::urgency);
@@ -57,7 +60,7 @@ pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
                     span #shown role="status" { (statuses.len()) } " of " (statuses.len())
                     " clusters, as this replica saw them at " (now.strftime("%F %T UTC")) ". "
                     @if !is_synced { strong { "The sources have not synced; see the log. " } }
-                    @if !has_details { "Messages are shown only through a port-forward, or with adminDetails." }
+                    @if !has_details { "Messages and callers are shown only through a port-forward, or with adminDetails." }
                 }
                 @if !own_faults.is_empty() {
                     .unhealthy #faults role="alert" {
@@ -65,6 +68,7 @@ pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
                         @for fault in &own_faults { p { (fault) } }
                     }
                 }
+                @if let Some(report) = callers { (busiest_callers(report)) }
                 main role="table" aria-label="Clusters" {
                     .heading role="row" {
                         @for name in ["Cluster", "State", "Version", "Expires", "Cause and remedy"] {
@@ -72,7 +76,7 @@ pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
                         }
                     }
                     @for group in statuses.chunks(GROUP) {
-                        section role="rowgroup" { @for status in group { (row(status, now)) } }
+                        section role="rowgroup" { @for status in group { (row(status, has_details, now)) } }
                     }
                 }
                 script { (PreEscaped(SCRIPT)) }
@@ -82,11 +86,31 @@ pub fn render(list: StatusList, has_details: bool, is_synced: bool) -> String {
     page.into_string()
 }
 
-fn row(status: &Status, now: Timestamp) -> Markup {
+/// The fleet's list starts closed, so that it does not push the faults out of sight.
+fn busiest_callers(report: &TrafficReport) -> Markup {
+    html! {
+        details #callers open[report.cluster.is_some()] {
+            summary {
+                "Busiest callers of " (report.cluster.as_deref().unwrap_or("the fleet")) ": "
+                (report.total.requests) " requests in the last " (report.seconds) " seconds "
+                @if report.cluster.is_some() { a href="." { "Show the whole fleet" } }
+            }
+            table {
+                tr { @for name in TrafficReport::HEADINGS { th { (name) } } }
+                @for cells in report.rows().take(CALLERS) {
+                    tr { @for cell in cells { td { (cell) } } }
+                }
+            }
+        }
+    }
+}
+
+fn row(status: &Status, has_details: bool, now: Timestamp) -> Markup {
     html! {
         .row role="row" {
             div role="cell" {
                 a href={ "health/" (status.id) } { (status.id) }
+                @if has_details { " " a.callers href={ "?cluster=" (status.id) } aria-label="Callers" {} }
                 " " small { @for (key, value) in &status.labels { (key) "=" (value) " " } }
             }
             div role="cell" {

@@ -129,7 +129,7 @@ impl App {
     async fn start(config: Arc<Config>) -> Result<Self, Error> {
         raise_file_limit();
         let management = own_client::connect_management(&config).await?;
-        let metrics = Arc::new(Metrics::new()?);
+        let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
         let budget = Arc::new(Budget::new(capacity, &config.limits));
         let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
@@ -151,13 +151,14 @@ impl App {
             control: tokio::runtime::Handle::current(),
             registry: registry.clone(),
             caller_connections: metrics.caller_connections.clone(),
+            traffic: metrics.traffic.clone(),
         }))?;
         let open_audit = |settings| audit::Log::open(settings, metrics.audit_dropped.clone());
         let pipeline = Arc::new(Pipeline {
             access,
             registry: registry.clone(),
             budget: budget.clone(),
-            streams: Streams::new(&config, budget.clone()),
+            streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
             forwarder: Forwarder::new(&config, metrics.clone()),
             metrics: metrics.clone(),
             audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
@@ -223,6 +224,8 @@ impl App {
         app.tasks.spawn(sources);
         app.tasks
             .spawn(async move { registry.apply(incoming, |cluster| monitor.watch(cluster)).await });
+        let traffic = pipeline.metrics.traffic.clone();
+        app.tasks.spawn(async move { traffic.collect_forever().await });
         app.tasks.spawn(async move { pipeline.streams.supervise(&*pipeline.access).await });
         app.tasks.spawn(reloading);
         app.tasks.spawn(admin.run(admin_socket));

@@ -47,7 +47,7 @@ pub struct Clusters {
     connection: Connection,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Filter {
     /// Only the clusters of this namespace.
     #[arg(long, short)]
@@ -62,10 +62,7 @@ pub struct Filter {
 
 impl Clusters {
     pub async fn run(self) -> Outcome {
-        let admin = self.admin.as_ref().map(|url| match url.contains("://") {
-            true => Connection::to(url),
-            false => Connection::to(&format!("http://{url}")),
-        });
+        let admin = self.admin.as_deref().map(Connection::to_admin);
         let client = admin.as_ref().unwrap_or(&self.connection).client().await?;
         let list = match &self.id {
             Some(id) => StatusList {

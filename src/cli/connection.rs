@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use http::header::ACCEPT;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 use serde::de::DeserializeOwned;
@@ -59,8 +59,9 @@ pub struct Client {
 }
 
 impl Connection {
-    pub fn to(server: &str) -> Self {
-        Self { server: Some(server.into()), ..Self::default() }
+    pub fn to_admin(url: &str) -> Self {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        Self { server: Some(format!("{scheme}{url}")), ..Self::default() }
     }
 
     /// Where the proxy is, and how to trust it.
@@ -154,7 +155,11 @@ impl Client {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Fallible<T> {
-        let body = read(self.open(path, "application/json").await?).await?;
+        self.get_as(path, "application/json").await
+    }
+
+    pub async fn get_as<T: DeserializeOwned>(&self, path: &str, accept: &str) -> Fallible<T> {
+        let body = read(self.open(path, accept).await?).await?;
         serde_json::from_slice(&body).map_err(|_| self.not_fleetgate().into())
     }
 
@@ -171,6 +176,9 @@ impl Client {
         }
         if reply.status().is_success() {
             return Ok(reply);
+        }
+        if self.is_admin_listener() && reply.status() == StatusCode::FORBIDDEN {
+            return Err(excerpt(String::from_utf8_lossy(&read(reply).await?).trim(), 200).into());
         }
         let is_ours = reply.headers().contains_key(names::ERROR_HEADER);
         let status: Value = serde_json::from_slice(&read(reply).await?).unwrap_or_default();

@@ -26,6 +26,7 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     }
     let labels = Vec::from_iter(status.labels.iter().map(|(key, value)| format!("{key}={value}")));
     field("labels", &labels.join(","));
+    field("sets", &status.sets.join(","));
     field("host", status.host.as_deref().unwrap_or_default());
     field("server", status.server.as_deref().unwrap_or_default());
     field("version", status.version.as_deref().unwrap_or_default());

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod can_i;
 mod check;
 mod clusters;
 mod connection;
@@ -10,6 +11,7 @@ mod local;
 mod output;
 mod register;
 mod serve;
+mod top;
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -47,6 +49,12 @@ enum Command {
     /// Show objects from every cluster that you may use, in one table.
     #[command(after_help = get::EXAMPLES)]
     Get(get::Get),
+    /// Check whether a grant covers a request, and print the rule that is missing.
+    #[command(name = "can-i", after_help = can_i::EXAMPLES)]
+    CanI(can_i::CanI),
+    /// Show the busiest callers of the fleet, or of one cluster.
+    #[command(after_help = top::EXAMPLES)]
+    Top(top::Top),
     /// Print a client's configuration that points at the proxy, and that no rotation changes.
     #[command(after_help = kubeconfig::EXAMPLES)]
     Kubeconfig(kubeconfig::Kubeconfig),
@@ -77,6 +85,8 @@ pub fn run() -> ExitCode {
         Command::Check(check) => block_on(check.run()),
         Command::Clusters(clusters) => block_on(clusters.run()),
         Command::Get(get) => block_on(get.run()),
+        Command::CanI(can_i) => block_on(can_i.run()),
+        Command::Top(top) => block_on(top.run()),
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run()),
         Command::Register(register) => block_on(register.run()),
         Command::Unregister(unregister) => block_on(unregister.run()),

@@ -1,12 +1,17 @@
-//! Settings about callers: who they are, what they may do, and as whom they act.
+//! Settings about callers: who they are, and what they may do.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::section;
 use super::units::{Grace, Timeout};
-use crate::model::{ClusterId, SourceKind};
+use crate::model::{Labels, Selector, is_namespace};
+
+const MAX_SETS: usize = 1000;
 
 /// How callers prove who they are. There is no anonymous access.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -37,51 +42,41 @@ pub struct Authorization {
     /// Let a grant for a whole source or namespace stand for each cluster in it. Turn this off if
     /// the management cluster has an authorizer that denies.
     pub broad_reviews: bool,
+    /// Let a grant name one namespace of a managed cluster, as `prod-1/web` or `*/web`.
+    pub managed_namespaces: bool,
+    /// Names for selectors on clusters' labels, such as `prod: env=prod`. A grant can then name
+    /// `set:prod`.
+    #[serde(deserialize_with = "section")]
+    pub cluster_sets: BTreeMap<Arc<str>, Selector>,
     pub cache_allowed_for: Timeout,
     pub cache_denied_for: Grace,
     /// How often the caller and grant of each open stream are checked again.
     pub recheck_interval: Timeout,
 }
 
-/// As whom requests reach a cluster.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct IdentityRules {
-    pub mode: IdentityMode,
-    /// The first entry that matches a cluster wins over `mode`.
-    pub overrides: Vec<IdentityOverride>,
-}
+impl Authorization {
+    /// The sets that a cluster with these labels is in.
+    pub fn sets_of(&self, labels: &Labels) -> Vec<Arc<str>> {
+        let sets = self.cluster_sets.iter().filter(|(_, selector)| selector.matches(labels));
+        sets.map(|(name, _)| name.clone()).collect()
+    }
 
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct IdentityOverride {
-    /// The default is every source.
-    pub source: Option<SourceKind>,
-    /// The default is every namespace.
-    #[serde(default)]
-    pub namespaces: Vec<String>,
-    pub mode: IdentityMode,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum IdentityMode {
-    /// As the stored credential.
-    #[default]
-    Credential,
-    /// As the caller, with user and groups prefixed by `fleetgate:`.
-    Impersonate,
-}
-
-impl IdentityRules {
-    pub fn mode_for(&self, id: &ClusterId) -> IdentityMode {
-        let applies = |rule: &&IdentityOverride| {
-            rule.source.is_none_or(|source| source == id.source())
-                && (rule.namespaces.is_empty()
-                    || rule.namespaces.iter().any(|ns| ns == id.namespace()))
-        };
-        let rule = self.overrides.iter().find(applies);
-        rule.map_or(self.mode, |rule| rule.mode)
+    pub(super) fn validate(&self) -> Result<(), String> {
+        if self.cluster_sets.len() > MAX_SETS {
+            return Err(format!("authorization.clusterSets has more than {MAX_SETS} sets"));
+        }
+        for (name, selector) in &self.cluster_sets {
+            let refuse = |why| Err(format!("set {name:?} of authorization.clusterSets {why}"));
+            if !is_namespace(name) {
+                return refuse("needs a name of at most 63 lower-case letters, digits and dashes");
+            }
+            if selector.selects_all() {
+                return refuse(
+                    "has no selector, so it would hold every cluster; give one such as env=prod",
+                );
+            }
+        }
+        Ok(())
     }
 }
 
@@ -100,6 +95,8 @@ impl Default for Authorization {
         Self {
             allow_groups: Vec::new(),
             broad_reviews: true,
+            managed_namespaces: false,
+            cluster_sets: BTreeMap::new(),
             cache_allowed_for: Timeout::secs(30),
             cache_denied_for: Grace::secs(5),
             recheck_interval: Timeout::secs(10),

@@ -180,6 +180,12 @@ fn validate(config: &Config) -> Result<(), String> {
             ));
         }
     }
+    config.authorization.validate()?;
+    for (entry, number) in config.limits.overrides.iter().zip(1..) {
+        if entry.users.is_empty() && entry.groups.is_empty() {
+            return Err(format!("entry {number} of limits.overrides names no users and no groups"));
+        }
+    }
     let mut ids = BTreeSet::new();
     if let Some(file) = sources.file.iter().find(|file| !ids.insert(&file.id)) {
         return Err(format!("sources.file lists {} twice", file.id));

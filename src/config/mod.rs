@@ -2,6 +2,7 @@
 
 mod access;
 mod credentials;
+mod identity;
 mod load;
 mod sources;
 mod tuning;
@@ -15,10 +16,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use access::Authentication;
-pub use access::{Authorization, IdentityMode, IdentityRules, TokenReview};
+pub use access::{Authorization, TokenReview};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
+pub use identity::{IdentityMode, IdentityModes, IdentityRules};
 pub use sources::{FileSource, Kubermatic, Scope, Sources};
-pub use tuning::{Health, Limits, Quota, Rate, Shutdown, Timeouts, Upstream};
+pub use tuning::{
+    Health, LimitOverride, Limits, Quota, QuotaOverride, Rate, Shutdown, Timeouts, Upstream,
+};
 use units::{Grace, Timeout};
 
 use crate::model::Domain;
@@ -77,6 +81,9 @@ pub struct Config {
     pub health: Health,
     #[serde(default, deserialize_with = "section")]
     pub shutdown: Shutdown,
+    /// Series for each of the busiest callers. They show user names to whoever can scrape, so they
+    /// are off unless this is set.
+    pub caller_metrics: Option<CallerMetrics>,
     /// The audit log is off unless this is set.
     pub audit: Option<Audit>,
     #[serde(default, deserialize_with = "section")]
@@ -144,6 +151,13 @@ pub struct Events {
     pub enabled: bool,
 }
 
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct CallerMetrics {
+    /// How many callers have series of their own, at most 255. The rest are counted together.
+    pub max_callers: NonZeroU8,
+}
+
 /// One JSON line for each request.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -205,6 +219,12 @@ impl Config {
         } else {
             None
         }
+    }
+}
+
+impl Default for CallerMetrics {
+    fn default() -> Self {
+        Self { max_callers: const { NonZeroU8::new(50).unwrap() } }
     }
 }
 

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::section;
 use super::units::{Grace, Size, Timeout};
 
 /// Connections to managed clusters, and what their Secrets may ask for.
@@ -54,6 +55,9 @@ pub struct Limits {
     pub per_cluster: Quota<4_000, 20_000>,
     /// For one user name on one cluster, so that no caller can use up a cluster's share.
     pub per_caller_and_cluster: Quota<2_000, 15_000>,
+    /// Other quotas for some callers. The first entry that matches a caller wins.
+    #[serde(deserialize_with = "section")]
+    pub overrides: Vec<LimitOverride>,
     /// Open connections to the proxy listener.
     pub max_connections: NonZeroU32,
     /// Open connections to one cluster. A request that finds none free waits for a second.
@@ -98,6 +102,25 @@ pub struct Quota<const REQUESTS: u32, const STREAMS: u32> {
     #[serde(default = "count::<STREAMS>")]
     pub streams: NonZeroU32,
     /// Unlimited by default.
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct LimitOverride {
+    pub users: Vec<String>,
+    /// Each member has the quota to itself.
+    pub groups: Vec<String>,
+    pub per_caller: QuotaOverride,
+    pub per_caller_and_cluster: QuotaOverride,
+}
+
+/// What is left out stays as it is for other callers.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct QuotaOverride {
+    pub requests: Option<NonZeroU32>,
+    pub streams: Option<NonZeroU32>,
     pub rate: Option<Rate>,
 }
 
@@ -185,6 +208,7 @@ impl Default for Limits {
             per_caller: Quota::default(),
             per_cluster: Quota::default(),
             per_caller_and_cluster: Quota::default(),
+            overrides: Vec::new(),
             max_connections: count::<50_000>(),
             max_connections_per_cluster: count::<2048>(),
             max_streams_per_connection: count::<10_000>(),

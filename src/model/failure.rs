@@ -1,12 +1,21 @@
 //! Every way in which the proxy itself turns a request down.
 
 use http::StatusCode;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 /// A [`Failure`] and the sentence that tells the caller its cause and remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     pub failure: Failure,
+    pub message: String,
+}
+
+/// Whether a grant covers a request.
+#[derive(Deserialize, Serialize)]
+pub struct AccessVerdict {
+    pub allowed: bool,
+    /// The message of the refusal that the request would get.
     pub message: String,
 }
 
@@ -32,6 +41,15 @@ pub enum Failure {
 }
 
 impl Refusal {
+    /// Sorts a check's outcome: the refusal if it says no, and an error if it gave no answer.
+    pub fn denial(outcome: Result<(), Self>) -> Result<Option<Self>, Self> {
+        match outcome {
+            Ok(()) => Ok(None),
+            Err(refusal) if refusal.failure == Failure::Forbidden => Ok(Some(refusal)),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
     /// The refusal as a Kubernetes `Status` with this code.
     pub fn to_status(&self, code: StatusCode) -> Value {
         let details = match code {

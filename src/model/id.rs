@@ -55,7 +55,7 @@ impl ClusterId {
         let (source, rest) = text.split_once('/').ok_or(InvalidId::Shape)?;
         let (namespace, name) = rest.split_once('/').ok_or(InvalidId::Shape)?;
         let source = SourceKind::parse(source)?;
-        if namespace.len() > 63 || !is_label(namespace) {
+        if !is_namespace(namespace) {
             return Err(InvalidId::Namespace);
         }
         if name.len() > 253 || !name.split('.').all(is_label) {
@@ -92,6 +92,11 @@ impl ClusterId {
 pub fn is_label(text: &str) -> bool {
     let allowed = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
     !text.is_empty() && text.bytes().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
+}
+
+/// Whether `text` can be a namespace's name.
+pub fn is_namespace(text: &str) -> bool {
+    text.len() <= 63 && is_label(text)
 }
 
 // Hashes as its text, which `Borrow<str>` requires.

@@ -12,6 +12,11 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// Whether this is one of `users`, or a member of one of `groups`.
+    pub fn is_among(&self, users: &[String], groups: &[String]) -> bool {
+        users.contains(&self.user) || groups.iter().any(|group| self.groups.contains(group))
+    }
+
     /// The pod that a ServiceAccount token is bound to.
     pub fn pod(&self) -> Option<&str> {
         let names = self.extra.get("authentication.kubernetes.io/pod-name")?;

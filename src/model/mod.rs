@@ -10,15 +10,16 @@ pub mod names;
 mod pattern;
 mod selector;
 mod status;
+mod traffic;
 mod verb;
 
 use std::collections::BTreeMap;
 
 pub use domain::Domain;
 pub use expectations::{Api, Expectations};
-pub use failure::{Failure, Refusal};
+pub use failure::{AccessVerdict, Failure, Refusal};
 pub use health::{ManagementStatus, SourceStatus};
-pub use id::{ClusterId, SourceKind, is_label};
+pub use id::{ClusterId, SourceKind, is_label, is_namespace};
 pub use identity::Identity;
 pub use pattern::ServerPattern;
 pub use selector::Selector;
@@ -26,6 +27,7 @@ pub use status::{
     CredentialKind, CredentialStatus, KeyVerdict, PastFault, Stage, State, Status, StatusList,
     Warning, WarningReason,
 };
+pub use traffic::{CallerTraffic, TrafficCounts, TrafficReport};
 pub use verb::Verb;
 
 /// Kubernetes labels or annotations.

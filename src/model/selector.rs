@@ -24,6 +24,17 @@ impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.matches(labels)
     }
+
+    pub fn selects_all(&self) -> bool {
+        self.0.selects_all()
+    }
+
+    /// Whether this repeats every requirement of `other`, and so selects nothing that `other` does
+    /// not.
+    pub fn narrows(&self, other: &Self) -> bool {
+        let own = Vec::from_iter(self.0.clone());
+        other.0.clone().into_iter().all(|requirement| own.contains(&requirement))
+    }
 }
 
 impl FromStr for Selector {
@@ -131,6 +142,14 @@ mod tests {
             let selector: Selector = text.parse().unwrap();
             assert_eq!(selector.matches(&labels), matches, "{text}");
         }
+    }
+
+    #[test]
+    fn a_selector_narrows_one_whose_requirements_it_repeats() {
+        let set: Selector = "env=prod,tier in (a,b)".parse().unwrap();
+        let narrows = |text: &str| text.parse::<Selector>().unwrap().narrows(&set);
+        assert!(narrows("tier in (b, a), region=eu, env==prod"));
+        assert!(!narrows("env=prod") && !narrows("") && !narrows("env=dev,tier in (a,b)"));
     }
 
     #[test]

@@ -11,6 +11,9 @@ use super::{Labels, ManagementStatus, SourceStatus};
 pub struct Status {
     pub id: String,
     pub labels: Labels,
+    /// The `authorization.clusterSets` that it is in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sets: Vec<String>,
     pub state: State,
     /// When this replica saw it enter that state.
     pub since: Option<Timestamp>,

@@ -17,13 +17,45 @@ pub enum Verb {
     Post,
     Put,
     Options,
-    // The verb for using a cluster at all. It appears only in reviews, never in a request.
+    // The rest appear only in reviews, never in a request. `use` is for using a cluster at all.
     Use,
     Impersonate,
+    Escalate,
+    Bind,
+    Every,
 }
 
 impl Verb {
-    pub const COUNT: usize = Self::Impersonate as usize + 1;
+    pub const ALL: [Self; 18] = {
+        use Verb::*;
+        [
+            Get,
+            List,
+            Watch,
+            Create,
+            Update,
+            Patch,
+            Delete,
+            DeleteCollection,
+            Proxy,
+            Head,
+            Post,
+            Put,
+            Options,
+            Use,
+            Impersonate,
+            Escalate,
+            Bind,
+            Every,
+        ]
+    };
+    pub const COUNT: usize = Self::Every as usize + 1;
+
+    /// The verb of a question about a resource. An unknown one is taken for `*`, which a grant
+    /// covers only if it covers every verb.
+    pub fn asked_about(text: &str) -> Self {
+        Self::ALL.into_iter().find(|verb| verb.as_str() == text).unwrap_or(Self::Every)
+    }
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -42,6 +74,9 @@ impl Verb {
             Self::Options => "options",
             Self::Use => "use",
             Self::Impersonate => "impersonate",
+            Self::Escalate => "escalate",
+            Self::Bind => "bind",
+            Self::Every => "*",
         }
     }
 }

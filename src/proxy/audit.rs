@@ -8,7 +8,8 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use http::{Response, StatusCode};
+use http::header::USER_AGENT;
+use http::{HeaderMap, Response, StatusCode};
 use jiff::Timestamp;
 use prometheus::IntCounter;
 use serde::Serialize;
@@ -45,6 +46,8 @@ struct Record {
     /// `started` when a stream opens, and `finished` when any request ends.
     stage: &'static str,
     source_ip: Option<IpAddr>,
+    user_agent: Option<String>,
+    traceparent: Option<String>,
     user: Option<String>,
     pod: Option<String>,
     impersonated_user: Option<String>,
@@ -53,10 +56,15 @@ struct Record {
     resource: Option<String>,
     namespace: Option<String>,
     name: Option<String>,
+    /// Only for a request that is for no resource. It never includes the query.
+    path: Option<String>,
     /// Null if the caller left before there was a reply.
     code: Option<u16>,
     /// Set if the reply was the proxy's own.
     reason: Option<&'static str>,
+    request_bytes: u64,
+    /// Null for the fleet API, whose line is written when its reply begins.
+    response_bytes: Option<u64>,
     duration_ms: f64,
     audit_id: Option<String>,
 }
@@ -81,11 +89,15 @@ impl Log {
         }))
     }
 
-    pub fn begin(self: &Arc<Self>, source_ip: IpAddr) -> Box<Entry> {
+    pub fn begin(self: &Arc<Self>, source_ip: IpAddr, headers: &HeaderMap) -> Box<Entry> {
+        let agent = headers.get(USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
+        let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok());
         Box::new(Entry {
             record: Record {
                 replica: self.replica.clone(),
                 source_ip: Some(source_ip.to_canonical()),
+                user_agent: agent.map(|agent| excerpt(&agent, 256)),
+                traceparent: traceparent.filter(|value| is_traceparent(value)).map(Into::into),
                 ..Record::default()
             },
             began: Instant::now(),
@@ -106,12 +118,13 @@ impl Entry {
         self.record.cluster = Some(cluster.to_string());
     }
 
-    pub fn set_request(&mut self, request: &ApiRequest) {
+    pub fn set_request(&mut self, request: &ApiRequest, path: &str) {
         let known = |text: &String| (!text.is_empty()).then(|| text.clone());
         self.record.verb = Some(request.verb.as_str());
         self.record.resource = known(&request.resource);
         self.record.namespace = known(&request.namespace);
         self.record.name = known(&request.name);
+        self.record.path = request.is_non_resource().then(|| excerpt(path, 512));
         self.set_impersonated(request.acts_as.as_ref().and_then(|headers| headers.user()));
     }
 
@@ -139,6 +152,14 @@ impl Entry {
         self.record.code = Some(code.as_u16());
         self.record.reason = Some(failure.reason());
         self.record.audit_id = None;
+    }
+
+    pub fn set_request_bytes(&mut self, bytes: u64) {
+        self.record.request_bytes = bytes;
+    }
+
+    pub fn set_response_bytes(&mut self, bytes: u64) {
+        self.record.response_bytes = Some(bytes);
     }
 
     /// Logs that a stream has opened, so that a long session is known before it ends.
@@ -214,6 +235,12 @@ impl Sink {
         use std::os::unix::fs::MetadataExt;
         matches!((self.path.metadata(), file.metadata()), (Ok(named), Ok(open)) if named.ino() == open.ino())
     }
+}
+
+/// Whether `text` is a W3C `traceparent`: a version, a trace, a parent and flags, each in hex.
+fn is_traceparent(text: &str) -> bool {
+    text.split('-').map(str::len).eq([2, 32, 16, 2])
+        && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
 /// The host name, which in a pod is the pod's name.

@@ -5,4 +5,5 @@ pub mod audit;
 pub mod fleet;
 pub mod forward;
 pub mod pipeline;
+mod self_review;
 pub mod service;

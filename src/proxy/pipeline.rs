@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
-use http::{Request, Response, StatusCode};
+use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, timeout};
 use tracing::debug;
 
-use super::access::{Access, ApiRequest, Caller, Grant};
-use super::audit;
-use super::forward::{Admitted, Forwarder, Relay, Streams};
+use super::access::{Access, ApiRequest, Caller, Target};
+use super::forward::{Admitted, Forwarder, InFlight, Relay, Streams};
+use super::{audit, self_review};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::{Cluster, Registry};
 use crate::config::IdentityMode;
 use crate::metrics::Metrics;
-use crate::model::{ClusterId, Failure, Refusal, Verb};
+use crate::model::{ClusterId, Failure, Refusal, TrafficCounts, Verb};
 use crate::net::budget::{Budget, Charge};
 use crate::net::listener::Peer;
 use crate::net::wire::Incoming;
@@ -54,6 +54,11 @@ pub struct ClusterRequest {
 pub struct Record {
     /// Set only after authorization, so that no caller can invent a metric label.
     counted_as: Option<(Arc<Cluster>, Verb)>,
+    /// The caller's name, once it is known.
+    user: Option<Arc<str>>,
+    asked_for: Option<ClusterId>,
+    /// Whether the caller's tally has counted the request.
+    is_tallied: bool,
     audit: Option<Box<audit::Entry>>,
 }
 
@@ -61,9 +66,9 @@ pub struct Record {
 pub struct TimeBudget(pub Duration);
 
 impl Pipeline {
-    pub fn begin(&self, peer: &Peer) -> Record {
-        let audit = self.audit.as_ref().map(|log| log.begin(peer.address.ip()));
-        Record { counted_as: None, audit }
+    pub fn begin(&self, peer: &Peer, headers: &HeaderMap) -> Record {
+        let audit = self.audit.as_ref().map(|log| log.begin(peer.address.ip(), headers));
+        Record { counted_as: None, user: None, asked_for: None, is_tallied: false, audit }
     }
 
     /// Records a reply. A refusal is left to [`Record::refused`], since only the route that made
@@ -75,15 +80,28 @@ impl Pipeline {
         record: &mut Record,
         time: Option<&mut TimeBudget>,
     ) -> Result<Response<Relay>, Refusal> {
-        let ClusterRequest { cluster, api, request, target, by_host, charge } = request;
-        let grant = self.access.authorize(requester.caller, cluster, api).await?;
+        let ClusterRequest { cluster, api, mut request, target, by_host, charge } = request;
+        record.asked_for = Some(cluster.clone());
+        let wanted = self.target(cluster, &requester.caller).await?;
+        let grant = self.access.authorize(requester.caller, wanted, api).await?;
 
         let cluster = self.registry.look_up(grant.cluster()).await?;
         record.counted_as = Some((cluster.clone(), grant.request().verb));
-        let acts_as = acts_as(&grant, &cluster)?.cloned();
+
+        let mut guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
+        record.is_tallied = true;
+        let acts_as = acts_as(guard.open())?.cloned();
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 
-        let guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
+        if let Some(review) = guard.open().grant.request().self_review() {
+            let answer = self_review::answer(&self.access, review, guard.open(), &mut request);
+            if let Some(reply) = Box::pin(answer).await? {
+                record.note(|entry| entry.set_reply(&reply));
+                record.count(reply.status());
+                guard.log_at_end(record.audit.take());
+                return Ok(reply.map(|body| Relay::own(body, guard)));
+            }
+        }
 
         let forwarded_for = requester.peer.forwarded_for.clone();
         let admitted = Admitted { guard, request, target, by_host, forwarded_for, acts_as };
@@ -97,6 +115,60 @@ impl Pipeline {
         Ok(reply)
     }
 
+    /// The cluster as grants see it. It is looked up only if a grant can depend on its labels.
+    pub async fn target(&self, id: ClusterId, caller: &Arc<Caller>) -> Result<Target, Refusal> {
+        let settings = self.access.settings();
+        if settings.cluster_sets.is_empty() && !settings.managed_namespaces {
+            return Ok(Target { id, spec: None });
+        }
+        let spec = self.registry.get_when_synced(&id).await?.map(|cluster| cluster.spec());
+        let target = Target { id, spec };
+        let gap = self
+            .registry
+            .shared
+            .coverage
+            .gap(Some(target.id.source()), Some(target.id.namespace()));
+        // A cluster that could not be read is in no set, which must not look like a lost grant. One
+        // that was read gets the same answer, or the difference would show that it exists.
+        if gap.is_some()
+            && !settings.cluster_sets.is_empty()
+            && Refusal::denial(Box::pin(self.access.may_use(caller, &target)).await)?.is_some()
+        {
+            return Err(Failure::NotReady.because(format!(
+                "the source of cluster {} cannot be read, so its sets may not be known; try again \
+                 later",
+                target.id
+            )));
+        }
+        Ok(target)
+    }
+
+    /// Fails unless the caller may use the cluster, whether or not that exists.
+    pub async fn may_use(&self, caller: &Arc<Caller>, id: &ClusterId) -> Result<(), Refusal> {
+        self.access.may_use(caller, &self.target(id.clone(), caller).await?).await
+    }
+
+    /// Counts a refusal by its reason, and against its caller.
+    pub fn count_refused_request(&self, refusal: &Refusal, record: &Record) {
+        self.count_refusal(refusal);
+        let Some(user) = &record.user else {
+            return;
+        };
+        // Leave out a cluster that does not exist, so that invented ids cannot crowd out real ones.
+        let cluster =
+            record.asked_for.as_ref().filter(|id| self.registry.get(id.as_str()).is_some());
+        let requests = (!record.is_tallied).into();
+        let counts = TrafficCounts { requests, errors: 1, ..TrafficCounts::default() };
+        self.metrics.traffic.add(user, cluster, counts);
+    }
+
+    /// Counts a request that is for no one cluster against its caller.
+    pub fn count_fleet_request(&self, caller: &Caller, record: &mut Record) {
+        let counts = TrafficCounts { requests: 1, ..TrafficCounts::default() };
+        self.metrics.traffic.add(caller.short_name(), None, counts);
+        record.is_tallied = true;
+    }
+
     /// Logs and counts a refusal by its reason.
     pub fn count_refusal(&self, refusal: &Refusal) {
         debug!(reason = refusal.failure.reason(), cause = refusal.message, "request refused");
@@ -107,6 +179,11 @@ impl Pipeline {
 impl Record {
     pub fn cluster(&self) -> Option<&Cluster> {
         self.counted_as.as_ref().map(|(cluster, _)| &**cluster)
+    }
+
+    pub fn set_caller(&mut self, caller: &Caller) {
+        self.user = Some(caller.short_name().clone());
+        self.note(|entry| entry.set_caller(caller));
     }
 
     /// Adds to the audit line, if the audit log is on.
@@ -147,9 +224,10 @@ impl TimeBudget {
 }
 
 /// As whom the request reaches the cluster, if not as the stored credential.
-fn acts_as<'a>(grant: &'a Grant, cluster: &Cluster) -> Result<Option<&'a Impersonation>, Refusal> {
+fn acts_as(open: &InFlight) -> Result<Option<&Impersonation>, Refusal> {
+    let InFlight { grant, cluster, mode, .. } = open;
     let requested = grant.request().acts_as.as_ref();
-    if cluster.mode == IdentityMode::Credential {
+    if *mode == IdentityMode::Credential {
         return Ok(requested);
     }
     let why = match (requested, grant.caller().impersonation()) {

@@ -85,6 +85,10 @@ pub fn path(target: &[u8]) {
         ["watch" | "proxy", rest @ ..] => rest,
         all => all,
     };
+    // A namespace's grant may cover the request only if the server reads that very namespace.
+    for namespace in request.needs(true).filter_map(|right| right.namespace) {
+        assert_eq!(parts[..2], ["namespaces", namespace], "{target}");
+    }
     let parts = match parts {
         ["namespaces", _, inner, ..] if !matches!(*inner, "status" | "finalize") => &parts[2..],
         all => all,
@@ -92,7 +96,7 @@ pub fn path(target: &[u8]) {
     let subresource = parts.get(2).filter(|_| request.verb != Verb::Proxy);
     let subresource = subresource.map(|name| format!("/{name}")).unwrap_or_default();
     assert_eq!(request.resource, format!("{}{group}{subresource}", parts[0]), "{target}");
-    assert!(request.needs().count() > 1, "{target}");
+    assert!(request.needs(true).count() > 1, "{target}");
 }
 
 /// Whatever a server sends over HTTP/2 means what it means to `h2`'s client, however the network

@@ -74,6 +74,28 @@ async fn it_records_who_did_what_and_who_was_refused() {
 }
 
 #[tokio::test]
+async fn a_line_has_the_agent_the_sizes_and_the_trace_but_never_a_querys_values() {
+    let server = Scripted::start(async |request| {
+        http_body_util::BodyExt::collect(request.into_body()).await.unwrap();
+        Ok(lab::reply(200, "x".repeat(5000)))
+    })
+    .await;
+    let (proxy, client) = proxy_for(&server, json!({"audit": {"path": "audit.log"}})).await;
+    let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+
+    let write = client.call("POST", "/api/v1/namespaces?fieldManager=hunter2").body("x".repeat(70));
+    write.header("user-agent", "helm/3 \"x\"").header("traceparent", trace).await.ok();
+    assert_has(
+        &lines(&proxy, 1).await[0],
+        &json!({"userAgent": "helm/3 \"x\"", "traceparent": trace, "requestBytes": 70, "responseBytes": 5000, "path": null}),
+    );
+    client.get("/logs/a?token=hunter2").header("traceparent", "hunter2").await.ok();
+    let lines = lines(&proxy, 2).await;
+    assert_has(&lines[1], &json!({"path": "/logs/a", "traceparent": null, "requestBytes": 0}));
+    assert!(!json!(lines).to_string().contains("hunter2"));
+}
+
+#[tokio::test]
 async fn a_sink_that_takes_nothing_stalls_no_request_and_its_drops_are_counted() {
     let builder = proxy().file("only", &Scripted::plain().await.kubeconfig());
     let pipe = std::process::Command::new("mkfifo").arg(builder.folder.join("pipe")).status();

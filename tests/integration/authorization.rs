@@ -1,18 +1,9 @@
 //! A grant gives what it says, and no more.
 
-use lab::{Client, Kubectl, Scripted, repository};
+use lab::{Kubectl, Scripted, repository};
 use serde_json::json;
 
-use crate::support::{Tenant, assert_contains, everything, may_use, rule};
-
-async fn code(client: &Client, line: &str) -> u16 {
-    let (method, path) = line.split_once(' ').unwrap();
-    let answer = client.call(method, path).await;
-    if answer.code == 403 {
-        answer.refused(403, "Forbidden");
-    }
-    answer.code
-}
+use crate::support::{Tenant, assert_contains, code, everything, may_use, rule};
 
 #[tokio::test]
 async fn no_grant_gives_the_same_403_for_a_real_and_an_absent_cluster() {

@@ -87,7 +87,7 @@ async fn a_callers_own_headers_each_need_their_grant() {
 
     assert_eq!(user(as_ann()).await["username"], "ann");
     for (header, resource) in [
-        ("impersonate-group", "groups"),
+        ("impersonate-group", "\"groups/system:masters\""),
         ("impersonate-uid", "uids"),
         ("impersonate-extra-a", "userextras"),
     ] {
@@ -101,6 +101,65 @@ async fn a_callers_own_headers_each_need_their_grant() {
         .header("impersonate-user", "ann")
         .header("connection", "impersonate-user");
     assert_eq!(user(named_away).await["username"], "ann");
+}
+
+#[tokio::test]
+async fn a_grant_to_impersonate_can_be_limited_to_given_names() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("c", &tenant.fleet.a.admin().kubeconfig()).await;
+    let proxy = tenant.proxy().start().await;
+    let account = "system:serviceaccount:web:deployer";
+    let rules = json!([
+        may_use(&[]),
+        rule(&["*"], &["create"], &[]),
+        rule(&[&format!("users/{account}"), "groups/team/a"], &["impersonate"], &["c"]),
+    ]);
+    let client = proxy.client(&tenant.caller("flux", &rules).await, &id);
+    let as_account = || who_am_i(&client).header("impersonate-user", account);
+
+    let seen = user(as_account().header("impersonate-group", "team/a")).await;
+    assert_eq!((&seen["username"], &seen["groups"][0]), (&json!(account), &json!("team/a")));
+    for call in [
+        who_am_i(&client).header("impersonate-user", "admin"),
+        who_am_i(&client).header("impersonate-user", "*"),
+        who_am_i(&client).header("impersonate-user", ""),
+        as_account().header("impersonate-user", "admin"),
+        as_account().header("impersonate-group", "team"),
+        as_account().header("impersonate-group", "team/a, system:masters"),
+        as_account()
+            .header("impersonate-group", "team/a")
+            .header("impersonate-group", "system:masters"),
+    ] {
+        call.await.refused(403, "Forbidden");
+    }
+}
+
+#[tokio::test]
+async fn callers_move_to_impersonation_one_at_a_time_and_by_the_clusters_labels() {
+    let tenant = Tenant::new().await;
+    let kubeconfig = tenant.fleet.a.admin().kubeconfig();
+    let prod = tenant.enrol_in("prod", "prod", &kubeconfig).await;
+    let dev = tenant.enrol_in("dev", "dev", &kubeconfig).await;
+    let overrides = json!([
+        {"users": [tenant.user("moved")], "labelSelector": "env=dev", "mode": "impersonate"},
+        {"groups": ["operators"], "mode": "impersonate"},
+    ]);
+    let proxy = tenant.proxy().with(&json!({"identity": {"overrides": overrides}})).start().await;
+    let moved = tenant.caller("moved", &everything()).await;
+    let staying = tenant.caller("staying", &everything()).await;
+    let seen_as = async |client: Client| user(who_am_i(&client)).await["username"].take();
+
+    assert_eq!(
+        seen_as(proxy.client(&moved, &dev)).await,
+        format!("fleetgate:{}", tenant.user("moved"))
+    );
+    assert_eq!(seen_as(proxy.client(&moved, &prod)).await, "admin");
+    assert_eq!(seen_as(proxy.client(&staying, &dev)).await, "admin");
+    assert_eq!(seen_as(proxy.operator(&prod)).await, "fleetgate:operator");
+
+    tenant.enrol_in("prod", "dev", &kubeconfig).await;
+    proxy.status_when(&dev, |status| status["labels"]["env"] == "prod").await;
+    assert_eq!(seen_as(proxy.client(&moved, &dev)).await, "admin");
 }
 
 #[tokio::test]

@@ -72,6 +72,13 @@ impl Tenant {
         self.id("secret", name)
     }
 
+    /// Like [`Self::enrol`], with the label `env`.
+    pub async fn enrol_in(&self, env: &str, name: &str, kubeconfig: &Value) -> String {
+        let secret = labelled_secret(&self.ns, name, kubeconfig);
+        self.apply(&labelled(secret, &json!({"env": env}))).await;
+        self.id("secret", name)
+    }
+
     pub async fn unenrol(&self, name: &str) {
         self.delete(&labelled_secret(&self.ns, name, &"")).await;
     }
@@ -109,6 +116,21 @@ pub fn rule(resources: &[&str], verbs: &[&str], clusters: &[&str]) -> Value {
 
 pub fn may_use(clusters: &[&str]) -> Value {
     rule(&["clusters"], &["use"], clusters)
+}
+
+/// Settings under which a grant can name a namespace, or the set `prod`.
+pub fn finer_grants() -> Value {
+    json!({"authorization": {"managedNamespaces": true, "clusterSets": {"prod": "env=prod"}}})
+}
+
+/// Sends a request such as `GET /api`, and returns the reply's code. A 403 must be the proxy's own.
+pub async fn code(client: &Client, line: &str) -> u16 {
+    let (method, path) = line.split_once(' ').unwrap();
+    let answer = client.call(method, path).await;
+    if answer.code == 403 {
+        answer.refused(403, "Forbidden");
+    }
+    answer.code
 }
 
 pub fn everything() -> Value {

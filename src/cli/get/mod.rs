@@ -18,7 +18,7 @@ use super::{Fallible, Outcome};
 use crate::model::Selector;
 use crate::util::text::yaml;
 use lines::{Line, Lines, Progress};
-use resource::Resource;
+pub use resource::Resource;
 
 pub const EXAMPLES: &str = "\
 A cluster that fails is named on standard error, and the exit code is then 1.

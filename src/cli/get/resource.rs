@@ -79,6 +79,23 @@ impl Resource {
         })
     }
 
+    /// Resolves `typed` by one cluster's discovery.
+    pub async fn find_in(client: &Client, cluster: &str, typed: &str) -> Fallible<Self> {
+        for root in ["api", "apis"] {
+            let discovery =
+                client.get_as(&format!("/clusters/{cluster}/{root}"), AGGREGATED).await?;
+            if let Some(found) = Self::in_discovery(&discovery, &typed.to_ascii_lowercase()) {
+                return Ok(found);
+            }
+        }
+        Err("the cluster has no such resource".into())
+    }
+
+    /// The resource as a grant names it, such as `deployments.apps`.
+    pub fn name_in_roles(&self) -> String {
+        format!("{}.{}", self.plural, self.group).trim_end_matches('.').into()
+    }
+
     pub fn api_version(&self) -> String {
         format!("{}/{}", self.group, self.version).trim_start_matches('/').into()
     }

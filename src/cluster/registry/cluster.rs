@@ -19,14 +19,13 @@ use super::status::{self, Snapshot};
 use crate::cluster::spec::{ClusterSpec, FaultKind};
 use crate::config::IdentityMode;
 use crate::metrics::ClusterCounters;
-use crate::model::{ClusterId, Failure, Refusal, Status};
+use crate::model::{ClusterId, Failure, Identity, Refusal, Status};
 use crate::net::upstream::Pool;
 
 pub struct Cluster {
     pub id: ClusterId,
     /// The id as a value for `Fleetgate-Cluster`.
     pub header: HeaderValue,
-    pub mode: IdentityMode,
     pub counters: ClusterCounters,
     pub health: HealthState,
     /// Cancelled when the cluster is removed.
@@ -42,7 +41,6 @@ impl Cluster {
         let cluster = Self {
             id: spec.id.clone(),
             header: HeaderValue::from_str(spec.id.as_str()).unwrap_or(HeaderValue::from_static("")),
-            mode: spec.mode,
             counters: ClusterCounters::default(),
             health: HealthState::new(Timestamp::now()),
             closed: CancellationToken::new(),
@@ -73,6 +71,11 @@ impl Cluster {
     /// The latest spec, whether or not it is usable.
     pub fn spec(&self) -> Arc<ClusterSpec> {
         self.generations.view().latest.clone()
+    }
+
+    /// As whom this caller's requests reach the cluster now.
+    pub fn mode_for(&self, caller: &Identity) -> IdentityMode {
+        self.generations.view().latest.modes.of(caller)
     }
 
     pub fn generations(&self) -> Vec<Arc<Generation>> {

@@ -85,7 +85,7 @@ impl Registry {
 
     pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<Cluster>, Refusal> {
         let coverage = &self.shared.coverage;
-        match self.find(|| self.get(id.as_str())).await? {
+        match self.get_when_synced(id).await? {
             Some(cluster) => coverage.check_served(id).map(|()| cluster),
             None => Err(match coverage.down_scope(id) {
                 Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(
@@ -96,6 +96,11 @@ impl Registry {
                 None => unknown(id),
             }),
         }
+    }
+
+    /// Like [`Self::get`], but waits for the cluster while the sources are syncing.
+    pub async fn get_when_synced(&self, id: &ClusterId) -> Result<Option<Arc<Cluster>>, Refusal> {
+        self.find(|| self.get(id.as_str())).await
     }
 
     pub async fn look_up_label(&self, label: &str) -> Result<Option<ClusterId>, Refusal> {

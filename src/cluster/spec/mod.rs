@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 pub use update::{ScopeState, Update};
 
 use crate::cluster::credential::{Credential, Mint};
-use crate::config::IdentityMode;
+use crate::config::IdentityModes;
 use crate::model::{
     ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Stage, State, Warning,
 };
@@ -22,7 +22,9 @@ pub struct ClusterSpec {
     pub id: ClusterId,
     pub meta: ClusterMeta,
     pub host: Option<String>,
-    pub mode: IdentityMode,
+    /// The `authorization.clusterSets` that its labels put it in.
+    pub sets: Vec<Arc<str>>,
+    pub modes: IdentityModes,
     /// It is not to be served if it turns out to be the management cluster.
     pub refuses_management: bool,
     pub resolution: Resolution,

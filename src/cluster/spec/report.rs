@@ -21,6 +21,7 @@ impl ClusterSpec {
         let mut status = Status {
             id: self.id.to_string(),
             labels: self.meta.labels.clone(),
+            sets: self.sets.iter().map(ToString::to_string).collect(),
             host: self.host.clone(),
             url: Some(format!("/clusters/{}", self.id)),
             keys: self.verdicts(active, now),

@@ -103,8 +103,10 @@ impl Monitor {
         }
         if is_ready {
             facts::read_apis(cluster, &call, &expected.apis).await;
-            if cluster.mode == IdentityMode::Impersonate {
+            if spec.modes.include(IdentityMode::Impersonate) {
                 facts::try_impersonation(cluster, call).await;
+            } else {
+                cluster.health.set_impersonation_refusal(None);
             }
         } else {
             *facts_due = Instant::now();

@@ -9,7 +9,9 @@ use super::secret::Overrides;
 use crate::cluster::credential::{Allowed, Credential};
 use crate::cluster::kubeconfig::{CredentialRequest, Kubeconfig, Profile};
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
-use crate::config::{Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream};
+use crate::config::{
+    Authorization, Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream,
+};
 use crate::model::{ClusterId, Domain, SourceKind};
 use crate::net::tls::Trust;
 use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
@@ -18,6 +20,7 @@ use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
 pub struct Rules {
     upstream: Upstream,
     limits: Limits,
+    authorization: Authorization,
     identity: IdentityRules,
     credentials: Credentials,
     host_domain: Option<Domain>,
@@ -34,7 +37,7 @@ pub struct Validator {
     /// The namespace in which a server's bare name may be a Service.
     service_namespace: Option<String>,
     max_size: usize,
-    mode: IdentityMode,
+    impersonates_every_caller: bool,
 }
 
 impl Rules {
@@ -42,6 +45,7 @@ impl Rules {
         Self {
             upstream: config.upstream.clone(),
             limits: config.limits.clone(),
+            authorization: config.authorization.clone(),
             identity: config.identity.clone(),
             credentials: config.credentials.clone(),
             host_domain: config.host_domain(),
@@ -64,6 +68,7 @@ impl Rules {
         meta: ClusterMeta,
         resolve: impl FnOnce(&Validator) -> Resolution,
     ) -> ClusterSpec {
+        let modes = self.identity.for_cluster(id, &meta.labels);
         let validator = Validator {
             now: Timestamp::now(),
             policy: AddressPolicy {
@@ -75,13 +80,14 @@ impl Rules {
             follows_environment: self.upstream.proxy_from_environment,
             service_namespace: (id.source() != SourceKind::File).then(|| id.namespace().into()),
             max_size: self.max_size(),
-            mode: self.identity.mode_for(id),
+            impersonates_every_caller: !modes.include(IdentityMode::Credential),
         };
         ClusterSpec {
             id: id.clone(),
+            sets: self.authorization.sets_of(&meta.labels),
             meta,
             host: self.host_domain.as_ref().map(|domain| domain.host_of(id)),
-            mode: validator.mode,
+            modes,
             refuses_management: self.refuses_management,
             resolution: resolve(&validator),
             renewal: None,
@@ -128,7 +134,7 @@ impl Validator {
         let grant = |request: &CredentialRequest| self.allowed.grant(request, profile, &endpoint);
         let (credential, mint) =
             Credential::new(profile, pair.as_ref(), grant).map_err(Fault::credential)?;
-        if credential.act_as.is_some() && self.mode == IdentityMode::Impersonate {
+        if credential.act_as.is_some() && self.impersonates_every_caller {
             let conflict = "it sets `as`, which cannot be combined with identity.mode impersonate";
             return Err(Fault::credential(conflict));
         }

@@ -12,6 +12,8 @@ use super::Http2Body;
 /// A request's or a reply's body. Trailers are dropped: the Kubernetes API has none.
 pub enum Incoming {
     Empty,
+    /// A body that has been read already. It is empty once it has been taken.
+    Whole(Box<Bytes>),
     Http2(Http2Body),
     Http1(hyper::body::Incoming),
 }
@@ -27,6 +29,8 @@ impl Incoming {
         loop {
             let chunk = match self {
                 Self::Empty => None,
+                Self::Whole(body) if body.is_empty() => None,
+                Self::Whole(body) => Some(Ok(std::mem::take(&mut **body))),
                 Self::Http2(body) => ready!(body.poll_chunk(cx)),
                 Self::Http1(body) => ready!(Pin::new(body).poll_frame(cx))
                     .map(|frame| Ok(frame.map_err(|_| Broken)?.into_data().unwrap_or_default())),
@@ -44,6 +48,7 @@ impl Incoming {
     pub fn is_end(&self) -> bool {
         match self {
             Self::Empty => true,
+            Self::Whole(body) => body.is_empty(),
             Self::Http2(body) => body.is_end(),
             Self::Http1(body) => body.is_end_stream(),
         }

@@ -1,68 +1,50 @@
-//! RBAC on the management cluster, asked from broad to narrow.
+//! Whether the management cluster's RBAC gives a caller every right that a request needs.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
-use quick_cache::Equivalent;
 use tokio::time::Instant;
 
 use super::Rejection;
 use super::cache::{Age, Backend, Cache, Verdict};
 use super::caller::Caller;
+use super::grant::{Conditions, Grant, Target};
 use super::queue::Lane;
-use super::request::ApiRequest;
-use super::review::{Reviewer, Ticket, Unavailable};
+use super::request::{ApiRequest, Right};
+use super::review::{Reviewer, SentAt, Ticket, Unavailable};
+use super::rules::{ReviewKey, Rules, Stored};
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
-use crate::model::{ClusterId, Failure, Refusal, SourceKind, Verb};
+use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::budget::Budget;
-use crate::util::digest::Digest;
-use crate::util::text::excerpt;
 
 /// The memory of a cached decision, apart from the names in its key.
-const DECISION_SIZE: usize = 320;
-
-/// Proof that a caller may make a request of a cluster. Only this module can make one.
-pub struct Grant {
-    caller: Arc<Caller>,
-    cluster: ClusterId,
-    request: ApiRequest,
-}
+const DECISION_SIZE: usize = 352;
 
 pub struct Authorizer {
     reviewer: Option<Arc<Reviewer>>,
     decisions: Cache<Stored, bool>,
-    settings: Authorization,
+    pub settings: Authorization,
 }
 
-/// One SubjectAccessReview. An empty namespace or name stands for all.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct ReviewKey<'a> {
-    caller: Digest,
-    source: SourceKind,
-    verb: Verb,
-    resource: Cow<'a, str>,
-    namespace: Cow<'a, str>,
-    name: Cow<'a, str>,
+/// One check of a caller's rights in a cluster, and what its answers have rested on so far.
+struct Check<'a> {
+    authorizer: &'a Authorizer,
+    reviewer: &'a Arc<Reviewer>,
+    caller: &'a Arc<Caller>,
+    /// The queue for reviews that have not been allowed before.
+    lane: Lane,
+    now: Instant,
+    oldest: Age,
+    conditions: Conditions,
 }
 
-/// An owned key. It is a distinct type, so that a borrowed key can look it up without allocating.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Stored(ReviewKey<'static>);
-
-impl Grant {
-    pub fn caller(&self) -> &Caller {
-        &self.caller
-    }
-
-    pub fn cluster(&self) -> &ClusterId {
-        &self.cluster
-    }
-
-    pub fn request(&self) -> &ApiRequest {
-        &self.request
-    }
+/// How much of a cluster a right is held for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Held {
+    Nowhere,
+    InNamespace,
+    Everywhere,
 }
 
 impl Authorizer {
@@ -87,94 +69,168 @@ impl Authorizer {
     pub async fn grant(
         &self,
         caller: Arc<Caller>,
-        cluster: ClusterId,
+        target: Target,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
-        self.check(&caller, &cluster, &request, Lane::NewAccess).await?;
-        Ok(Grant { caller, cluster, request })
+        let (_, conditions) = self.check(&caller, &target, &request, Lane::NewAccess).await?;
+        Ok(Grant { caller, cluster: target.id, request, conditions })
     }
 
-    /// Checks every right that a request needs. It never looks the cluster up, so a real and an
-    /// absent one are refused alike. `lane` is the queue for reviews that have not been allowed
-    /// before.
-    pub async fn check(
+    /// Checks every right that a request needs. A real and an absent cluster are refused alike.
+    pub(super) async fn check(
+        &self,
+        caller: &Arc<Caller>,
+        target: &Target,
+        request: &ApiRequest,
+        lane: Lane,
+    ) -> Result<(Age, Conditions), Rejection> {
+        let Some(mut check) = self.begin(caller, lane)? else {
+            return Ok((Age::Fresh, Conditions::default()));
+        };
+        for right in request.needs(self.settings.managed_namespaces) {
+            let rules = check.rules(&right, &target.id, target.sets());
+            match check.held(&rules).await? {
+                Held::Nowhere => return Err(rules.refusal().into()),
+                Held::InNamespace if request.needs_to_escalate().next().is_some() => {
+                    Box::pin(check.guard_escalation(target, request, &right)).await?;
+                }
+                Held::InNamespace | Held::Everywhere => {}
+            }
+        }
+        Ok((check.oldest, check.conditions))
+    }
+
+    /// Whether the caller has `use` for one of `sets`, or for more, in the source and namespace of
+    /// `cluster`. The answer does not depend on the cluster's own labels.
+    pub async fn may_use_set(
         &self,
         caller: &Arc<Caller>,
         cluster: &ClusterId,
-        request: &ApiRequest,
+        sets: &[Arc<str>],
+    ) -> Result<bool, Rejection> {
+        let mut check = match self.begin(caller, Lane::NewAccess) {
+            Ok(Some(check)) => check,
+            without_review => return Ok(without_review.is_ok()),
+        };
+        let right = Right::USE;
+        let rules = Rules { by_name: false, ..check.rules(&right, cluster, sets) };
+        Ok(check.held(&rules).await? != Held::Nowhere)
+    }
+
+    /// Whether the caller may ask the management cluster about other users' rights.
+    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, Rejection> {
+        let Some(Check { reviewer, lane, .. }) = self.begin(caller, Lane::NewAccess)? else {
+            return Ok(true);
+        };
+        let what = ResourceAttributes {
+            group: Some("authorization.k8s.io".into()),
+            resource: Some("subjectaccessreviews".into()),
+            verb: Some("create".into()),
+            ..ResourceAttributes::default()
+        };
+        let account = reviewer.account_of(caller);
+        let ticket = Ticket::new(lane, Some(*caller.account()), &account, 0, SentAt::default())?;
+        Ok(reviewer.access(caller, what, ticket).await?)
+    }
+
+    /// Returns `None` if the caller is allowed everything without a review.
+    fn begin<'a>(
+        &'a self,
+        caller: &'a Arc<Caller>,
         lane: Lane,
-    ) -> Result<Age, Rejection> {
-        let groups = &caller.identity().groups;
-        if self.settings.allow_groups.iter().any(|group| groups.contains(group)) {
-            return Ok(Age::Fresh);
+    ) -> Result<Option<Check<'a>>, Refusal> {
+        if caller.identity().is_among(&[], &self.settings.allow_groups) {
+            return Ok(None);
         }
         let Some(reviewer) = &self.reviewer else {
             return Err(Failure::Forbidden.because(format!(
                 "user \"{}\" is in none of authorization.allowGroups, and there is no management \
                  cluster whose RBAC could allow it",
-                excerpt(&caller.identity().user, 253)
-            )).into());
+                caller.short_name()
+            )));
         };
-        let now = Instant::now();
-        let mut oldest = Age::Fresh;
-        for (verb, resource) in request.needs() {
-            let broad_to_narrow = self.broad_to_narrow(caller, cluster, verb, resource);
-            let remembered =
-                broad_to_narrow.clone().any(|q| self.decisions.peek(&q, now) == Some(true));
-            if !remembered {
-                let allowed =
-                    Box::pin(self.first_allowing(reviewer, caller, broad_to_narrow, lane)).await?;
-                let age = allowed.ok_or_else(|| forbidden(caller, cluster, verb, resource))?;
-                oldest = oldest.max(age);
+        Ok(Some(Check {
+            authorizer: self,
+            reviewer,
+            caller,
+            lane,
+            now: Instant::now(),
+            oldest: Age::Fresh,
+            conditions: Conditions::default(),
+        }))
+    }
+}
+
+impl<'a> Check<'a> {
+    fn rules<'b>(
+        &self,
+        right: &'b Right<'b>,
+        cluster: &'b ClusterId,
+        sets: &'b [Arc<str>],
+    ) -> Rules<'b>
+    where
+        'a: 'b,
+    {
+        let broad = self.authorizer.settings.broad_reviews;
+        Rules { caller: self.caller, right, cluster, sets, broad, by_name: true }
+    }
+
+    async fn held(&mut self, rules: &Rules<'_>) -> Result<Held, Unavailable> {
+        let decisions = &self.authorizer.decisions;
+        let allowing = match rules.find(|key| decisions.peek(key, self.now) == Some(true)) {
+            Some(remembered) => Some(remembered),
+            None => Box::pin(self.first_allowing(rules)).await?,
+        };
+        let Some(rule) = allowing else {
+            return Ok(Held::Nowhere);
+        };
+        if let Some(set) = rule.set().filter(|set| !self.conditions.sets.contains(set)) {
+            self.conditions.sets.push(set.clone());
+        }
+        Ok(if rule.is_for_one_namespace() { Held::InNamespace } else { Held::Everywhere })
+    }
+
+    /// Checks a write of Roles or RoleBindings, for which `write` is held in their namespace.
+    async fn guard_escalation(
+        &mut self,
+        target: &Target,
+        request: &ApiRequest,
+        write: &Right<'_>,
+    ) -> Result<(), Rejection> {
+        if target.impersonates(self.caller) {
+            self.conditions.is_impersonated = true;
+            return Ok(());
+        }
+        // The caller may also have a grant for the whole cluster, which needs nothing more.
+        let everywhere = Right { namespace: None, ..write.clone() };
+        let everywhere = self.rules(&everywhere, &target.id, target.sets());
+        for right in request.needs_to_escalate() {
+            let rules = self.rules(&right, &target.id, target.sets());
+            if self.held(&rules).await? == Held::Nowhere
+                && self.held(&everywhere).await? == Held::Nowhere
+            {
+                return Err(rules.refusal().into());
             }
         }
-        Ok(oldest)
+        Ok(())
     }
 
-    /// The reviews, from broad to narrow, of which any one may allow a request. A controller with a
-    /// fleet-wide role so costs a few reviews in all, and not a few for each cluster.
-    fn broad_to_narrow<'a>(
-        &self,
-        caller: &Caller,
-        cluster: &'a ClusterId,
-        verb: Verb,
-        resource: &'a str,
-    ) -> impl Iterator<Item = ReviewKey<'a>> + Clone + use<'a> {
-        let broad = self.settings.broad_reviews;
-        let namespace = rbac_namespace(cluster);
-        let rungs = [
-            (broad && verb != Verb::Use).then_some(("*", "", "")),
-            broad.then_some((resource, "", "")),
-            (broad && !namespace.is_empty()).then_some((resource, namespace, "")),
-            Some((resource, namespace, cluster.name())),
-        ];
-        let caller = caller.digest;
-        rungs.into_iter().flatten().map(move |(resource, namespace, name)| ReviewKey {
-            caller,
-            source: cluster.source(),
-            verb,
-            resource: resource.into(),
-            namespace: namespace.into(),
-            name: name.into(),
-        })
-    }
-
-    /// Asks each review in turn, and returns the age of the first answer that allows the request.
-    async fn first_allowing<'a>(
-        &self,
-        reviewer: &Arc<Reviewer>,
-        caller: &Arc<Caller>,
-        broad_to_narrow: impl Iterator<Item = ReviewKey<'a>>,
-        lane: Lane,
-    ) -> Result<Option<Age>, Unavailable> {
+    /// Asks about each rule in turn, and returns the first that the caller has.
+    async fn first_allowing<'b>(
+        &mut self,
+        rules: &Rules<'b>,
+    ) -> Result<Option<ReviewKey<'b>>, Unavailable> {
         // Renew the review that allowed it last time first, so that a narrow grant does not wait
         // for broad denials.
-        let mut broad_to_narrow: Vec<_> = broad_to_narrow.collect();
-        broad_to_narrow.sort_by_cached_key(|key| self.decisions.last_answer(key) != Some(true));
+        let mut keys = rules.all();
+        keys.sort_by_cached_key(|key| self.authorizer.decisions.last_answer(key) != Some(true));
         let mut inconclusive = None;
-        for key in broad_to_narrow {
-            match self.ask(reviewer, caller, &key, lane).await {
-                Ok((true, age)) => return Ok(Some(age)),
+        for key in keys {
+            match self.ask(&key).await {
+                Ok((true, age)) => {
+                    self.oldest = self.oldest.max(age);
+                    return Ok(Some(key));
+                }
                 Ok((false, _)) => {}
                 // Another authorizer may still allow a narrower question.
                 Err(why @ Unavailable::Inconclusive(_)) => inconclusive = Some(why),
@@ -184,23 +240,18 @@ impl Authorizer {
         inconclusive.map_or(Ok(None), Err)
     }
 
-    async fn ask(
-        &self,
-        reviewer: &Arc<Reviewer>,
-        caller: &Arc<Caller>,
-        key: &ReviewKey<'_>,
-        lane: Lane,
-    ) -> Result<(bool, Age), Unavailable> {
-        let text = key.resource.len() + key.namespace.len() + key.name.len();
+    async fn ask(&self, key: &ReviewKey<'_>) -> Result<(bool, Age), Unavailable> {
+        let Self { authorizer, reviewer, caller, .. } = *self;
+        let text = key.text_size();
         let review = |previous: Option<&bool>, sent_at| {
-            let lane = if previous == Some(&true) { Lane::KnownAccess } else { lane };
+            let lane = if previous == Some(&true) { Lane::KnownAccess } else { self.lane };
             let account = reviewer.account_of(caller);
             let ticket = Ticket::new(lane, Some(*caller.account()), &account, text, sent_at);
             let reviewer = reviewer.clone();
             let caller = caller.clone();
             let what = key.attributes();
-            let allowed_for = self.settings.cache_allowed_for.get();
-            let denied_for = self.settings.cache_denied_for.get();
+            let allowed_for = authorizer.settings.cache_allowed_for.get();
+            let denied_for = authorizer.settings.cache_denied_for.get();
             async move {
                 let allowed = reviewer.access(&caller, what, ticket?).await?;
                 let fresh_for = if allowed { allowed_for } else { denied_for };
@@ -209,76 +260,6 @@ impl Authorizer {
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.is_access_failing() };
-        self.decisions.get(key.stored(), DECISION_SIZE + text, backend, review).await
-    }
-}
-
-impl ReviewKey<'_> {
-    fn stored(&self) -> Stored {
-        let own = |text: &str| Cow::Owned(text.to_owned());
-        Stored(ReviewKey {
-            resource: own(&self.resource),
-            namespace: own(&self.namespace),
-            name: own(&self.name),
-            ..*self
-        })
-    }
-
-    fn attributes(&self) -> ResourceAttributes {
-        let (resource, subresource) = self.resource.split_once('/').unwrap_or((&self.resource, ""));
-        ResourceAttributes {
-            group: Some(api_group(self.source)),
-            verb: Some(self.verb.as_str().into()),
-            resource: Some(resource.into()),
-            subresource: Some(subresource.into()),
-            namespace: Some(self.namespace.to_string()),
-            name: Some(self.name.to_string()),
-            ..ResourceAttributes::default()
-        }
-    }
-}
-
-impl Equivalent<Stored> for ReviewKey<'_> {
-    fn equivalent(&self, Stored(stored): &Stored) -> bool {
-        self == stored
-    }
-}
-
-fn api_group(source: SourceKind) -> String {
-    format!("{source}.fleetgate.dev")
-}
-
-/// The namespace in which a cluster's access is reviewed. It is empty for a file, so no tenant's
-/// Role can reach one.
-fn rbac_namespace(cluster: &ClusterId) -> &str {
-    match cluster.source() {
-        SourceKind::File => "",
-        _ => cluster.namespace(),
-    }
-}
-
-fn forbidden(caller: &Caller, cluster: &ClusterId, verb: Verb, resource: &str) -> Refusal {
-    let role = match rbac_namespace(cluster) {
-        "" => "a ClusterRole, bound cluster-wide,".into(),
-        namespace => format!("a Role in namespace {namespace}"),
-    };
-    Failure::Forbidden.because(format!(
-        "user \"{}\" lacks a grant for cluster {cluster}; in the management cluster it needs {role} \
-         with the rule {{apiGroups: [{}], resources: [{}], resourceNames: [{}], verbs: [{}]}}",
-        excerpt(&caller.identity().user, 253),
-        api_group(cluster.source()),
-        excerpt(resource, 253),
-        cluster.name(),
-        verb.as_str(),
-    ))
-}
-
-#[cfg(test)]
-impl Grant {
-    /// A grant without a review, for tests.
-    pub fn assumed(user: &str, cluster: ClusterId, request: ApiRequest) -> Self {
-        let identity = crate::model::Identity { user: user.into(), ..Default::default() };
-        let caller = Caller::new(identity, super::caller::Proof::Token(user.into())).unwrap();
-        Self { caller, cluster, request }
+        authorizer.decisions.get(key.stored(), DECISION_SIZE + text, backend, review).await
     }
 }

@@ -9,6 +9,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::cluster::credential::{Impersonation, token_expiry};
 use crate::model::Identity;
 use crate::util::digest::{Digest, sha256};
+use crate::util::text::excerpt;
 
 const AUTHENTICATED: &str = "system:authenticated";
 
@@ -17,6 +18,8 @@ pub struct Caller {
     /// A digest of the whole identity, since an authorizer may look at any part of it.
     pub(super) digest: Digest,
     user_digest: Digest,
+    /// The user name, cut short and made printable.
+    short_name: Arc<str>,
     /// The token or certificate, kept so that the caller of an open stream can be authenticated
     /// again.
     pub(super) proof: Proof,
@@ -43,14 +46,25 @@ impl Caller {
         Some(Arc::new(Self {
             digest: sha256([&whole[..]]),
             user_digest: sha256([user.as_bytes()]),
+            short_name: excerpt(user, 253).into(),
             identity,
             proof,
             impersonation: OnceLock::new(),
         }))
     }
 
+    /// Another user that this caller asks about. Its reviews count against this caller.
+    pub fn asking_about(&self, identity: Identity) -> Option<Arc<Self>> {
+        let other = Arc::into_inner(Self::new(identity, Proof::Token("".into()))?)?;
+        Some(Arc::new(Self { user_digest: self.user_digest, ..other }))
+    }
+
     pub fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    pub fn short_name(&self) -> &Arc<str> {
+        &self.short_name
     }
 
     /// The key of the caller's quotas. It is the same for all of a user's tokens, so a new token

@@ -4,9 +4,11 @@ mod authenticate;
 mod authorize;
 mod cache;
 mod caller;
+mod grant;
 mod queue;
 mod request;
 mod review;
+mod rules;
 mod token_file;
 
 use std::sync::Arc;
@@ -14,13 +16,14 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
-pub use authorize::Grant;
 pub use caller::Caller;
+pub use grant::{Grant, Target};
 pub use request::query::flag as query_flag;
-pub use request::{ApiRequest, WatchStart};
+pub use request::{ApiRequest, Question, SelfReview, WatchStart};
 pub use token_file::StaticTokens;
 
-use crate::config::Config;
+use crate::cluster::registry::Cluster;
+use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, Refusal};
 use crate::net::budget::Budget;
@@ -83,16 +86,45 @@ impl Access {
     pub async fn authorize(
         &self,
         caller: Arc<Caller>,
-        cluster: ClusterId,
+        target: Target,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
-        self.authorizer.grant(caller, cluster, request).await
+        self.authorizer.grant(caller, target, request).await
+    }
+
+    /// Fails as the request would, and grants nothing.
+    pub async fn check(
+        &self,
+        caller: &Arc<Caller>,
+        target: &Target,
+        request: &ApiRequest,
+    ) -> Result<(), Refusal> {
+        self.authorizer.check(caller, target, request, Lane::NewAccess).await?;
+        Ok(())
     }
 
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
-    pub async fn may_use(&self, caller: &Arc<Caller>, cluster: &ClusterId) -> Result<(), Refusal> {
-        self.authorizer.check(caller, cluster, &ApiRequest::public(), Lane::NewAccess).await?;
-        Ok(())
+    pub async fn may_use(&self, caller: &Arc<Caller>, target: &Target) -> Result<(), Refusal> {
+        self.check(caller, target, &ApiRequest::public()).await
+    }
+
+    /// Whether the caller could use `cluster` if it were in one of `sets`, with no rule that names
+    /// the cluster.
+    pub async fn may_use_set(
+        &self,
+        caller: &Arc<Caller>,
+        cluster: &ClusterId,
+        sets: &[Arc<str>],
+    ) -> Result<bool, Refusal> {
+        Ok(self.authorizer.may_use_set(caller, cluster, sets).await?)
+    }
+
+    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, Refusal> {
+        Ok(self.authorizer.may_review_others(caller).await?)
+    }
+
+    pub fn settings(&self) -> &Authorization {
+        &self.authorizer.settings
     }
 
     /// Authenticates a caller again by its token or certificate.
@@ -100,13 +132,13 @@ impl Access {
         Ok(self.authenticator.recheck(caller).await?.0)
     }
 
-    pub async fn recheck(&self, grant: &Grant) -> Recheck {
+    pub async fn recheck(&self, grant: &Grant, cluster: &Cluster) -> Recheck {
         let age = async {
             let (caller, token_age) = self.authenticator.recheck(grant.caller()).await?;
-            let cluster = grant.cluster();
-            let request = grant.request();
-            let access_age = self.authorizer.check(&caller, cluster, request, Lane::KnownAccess);
-            Ok(token_age.max(access_age.await?))
+            let target = Target::of(cluster);
+            let check = self.authorizer.check(&caller, &target, grant.request(), Lane::KnownAccess);
+            let (access_age, _) = check.await?;
+            Ok(token_age.max(access_age))
         };
         match age.await {
             Ok(Age::Fresh) => Recheck::Confirmed,

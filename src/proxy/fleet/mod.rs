@@ -1,5 +1,6 @@
 //! The API under `/fleet/v1`. It reveals only the clusters that the caller may use.
 
+mod access;
 mod output;
 mod places;
 mod query;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::uri::PathAndQuery;
 use http::{Method, Request, Response};
+use serde::Serialize;
 use tokio::task::coop::consume_budget;
 
 pub use output::Produced;
@@ -22,7 +24,7 @@ use crate::config::{Config, Limits, Timeouts};
 use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
 use crate::net::budget::Need;
 use crate::net::wire::Broken;
-use crate::proxy::access::Caller;
+use crate::proxy::access::{Caller, Target};
 use crate::proxy::pipeline::{Pipeline, Requester};
 use output::Output;
 use places::Places;
@@ -39,6 +41,8 @@ pub enum Route {
     Clusters,
     Watch,
     Cluster(ClusterId),
+    /// Whether a grant covers a request to this cluster.
+    Access(ClusterId),
     /// A query, with the API path and parameters to ask each cluster for.
     Query(PathAndQuery),
 }
@@ -60,6 +64,15 @@ struct Selected {
     /// Those that the caller may use, and whose labels match.
     usable: Vec<Arc<Cluster>>,
     forbidden: Vec<ClusterId>,
+}
+
+/// What one cluster of a selection's source and namespace is to a caller.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Selected,
+    /// Its labels do not match, and the caller would see it if they did.
+    Unselected,
+    Forbidden,
 }
 
 impl Fleet {
@@ -96,24 +109,21 @@ impl Fleet {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
         let caller = &requester.caller;
-        let Pipeline { access, registry, budget, .. } = &*self.pipeline;
+        let Pipeline { registry, budget, .. } = &*self.pipeline;
         let stall = self.timeouts.stall.get();
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             Route::Cluster(id) => {
-                access.may_use(caller, &id).await?;
-                let status = registry.look_up(&id).await?.status();
-                let size = serde_json::to_vec(&status).map_or(0, |json| json.len());
-                let charge = budget.caller(caller.account()).charge(3 * size, Need::NewWork)?;
-                Produced::reply(JSON, stall, async move |mut output| {
-                    let _charge = charge;
-                    output.json(&status).await?;
-                    output.finish("\n").await
-                })
+                self.pipeline.may_use(caller, &id).await?;
+                self.one_object(caller, &registry.look_up(&id).await?.status())?
+            }
+            Route::Access(id) => {
+                let verdict = access::check(&self.pipeline, caller, id, parameters).await?;
+                self.one_object(caller, &verdict)?
             }
             Route::Clusters => {
                 let place = self.requests.take(caller, budget)?;
-                let selection = Selection::parse(parameters, Selection::OF_LIST)?;
+                let selection = self.selection(parameters, Selection::OF_LIST)?;
                 let clusters = self.select(caller, &selection).await?.usable;
                 let management = registry.shared.coverage.management();
                 Produced::reply(JSON, stall, |output| {
@@ -128,13 +138,31 @@ impl Fleet {
             Route::Query(target) => {
                 let place = self.requests.take(caller, budget)?;
                 let spec = QuerySpec::new(&target, request.headers())?;
-                let selection = Selection::parse(parameters, Selection::OF_QUERY)?;
+                let selection = self.selection(parameters, Selection::OF_QUERY)?;
                 let clusters = self.select(caller, &selection).await?.usable;
                 Produced::reply(JSON_LINES, stall, |output| {
                     place.hold_during(query::run(self, requester, spec, clusters, output))
                 })
             }
         })
+    }
+
+    fn one_object(
+        &self,
+        caller: &Caller,
+        object: &impl Serialize,
+    ) -> Result<Response<Produced>, Refusal> {
+        let line = serde_json::to_string(object).unwrap_or_default() + "\n";
+        let account = self.pipeline.budget.caller(caller.account());
+        let charge = account.charge(3 * line.len(), Need::NewWork)?;
+        Ok(Produced::reply(JSON, self.timeouts.stall.get(), async move |output| {
+            let _charge = charge;
+            output.finish(&line).await
+        }))
+    }
+
+    fn selection(&self, query: &str, names: [&str; 3]) -> Result<Selection, Refusal> {
+        Selection::parse(query, names, self.pipeline.access.settings())
     }
 
     /// Fails if any access review fails, because a partial list looks as if clusters were deleted.
@@ -147,32 +175,52 @@ impl Fleet {
         self.check_whole(caller, selection).await?;
         let mut candidates = self.pipeline.registry.all();
         candidates.retain(|cluster| selection.covers(&cluster.id));
-        // Check access before labels, or the time taken would reveal the labels of other callers'
-        // clusters.
         let review = |cluster: Arc<Cluster>| async move {
-            self.may_use(caller, &cluster.id).await.map(|may_use| (cluster, may_use))
+            self.standing(caller, selection, &cluster).await.map(|standing| (cluster, standing))
         };
-        let mut verdicts = stream::iter(candidates).map(review).buffered(CONCURRENT_REVIEWS);
+        let mut standings = stream::iter(candidates).map(review).buffered(CONCURRENT_REVIEWS);
         let mut selected = Selected::default();
-        while let Some((cluster, may_use)) = verdicts.try_next().await? {
-            if !may_use {
-                selected.forbidden.push(cluster.id.clone());
-            } else if selection.labels.matches(&cluster.spec().meta.labels) {
-                selected.usable.push(cluster);
+        while let Some((cluster, standing)) = standings.try_next().await? {
+            match standing {
+                Standing::Selected => selected.usable.push(cluster),
+                Standing::Unselected => {}
+                Standing::Forbidden => selected.forbidden.push(cluster.id.clone()),
             }
         }
         Ok(selected)
     }
 
     /// The error is a review that gave no answer.
-    async fn may_use(&self, caller: &Arc<Caller>, id: &ClusterId) -> Result<bool, Refusal> {
+    ///
+    /// Access is checked before labels, or the time taken would reveal the labels of other callers'
+    /// clusters. A caller that may use the whole of a selected set needs no review for each cluster.
+    async fn standing(
+        &self,
+        caller: &Arc<Caller>,
+        selection: &Selection,
+        cluster: &Cluster,
+    ) -> Result<Standing, Refusal> {
         // Cached answers never wait, so a large fleet would otherwise hold up the thread.
         consume_budget().await;
-        match self.pipeline.access.may_use(caller, id).await {
-            Ok(()) => Ok(true),
-            Err(refusal) if refusal.failure == Failure::Forbidden => Ok(false),
-            Err(refusal) => Err(refusal),
+        if !self.may_use_set(caller, cluster, &selection.within_sets).await? {
+            let may_use = self.pipeline.access.may_use(caller, &Target::of(cluster)).await;
+            if Refusal::denial(may_use)?.is_some() {
+                return Ok(Standing::Forbidden);
+            }
         }
+        Ok(match selection.labels.matches(&cluster.spec().meta.labels) {
+            true => Standing::Selected,
+            false => Standing::Unselected,
+        })
+    }
+
+    async fn may_use_set(
+        &self,
+        caller: &Arc<Caller>,
+        cluster: &Cluster,
+        sets: &[Arc<str>],
+    ) -> Result<bool, Refusal> {
+        Ok(!sets.is_empty() && self.pipeline.access.may_use_set(caller, &cluster.id, sets).await?)
     }
 
     /// Fails if the selection covers a source that is down.
@@ -193,7 +241,9 @@ impl Fleet {
     async fn incomplete(&self, caller: &Arc<Caller>, gap: &SourceStatus) -> Refusal {
         let namespace = if gap.namespace.is_empty() { "any-namespace" } else { &gap.namespace };
         let may_know = match ClusterId::new(gap.source, namespace, "any-cluster") {
-            Ok(stand_in) => self.pipeline.access.may_use(caller, &stand_in).await.is_ok(),
+            Ok(id) => {
+                self.pipeline.access.may_use(caller, &Target { id, spec: None }).await.is_ok()
+            }
             Err(_) => false,
         };
         let cause = match may_know {

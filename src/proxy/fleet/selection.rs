@@ -1,7 +1,9 @@
 //! Which clusters a list or a query is about.
 
 use std::fmt::Display;
+use std::sync::Arc;
 
+use crate::config::Authorization;
 use crate::model::{ClusterId, Failure, Refusal, Selector, SourceKind};
 use crate::util::text::excerpt;
 
@@ -9,6 +11,8 @@ pub struct Selection {
     pub labels: Selector,
     pub source: Option<SourceKind>,
     pub namespace: Option<String>,
+    /// The sets that hold every cluster that `labels` matches.
+    pub within_sets: Vec<Arc<str>>,
 }
 
 impl Selection {
@@ -16,12 +20,19 @@ impl Selection {
     pub const OF_LIST: [&str; 3] = ["labelSelector", "source", "namespace"];
     pub const OF_QUERY: [&str; 3] = ["clusterSelector", "clusterSource", "clusterNamespace"];
 
-    pub fn parse(query: &str, [labels, source, namespace]: [&str; 3]) -> Result<Self, Refusal> {
+    pub fn parse(
+        query: &str,
+        [labels, source, namespace]: [&str; 3],
+        settings: &Authorization,
+    ) -> Result<Self, Refusal> {
         let as_namespace = |text: &str| {
             ClusterId::new(SourceKind::Secret, text, "any").map(|id| id.namespace().to_owned())
         };
+        let labels = parameter(query, labels, str::parse::<Selector>)?.unwrap_or_default();
+        let sets = settings.cluster_sets.iter().filter(|(_, set)| labels.narrows(set));
         Ok(Self {
-            labels: parameter(query, labels, str::parse::<Selector>)?.unwrap_or_default(),
+            within_sets: sets.map(|(name, _)| name.clone()).collect(),
+            labels,
             source: parameter(query, source, SourceKind::parse)?,
             namespace: parameter(query, namespace, as_namespace)?,
         })

@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use dashmap::DashMap;
 use tokio::time::Instant;
 
-use crate::config::{Limits, Quota, Rate};
-use crate::model::{ClusterId, Failure, Refusal};
+use crate::config::{LimitOverride, Limits, Quota, QuotaOverride, Rate};
+use crate::metrics::{Tally, Traffic};
+use crate::model::{ClusterId, Failure, Identity, Refusal};
 use crate::net::budget::{self, Budget};
 use crate::proxy::access::Grant;
 use crate::util::digest::Digest;
@@ -19,6 +20,8 @@ pub struct Admission {
     clusters: DashMap<ClusterId, Arc<Usage>>,
     /// The limits, in the order of [`Account::usages`].
     ceilings: [Ceiling; 3],
+    overrides: Vec<(LimitOverride, [Ceiling; 3])>,
+    traffic: Arc<Traffic>,
     epoch: Instant,
     budget: Arc<Budget>,
 }
@@ -34,6 +37,7 @@ struct Account {
     caller: Arc<Usage>,
     cluster: Arc<Usage>,
     memory: Arc<budget::Account>,
+    tally: Arc<Tally>,
 }
 
 #[derive(Default)]
@@ -44,23 +48,32 @@ struct Usage {
     paid_until: AtomicU64,
 }
 
+/// One quota. Each limit comes with the setting that it was taken from.
+#[derive(Clone)]
 struct Ceiling {
-    setting: &'static str,
-    open: [u32; 2],
-    rate: Option<Rate>,
+    /// The limits on open requests, and then on open streams.
+    open: [(u32, String); 2],
+    rate: Option<(Rate, String)>,
 }
 
 impl Admission {
-    pub fn new(limits: &Limits, budget: Arc<Budget>) -> Self {
+    pub fn new(limits: &Limits, budget: Arc<Budget>, traffic: Arc<Traffic>) -> Self {
+        let own = Ceiling::new("perCallerAndCluster", &limits.per_caller_and_cluster);
+        let caller = Ceiling::new("perCaller", &limits.per_caller);
+        let cluster = Ceiling::new("perCluster", &limits.per_cluster);
+        let overridden = |(index, entry): (usize, &LimitOverride)| {
+            let name = |quota| format!("overrides[{index}].{quota}");
+            let own = own.with(&name("perCallerAndCluster"), entry.per_caller_and_cluster);
+            let caller = caller.with(&name("perCaller"), entry.per_caller);
+            (entry.clone(), [own, caller, cluster.clone()])
+        };
         Self {
             accounts: DashMap::new(),
             callers: DashMap::new(),
             clusters: DashMap::new(),
-            ceilings: [
-                Ceiling::new("perCallerAndCluster", &limits.per_caller_and_cluster),
-                Ceiling::new("perCaller", &limits.per_caller),
-                Ceiling::new("perCluster", &limits.per_cluster),
-            ],
+            overrides: limits.overrides.iter().enumerate().map(overridden).collect(),
+            ceilings: [own, caller, cluster],
+            traffic,
             epoch: Instant::now(),
             budget,
         }
@@ -73,23 +86,23 @@ impl Admission {
         let usages = permit.account.usages();
         // Count the request before the check, so that dropping the permit undoes a refused one too.
         let before = usages.map(|usage| usage.open[kind].fetch_add(1, Relaxed));
-        let over = |setting, what, limit| {
+        let over = |setting: &str, limit: u32| {
             Failure::TooManyRequests.because(format!(
-                "this request is over limits.{setting}.{what} of {limit}; slow down, or raise the limit"
+                "this request is over limits.{setting} of {limit}; slow down, or raise the limit"
             ))
         };
-        for (ceiling, before) in self.ceilings.iter().zip(before) {
-            if before >= ceiling.open[kind] {
-                return Err(over(
-                    ceiling.setting,
-                    ["requests", "streams"][kind],
-                    ceiling.open[kind],
-                ));
+        let ceilings = self.ceilings_of(grant.caller().identity());
+        for (ceiling, before) in ceilings.iter().zip(before) {
+            let (limit, setting) = &ceiling.open[kind];
+            if before >= *limit {
+                return Err(over(setting, *limit));
             }
         }
-        for (ceiling, usage) in self.ceilings.iter().zip(usages) {
-            if let Some(rate) = ceiling.rate.filter(|rate| !usage.pay(*rate, self.nanos(now))) {
-                return Err(over(ceiling.setting, "rate.perSecond", rate.per_second.get()));
+        for (ceiling, usage) in ceilings.iter().zip(usages) {
+            if let Some((rate, setting)) = &ceiling.rate
+                && !usage.pay(*rate, self.nanos(now))
+            {
+                return Err(over(setting, rate.per_second.get()));
             }
         }
         Ok(permit)
@@ -108,6 +121,12 @@ impl Admission {
         self.budget.prune();
     }
 
+    fn ceilings_of(&self, caller: &Identity) -> &[Ceiling; 3] {
+        let mut overrides = self.overrides.iter();
+        let own = overrides.find(|(entry, _)| caller.is_among(&entry.users, &entry.groups));
+        own.map_or(&self.ceilings, |(_, ceilings)| ceilings)
+    }
+
     fn account(&self, grant: &Grant) -> Arc<Account> {
         let key = (*grant.caller().account(), grant.cluster().clone());
         if let Some(account) = self.accounts.get(&key) {
@@ -118,6 +137,7 @@ impl Admission {
             caller: self.callers.entry(key.0).or_default().clone(),
             cluster: self.clusters.entry(key.1.clone()).or_default().clone(),
             memory: self.budget.caller_on_cluster(&key.0, &key.1),
+            tally: self.traffic.tally(grant.caller().short_name().clone(), key.1.clone()),
         };
         self.accounts.entry(key).or_insert(Arc::new(account)).clone()
     }
@@ -147,12 +167,33 @@ impl Usage {
 }
 
 impl Ceiling {
-    fn new<const R: u32, const S: u32>(setting: &'static str, quota: &Quota<R, S>) -> Self {
-        Self { setting, open: [quota.requests.get(), quota.streams.get()], rate: quota.rate }
+    fn new<const R: u32, const S: u32>(name: &str, quota: &Quota<R, S>) -> Self {
+        let Quota { requests, streams, rate } = *quota;
+        let unlimited = Self { open: [(); 2].map(|()| (u32::MAX, String::new())), rate: None };
+        unlimited
+            .with(name, QuotaOverride { requests: Some(requests), streams: Some(streams), rate })
+    }
+
+    fn with(&self, name: &str, quota: QuotaOverride) -> Self {
+        let mut ceiling = self.clone();
+        if let Some(requests) = quota.requests {
+            ceiling.open[0] = (requests.get(), format!("{name}.requests"));
+        }
+        if let Some(streams) = quota.streams {
+            ceiling.open[1] = (streams.get(), format!("{name}.streams"));
+        }
+        if let Some(rate) = quota.rate {
+            ceiling.rate = Some((rate, format!("{name}.rate.perSecond")));
+        }
+        ceiling
     }
 }
 
 impl Permit {
+    pub fn tally(&self) -> &Arc<Tally> {
+        &self.account.tally
+    }
+
     pub fn memory(&self) -> &Arc<budget::Account> {
         &self.account.memory
     }

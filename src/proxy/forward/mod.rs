@@ -16,7 +16,7 @@ use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
 
 pub use relay::Relay;
-pub use streams::{Guard, Streams};
+pub use streams::{Guard, InFlight, Streams};
 pub use upload::Upload;
 
 use crate::cluster::credential::Impersonation;
@@ -84,7 +84,7 @@ impl Forwarder {
             None => None,
         };
         let (parts, body) = request.into_parts();
-        let mut upload = Upload::new(body, &parts.headers, &self.body_limits, guard.account())?;
+        let mut upload = Upload::new(body, &parts.headers, &self.body_limits, &guard)?;
         let outbound = Outbound {
             headers: headers::for_cluster(parts.headers, api, acts_as.as_ref(), forwarded_for)?,
             method: parts.method,
@@ -97,6 +97,9 @@ impl Forwarder {
             outcome = self.send(&guard, &outbound, &mut upload, &mut may_be_applied) => outcome,
             () = open.interrupt.given(Order::Finish) => Err(open.why_ended()),
         };
+        if let Some(entry) = audit {
+            entry.set_request_bytes(open.request_bytes());
+        }
         let (mut reply, pool) = match outcome {
             Err(refusal) if may_be_applied && api.is_write() => {
                 return Err(unknown_outcome(&refusal));
@@ -105,7 +108,7 @@ impl Forwarder {
         };
         if reply.status() == StatusCode::FORBIDDEN {
             cluster.health.report_403();
-            if cluster.mode == IdentityMode::Impersonate {
+            if open.mode == IdentityMode::Impersonate {
                 cluster.health.set_forbidden_caller(acts_as);
             }
         }
@@ -148,7 +151,11 @@ impl Forwarder {
             true => unknown_outcome(&over.into()),
             false => over.into(),
         })?;
-        guard.answered(pool, upload, audit.take());
+        if reply.status().as_u16() >= 400 {
+            guard.open().tally.count_error();
+        }
+        guard.answered(pool, upload);
+        guard.log_at_end(audit.take());
         Ok(reply.map(|body| match tunnel {
             Some(((caller_side, descriptor), cluster_side)) => {
                 tokio::spawn(async move {

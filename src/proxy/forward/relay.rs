@@ -25,6 +25,8 @@ pub struct Relay {
 
 enum State {
     Bytes(UpstreamBody),
+    /// A body that the proxy has written in the cluster's place.
+    Own(Box<Bytes>),
     Watch(UpstreamBody, Box<Watch>),
     /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
     /// not list again.
@@ -50,6 +52,10 @@ impl Relay {
         Self { state, guard: Some(guard) }
     }
 
+    pub fn own(body: Bytes, guard: Guard) -> Self {
+        Self { state: State::Own(body.into()), guard: Some(guard) }
+    }
+
     pub(super) fn empty() -> Self {
         Self { state: State::Done, guard: None }
     }
@@ -66,7 +72,7 @@ impl Relay {
     pub fn is_end(&self) -> bool {
         match &self.state {
             State::Bytes(body) => body.is_end(),
-            State::Watch(..) | State::Ending(_) | State::Breaking => false,
+            State::Own(_) | State::Watch(..) | State::Ending(_) | State::Breaking => false,
             State::Done => true,
         }
     }
@@ -77,6 +83,9 @@ impl Relay {
         };
         let chunk = self.state.poll(&open.interrupt, cx);
         open.set_waiting_for_caller(chunk.is_ready());
+        if let Poll::Ready(Some(Ok(bytes))) = &chunk {
+            open.count_response_bytes(bytes.len());
+        }
         chunk
     }
 }
@@ -89,6 +98,11 @@ impl State {
                     Some(Err(Broken)) => Self::Breaking,
                     chunk => return Poll::Ready(chunk),
                 },
+                Self::Own(body) => {
+                    let body = std::mem::take(&mut **body);
+                    *self = Self::Done;
+                    return Poll::Ready(Some(Ok(body)));
+                }
                 Self::Watch(body, watch) => {
                     watch.events.release_relayed();
                     let is_at_boundary = watch.events.is_at_boundary();

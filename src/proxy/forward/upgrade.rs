@@ -15,12 +15,13 @@ const BUFFER: usize = 16 << 10;
 /// Copies bytes both ways after a 101. Each direction closes on its own, so that a command can go
 /// on writing after its input has ended.
 pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, guard: Guard) {
+    let open = guard.open();
     let relay = async {
         let (caller, cluster) = tokio::try_join!(caller, cluster).ok()?;
         let (from_caller, mut to_caller) = tokio::io::split(TokioIo::new(caller));
         let (from_cluster, to_cluster) = tokio::io::split(TokioIo::new(cluster));
         let up = async {
-            match pour(from_caller, to_cluster).await {
+            match pour(from_caller, to_cluster, |bytes| open.count_request_bytes(bytes)).await {
                 Err(Failed::Source) => Err(()),
                 // A cluster that has stopped reading may still have output on its way, so keep
                 // relaying that.
@@ -28,7 +29,8 @@ pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, guard: Guard) {
             }
         };
         let down = async {
-            match pour(from_cluster, &mut to_caller).await {
+            match pour(from_cluster, &mut to_caller, |bytes| open.count_response_bytes(bytes)).await
+            {
                 // Close the caller's side cleanly, since a reset could destroy output that it has
                 // not read.
                 Err(Failed::Source) => to_caller.shutdown().await.map_err(drop),
@@ -39,7 +41,7 @@ pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, guard: Guard) {
     };
     tokio::select! {
         _ = relay => {}
-        () = guard.open().interrupt.given(Order::Finish) => {}
+        () = open.interrupt.given(Order::Finish) => {}
     }
 }
 
@@ -51,11 +53,12 @@ enum Failed {
 async fn pour(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
+    count: impl Fn(usize),
 ) -> Result<(), Failed> {
     let mut buffer = Vec::with_capacity(BUFFER);
     loop {
         match from.read_buf(&mut buffer).await {
-            Ok(1..) => {}
+            Ok(bytes @ 1..) => count(bytes),
             // Many clients close TCP without closing TLS first.
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => return Err(Failed::Source),
             _ => return to.shutdown().await.map_err(|_| Failed::Destination),

@@ -8,9 +8,10 @@ use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::streams::{Guard, InFlight};
 use crate::config::Limits;
 use crate::model::{Failure, Refusal};
-use crate::net::budget::{Account, Charge, Need};
+use crate::net::budget::{Charge, Need};
 use crate::net::listener::BODY_WINDOW;
 use crate::net::upstream::Sink;
 use crate::net::wire::Incoming;
@@ -41,6 +42,7 @@ struct Body {
     unsent: Bytes,
     sink: Option<Sink>,
     budget: Arc<BodyLimits>,
+    open: Arc<InFlight>,
 }
 
 struct Kept {
@@ -83,7 +85,7 @@ impl Upload {
         source: Incoming,
         headers: &HeaderMap,
         budget: &Arc<BodyLimits>,
-        account: &Arc<Account>,
+        guard: &Guard,
     ) -> Result<Self, Refusal> {
         if source.is_end() {
             return Ok(Self(None));
@@ -95,13 +97,14 @@ impl Upload {
             received: 0,
             copy: Some(Kept {
                 bytes: BytesMut::new(),
-                charge: account.empty_charge(),
+                charge: guard.account().empty_charge(),
                 budget: budget.clone(),
             }),
             replayed: 0,
             unsent: Bytes::new(),
             sink: None,
             budget: budget.clone(),
+            open: guard.open().clone(),
         }))))
     }
 
@@ -189,6 +192,7 @@ impl Body {
         self.source_ended = chunk.is_none() || self.source.is_end();
         if let Some(chunk) = &chunk {
             self.received += chunk.len();
+            self.open.count_request_bytes(chunk.len());
             self.budget.check(self.received)?;
             self.copy = self.copy.take().and_then(|copy| copy.with(chunk));
             self.replayed += chunk.len();

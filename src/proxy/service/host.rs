@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use crate::model::{ClusterId, Failure, Refusal, SourceKind};
-use crate::proxy::access::Caller;
+use crate::proxy::access::{Caller, Target};
 use crate::proxy::pipeline::Pipeline;
-use crate::util::text::excerpt;
 
 /// A label that is unknown and one that the caller may not use get the same answer, in the
 /// same circumstances. That answer cannot name the cluster, as other refusals do.
@@ -17,8 +16,10 @@ pub async fn resolve(
     let known = pipeline.registry.look_up_label(label).await?;
     let stand_in = || ClusterId::new(SourceKind::Secret, "default", label).ok();
     if let Some(id) = known.clone().or_else(stand_in) {
-        match pipeline.access.may_use(caller, &id).await {
-            Ok(()) if known.is_some() => return Ok(id),
+        let spec = pipeline.registry.get(id.as_str()).map(|cluster| cluster.spec());
+        let target = Target { id, spec };
+        match pipeline.access.may_use(caller, &target).await {
+            Ok(()) if known.is_some() => return Ok(target.id),
             Err(refusal) if refusal.failure != Failure::Forbidden => return Err(refusal),
             _ => pipeline.registry.synced().await?,
         }
@@ -32,6 +33,6 @@ pub async fn resolve(
         "either no cluster has this host, or user \"{}\" lacks a grant for it; check the host \
              in the cluster's status, and that a Role in the cluster's namespace has the rule \
              {{apiGroups: [SOURCE.fleetgate.dev], resources: [clusters], verbs: [use]}}",
-        excerpt(&caller.identity().user, 253)
+        caller.short_name()
     )))
 }

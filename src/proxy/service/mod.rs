@@ -63,7 +63,7 @@ impl Refused {
         record: Record,
         is_resumed_watch: bool,
     ) -> Box<Self> {
-        pipeline.count_refusal(&refusal);
+        pipeline.count_refused_request(&refusal, &record);
         Box::new(Self { refusal, record, is_resumed_watch })
     }
 }

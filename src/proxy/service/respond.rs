@@ -48,7 +48,7 @@ where
 
     fn call(&mut self, Inbound { request, peer }: Inbound) -> Self::Future {
         let is_head = request.method() == Method::HEAD;
-        let record = self.pipeline.begin(&peer);
+        let record = self.pipeline.begin(&peer, request.headers());
         let inner = self.inner.call(Recorded { request, peer, record });
         ResponseFuture { inner, is_head, stall_timeout: self.stall_timeout }
     }
@@ -65,8 +65,9 @@ where
             Ok(reply) => return Poll::Ready(Ok(reply)),
             Err(refused) => refused,
         };
-        let Refused { refusal, record, is_resumed_watch } = *refused;
+        let Refused { refusal, mut record, is_resumed_watch } = *refused;
         let status = reply::refusal(&refusal, is_resumed_watch, record.cluster());
+        record.note(|entry| entry.set_response_bytes(status.body().len() as u64));
         record.refused(refusal.failure, status.status());
         Poll::Ready(Ok(status.map(|body| {
             let body = if self.is_head { None } else { Some(body) };

@@ -38,6 +38,9 @@ impl Route {
         {
             return Ok(Self::Fleet(fleet::Route::Query(target(rest)?)));
         }
+        if let Some(id) = uri.path().strip_prefix("/fleet/v1/access/") {
+            return Ok(Self::Fleet(fleet::Route::Access(cluster_id(id)?)));
+        }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
             Some("" | "/") => match query_flag(uri.query().unwrap_or_default(), "watch") {
                 Ok(true) => Ok(Self::Fleet(fleet::Route::Watch)),

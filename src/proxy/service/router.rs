@@ -83,7 +83,7 @@ impl Routes {
         let query = target.query().unwrap_or_default();
         let api = ApiRequest::parse(request.method(), target.path(), query, request.headers())?;
         *is_resumed_watch = api.verb == Verb::Watch && api.watch_start != WatchStart::StreamingList;
-        record.note(|entry| entry.set_request(&api));
+        record.note(|entry| entry.set_request(&api, target.path()));
 
         let (requester, charge) =
             self.authenticate(request.headers(), peer, reservation, record).await?;
@@ -114,6 +114,10 @@ impl Routes {
             fleet::Route::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
             fleet::Route::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
             fleet::Route::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
+            fleet::Route::Access(id) => {
+                entry.set_fleet_request(Verb::Get, "access");
+                entry.set_cluster(id);
+            }
             fleet::Route::Cluster(id) => {
                 entry.set_fleet_request(Verb::Get, "clusters");
                 entry.set_cluster(id);
@@ -121,6 +125,7 @@ impl Routes {
         });
         let (requester, _charge) =
             self.authenticate(request.headers(), peer, reservation, record).await?;
+        self.pipeline.count_fleet_request(&requester.caller, record);
         let reply = self.fleet.clone().answer(route, &request, requester).await?;
         record.note(|entry| entry.set_reply(&reply));
         Ok(reply.map(Reply::Fleet))
@@ -134,7 +139,7 @@ impl Routes {
         record: &mut Record,
     ) -> Result<(Requester, Charge), Refusal> {
         let caller = self.pipeline.access.authenticate(headers, &peer).await?;
-        record.note(|entry| entry.set_caller(&caller));
+        record.set_caller(&caller);
         let charge = reservation.adopt(&peer, &caller, &self.pipeline.budget)?;
         Ok((Requester { caller, peer }, charge))
     }

@@ -43,7 +43,9 @@ fn busy() -> Script {
 impl Rig {
     /// A cache that has just been told that the answer is 1.
     async fn new() -> Self {
-        let counters = Metrics::new().unwrap().access_cache;
+        let counters = Metrics::new(&crate::testing::fixtures::config(&serde_json::json!({})))
+            .unwrap()
+            .access_cache;
         let cache = Cache::new(1000.try_into().unwrap(), 1 << 20, STALE_FOR, counters);
         let rig = Self { cache, is_failing: AtomicBool::new(false) };
         rig.get(answering(1)).await.0.unwrap();

@@ -3,7 +3,10 @@
 //! The bytes are forwarded untouched, so any request that the two might read differently is
 //! refused.
 
+mod built_in;
 pub mod query;
+mod question;
+mod rights;
 mod segments;
 
 use http::header::{CONNECTION, UPGRADE};
@@ -11,6 +14,8 @@ use http::{HeaderMap, HeaderValue, Method};
 
 use crate::cluster::credential::Impersonation;
 use crate::model::{Failure, Refusal, Verb};
+pub use question::Question;
+pub use rights::Right;
 use segments::Segments;
 
 const NON_RESOURCE: &str = "nonresource";
@@ -23,6 +28,8 @@ pub struct ApiRequest {
     pub namespace: String,
     pub name: String,
     class: Class,
+    /// Whether the request is for the object that `namespace` names, and not for one inside it.
+    is_namespace_itself: bool,
     /// Where a watch starts. It means nothing for other verbs.
     pub watch_start: WatchStart,
     /// The protocol that the caller asks to switch to.
@@ -46,6 +53,8 @@ pub enum WatchStart {
 enum Class {
     /// Discovery, OpenAPI, the version and health, which `use` alone allows.
     Public,
+    /// `use` alone allows this too, and the answer is cut down to the caller's grant.
+    SelfReview(SelfReview),
     Ordinary,
     Log {
         follow: bool,
@@ -55,6 +64,24 @@ enum Class {
     /// `exec`, `attach`, `portforward`, or an upgraded [`Self::Extension`].
     Session,
     Proxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SelfReview {
+    Access,
+    Rules,
+}
+
+/// The parts of a request for a resource.
+struct Attributes<'a> {
+    verb: Verb,
+    /// `None` is the core group.
+    group: Option<&'a str>,
+    resource: &'a str,
+    subresource: Option<&'a str>,
+    namespace: Option<&'a str>,
+    name: Option<&'a str>,
+    is_namespace_itself: bool,
 }
 
 impl ApiRequest {
@@ -72,7 +99,7 @@ impl ApiRequest {
             }
             request.acts_as = Impersonation::requested(headers);
             let is_known =
-                |headers: &Impersonation| headers.names().all(|n| impersonated(n).is_some());
+                |headers: &Impersonation| headers.names().all(|n| rights::impersonated(n).is_some());
             match request.acts_as.as_ref().is_none_or(is_known) {
                 true => Ok(request),
                 false => Err("only Impersonate-User, -Group, -Uid and -Extra-* are understood; leave out the others"),
@@ -86,18 +113,17 @@ impl ApiRequest {
         Self::new(Verb::Get, String::new(), Class::Public)
     }
 
-    /// Each verb and resource that the caller must hold.
-    pub fn needs(&self) -> impl Iterator<Item = (Verb, &str)> {
-        let own = (self.class != Class::Public).then_some((self.verb, &*self.resource));
-        // A session or a proxy also needs `create`, or `get` on everything would give a shell.
-        let opens =
-            matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create;
-        let impersonates =
-            self.acts_as.iter().flat_map(Impersonation::names).filter_map(impersonated);
-        std::iter::once((Verb::Use, "clusters"))
-            .chain(own)
-            .chain(opens.then_some((Verb::Create, &*self.resource)))
-            .chain(impersonates.map(|resource| (Verb::Impersonate, resource)))
+    /// The review that the caller asks about itself, if the request is one.
+    pub fn self_review(&self) -> Option<SelfReview> {
+        match self.class {
+            Class::SelfReview(review) => Some(review),
+            _ => None,
+        }
+    }
+
+    /// Whether the path is outside the API's resources, as `/version` is.
+    pub fn is_non_resource(&self) -> bool {
+        self.resource == NON_RESOURCE
     }
 
     /// Whether the reply may never end.
@@ -173,11 +199,16 @@ impl ApiRequest {
         let mut namespace = None;
         let mut name = segments.next()?;
         let mut subresource = None;
-        if resource == "namespaces" {
+        let mut is_namespace_itself = resource == "namespaces";
+        if is_namespace_itself {
             namespace = name.clone();
             match segments.next()? {
                 Some(own) if is_own_subresource(&own) => subresource = Some(own),
-                Some(inner) => (resource, name) = (inner, segments.next()?),
+                Some(inner) => {
+                    resource = inner;
+                    name = segments.next()?;
+                    is_namespace_itself = false;
+                }
                 None => {}
             }
         }
@@ -190,30 +221,49 @@ impl ApiRequest {
             (Verb::Delete, None) => Verb::DeleteCollection,
             (verb, _) => verb,
         };
-        let class = match subresource.as_deref() {
+        let target = Attributes {
+            verb,
+            group,
+            resource: &resource,
+            subresource: subresource.as_deref(),
+            namespace: namespace.as_deref(),
+            name: name.as_deref(),
+            is_namespace_itself,
+        };
+        let mut request = Self::of(&target);
+        if let Class::Log { follow } = &mut request.class {
+            *follow = query::flag(query, "follow")?;
+        }
+        if verb == Verb::Watch {
+            request.watch_start = query::watch_start(query);
+        }
+        Ok(request)
+    }
+
+    fn of(target: &Attributes<'_>) -> Self {
+        let Attributes { verb, group, subresource, .. } = *target;
+        let class = match subresource {
             _ if verb == Verb::Proxy => Class::Proxy,
             Some("proxy") => Class::Proxy,
             Some("exec" | "attach" | "portforward") => Class::Session,
-            Some("log") => Class::Log { follow: query::flag(query, "follow")? },
+            Some("log") => Class::Log { follow: false },
             Some(_) if group.is_some() && verb != Verb::Watch => Class::Extension,
-            _ => Class::Ordinary,
+            Some(_) => Class::Ordinary,
+            None => target.self_review().map_or(Class::Ordinary, Class::SelfReview),
         };
-        let mut resource = resource.into_owned();
-        for (separator, part) in [('.', group), ('/', subresource.as_deref())] {
+        let mut resource = target.resource.to_owned();
+        for (separator, part) in [('.', group), ('/', subresource)] {
             if let Some(part) = part {
                 resource.push(separator);
                 resource.push_str(part);
             }
         }
-        Ok(Self {
-            namespace: namespace.unwrap_or_default().into_owned(),
-            name: name.unwrap_or_default().into_owned(),
-            watch_start: match verb {
-                Verb::Watch => query::watch_start(query),
-                _ => WatchStart::CurrentState,
-            },
+        Self {
+            namespace: target.namespace.unwrap_or_default().into(),
+            name: target.name.unwrap_or_default().into(),
+            is_namespace_itself: target.is_namespace_itself,
             ..Self::new(verb, resource, class)
-        })
+        }
     }
 
     fn new(verb: Verb, resource: String, class: Class) -> Self {
@@ -223,6 +273,7 @@ impl ApiRequest {
             namespace: String::new(),
             name: String::new(),
             class,
+            is_namespace_itself: false,
             watch_start: WatchStart::CurrentState,
             upgrade: None,
             acts_as: None,
@@ -248,19 +299,22 @@ impl ApiRequest {
     }
 }
 
+impl Attributes<'_> {
+    fn self_review(&self) -> Option<SelfReview> {
+        let is_plain_create =
+            self.verb == Verb::Create && self.namespace.is_none() && self.name.is_none();
+        match (self.group?, self.resource) {
+            _ if !is_plain_create => None,
+            ("authorization.k8s.io", "selfsubjectaccessreviews") => Some(SelfReview::Access),
+            ("authorization.k8s.io", "selfsubjectrulesreviews") => Some(SelfReview::Rules),
+            _ => None,
+        }
+    }
+}
+
 /// Whether a segment after a namespace's name is part of the Namespace, and not a resource in it.
 fn is_own_subresource(segment: &str) -> bool {
     matches!(segment, "status" | "finalize")
-}
-
-/// The resource on which a header needs the verb `impersonate`.
-fn impersonated(header: &http::HeaderName) -> Option<&'static str> {
-    match header {
-        name if name == Impersonation::USER => Some("users"),
-        name if name == Impersonation::GROUP => Some("groups"),
-        name if name == Impersonation::UID => Some("uids"),
-        name => name.as_str().starts_with(Impersonation::EXTRA_PREFIX).then_some("userextras"),
-    }
 }
 
 #[cfg(test)]

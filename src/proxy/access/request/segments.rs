@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 
 /// Kubernetes names are at most 253 bytes; RBAC's and a proxy's `scheme:name:port` run longer.
-const MAX_SEGMENT: usize = 1024;
+pub const MAX_SEGMENT: usize = 1024;
 
 pub struct Segments<'a>(Option<&'a str>);
 

@@ -11,7 +11,8 @@ fn parse(line: &str, headers: &[(&'static str, &str)]) -> Result<ApiRequest, Ref
 /// What a request needs beyond `use`.
 fn needs(line: &str, headers: &[(&'static str, &str)]) -> String {
     let request = parse(line, headers).unwrap();
-    let mut needs = request.needs().map(|(verb, resource)| format!("{} {resource}", verb.as_str()));
+    let mut needs =
+        request.needs(false).map(|right| format!("{} {}", right.verb.as_str(), right.resource));
     assert_eq!(needs.next().unwrap(), "use clusters");
     needs.collect::<Vec<_>>().join(", ")
 }
@@ -78,7 +79,7 @@ fn a_reader_cannot_open_a_shell() {
 #[test]
 fn each_impersonation_header_needs_its_own_grant() {
     let headers = [("impersonate-user", "u"), ("impersonate-extra-scope", "s")];
-    assert_eq!(needs("GET /api", &headers), "impersonate users, impersonate userextras");
+    assert_eq!(needs("GET /api", &headers), "impersonate users/u, impersonate userextras");
     assert!(parse("GET /api", &[("impersonate-future", "x")]).is_err());
 }
 
@@ -158,5 +159,45 @@ fn a_watch_resumes_from_any_event_only_if_it_surely_names_a_version() {
             let request = parse(&format!("GET {path}{query}"), &[]).unwrap();
             assert_eq!(request.watch_start, expected, "{path}{query}");
         }
+    }
+}
+
+#[test]
+fn a_namespaces_grant_covers_only_requests_that_stay_inside_it() {
+    for (line, expected) in [
+        ("GET /api/v1/namespaces/web/pods", Some("web")),
+        ("GET /api/v1/namespaces/%77eb/pods", Some("web")),
+        ("GET /api/v1/watch/namespaces/web/pods", Some("web")),
+        ("GET /api/v1/namespaces/web", Some("web")),
+        ("PATCH /api/v1/namespaces/web", None),
+        ("DELETE /api/v1/namespaces/web", None),
+        ("PUT /api/v1/namespaces/web/finalize", None),
+        ("GET /api/v1/namespaces/web/namespaces/other", None),
+        ("GET /apis/project.openshift.io/v1/namespaces/web", None),
+        ("GET /api/v1/namespaces/web/nodes", None),
+        ("GET /api/v1/namespaces/*/pods", None),
+        ("GET /api/v1/namespaces//pods", None),
+        ("GET /api/v1/pods?fieldSelector=metadata.namespace%3Dweb", None),
+        ("GET /metrics", None),
+    ] {
+        let request = parse(line, &[]).unwrap();
+        assert_eq!(request.needs(true).nth(1).unwrap().namespace, expected, "{line}");
+        assert_eq!(request.needs(false).nth(1).unwrap().namespace, None, "{line}");
+    }
+}
+
+#[test]
+fn every_way_to_write_a_role_or_a_binding_needs_the_right_to_escalate() {
+    for (line, expected) in [
+        ("POST /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles", Some(Verb::Escalate)),
+        ("PUT /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/r", Some(Verb::Escalate)),
+        ("PATCH /apis/rbac.authorization.k8s.io/v1/namespaces/a/rolebindings/r", Some(Verb::Bind)),
+        ("POST /apis/authorization.openshift.io/v1/namespaces/a/rolebindings", Some(Verb::Bind)),
+        ("DELETE /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/r", None),
+        ("POST /apis/iam.example/v1/namespaces/a/roles", None),
+    ] {
+        let request = parse(line, &[]).unwrap();
+        let verbs = Vec::from_iter(request.needs_to_escalate().map(|right| right.verb));
+        assert_eq!(verbs, Vec::from_iter(expected), "{line}");
     }
 }

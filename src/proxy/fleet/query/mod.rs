@@ -7,7 +7,7 @@ mod read;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{ACCEPT, USER_AGENT};
+use http::header::ACCEPT;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method};
 use serde_json::json;
@@ -60,7 +60,9 @@ impl AsRef<[u8]> for Line {
 impl QuerySpec {
     pub fn new(target: &PathAndQuery, headers: &HeaderMap) -> Result<Self, Refusal> {
         let pairs = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
-        let is_passed = |name: &str| name == USER_AGENT || name.starts_with(Impersonation::PREFIX);
+        let is_passed = |name: &str| {
+            matches!(name, "user-agent" | "traceparent") || name.starts_with(Impersonation::PREFIX)
+        };
         let passed = headers.iter().filter(|(name, _)| is_passed(name.as_str()));
         let mut this = Self {
             path: target.path().into(),

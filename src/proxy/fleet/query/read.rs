@@ -72,11 +72,11 @@ impl Query {
     ) -> Result<Response<Relay>, Refusal> {
         let pipeline = &self.fleet.pipeline;
         let (target, api) = self.spec.page(token)?;
-        let mut record = pipeline.begin(&self.requester.peer);
+        let mut record = pipeline.begin(&self.requester.peer, &self.spec.headers);
+        record.set_caller(&self.requester.caller);
         record.note(|entry| {
-            entry.set_caller(&self.requester.caller);
             entry.set_cluster(&cluster.id);
-            entry.set_request(&api);
+            entry.set_request(&api, target.path());
         });
         let outcome = async {
             // Authenticate again for each page, since a query may outlast its token.
@@ -91,7 +91,7 @@ impl Query {
             pipeline.run(requester, request, &mut record, Some(time)).await
         };
         outcome.await.inspect_err(|refusal| {
-            pipeline.count_refusal(refusal);
+            pipeline.count_refused_request(refusal, &record);
             record.refused(refusal.failure, refusal.failure.code());
         })
     }

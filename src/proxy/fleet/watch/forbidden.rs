@@ -43,6 +43,13 @@ impl Forbidden {
         Ok(())
     }
 
+    pub fn remove(&mut self, id: &ClusterId) {
+        if self.ids.remove(id) {
+            self.turns.retain(|other| other != id);
+            self.charge.shrink_to(self.len() * ENTRY_COST);
+        }
+    }
+
     pub fn take_next(&mut self) -> Option<ClusterId> {
         let id = self.turns.pop_front()?;
         self.ids.remove(&id);

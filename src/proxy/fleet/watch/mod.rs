@@ -17,9 +17,10 @@ use std::time::Duration;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::time::{Instant, sleep_until};
 
-use super::Fleet;
 use super::output::Output;
 use super::selection::{Selection, parameter};
+use super::{Fleet, Standing};
+use crate::cluster::registry::Cluster;
 use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::budget::OverBudget;
 use crate::net::wire::Broken;
@@ -58,7 +59,7 @@ impl Watch {
         caller: Arc<Caller>,
         query: &str,
     ) -> Result<Self, Refusal> {
-        let selection = Selection::parse(query, Selection::OF_LIST)?;
+        let selection = fleet.selection(query, Selection::OF_LIST)?;
         let flag = |name| query_flag(query, name).map_err(|_| ambiguous(name));
         let wants_bookmark = flag("sendInitialEvents")? || flag("allowWatchBookmarks")?;
         let seconds = parameter(query, "timeoutSeconds", str::parse::<u32>)?.unwrap_or(0);
@@ -151,11 +152,11 @@ impl Watch {
         }
         self.forbidden_left -= 1;
         let id = self.forbidden.take_next();
-        if let Some(id) = id.filter(|id| self.fleet.pipeline.registry.get(id.as_str()).is_some()) {
-            match self.fleet.may_use(&self.caller, &id).await {
-                Ok(true) => self.look_at(&id, output).await?,
+        if let Some(cluster) = id.and_then(|id| self.fleet.pipeline.registry.get(id.as_str())) {
+            match self.fleet.standing(&self.caller, &self.selection, &cluster).await {
                 // A review that fails leaves the cluster out, which is what the caller knows already.
-                Ok(false) | Err(_) => self.forbidden.add_last(id)?,
+                Ok(Standing::Forbidden) | Err(_) => self.forbidden.add_last(cluster.id.clone())?,
+                Ok(_) => self.look_at(&cluster.id, output).await?,
             }
         }
         Ok(true)
@@ -181,15 +182,22 @@ impl Watch {
 
     /// Writes an event if the cluster is not as the caller last heard.
     async fn look_at(&mut self, id: &ClusterId, output: &mut Output) -> Result<(), Stop> {
-        if !self.selection.covers(id) || self.forbidden.contains(id) {
+        if !self.selection.covers(id) {
             return Ok(());
         }
+        let cluster = self.fleet.pipeline.registry.get(id.as_str());
+        if self.forbidden.contains(id) && !self.has_joined_a_set(cluster.as_deref()).await {
+            return Ok(());
+        }
+        self.forbidden.remove(id);
         let mut status = None;
-        if let Some(cluster) = self.fleet.pipeline.registry.get(id.as_str()) {
-            match self.fleet.may_use(&self.caller, id).await? {
-                true if cluster.closed.is_cancelled() => {}
-                true => status = Some(cluster.status()),
-                false => self.forbidden.add_first(id.clone())?,
+        if let Some(cluster) = cluster {
+            match self.fleet.standing(&self.caller, &self.selection, &cluster).await? {
+                Standing::Selected if !cluster.closed.is_cancelled() => {
+                    status = Some(cluster.status());
+                }
+                Standing::Selected | Standing::Unselected => {}
+                Standing::Forbidden => self.forbidden.add_first(id.clone())?,
             }
         }
         let event = match status {
@@ -200,6 +208,15 @@ impl Watch {
         };
         output.text(&event.unwrap_or_default());
         Ok(output.flush_if_full().await?)
+    }
+
+    /// Whether a forbidden cluster is now in a set that the caller may use. It need not wait for its
+    /// turn then, since that costs no review of its own.
+    async fn has_joined_a_set(&self, cluster: Option<&Cluster>) -> bool {
+        let Some(cluster) = cluster else {
+            return false;
+        };
+        self.fleet.may_use_set(&self.caller, cluster, &cluster.spec().sets).await == Ok(true)
     }
 }
 

@@ -6,7 +6,7 @@ mod sweep;
 mod tests;
 
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -22,8 +22,8 @@ pub use recheck::Authority;
 
 use super::admission::{Admission, Permit};
 use crate::cluster::registry::Cluster;
-use crate::config::Config;
-use crate::metrics::Counted;
+use crate::config::{Config, IdentityMode};
+use crate::metrics::{Counted, Tally, Traffic};
 use crate::model::Refusal;
 use crate::net::budget::{Account, Budget, Charge, Need};
 use crate::net::upstream::Pool;
@@ -60,8 +60,14 @@ struct Table {
 pub struct InFlight {
     pub grant: Grant,
     pub cluster: Arc<Cluster>,
+    /// As whom the request reaches the cluster.
+    pub mode: IdentityMode,
     pub interrupt: Arc<Interrupt>,
     pub began: Instant,
+    pub tally: Arc<Tally>,
+    /// The bytes of each body so far, for the audit line.
+    request_bytes: AtomicU64,
+    response_bytes: AtomicU64,
     /// The pool that the request went through, once the cluster has answered.
     pool: OnceLock<Arc<Pool>>,
     /// Zero while waiting for the cluster. Otherwise, one more than the sweeps for which the
@@ -85,17 +91,18 @@ pub struct Guard {
     _permit: Permit,
     /// The memory of the request's head and body, on the account of its caller on its cluster.
     pub charge: Charge,
-    _counted: Option<Counted>,
+    /// A stream's places in the counts of its cluster and of its caller.
+    _counted: Option<[Counted; 2]>,
     _upload: Option<AbortOnDropHandle<()>>,
-    _audit: Option<Box<audit::Entry>>,
+    audit: Option<Box<audit::Entry>>,
 }
 
 impl Streams {
-    pub fn new(config: &Config, budget: Arc<Budget>) -> Self {
+    pub fn new(config: &Config, budget: Arc<Budget>, traffic: Arc<Traffic>) -> Self {
         let recheck_interval = config.authorization.recheck_interval.get();
         Self {
             tables: ThreadLocal::new(),
-            admission: Admission::new(&config.limits, budget),
+            admission: Admission::new(&config.limits, budget, traffic),
             drain: SetOnce::new(),
             stall_timeout: config.timeouts.stall.get(),
             response_timeout: config.upstream.response_timeout.get(),
@@ -116,14 +123,24 @@ impl Streams {
         size: usize,
         now: Instant,
     ) -> Result<Guard, Refusal> {
+        // Read the mode before the conditions, one of which may be that very mode.
+        let mode = cluster.mode_for(grant.caller().identity());
+        grant.check_conditions(&cluster)?;
         let permit = self.admission.admit(&grant, now)?;
         let charge = permit.memory().charge(size, Need::NewWork)?;
-        let counted = grant.request().is_stream().then(|| cluster.counters.streams.count());
+        let tally = permit.tally().clone();
+        tally.count_request();
+        let count = || [cluster.counters.streams.count(), tally.count_stream()];
+        let counted = grant.request().is_stream().then(count);
         let open = Arc::new(InFlight {
             grant,
             cluster,
+            mode,
             interrupt: Arc::default(),
             began: now,
+            tally,
+            request_bytes: AtomicU64::new(0),
+            response_bytes: AtomicU64::new(0),
             pool: OnceLock::new(),
             unread_for: AtomicU32::new(0),
             checked: Moment::default(),
@@ -140,7 +157,7 @@ impl Streams {
             charge,
             _counted: counted,
             _upload: None,
-            _audit: None,
+            audit: None,
         })
     }
 
@@ -183,6 +200,20 @@ impl Streams {
 }
 
 impl InFlight {
+    pub fn count_request_bytes(&self, bytes: usize) {
+        self.request_bytes.fetch_add(bytes as u64, Relaxed);
+        self.tally.count_request_bytes(bytes as u64);
+    }
+
+    pub fn count_response_bytes(&self, bytes: usize) {
+        self.response_bytes.fetch_add(bytes as u64, Relaxed);
+        self.tally.count_response_bytes(bytes as u64);
+    }
+
+    pub fn request_bytes(&self) -> u64 {
+        self.request_bytes.load(Relaxed)
+    }
+
     pub fn set_waiting_for_caller(&self, waiting: bool) {
         self.unread_for.store(waiting.into(), Relaxed);
     }
@@ -216,24 +247,27 @@ impl Guard {
         self.charge.account()
     }
 
-    pub fn open(&self) -> &InFlight {
+    pub fn open(&self) -> &Arc<InFlight> {
         &self.open
     }
 
-    pub fn answered(
-        &mut self,
-        pool: Arc<Pool>,
-        upload: Option<AbortOnDropHandle<()>>,
-        audit: Option<Box<audit::Entry>>,
-    ) {
+    pub fn answered(&mut self, pool: Arc<Pool>, upload: Option<AbortOnDropHandle<()>>) {
         self.open.pool.get_or_init(|| pool);
         self._upload = upload;
-        self._audit = audit;
+    }
+
+    /// Takes the audit line along, to log it with the bodies' sizes when the reply ends.
+    pub fn log_at_end(&mut self, audit: Option<Box<audit::Entry>>) {
+        self.audit = audit;
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
+        if let Some(entry) = &mut self.audit {
+            entry.set_request_bytes(self.open.request_bytes());
+            entry.set_response_bytes(self.open.response_bytes.load(Relaxed));
+        }
         let mut table = self.table.lock();
         table.requests.try_remove(self.key);
         if table.requests.is_empty()

@@ -9,6 +9,7 @@ use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{InFlight, Streams};
+use crate::cluster::registry::Cluster;
 use crate::proxy::access::{Access, Grant, Recheck};
 use crate::util::digest::Digest;
 
@@ -16,13 +17,13 @@ const CONCURRENT_PER_USER: usize = 32;
 
 /// Decides whether an open stream may go on. Tests replace it.
 pub trait Authority: Sync {
-    fn recheck(&self, grant: &Grant) -> impl Future<Output = Recheck> + Send;
+    fn recheck(&self, grant: &Grant, cluster: &Cluster) -> impl Future<Output = Recheck> + Send;
     fn are_reviews_failing(&self) -> bool;
 }
 
 impl Authority for Access {
-    fn recheck(&self, grant: &Grant) -> impl Future<Output = Recheck> + Send {
-        self.recheck(grant)
+    fn recheck(&self, grant: &Grant, cluster: &Cluster) -> impl Future<Output = Recheck> + Send {
+        self.recheck(grant, cluster)
     }
 
     fn are_reviews_failing(&self) -> bool {
@@ -71,7 +72,7 @@ impl Streams {
         let recheck = |open: Arc<InFlight>| async move {
             consume_budget().await;
             if open.ended.get().is_none() {
-                self.record(&open, authority.recheck(&open.grant).await);
+                self.record(&open, authority.recheck(&open.grant, &open.cluster).await);
             }
         };
         stream::iter(streams).for_each_concurrent(CONCURRENT_PER_USER, recheck).await;

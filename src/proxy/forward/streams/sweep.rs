@@ -68,6 +68,15 @@ impl Streams {
         if let Some(why) = open.cluster.revocation(open.pool.get()) {
             return Some(why);
         }
+        if let Err(why) = open.grant.check_conditions(&open.cluster) {
+            return Some(why);
+        }
+        if open.grant.request().is_stream()
+            && open.mode != open.cluster.mode_for(open.grant.caller().identity())
+        {
+            let why = "the cluster's labels have changed as whom this caller reaches it";
+            return Some(Failure::NotReady.because(why));
+        }
         // End a stream whose check is overdue, or a caller could put it off by keeping its own
         // reviews slow.
         if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {

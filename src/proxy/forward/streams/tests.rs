@@ -38,7 +38,7 @@ enum Answer {
 }
 
 impl Authority for Scripted {
-    async fn recheck(&self, grant: &Grant) -> Recheck {
+    async fn recheck(&self, grant: &Grant, _: &Cluster) -> Recheck {
         let answer = self.answers.lock().get(grant.caller().identity().user.as_str()).copied();
         match answer {
             None => Recheck::Confirmed,
@@ -59,7 +59,8 @@ impl Rig {
     fn new(settings: &Value) -> Self {
         let config = fixtures::config(settings);
         let spec = fixtures::spec(&[kubeconfig_of("https://api.example", "token")]);
-        let streams = Arc::new(Streams::new(&config, fixtures::budget(&config)));
+        let streams =
+            Arc::new(Streams::new(&config, fixtures::budget(&config), Traffic::new(0).into()));
         let rig =
             Self { streams, cluster: fixtures::cluster(&config, spec), authority: Arc::default() };
         let streams = rig.streams.clone();
@@ -76,7 +77,7 @@ impl Rig {
 
     fn open(&self, user: &str, target: (&str, &str)) -> Guard {
         let mut guard = self.unanswered(user, target);
-        guard.answered(self.cluster.generations()[0].pool.clone(), None, None);
+        guard.answered(self.cluster.generations()[0].pool.clone(), None);
         guard
     }
 

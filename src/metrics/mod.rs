@@ -1,5 +1,7 @@
 //! The proxy's counters. `admin` turns them into a scrape.
 
+mod traffic;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -12,6 +14,9 @@ use prometheus::{
 };
 use thread_local::ThreadLocal;
 
+pub use traffic::{Tally, Traffic};
+
+use crate::config::Config;
 use crate::model::{Failure, Verb};
 
 const DURATION_BUCKETS: [f64; 14] =
@@ -21,6 +26,7 @@ const DURATION_BUCKETS: [f64; 14] =
 pub struct Metrics {
     pub registry: Registry,
     pub caller_connections: Gauge,
+    pub traffic: Arc<Traffic>,
     pub audit_dropped: IntCounter,
     pub token_cache: CacheCounters,
     pub access_cache: CacheCounters,
@@ -65,7 +71,7 @@ pub struct Gauge(Arc<AtomicUsize>);
 pub struct Counted(Arc<AtomicUsize>);
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub fn new(config: &Config) -> prometheus::Result<Self> {
         let registry = Registry::new();
         let counters = |name: &str, help: &str, label| {
             let counters = IntCounterVec::new(Opts::new(name, help), &[label])?;
@@ -97,6 +103,9 @@ impl Metrics {
         );
         let metrics = Self {
             caller_connections: Gauge::default(),
+            traffic: Arc::new(Traffic::new(
+                config.caller_metrics.map_or(0, |on| on.max_callers.get().into()),
+            )),
             audit_dropped: IntCounter::new(
                 "fleetgate_audit_dropped_total",
                 "Audit lines lost to a slow or failing sink.",

@@ -1,0 +1,124 @@
+//! What a caller must be granted for a request.
+
+use std::borrow::Cow;
+
+use http::{HeaderName, HeaderValue};
+
+use super::built_in::is_cluster_scoped;
+use super::{ApiRequest, Class};
+use crate::cluster::credential::Impersonation;
+use crate::model::{Verb, is_namespace};
+
+const ROLES: &str = "roles.rbac.authorization.k8s.io";
+const ROLE_BINDINGS: &str = "rolebindings.rbac.authorization.k8s.io";
+
+/// One verb on one resource.
+#[derive(Clone)]
+pub struct Right<'a> {
+    pub verb: Verb,
+    /// The resource as a Role names it.
+    pub resource: Cow<'a, str>,
+    /// A wider resource that includes it, as `users` does `users/alice`.
+    pub wider: Option<&'static str>,
+    /// The namespace of the managed cluster, if a grant for only that one is enough.
+    pub namespace: Option<&'a str>,
+}
+
+impl<'a> Right<'a> {
+    pub const USE: Self = Self::new(Verb::Use, "clusters");
+
+    const fn new(verb: Verb, resource: &'a str) -> Self {
+        Self { verb, resource: Cow::Borrowed(resource), wider: None, namespace: None }
+    }
+
+    /// The right to impersonate one name. `kind` is `users` or `groups`.
+    fn to_impersonate(kind: &'static str, name: &str) -> Self {
+        let resource = format!("{kind}/{name}").into();
+        Self { verb: Verb::Impersonate, resource, wider: Some(kind), namespace: None }
+    }
+
+    fn for_header((name, value): &(HeaderName, HeaderValue)) -> Option<Self> {
+        Some(match (impersonated(name)?, str::from_utf8(value.as_bytes())) {
+            (kind @ ("users" | "groups"), Ok(name)) if !name.is_empty() => {
+                Self::to_impersonate(kind, name)
+            }
+            (kind, _) => Self::new(Verb::Impersonate, kind),
+        })
+    }
+}
+
+impl ApiRequest {
+    /// Each right that the caller must hold. `by_namespace` says whether grants may name a
+    /// namespace.
+    pub fn needs(&self, by_namespace: bool) -> impl Iterator<Item = Right<'_>> {
+        let namespace = if by_namespace { self.confining_namespace() } else { None };
+        let on_resource = move |verb| Right { namespace, ..Right::new(verb, &self.resource) };
+        let own = match self.class {
+            Class::Public | Class::SelfReview(_) => None,
+            _ if self.verb == Verb::Use && self.resource == "clusters" => None,
+            _ if self.verb == Verb::Impersonate => Some(self.impersonation_asked_about()),
+            _ => Some(on_resource(self.verb)),
+        };
+        // A session or a proxy also needs `create`, or `get` on everything would give a shell.
+        let opens =
+            matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create;
+        let headers = self.acts_as.iter().flat_map(Impersonation::headers);
+        std::iter::once(Right::USE)
+            .chain(own)
+            .chain(opens.then(|| on_resource(Verb::Create)))
+            .chain(headers.filter_map(Right::for_header))
+    }
+
+    /// What a write of RBAC objects needs as well under a namespace's grant. The cluster lets
+    /// nobody hand out more than they hold, but it sees only the stored credential.
+    pub fn needs_to_escalate(&self) -> impl Iterator<Item = Right<'_>> {
+        let writes = matches!(self.verb, Verb::Create | Verb::Update | Verb::Patch);
+        // OpenShift serves the same objects under a group of its own.
+        let written = self.resource.strip_suffix(".authorization.openshift.io");
+        let is_written = move |resource: &str| {
+            [resource, "*"].contains(&&*self.resource) || written == resource.split('.').next()
+        };
+        [(Verb::Escalate, ROLES), (Verb::Bind, ROLE_BINDINGS)]
+            .into_iter()
+            .filter(move |(_, resource)| writes && is_written(resource))
+            .map(|(verb, resource)| Right {
+                namespace: Some(&self.namespace),
+                ..Right::new(verb, resource)
+            })
+    }
+
+    /// The one namespace that the request stays inside, if it does.
+    fn confining_namespace(&self) -> Option<&str> {
+        let resource = self.resource.split('/').next().unwrap_or_default();
+        let is_confined = match self.is_namespace_itself {
+            // A Namespace's labels decide its Pod Security level, so its tenant may only read it.
+            true => resource == "namespaces" && matches!(self.verb, Verb::Get | Verb::Watch),
+            false => !is_cluster_scoped(resource),
+        };
+        (is_confined && is_namespace(&self.namespace)).then_some(&self.namespace)
+    }
+
+    /// Only a [`super::Question`] has the verb `impersonate`.
+    fn impersonation_asked_about(&self) -> Right<'_> {
+        let (kind, name) = self.resource.split_once('/').unwrap_or((&self.resource, &self.name));
+        match kind {
+            "users" if !name.is_empty() => Right::to_impersonate("users", name),
+            "groups" if !name.is_empty() => Right::to_impersonate("groups", name),
+            "serviceaccounts" => {
+                let user = format!("system:serviceaccount:{}:{name}", self.namespace);
+                Right::to_impersonate("users", &user)
+            }
+            _ => Right::new(Verb::Impersonate, kind.split('.').next().unwrap_or(kind)),
+        }
+    }
+}
+
+/// The resource on which a header needs the verb `impersonate`.
+pub fn impersonated(header: &HeaderName) -> Option<&'static str> {
+    match header {
+        name if name == Impersonation::USER => Some("users"),
+        name if name == Impersonation::GROUP => Some("groups"),
+        name if name == Impersonation::UID => Some("uids"),
+        name => name.as_str().starts_with(Impersonation::EXTRA_PREFIX).then_some("userextras"),
+    }
+}

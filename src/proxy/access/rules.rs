@@ -1,0 +1,227 @@
+//! The RBAC rules that can give a caller one right in one cluster, and the review that asks about
+//! each.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use quick_cache::Equivalent;
+
+use super::caller::Caller;
+use super::request::Right;
+use crate::model::{ClusterId, Failure, Refusal, SourceKind, Verb};
+use crate::util::digest::Digest;
+use crate::util::text::excerpt;
+
+/// The rules of which any one gives a caller a right in a cluster.
+pub struct Rules<'a> {
+    pub caller: &'a Caller,
+    pub right: &'a Right<'a>,
+    pub cluster: &'a ClusterId,
+    pub sets: &'a [Arc<str>],
+    /// `authorization.broadReviews`.
+    pub broad: bool,
+    /// Whether rules that name the cluster itself count.
+    pub by_name: bool,
+}
+
+/// One SubjectAccessReview.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct ReviewKey<'a> {
+    caller: Digest,
+    source: SourceKind,
+    verb: Verb,
+    resource: Cow<'a, str>,
+    /// The namespace of the RoleBinding. It is empty for a ClusterRoleBinding.
+    binding: Cow<'a, str>,
+    clusters: Clusters<'a>,
+    /// The one namespace of the managed cluster that the rule is for.
+    namespace: Option<Cow<'a, str>>,
+}
+
+/// An owned key. It is a distinct type, so that a borrowed key can look it up without allocating.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Stored(ReviewKey<'static>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Clusters<'a> {
+    All,
+    Set(Cow<'a, Arc<str>>),
+    Named(Cow<'a, str>),
+}
+
+impl<'a> Rules<'a> {
+    /// Offers each rule's review, from broad to narrow, and returns the first that `accept` takes.
+    ///
+    /// A rule that is shared by many clusters comes before any that is not. A caller with a role for
+    /// the fleet or for a set so costs a few reviews in all, and not a few for each cluster.
+    pub fn find(&self, mut accept: impl FnMut(&ReviewKey<'a>) -> bool) -> Option<ReviewKey<'a>> {
+        let Self { right, cluster, .. } = *self;
+        let mut key = ReviewKey {
+            caller: self.caller.digest,
+            source: cluster.source(),
+            verb: right.verb,
+            resource: "*".into(),
+            binding: "".into(),
+            clusters: Clusters::All,
+            namespace: None,
+        };
+        if self.broad && right.verb != Verb::Use && accept(&key) {
+            return Some(key);
+        }
+        let own = binding_namespace(cluster);
+        let cluster_wide = (self.broad && !own.is_empty()).then_some("");
+        for binding in cluster_wide.into_iter().chain([own]) {
+            key.binding = binding.into();
+            let sets = self.sets.iter().map(|set| Clusters::Set(Cow::Borrowed(set)));
+            let named =
+                (self.by_name && binding == own).then(|| Clusters::Named(cluster.name().into()));
+            for clusters in [Clusters::All].into_iter().chain(sets).chain(named) {
+                key.clusters = clusters;
+                if self.find_for_clusters(&mut key, &mut accept) {
+                    return Some(key);
+                }
+            }
+        }
+        None
+    }
+
+    pub fn all(&self) -> Vec<ReviewKey<'a>> {
+        let mut all = Vec::new();
+        self.find(|key| {
+            all.push(key.clone());
+            false
+        });
+        all
+    }
+
+    /// The refusal for a caller that has none of the rules. It names the narrowest, and never a
+    /// set, so that it is the same for an absent cluster.
+    pub fn refusal(&self) -> Refusal {
+        let Self { right, cluster, .. } = *self;
+        let role = match binding_namespace(cluster) {
+            "" => "a ClusterRole, bound cluster-wide,".into(),
+            namespace => format!("a Role in namespace {namespace}"),
+        };
+        Failure::Forbidden.because(format!(
+            "user \"{}\" lacks a grant for cluster {cluster}; in the management cluster it needs {role} \
+             with the rule {{apiGroups: [{}], resources: [{}], resourceNames: [{}], verbs: [{}]}}",
+            self.caller.short_name(),
+            api_group(cluster.source()),
+            yaml_item(&excerpt(&right.resource, 512)),
+            resource_name(cluster.name(), right.namespace),
+            yaml_item(right.verb.as_str()),
+        ))
+    }
+
+    /// Offers the rules for `key`'s clusters: for all their namespaces, and then for the one.
+    fn find_for_clusters(
+        &self,
+        key: &mut ReviewKey<'a>,
+        accept: &mut impl FnMut(&ReviewKey<'a>) -> bool,
+    ) -> bool {
+        let right = self.right;
+        let whole = (self.broad || key.clusters != Clusters::All).then_some(None);
+        for namespace in whole.into_iter().chain(right.namespace.map(Some)) {
+            key.namespace = namespace.map(Into::into);
+            for resource in right.wider.into_iter().chain([&*right.resource]) {
+                key.resource = resource.into();
+                if accept(key) {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+}
+
+impl ReviewKey<'_> {
+    /// The set that the rule is for.
+    pub fn set(&self) -> Option<&Arc<str>> {
+        match &self.clusters {
+            Clusters::Set(set) => Some(set),
+            _ => None,
+        }
+    }
+
+    pub fn is_for_one_namespace(&self) -> bool {
+        self.namespace.is_some()
+    }
+
+    /// The bytes of the names in the key.
+    pub fn text_size(&self) -> usize {
+        self.resource.len() + self.binding.len() + self.name().len()
+    }
+
+    pub fn stored(&self) -> Stored {
+        let own = |text: &str| Cow::Owned(text.to_owned());
+        Stored(ReviewKey {
+            resource: own(&self.resource),
+            binding: own(&self.binding),
+            clusters: match &self.clusters {
+                Clusters::All => Clusters::All,
+                Clusters::Set(set) => Clusters::Set(Cow::Owned(Arc::clone(set))),
+                Clusters::Named(name) => Clusters::Named(own(name)),
+            },
+            namespace: self.namespace.as_deref().map(own),
+            ..*self
+        })
+    }
+
+    pub fn attributes(&self) -> ResourceAttributes {
+        let (resource, subresource) = self.resource.split_once('/').unwrap_or((&self.resource, ""));
+        ResourceAttributes {
+            group: Some(api_group(self.source)),
+            verb: Some(self.verb.as_str().into()),
+            resource: Some(resource.into()),
+            subresource: Some(subresource.into()),
+            namespace: Some(self.binding.to_string()),
+            name: Some(self.name()),
+            ..ResourceAttributes::default()
+        }
+    }
+
+    /// The rule's entry in `resourceNames`. It is empty for a rule that has none.
+    fn name(&self) -> String {
+        let namespace = self.namespace.as_deref();
+        match &self.clusters {
+            Clusters::All if namespace.is_none() => String::new(),
+            Clusters::All => resource_name("*", namespace),
+            Clusters::Set(set) => resource_name(&format!("set:{set}"), namespace),
+            Clusters::Named(name) => resource_name(name, namespace),
+        }
+    }
+}
+
+impl Equivalent<Stored> for ReviewKey<'_> {
+    fn equivalent(&self, Stored(stored): &Stored) -> bool {
+        self == stored
+    }
+}
+
+fn api_group(source: SourceKind) -> String {
+    format!("{source}.fleetgate.dev")
+}
+
+fn resource_name(clusters: &str, namespace: Option<&str>) -> String {
+    namespace.map_or_else(|| clusters.into(), |namespace| format!("{clusters}/{namespace}"))
+}
+
+/// The namespace in which a cluster's access is reviewed. It is empty for a file, so no tenant's
+/// Role can reach one.
+fn binding_namespace(cluster: &ClusterId) -> &str {
+    match cluster.source() {
+        SourceKind::File => "",
+        _ => cluster.namespace(),
+    }
+}
+
+/// `text` as one item of a YAML list, so that an administrator who pastes a caller's 403 grants
+/// nothing more than it seems to ask for.
+fn yaml_item(text: &str) -> Cow<'_, str> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"./-_".contains(&byte);
+    match text.bytes().all(is_plain) {
+        true => text.into(),
+        false => serde_json::Value::from(text).to_string().into(),
+    }
+}
