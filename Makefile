@@ -6,8 +6,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 GO := GOTOOLCHAIN=auto CGO_ENABLED=0 $(CURDIR)/target/tools/bin/go
 GO_MODULES := examples/controller tests/go
 
-.PHONY: build demo test test-go test-node test-browser test-balancers test-botocore test-install \
-	test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
+.PHONY: build demo test test-go test-node test-browser test-balancers test-k9s test-botocore \
+	test-install test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
 
 build:
 	cargo build --locked --release --bin fleetgate
@@ -49,6 +49,10 @@ test-balancers:
 	scripts/install-tools.sh etcd kube-apiserver nginx
 	cargo test --locked --test balancers
 
+test-k9s:
+	scripts/install-tools.sh etcd kube-apiserver kubectl helm k9s
+	cargo test --locked --test k9s
+
 # With --examples, the targets share the dependencies that the tests have built.
 test-fuzz-seeds:
 	cargo build --locked --workspace --bins --examples
@@ -83,7 +87,8 @@ fuzz:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers -- -D warnings
+	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers \
+		--test k9s -- -D warnings
 	scripts/install-tools.sh go
 	for module in $(GO_MODULES); do $(GO) -C $$module vet ./... || exit; done
 	"$$($(GO) -C tests/go env GOROOT)/bin/gofmt" -d $(GO_MODULES)

@@ -5,7 +5,7 @@ use std::process::Command;
 use lab::fixtures::{merged, object};
 use lab::{Management, ProxyBuilder};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::origin::Origin;
 
@@ -31,14 +31,7 @@ impl Rig {
         let management = Management::without_crds().await;
         let rules =
             json!([{"apiGroups": ["secret.fleetgate.dev"], "resources": ["*"], "verbs": ["*"]}]);
-        management
-            .grant("", "system:serviceaccount:default:fleet-controller-manager", &rules)
-            .await;
-        let spec = json!({"serviceAccountName": "fleet-controller-manager", "containers": [{"name": "c", "image": "none"}]});
-        let pod = object("v1", "Pod", "default", "fleet-controller-manager-7d9c5b6f48-x2k4p");
-        let bound = json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"]}});
-        management.apply(&merged(pod, &json!({"spec": spec}))).await;
-        let token = management.token("default", "fleet-controller-manager", &bound).await;
+        let token = pod_token(&management, "fleet-controller-manager", &rules).await;
         println!("The caller's token is {} bytes.", token.len());
         Self { management, origin: Origin::start(), token }
     }
@@ -57,4 +50,15 @@ impl Rig {
             ProxyBuilder::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_fleetgate")));
         builder.under(&ON_THE_PROXYS_CORE).managed_by(&self.management).with(&settings)
     }
+}
+
+/// The token of a pod whose ServiceAccount has these rules cluster-wide.
+pub async fn pod_token(management: &Management, account: &str, rules: &Value) -> String {
+    management.grant("", &format!("system:serviceaccount:default:{account}"), rules).await;
+    let spec =
+        json!({"serviceAccountName": account, "containers": [{"name": "c", "image": "none"}]});
+    let name = format!("{account}-7d9c5b6f48-x2k4p");
+    management.apply(&merged(object("v1", "Pod", "default", &name), &json!({"spec": spec}))).await;
+    let bound = json!({"boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": name}});
+    management.token("default", account, &bound).await
 }
