@@ -1,46 +1,32 @@
 //! The admin listener: plain HTTP, read-only, and never the cause of a call to a cluster.
 
 mod collector;
+mod listener;
 mod page;
+pub mod publisher;
+mod reply;
 mod unread;
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::header::{
-    ALLOW, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS,
-};
+use http::header::{CONTENT_SECURITY_POLICY, HOST};
 use http::uri::Authority;
-use http::{HeaderValue, Method, Request, Response, StatusCode};
-use http_body_util::Full;
-use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use prometheus::{TEXT_FORMAT, TextEncoder};
+use http::{Request, Response, StatusCode};
 use serde::Serialize;
-use tokio::net::TcpListener;
 use tokio::sync::Mutex;
-use tokio::task::{AbortHandle, JoinError};
+use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
 
 pub use collector::FleetCollector;
-pub use unread::UnreadReplies;
+pub use listener::Listener;
 
 use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, State, Status, StatusList};
-use crate::net::listener;
+use reply::{PLAIN, internal_error, reply, scrape};
 
-/// The read buffer's size, which bounds a request's head.
-const BUFFER: usize = 32 << 10;
-const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
-/// Connections are closed at this age, which bounds a client that reads nothing. Scrapers
-/// reconnect.
-const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
 const DETAILS_ONLY: &str = "callers are shown only through a port-forward, or with adminDetails\n";
-const PLAIN: &str = "text/plain; charset=utf-8";
 
 pub struct Admin {
     pub registry: Arc<Registry>,
@@ -50,53 +36,15 @@ pub struct Admin {
     pub stopping: CancellationToken,
     /// Replies about the whole fleet are made one at a time, off the control thread.
     pub rendering: Arc<Mutex<()>>,
-    pub unread: UnreadReplies,
-    pub max_connections: usize,
 }
 
 impl Admin {
-    pub async fn run(self, socket: TcpListener) {
+    pub async fn run(self, listener: Listener) {
         let admin = Arc::new(self);
-        let mut connections = VecDeque::<AbortHandle>::new();
-        loop {
-            let (stream, peer) = listener::accept(&socket).await;
-            connections.retain(|connection| !connection.is_finished());
-            // Close the oldest connection, so that idle ones cannot keep a health check out.
-            if connections.len() >= admin.max_connections
-                && let Some(oldest) = connections.pop_front()
-            {
-                oldest.abort();
-                tokio::task::yield_now().await;
-            }
-            let admin = admin.clone();
-            let close = CancellationToken::new();
-            let closed = close.clone();
-            let service = service_fn(move |request: Request<_>| {
-                let admin = admin.clone();
-                let close = close.clone();
-                async move {
-                    let reply = admin.clone().answer(request.map(drop), peer).await;
-                    Ok::<_, Infallible>(reply.map(|text| Full::new(admin.unread.add(text, &close))))
-                }
-            });
-            let connection = hyper::server::conn::http1::Builder::new()
-                .timer(TokioTimer::new())
-                .header_read_timeout(HEADER_TIMEOUT)
-                .max_buf_size(BUFFER)
-                .serve_connection(TokioIo::new(stream), service);
-            let connection = closed.run_until_cancelled_owned(connection);
-            let task = tokio::spawn(tokio::time::timeout(MAX_CONNECTION_AGE, connection));
-            connections.push_back(task.abort_handle());
-        }
+        listener.run(move |request, peer| admin.clone().answer(request, peer)).await;
     }
 
     async fn answer(self: Arc<Self>, request: Request<()>, peer: SocketAddr) -> Response<String> {
-        if !matches!(*request.method(), Method::GET | Method::HEAD) {
-            let mut reply =
-                reply(StatusCode::METHOD_NOT_ALLOWED, PLAIN, "this listener is read-only\n");
-            reply.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-            return reply;
-        }
         let details = self.details_for_all || is_local(&request, peer);
         let all = move |admin: &Self| match details {
             true => admin.registry.statuses(),
@@ -105,7 +53,7 @@ impl Admin {
         match request.uri().path() {
             "/livez" => reply(StatusCode::OK, PLAIN, "ok\n"),
             "/readyz" => self.readiness(),
-            "/metrics" => self.render(Self::scrape).await,
+            "/metrics" => self.render(|admin| scrape(&admin.metrics.registry)).await,
             "/" => {
                 let query = request.uri().query().unwrap_or_default().as_bytes();
                 let only = form_urlencoded::parse(query).find(|(name, _)| name == "cluster");
@@ -170,13 +118,6 @@ impl Admin {
         }
     }
 
-    fn scrape(&self) -> Response<String> {
-        match TextEncoder::new().encode_to_string(&self.metrics.registry.gather()) {
-            Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
-            Err(error) => internal_error(&error),
-        }
-    }
-
     async fn render(
         self: Arc<Self>,
         make: impl FnOnce(&Self) -> Response<String> + Send + 'static,
@@ -227,24 +168,6 @@ fn json(code: StatusCode, value: &impl Serialize) -> Response<String> {
         Ok(text) => reply(code, "application/json", text + "\n"),
         Err(error) => internal_error(&error),
     }
-}
-
-fn internal_error(error: &dyn std::error::Error) -> Response<String> {
-    reply(StatusCode::INTERNAL_SERVER_ERROR, PLAIN, format!("{error}\n"))
-}
-
-fn reply(
-    code: StatusCode,
-    content_type: &'static str,
-    body: impl Into<String>,
-) -> Response<String> {
-    let mut reply = Response::new(body.into());
-    *reply.status_mut() = code;
-    let headers = reply.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    reply
 }
 
 #[cfg(test)]

@@ -2,7 +2,9 @@
 
 mod logging;
 mod panics;
+mod publish;
 mod reload;
+mod signals;
 
 use std::io;
 use std::net::SocketAddr;
@@ -12,7 +14,6 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -20,9 +21,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
+pub use publish::{forecast, publish};
 pub use reload::check_files;
 
-use crate::admin::{Admin, FleetCollector, UnreadReplies};
+use crate::admin::{self, Admin, FleetCollector};
 use crate::cluster::registry::{Coverage, Registry};
 use crate::config::{Config, Shutdown};
 use crate::control::health::{Monitor, Reporter};
@@ -40,6 +42,7 @@ use crate::proxy::forward::{Forwarder, Streams};
 use crate::proxy::pipeline::Pipeline;
 use crate::proxy::service;
 use crate::util::digest::sha256;
+use signals::Signals;
 
 /// How long a slow audit sink may hold up the exit.
 const AUDIT_FLUSH: Duration = Duration::from_secs(2);
@@ -52,6 +55,8 @@ pub enum Error {
     File(#[from] reload::Error),
     #[error(transparent)]
     Tls(#[from] tls::Error),
+    #[error("{0}")]
+    Publisher(String),
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
     #[error("cannot open audit.path: {0}")]
@@ -86,25 +91,18 @@ async fn run(
     config: Arc<Config>,
     on_listening: impl FnOnce(Addresses) -> io::Result<()>,
 ) -> Result<(), Error> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut signalled = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
+    let mut signals = Signals::new()?;
     let panic = panics::in_background();
     let mut app = App::start(config.clone()).await?;
     on_listening(app.addresses)?;
     tokio::select! {
-        () = signalled() => {}
+        () = signals.next() => {}
         Some(thread) = panic => return Err(Error::Panicked(thread)),
         _ = app.tasks.join_next() => return Err(Error::Stopped),
     }
     tokio::select! {
         () = app.shut_down(&config.shutdown) => {}
-        () = signalled() => warn!("second signal; exiting at once"),
+        () = signals.next() => warn!("second signal; exiting at once"),
     }
     Ok(())
 }
@@ -128,7 +126,10 @@ struct App {
 impl App {
     async fn start(config: Arc<Config>) -> Result<Self, Error> {
         raise_file_limit();
-        let management = own_client::connect_management(&config).await?;
+        let management = own_client::connect_management(&config.management).await?;
+        if let (None, Some(setting)) = (&management, config.needs_management()) {
+            return Err(own_client::Error::Needed(setting).into());
+        }
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
         let budget = Arc::new(Budget::new(capacity, &config.limits));
@@ -194,8 +195,6 @@ impl App {
             details_for_all: config.admin_details,
             stopping: app.stopping.clone(),
             rendering: Arc::default(),
-            unread: UnreadReplies::new(budget.admin_reply_bytes),
-            max_connections: budget.max_admin_connections,
         };
         info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -228,7 +227,11 @@ impl App {
         app.tasks.spawn(async move { traffic.collect_forever().await });
         app.tasks.spawn(async move { pipeline.streams.supervise(&*pipeline.access).await });
         app.tasks.spawn(reloading);
-        app.tasks.spawn(admin.run(admin_socket));
+        app.tasks.spawn(admin.run(admin::Listener {
+            socket: admin_socket,
+            max_connections: budget.max_admin_connections,
+            max_unread_bytes: budget.admin_reply_bytes,
+        }));
 
         // Accept on a data thread, so that callers do not wait while the control thread reads a
         // fleet.

@@ -11,8 +11,9 @@ use jiff::Timestamp;
 use super::output::{complain, print};
 use super::{Outcome, describe};
 use crate::app;
-use crate::config::{Config, Sources};
+use crate::config::{AnyConfig, Config, Management, PublishConfig, Sources};
 use crate::control::own_client::check_management;
+use crate::control::publish::read_ca;
 use crate::control::renewal::{Minter, mint_once};
 use crate::control::source::{self, Manifests, Rules};
 use crate::model::{State, Status, StatusList};
@@ -30,7 +31,8 @@ const MAX_INPUT: usize = 256 << 20;
 
 #[derive(Args)]
 pub struct Check {
-    /// Validate this configuration, and judge the files by it. Without one, every source is on.
+    /// Validate this ProxyConfig or PublishConfig. The files are judged by the first kind; without
+    /// one, every source is on.
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
@@ -59,10 +61,16 @@ impl Check {
             }
             self.files.push("-".into());
         }
-        let config = self.config.as_deref().map(Config::load).transpose()?;
+        let (config, mut errors) = match self.config.as_deref().map(AnyConfig::load).transpose()? {
+            None => (None, Vec::new()),
+            Some(AnyConfig::Proxy(config)) => {
+                let errors = check_proxy_files(&config);
+                (Some(*config), errors)
+            }
+            Some(AnyConfig::Publish(config)) => (None, check_publisher_files(&config)),
+        };
         let rules = config.as_ref().map(Rules::new).unwrap_or_default();
         let sources = config.as_ref().map_or_else(Sources::all, |config| config.sources.clone());
-        let mut errors = config.as_ref().map(check_own_files).unwrap_or_default();
         if let (Some(path), true) = (&self.config, errors.is_empty()) {
             complain("ok", &format!("{} is a valid configuration", path.display()));
         }
@@ -121,20 +129,33 @@ impl Check {
     }
 }
 
-fn check_own_files(config: &Config) -> Vec<String> {
-    let (faults, mut missing) = app::check_files(config);
-    let mut faults = Vec::from_iter(faults.iter().map(ToString::to_string));
-    match &config.management.kubeconfig {
-        Some(path) if path.exists() => {
-            let checked = check_management(path, config.management.context.as_deref());
-            faults.extend(checked.err().map(|error| error.to_string()));
-        }
-        path => missing.extend(path.clone()),
+fn check_proxy_files(config: &Config) -> Vec<String> {
+    let (faults, missing) = app::check_files(config);
+    missing.iter().for_each(|path| note_missing(path));
+    faults.iter().map(ToString::to_string).chain(check_kubeconfig(&config.management)).collect()
+}
+
+fn check_publisher_files(config: &PublishConfig) -> Vec<String> {
+    let ca = config.proxy.ca_file.as_deref().filter(|path| is_here(path));
+    let fault =
+        ca.and_then(|path| read_ca(path).err()).map(|cause| format!("proxy.caFile {cause}"));
+    fault.into_iter().chain(check_kubeconfig(&config.management)).collect()
+}
+
+fn check_kubeconfig(management: &Management) -> Option<String> {
+    let path = management.kubeconfig.as_deref().filter(|path| is_here(path))?;
+    check_management(path, management.context.as_deref()).err().map(|error| error.to_string())
+}
+
+fn is_here(path: &Path) -> bool {
+    if !path.exists() {
+        note_missing(path);
     }
-    for path in missing {
-        complain("note", &format!("{} is not here to check; serve will need it", path.display()));
-    }
-    faults
+    path.exists()
+}
+
+fn note_missing(path: &Path) {
+    complain("note", &format!("{} is not here to check; it is needed at start", path.display()));
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

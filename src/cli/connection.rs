@@ -195,17 +195,6 @@ impl Client {
     }
 }
 
-/// The profile's CA with nothing but its certificates, since the file may hold a key too.
-pub fn authority_pem(profile: &Profile) -> Option<String> {
-    let certificates = tls::certificates(profile.ca.as_ref()?);
-    let blocks =
-        Vec::from_iter(certificates.iter().map(|der| pem::Pem::new("CERTIFICATE", der.to_vec())));
-    Some(pem::encode_many_config(
-        &blocks,
-        pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
-    ))
-}
-
 /// Loads the named kubeconfig, or else merges the user's default ones.
 pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
     let files = named.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);

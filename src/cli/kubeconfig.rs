@@ -2,24 +2,27 @@
 
 use clap::{ArgGroup, Args, ValueEnum};
 use http::Uri;
+use serde_json::Value;
 
 use super::clusters::Filter;
-use super::connection::{Connection, authority_pem};
+use super::connection::Connection;
+use super::output::complain;
 use super::{Fallible, Outcome, succeed_with};
-use crate::cluster::pointer::{Pointer, Shared, portable};
-use crate::model::{ClusterId, Domain, SourceKind, Status};
+use crate::cluster::pointer::{self, Pointer, Reader};
+use crate::config::Form;
+use crate::model::{ClusterId, Domain, Labels, SourceKind, Status, names};
+use crate::net::tls;
 use crate::util::text::yaml;
 
 pub const EXAMPLES: &str = "\
 The output holds no credential: its reader sends a token of its own, from --token-file.
-A running proxy is asked only for what the flags do not say: --all, a cluster's host, or its labels.
+A running proxy is asked only for what the flags do not say: --all, a cluster's host, its labels
+and restrictions, or whether --name is a cluster's own. `fleetgate publish` keeps such objects current.
 
 Examples:
   fleetgate kubeconfig capi/team-a/prod-1 --server https://fleetgate.fleetgate.svc:8443 --certificate-authority ca.crt
   fleetgate kubeconfig --all -l env=prod -o sveltos --address https://fleetgate.fleetgate.svc:8443 | kubectl apply -f -
   fleetgate kubeconfig capi/team-a/prod-1 -o flux --service-account deployer";
-
-const POD_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true)))]
@@ -33,7 +36,7 @@ pub struct Kubeconfig {
     #[command(flatten)]
     filter: Filter,
     #[arg(long, short, value_name = "FORM", default_value = "kubeconfig")]
-    output: Form,
+    output: Output,
     /// The proxy's URL as the reader will reach it, if that is not how this command does.
     #[arg(long, value_name = "URL")]
     address: Option<String>,
@@ -44,7 +47,7 @@ pub struct Kubeconfig {
     #[arg(long, value_name = "DOMAIN", value_parser = |text: &str| Domain::try_from(text.to_owned()))]
     host_domain: Option<Domain>,
     /// Where the reader finds its token.
-    #[arg(long, value_name = "PATH", default_value = POD_TOKEN)]
+    #[arg(long, value_name = "PATH", default_value = names::POD_TOKEN_FILE)]
     token_file: String,
     /// Where the reader finds the proxy's CA, in place of a copy in the kubeconfig.
     #[arg(long, value_name = "PATH")]
@@ -52,10 +55,14 @@ pub struct Kubeconfig {
     /// The name of the objects. The default is the start of the cluster's host label.
     #[arg(long, conflicts_with = "all")]
     name: Option<String>,
+    /// Copy none of the cluster's labels, since the manager still acts on the original.
+    #[arg(long)]
+    without_labels: bool,
     /// The namespace of the objects. The default is the cluster's, or argocd for that form.
     #[arg(long, value_name = "NAMESPACE")]
     into_namespace: Option<String>,
-    /// The tenant's ServiceAccount, whose grant Flux will use in place of its own.
+    /// The tenant's ServiceAccount, whose grant Flux will use in place of its own. Flux's
+    /// controllers need --feature-gates=ObjectLevelWorkloadIdentity=true for that.
     #[arg(long, value_name = "NAME", required_if_eq("output", "flux"))]
     service_account: Option<String>,
     #[command(flatten)]
@@ -63,7 +70,7 @@ pub struct Kubeconfig {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Form {
+enum Output {
     /// A plain kubeconfig, with a context for each cluster.
     #[value(alias = "yaml")]
     Kubeconfig,
@@ -77,6 +84,8 @@ enum Form {
     Flux,
     /// An Argo CD cluster Secret.
     Argocd,
+    /// A Secret for multicluster-runtime's kubeconfig provider.
+    MulticlusterRuntime,
 }
 
 impl Kubeconfig {
@@ -84,42 +93,53 @@ impl Kubeconfig {
         if self.connection.has_only_an_authority() {
             self.connection.server.clone_from(&self.address);
         }
-        if self.ca_file.is_some() && matches!(self.output, Form::Flux | Form::Argocd) {
+        if self.ca_file.is_some() && matches!(self.output, Output::Flux | Output::Argocd) {
             return Err("that form can hold only a copy of the CA; leave out --ca-file".into());
         }
-        let shared = self.shared()?;
-        let pointers = self.clusters().await?.into_iter().map(|found| self.pointer(&shared, found));
-        let pointers = pointers.collect::<Fallible<Vec<_>>>()?;
-        if pointers.is_empty() {
+        let reader = self.reader()?;
+        let clusters = self.clusters().await?;
+        if clusters.is_empty() {
             return Err("no cluster that you may use matches".into());
         }
-        let account = self.service_account.as_deref().unwrap_or_default();
-        let mut documents = Vec::new();
-        match self.output {
-            Form::Json => return succeed_with(&format!("{:#}", shared.kubeconfig(&pointers))),
-            Form::Kubeconfig => documents.push(shared.kubeconfig(&pointers)),
-            form => {
-                for pointer in &pointers {
-                    match form {
-                        Form::Sveltos => documents.extend(shared.sveltos(pointer)?),
-                        Form::Flux => documents.push(shared.flux(pointer, account)),
-                        Form::Argocd => documents.push(shared.argocd(pointer)),
-                        _ => documents.push(shared.secret(pointer)?),
-                    }
-                }
-            }
+        let pointers = clusters.iter().map(|status| self.pointer(&reader, status));
+        let pointers = pointers.collect::<Fallible<Vec<_>>>()?;
+        let Some(form) = self.form() else {
+            let kubeconfig = reader.kubeconfig(&pointers);
+            return match self.output {
+                Output::Json => succeed_with(&format!("{kubeconfig:#}")),
+                _ => succeed_with(yaml::write(&kubeconfig)?.trim_end()),
+            };
+        };
+        let mut objects = Vec::new();
+        for pointer in &pointers {
+            objects.extend(pointer::render(form, &reader, pointer)?);
         }
-        let documents = documents.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?;
+        if self.name.is_some() {
+            self.refuse_originals(&objects, &clusters).await?;
+        }
+        warn_of_hazards(form, &pointers, &clusters);
+        let documents = objects.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?;
         succeed_with(documents.join("---\n").trim_end())
     }
 
-    fn shared(&self) -> Fallible<Shared> {
+    fn form(&self) -> Option<Form> {
+        match self.output {
+            Output::Kubeconfig | Output::Json => None,
+            Output::Secret => Some(Form::Secret),
+            Output::Sveltos => Some(Form::Sveltos),
+            Output::Flux => Some(Form::Flux),
+            Output::Argocd => Some(Form::Argocd),
+            Output::MulticlusterRuntime => Some(Form::MulticlusterRuntime),
+        }
+    }
+
+    fn reader(&self) -> Fallible<Reader> {
         let settings = self.connection.server_settings()?;
         let address = self.address.clone().unwrap_or_else(|| settings.server.clone());
         let address = address.trim_end_matches('/').parse::<Uri>().ok();
         let address = address.filter(|uri| uri.scheme_str() == Some("https"));
-        Ok(Shared {
-            ca: authority_pem(&settings),
+        Ok(Reader {
+            ca: settings.ca.as_deref().map(tls::only_certificates),
             address: address.ok_or("give the proxy's https:// URL with --address")?,
             // Keep this command's TLS server name only if the reader will use the same address.
             tls_server_name: settings
@@ -127,14 +147,14 @@ impl Kubeconfig {
                 .filter(|_| self.address.is_none() && !self.is_by_host()),
             ca_file: self.ca_file.clone(),
             token_file: self.token_file.clone(),
+            service_account: self.service_account.clone(),
         })
     }
 
     async fn clusters(&self) -> Fallible<Vec<Status>> {
-        let needs_labels = matches!(self.output, Form::Sveltos | Form::Argocd);
         let needs_host = self.is_by_host() && self.host_domain.is_none();
         // Asking also shows that a current context, whose URL and CA go into the output, is the proxy.
-        let must_ask = needs_labels || needs_host || !self.connection.is_surely_a_proxy()?;
+        let must_ask = self.has_labels() || needs_host || !self.connection.is_surely_a_proxy()?;
         match &self.id {
             Some(id) if id.contains('/') && !must_ask => {
                 Ok(vec![Status { id: id.clone(), ..Status::default() }])
@@ -144,25 +164,79 @@ impl Kubeconfig {
         }
     }
 
-    fn is_by_host(&self) -> bool {
-        self.by_host || self.host_domain.is_some() || self.output == Form::Flux
+    /// Fails if an object would replace one by which any cluster is enrolled or reached.
+    async fn refuse_originals(&self, objects: &[Value], named: &[Status]) -> Fallible<()> {
+        let refuse = |clusters: &[Status]| {
+            let replaces = |object| {
+                Some((object, clusters.iter().find(|its| pointer::replaced_by(object, its))?))
+            };
+            let Some((object, cluster)) = objects.iter().find_map(replaces) else {
+                return Ok(());
+            };
+            let [kind, name] = [&object["kind"], &object["metadata"]["name"]].map(Value::as_str);
+            Err(format!(
+                "applying this would replace the {} {}, which is cluster {}'s own, and so destroy \
+                 its credential; choose another --name or --into-namespace",
+                kind.unwrap_or_default(),
+                name.unwrap_or_default(),
+                cluster.id
+            ))
+        };
+        refuse(named)?;
+        match async { Filter::default().all(&self.connection.client().await?).await }.await {
+            Ok(all) => refuse(&all)?,
+            Err(error) => complain(
+                "warning",
+                &format!("--name was compared only with this cluster's own names, since {error}"),
+            ),
+        }
+        Ok(())
     }
 
-    fn pointer(&self, shared: &Shared, status: Status) -> Fallible<Pointer> {
+    fn is_by_host(&self) -> bool {
+        self.by_host || self.host_domain.is_some() || self.output == Output::Flux
+    }
+
+    /// Whether the form carries the cluster's labels and restrictions.
+    fn has_labels(&self) -> bool {
+        self.form().is_some_and(Form::is_selected_by_label)
+    }
+
+    fn pointer(&self, reader: &Reader, status: &Status) -> Fallible<Pointer> {
         let id = ClusterId::parse(&status.id)?;
         let server = if self.is_by_host() {
-            let host = self.host_domain.as_ref().map(|domain| domain.host_of(&id)).or(status.host);
-            let host = host.ok_or("the proxy has no hostRouting.domain, which this needs")?;
-            let port = shared.address.port().map(|port| format!(":{port}")).unwrap_or_default();
-            format!("https://{host}{port}")
+            let host = self.host_domain.as_ref().map(|domain| domain.host_of(&id));
+            reader.server_by_host(host.as_deref().or(status.host.as_deref()))?
         } else {
-            format!("{}/clusters/{id}", shared.address.to_string().trim_end_matches('/'))
+            reader.server_by_path(&id)
         };
-        let usual_namespace = if self.output == Form::Argocd { "argocd" } else { id.namespace() };
+        let usual_namespace = if self.output == Output::Argocd { "argocd" } else { id.namespace() };
         let namespace = self.into_namespace.clone().unwrap_or(usual_namespace.into());
-        let label = id.host_label();
-        let name = self.name.clone().unwrap_or(label[..label.len() - 20].into());
+        let name = self.name.clone().unwrap_or_else(|| pointer::short_name(&id));
         ClusterId::new(SourceKind::Secret, &namespace, &name)?;
-        Ok(Pointer { id, server, namespace, name, labels: portable(status.labels) })
+        let labels = match self.has_labels() && !self.without_labels {
+            true => pointer::portable(status.labels.clone()),
+            false => Labels::new(),
+        };
+        let restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
+        Ok(Pointer { id, server, namespace, name, labels, restrictions })
+    }
+}
+
+fn warn_of_hazards(form: Form, pointers: &[Pointer], clusters: &[Status]) {
+    for (Pointer { id, labels, .. }, status) in pointers.iter().zip(clusters) {
+        if form.is_selected_by_label() && status.restrictions.is_none() {
+            complain(
+                "warning",
+                &format!("the restrictions of {id} are not known, so its pointer has none"),
+            );
+        }
+        if !labels.is_empty() && form.sees_originals_of(id.source()) && !status.is_handed_over() {
+            let advice = "add --without-labels until the manager has let go of the original";
+            complain(
+                "warning",
+                &format!("with these labels, {id} may get everything twice; {advice}"),
+            );
+        }
     }
 }

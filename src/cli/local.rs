@@ -16,7 +16,7 @@ use super::connection::default_kubeconfigs;
 use super::output::{print, table};
 use crate::app::Addresses;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
-use crate::config::Config;
+use crate::config::{Config, Document};
 use crate::util::digest::{hex, sha256};
 use crate::util::text;
 use crate::util::text::yaml;

@@ -9,8 +9,10 @@ mod get;
 mod kubeconfig;
 mod local;
 mod output;
+mod publish;
 mod register;
 mod serve;
+mod token;
 mod top;
 
 use std::error::Error;
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::config::Config;
+use crate::config;
 use crate::net::tls;
 use output::{complain, print};
 
@@ -58,12 +60,18 @@ enum Command {
     /// Print a client's configuration that points at the proxy, and that no rotation changes.
     #[command(after_help = kubeconfig::EXAMPLES)]
     Kubeconfig(kubeconfig::Kubeconfig),
+    /// Keep such a configuration for every selected cluster, in the form that a controller reads.
+    #[command(after_help = publish::EXAMPLES)]
+    Publish(publish::Publish),
+    /// Print a token file as an ExecCredential.
+    #[command(after_help = token::EXAMPLES)]
+    Token(token::Token),
     /// Enrol a cluster that no fleet manager owns. It is safe to run again.
     #[command(after_help = register::EXAMPLES)]
     Register(register::Register),
     /// Remove a cluster that `register` enrolled.
     Unregister(register::Unregister),
-    /// Print the JSON Schema of the configuration file.
+    /// Print the JSON Schema of the configuration files.
     Schema,
     /// Print a script that completes commands and flags in a shell.
     #[command(
@@ -88,9 +96,11 @@ pub fn run() -> ExitCode {
         Command::CanI(can_i) => block_on(can_i.run()),
         Command::Top(top) => block_on(top.run()),
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run()),
+        Command::Publish(publish) => block_on(publish.run()),
+        Command::Token(token) => token.run(),
         Command::Register(register) => block_on(register.run()),
         Command::Unregister(unregister) => block_on(unregister.run()),
-        Command::Schema => succeed_with(&Config::schema()),
+        Command::Schema => succeed_with(&config::schema()),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fleetgate", &mut script);

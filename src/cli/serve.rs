@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args};
 use super::Outcome;
 use super::local::Local;
 use crate::app;
-use crate::config::{Config, LogFormat, LogLevel};
+use crate::config::{Config, Document, LogFormat, LogLevel};
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -1,20 +1,44 @@
-//! Loads the configuration file strictly. Anything that is not understood is an error, which says
+//! Loads a configuration file strictly. Anything that is not understood is an error, which says
 //! what is wrong and where.
 
-use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::Error as YamlError;
 
-use super::{Config, Limits, Upstream};
-use crate::model::{ClusterId, SourceKind};
+use super::{Config, PublishConfig};
 use crate::util::text::{self, excerpt, yaml};
 
 const MAX_SIZE: usize = 16 << 20;
-const HEADER: &str = "a configuration starts with `apiVersion: fleetgate.dev/v1` and \
-                      `kind: ProxyConfig`";
+
+/// A kind of configuration file.
+pub trait Document: DeserializeOwned {
+    const KIND: &str;
+
+    /// Checks the rules that deserialization does not, such as those that span several keys.
+    fn validate(&self) -> Result<(), String>;
+
+    /// Makes relative paths relative to the file's folder.
+    fn anchor_paths(&mut self, folder: &Path);
+
+    fn load(path: &Path) -> Result<Self, Error> {
+        load_with(path, |file| file.parse())
+    }
+}
+
+pub enum AnyConfig {
+    Proxy(Box<Config>),
+    Publish(Box<PublishConfig>),
+}
+
+/// A file that is well-formed YAML.
+struct File<'a> {
+    path: &'a Path,
+    text: &'a str,
+    documents: Vec<Value>,
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{problem}", path.display())]
@@ -29,48 +53,40 @@ struct Problem {
     message: String,
 }
 
-impl Config {
+impl AnyConfig {
     pub fn load(path: &Path) -> Result<Self, Error> {
-        let mut config = text::read_file(path, MAX_SIZE)
-            .map_err(|error| Problem::new(format!("cannot read the file: {error}")))
-            .and_then(|bytes| parse(&bytes))
-            .map_err(|problem| Error { path: path.into(), problem })?;
-        config.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        load_with(path, |file| match file.documents.first() {
+            Some(first) if first["kind"] == PublishConfig::KIND => {
+                Ok(Self::Publish(file.parse::<PublishConfig>()?.into()))
+            }
+            _ => Ok(Self::Proxy(file.parse::<Config>()?.into())),
+        })
+    }
+}
+
+impl File<'_> {
+    fn parse<T: Document>(&self) -> Result<T, Problem> {
+        // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
+        identify(T::KIND, &self.documents, self.text)?;
+        let mut config: T = documents(self.text)?.pop().ok_or_else(|| empty(T::KIND))?;
+        config.validate().map_err(Problem::new)?;
+        config.anchor_paths(self.path.parent().unwrap_or(Path::new("")));
         Ok(config)
     }
-
-    fn anchor_paths(&mut self, folder: &Path) {
-        let audit = self.audit.as_mut().map(|audit| &mut audit.path);
-        let plugins = self.credentials.allow.iter_mut().filter_map(|entry| entry.exec.as_mut());
-        let commands = plugins.map(|plugin| &mut plugin.command);
-        let optional = [
-            self.tls.client_ca_file.as_mut(),
-            self.management.kubeconfig.as_mut(),
-            self.authentication.token_file.as_mut(),
-            audit.filter(|path| *path != Path::new("-")),
-        ];
-        let paths = [&mut self.tls.cert_file, &mut self.tls.key_file]
-            .into_iter()
-            .chain(optional.into_iter().flatten())
-            .chain(self.sources.file.iter_mut().map(|file| &mut file.path))
-            .chain(commands.filter(|command| command.components().count() > 1));
-        for path in paths {
-            *path = folder.join(&path);
-        }
-    }
 }
 
-fn parse(bytes: &[u8]) -> Result<Config, Problem> {
-    let text = text::decode(bytes).map_err(|error| Problem::new(error.to_string()))?;
-    yaml::check_structure(&text).and_then(|()| yaml::check_values(&text))?;
-    // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
-    identify(&documents(&text)?, &text)?;
-    let config = documents(&text)?.pop().ok_or_else(empty)?;
-    validate(&config).map_err(Problem::new)?;
-    Ok(config)
+fn load_with<T>(path: &Path, parse: impl Fn(&File) -> Result<T, Problem>) -> Result<T, Error> {
+    let load = || {
+        let bytes = text::read_file(path, MAX_SIZE)
+            .map_err(|error| Problem::new(format!("cannot read the file: {error}")))?;
+        let text = &text::decode(&bytes).map_err(|error| Problem::new(error.to_string()))?;
+        yaml::check_structure(text).and_then(|()| yaml::check_values(text))?;
+        parse(&File { path, text, documents: documents(text)? })
+    };
+    load().map_err(|problem| Error { path: path.into(), problem })
 }
 
-fn documents<T: serde::de::DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
+fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
     serde_saphyr::from_str_multiple_with_options(text, yaml::options(text)).map_err(|error| {
         match yaml::Malformed::new(&error, text) {
             malformed if malformed.is_bad_syntax() || malformed.is_certain() => malformed.into(),
@@ -79,8 +95,9 @@ fn documents<T: serde::de::DeserializeOwned>(text: &str) -> Result<Vec<T>, Probl
     })
 }
 
-fn identify(documents: &[Value], text: &str) -> Result<(), Problem> {
-    let first = documents.first().ok_or_else(empty)?;
+fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), Problem> {
+    let first = documents.first().ok_or_else(|| empty(wanted))?;
+    let header = header(wanted);
     let field = |name| first[name].as_str().map(|value| excerpt(value, 80));
     let at = |key: &str, message| Problem {
         line: (text.lines().zip(1..))
@@ -89,24 +106,26 @@ fn identify(documents: &[Value], text: &str) -> Result<(), Problem> {
         message,
     };
     match (field("kind").as_deref(), field("apiVersion").as_deref()) {
-        (Some("ProxyConfig"), Some("fleetgate.dev/v1")) if documents.len() == 1 => Ok(()),
         _ if documents.len() > 1 => Err(Problem::new(format!(
-            "the file holds {} documents ({}), and a configuration is one ProxyConfig",
+            "the file holds {} documents ({}), and a configuration is one {wanted}",
             documents.len(),
             kinds(documents),
         ))),
-        (Some("ProxyConfig"), Some(version)) => {
-            Err(at("apiVersion", format!("apiVersion {version} is not known; {HEADER}")))
+        (Some(kind), Some("fleetgate.dev/v1")) if kind == wanted => Ok(()),
+        (Some(kind), Some(version)) if kind == wanted => {
+            Err(at("apiVersion", format!("apiVersion {version} is not known; {header}")))
         }
-        (Some("ProxyConfig"), None) => Err(Problem::new(format!("no apiVersion; {HEADER}"))),
+        (Some(kind), None) if kind == wanted => {
+            Err(Problem::new(format!("no apiVersion; {header}")))
+        }
         (Some(kind), version) => Err(at(
             "kind",
             format!(
-                "this is a {kind} ({}), not a ProxyConfig; {HEADER}",
+                "this is a {kind} ({}), not a {wanted}; {header}",
                 version.unwrap_or("no apiVersion")
             ),
         )),
-        (None, _) => Err(Problem::new(format!("the file has no kind; {HEADER}"))),
+        (None, _) => Err(Problem::new(format!("the file has no kind; {header}"))),
     }
 }
 
@@ -116,8 +135,12 @@ fn kinds(documents: &[Value]) -> String {
     kinds.join(", ")
 }
 
-fn empty() -> Problem {
-    Problem::new(format!("the file is empty; {HEADER}"))
+fn empty(kind: &str) -> Problem {
+    Problem::new(format!("the file is empty; {}", header(kind)))
+}
+
+fn header(kind: &str) -> String {
+    format!("a configuration starts with `apiVersion: fleetgate.dev/v1` and `kind: {kind}`")
 }
 
 fn describe(error: &YamlError) -> String {
@@ -138,7 +161,9 @@ fn describe(error: &YamlError) -> String {
             "sequence start" => "expected a list".into(),
             "mapping start" => "expected keys and values".into(),
             "string scalar" => {
-                "expected a string (a label selector is written like env=prod,tier!=web)".into()
+                "expected a string (a label selector is written like env=prod,tier!=web, and \
+                 \"{namespace}\" in quotes)"
+                    .into()
             }
             other => format!("expected {other}"),
         },
@@ -153,56 +178,6 @@ fn unknown(what: &str, found: &str, valid: &[&str]) -> String {
     let nearest = valid.iter().min_by_key(distance).unwrap_or(&"");
     let all = valid.join(", ");
     format!("unknown {what} {found:?}; the nearest valid {what} is {nearest:?} (valid here: {all})")
-}
-
-/// Checks the rules that deserialization does not, such as those that span several keys.
-fn validate(config: &Config) -> Result<(), String> {
-    let sources = &config.sources;
-    if !sources.reads_secrets() && sources.file.is_empty() {
-        return Err("sources lists no source, so there would be no cluster to serve".into());
-    }
-    let overridden = config.identity.overrides.iter().map(|o| &o.namespaces);
-    let allowed = config.credentials.allow.iter().flat_map(|entry| &entry.namespaces);
-    let listed = sources.namespace_lists().chain(overridden).flatten();
-    for (entry, number) in config.credentials.allow.iter().zip(1..) {
-        entry.validate().map_err(|why| format!("entry {number} of credentials.allow {why}"))?;
-    }
-    for namespace in listed.chain(allowed.filter(|namespace| *namespace != "*")) {
-        ClusterId::new(SourceKind::Secret, namespace, "any")
-            .map_err(|error| format!("namespace {namespace:?}: {error}"))?;
-    }
-    for template in
-        sources.secret.iter().flat_map(|entry| [&entry.server, &entry.tls_server_name]).flatten()
-    {
-        if template.replace("{name}", "").replace("{namespace}", "").contains(['{', '}']) {
-            return Err(format!(
-                "{template:?} has a placeholder other than {{name}} and {{namespace}}"
-            ));
-        }
-    }
-    config.authorization.validate()?;
-    for (entry, number) in config.limits.overrides.iter().zip(1..) {
-        if entry.users.is_empty() && entry.groups.is_empty() {
-            return Err(format!("entry {number} of limits.overrides names no users and no groups"));
-        }
-    }
-    let mut ids = BTreeSet::new();
-    if let Some(file) = sources.file.iter().find(|file| !ids.insert(&file.id)) {
-        return Err(format!("sources.file lists {} twice", file.id));
-    }
-    if config.shutdown.drain.get() > config.shutdown.timeout.get() {
-        return Err("shutdown.drain is longer than shutdown.timeout".into());
-    }
-    if config.limits.memory_budget.is_some_and(|size| size.get() < Limits::MIN_MEMORY_BUDGET) {
-        return Err("limits.memoryBudget is under 16Mi; write it with a unit, such as 512Mi".into());
-    }
-    if config.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
-        return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
-    }
-    if config.management.context.is_some() && config.management.kubeconfig.is_none() {
-        return Err("management.context needs management.kubeconfig".into());
-    }
-    Ok(())
 }
 
 impl Problem {

@@ -1,12 +1,15 @@
-//! The configuration file. Doc comments on these types become the JSON Schema's descriptions.
+//! The configuration files. Doc comments on these types become the JSON Schema's descriptions.
 
 mod access;
 mod credentials;
 mod identity;
 mod load;
+mod publish;
+mod schema;
 mod sources;
 mod tuning;
 mod units;
+mod validate;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::{NonZeroU8, NonZeroU16};
@@ -19,6 +22,9 @@ use access::Authentication;
 pub use access::{Authorization, TokenReview};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
+pub use load::{AnyConfig, Document};
+pub use publish::{Form, PublishConfig, Target};
+pub use schema::schema;
 pub use sources::{FileSource, Kubermatic, Scope, Sources};
 pub use tuning::{
     Health, LimitOverride, Limits, Quota, QuotaOverride, Rate, Shutdown, Timeouts, Upstream,
@@ -197,11 +203,6 @@ pub enum LogFormat {
 }
 
 impl Config {
-    /// The JSON Schema of the file.
-    pub fn schema() -> String {
-        format!("{:#}", schemars::schema_for!(Self).as_value())
-    }
-
     pub fn host_domain(&self) -> Option<Domain> {
         self.host_routing.as_ref().map(|routing| routing.domain.clone())
     }

@@ -25,7 +25,10 @@ pub enum Failure {
     Forbidden,
     MissingClusterPrefix,
     BadRequest,
+    /// The cluster's source is on and synced, and does not have it.
     UnknownCluster,
+    /// The cluster's source is off in its namespace, so nothing is known of it.
+    SourceOff,
     InvalidCluster,
     WrongCluster,
     NotReady,
@@ -41,6 +44,9 @@ pub enum Failure {
 }
 
 impl Refusal {
+    /// The cause, in a `Status`, which says that a cluster is really gone.
+    pub const SOURCE_SYNCED: &str = "SourceSynced";
+
     /// Sorts a check's outcome: the refusal if it says no, and an error if it gave no answer.
     pub fn denial(outcome: Result<(), Self>) -> Result<Option<Self>, Self> {
         match outcome {
@@ -54,6 +60,9 @@ impl Refusal {
     pub fn to_status(&self, code: StatusCode) -> Value {
         let details = match code {
             StatusCode::TOO_MANY_REQUESTS => json!({"retryAfterSeconds": 1}),
+            _ if self.failure == Failure::UnknownCluster => {
+                json!({"causes": [{"reason": Self::SOURCE_SYNCED}]})
+            }
             _ => json!({}),
         };
         json!({
@@ -75,12 +84,13 @@ impl Refusal {
 }
 
 impl Failure {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 18] = [
         Self::Unauthenticated,
         Self::Forbidden,
         Self::MissingClusterPrefix,
         Self::BadRequest,
         Self::UnknownCluster,
+        Self::SourceOff,
         Self::InvalidCluster,
         Self::WrongCluster,
         Self::NotReady,
@@ -128,7 +138,7 @@ impl Failure {
             Self::Forbidden => ("Forbidden", Code::FORBIDDEN),
             Self::MissingClusterPrefix => ("MissingClusterPrefix", Code::BAD_REQUEST),
             Self::BadRequest => ("BadRequest", Code::BAD_REQUEST),
-            Self::UnknownCluster => ("UnknownCluster", Code::SERVICE_UNAVAILABLE),
+            Self::UnknownCluster | Self::SourceOff => ("UnknownCluster", Code::SERVICE_UNAVAILABLE),
             Self::InvalidCluster => ("InvalidCluster", Code::SERVICE_UNAVAILABLE),
             Self::WrongCluster => ("WrongCluster", Code::SERVICE_UNAVAILABLE),
             Self::NotReady => ("NotReady", Code::SERVICE_UNAVAILABLE),

@@ -125,7 +125,7 @@ impl fmt::Debug for ClusterId {
 }
 
 impl SourceKind {
-    const ALL: [Self; 7] = [
+    pub const ALL: [Self; 7] = [
         Self::Capi,
         Self::Sveltos,
         Self::Kubermatic,

@@ -8,6 +8,7 @@ mod id;
 mod identity;
 pub mod names;
 mod pattern;
+mod restrictions;
 mod selector;
 mod status;
 mod traffic;
@@ -22,7 +23,8 @@ pub use health::{ManagementStatus, SourceStatus};
 pub use id::{ClusterId, SourceKind, is_label, is_namespace};
 pub use identity::Identity;
 pub use pattern::ServerPattern;
-pub use selector::Selector;
+pub use restrictions::Restrictions;
+pub use selector::{Selector, is_label_key};
 pub use status::{
     CredentialKind, CredentialStatus, KeyVerdict, PastFault, Stage, State, Status, StatusList,
     Warning, WarningReason,

@@ -33,5 +33,20 @@ pub const REGISTERED_SERVER: &str = "fleetgate.dev/registered-server";
 
 /// The annotation that names the cluster of an object that `fleetgate get` prints.
 pub const CLUSTER_ID: &str = "fleetgate.dev/cluster-id";
-/// The annotation that names the cluster of an object that `fleetgate kubeconfig` prints.
+/// The annotation that names the cluster of a pointer.
 pub const POINTS_AT: &str = "fleetgate.dev/points-at";
+
+/// The label that names the target for which `fleetgate publish` keeps a pointer.
+pub const TARGET: &str = "fleetgate.dev/target";
+/// The annotation that lists the fields which `fleetgate publish` has set on a pointer.
+pub const FIELDS: &str = "fleetgate.dev/fields";
+/// As a cluster's label with the value `true`, it says that managers no longer act on the original.
+/// As a pointer's annotation, it says that the pointer has its labels for that reason.
+pub const HANDED_OVER: &str = "fleetgate.dev/handed-over";
+/// The annotation of the publisher's Lease that holds the times at which it last pruned.
+pub const PRUNED_AT: &str = "fleetgate.dev/pruned-at";
+
+/// Sveltos's annotation that gives a cluster to one shard of its controllers.
+pub const SVELTOS_SHARD: &str = "sharding.projectsveltos.io/key";
+/// Where a pod finds its ServiceAccount's token.
+pub const POD_TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";

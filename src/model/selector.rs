@@ -77,10 +77,12 @@ fn expression(text: &str) -> Option<Expression> {
     }
 }
 
+pub fn is_label_key(text: &str) -> bool {
+    text.splitn(2, '/').all(|part| !part.is_empty() && is_word(part))
+}
+
 fn key(text: &str) -> Option<String> {
-    let text = text.trim();
-    let valid = |part: &str| !part.is_empty() && is_word(part);
-    text.splitn(2, '/').all(valid).then(|| text.into())
+    is_label_key(text.trim()).then(|| text.trim().into())
 }
 
 fn value(text: &str) -> Option<String> {

@@ -1,9 +1,11 @@
 //! What is said about a cluster, in health replies and by `fleetgate check`.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, ManagementStatus, SourceStatus};
+use super::{Labels, ManagementStatus, Restrictions, SourceStatus, names};
 
 /// A cluster's status. No field can hold credential material.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -14,6 +16,8 @@ pub struct Status {
     /// The `authorization.clusterSets` that it is in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sets: Vec<String>,
+    /// `None` if they are not known, as when the Secret that holds them cannot be read.
+    pub restrictions: Option<Arc<Restrictions>>,
     pub state: State,
     /// When this replica saw it enter that state.
     pub since: Option<Timestamp>,
@@ -163,6 +167,10 @@ impl Status {
             State::Pending => 2,
             State::Healthy => 3,
         }
+    }
+
+    pub fn is_handed_over(&self) -> bool {
+        self.labels.get(names::HANDED_OVER).is_some_and(|value| value == "true")
     }
 
     /// Keeps only what the metrics also show, for a reader who has not authenticated.

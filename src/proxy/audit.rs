@@ -20,7 +20,7 @@ use crate::config;
 use crate::metrics::{Counted, Gauge};
 use crate::model::{ClusterId, Failure, Verb};
 use crate::proxy::access::{ApiRequest, Caller};
-use crate::util::text::excerpt;
+use crate::util::text::{excerpt, host_name};
 
 const LINES_PER_WRITE: usize = 256;
 
@@ -85,7 +85,7 @@ impl Log {
             queue,
             unwritten: Gauge::default(),
             dropped,
-            replica: replica_name().into(),
+            replica: host_name().into(),
         }))
     }
 
@@ -241,10 +241,4 @@ impl Sink {
 fn is_traceparent(text: &str) -> bool {
     text.split('-').map(str::len).eq([2, 32, 16, 2])
         && text.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
-}
-
-/// The host name, which in a pod is the pod's name.
-fn replica_name() -> String {
-    let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname"));
-    name.map_or_else(|_| "fleetgate".into(), |name| name.trim().into())
 }

@@ -37,6 +37,7 @@ mod paths;
 mod plugins;
 mod pointers;
 mod pooling;
+mod publish;
 mod query;
 mod register;
 mod rejection;

@@ -1,6 +1,6 @@
 //! `fleetgate kubeconfig`. kubectl stands in for the controllers that would read its output.
 
-use lab::fixtures::{kubeconfig, labelled_secret};
+use lab::fixtures::*;
 use lab::{ForwardProxy, Kubectl, Output, Proxy, run};
 use serde_json::{Value, json};
 
@@ -55,21 +55,11 @@ impl Setting {
     async fn reaches(&self, kubeconfig: &str, flags: &[&str]) -> Output {
         let dns = ForwardProxy::to(self.proxy.address, None).await;
         let mut kubectl = self.user.command("kubectl");
-        kubectl.env(
-            "HTTPS_PROXY",
-            format!("http://{}@{}", ForwardProxy::LOGIN.replace('@', "%40"), dns.address),
-        );
+        kubectl.env("HTTPS_PROXY", dns.url());
         kubectl.args(["--kubeconfig", &self.user.home.write("generated", kubeconfig)]).args(flags);
         kubectl.args(["get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}"]);
         run(kubectl, "").await
     }
-}
-
-fn decoded(secret: &Value, key: &str) -> String {
-    use base64::Engine;
-    let bytes =
-        base64::engine::general_purpose::STANDARD.decode(secret["data"][key].as_str().unwrap());
-    String::from_utf8(bytes.unwrap()).unwrap()
 }
 
 #[tokio::test]
@@ -169,4 +159,135 @@ async fn each_controllers_form_reaches_the_cluster_and_is_not_served_itself() {
 
     let fresh = setting.proxy.replica().await;
     assert_eq!(fresh.admin("/health").await.json()["items"].as_array().unwrap().len(), 2);
+}
+
+#[tokio::test]
+async fn a_name_that_would_replace_a_clusters_own_object_or_secret_is_refused() {
+    let setting = Setting::new().await;
+    let Setting { tenant, proxy, user, .. } = &setting;
+    let ns = &tenant.ns;
+    let credential = tenant.fleet.a.admin().kubeconfig();
+    for object in [
+        capi_cluster(ns, "prod"),
+        eks_secret(ns, "prod", &credential),
+        sveltos_cluster(ns, "edge", &json!({"kubeconfigName": "odd-kubeconfig"})),
+        secret(ns, "odd-kubeconfig", &[("kubeconfig", &credential)]),
+        argocd_secret(ns, "argo", "https://api.invalid", &json!({"bearerToken": "t"})),
+    ] {
+        tenant.apply(&object).await;
+    }
+    for (source, name) in [("capi", "prod"), ("sveltos", "edge"), ("argocd", "argo")] {
+        proxy
+            .status_when(&tenant.id(source, name), |status| status["credential"]["key"].is_string())
+            .await;
+    }
+    for (arguments, replaced) in [
+        ("prod -o secret --name prod", "Secret prod-kubeconfig"),
+        ("prod -o multicluster-runtime --name prod-kubeconfig", "Secret prod-kubeconfig"),
+        ("edge -o sveltos --name edge", "Secret edge-sveltos-kubeconfig"),
+        ("edge -o secret --name odd", "Secret odd-kubeconfig"),
+        ("argo -o argocd --name argo", "Secret argo"),
+        ("a -o argocd --name a", "Secret a"),
+        // These would replace another cluster's.
+        ("a -o secret --name prod", "Secret prod-kubeconfig"),
+        ("prod -o sveltos --name edge", "Secret edge-sveltos-kubeconfig"),
+    ] {
+        let output =
+            run_beside(user, &format!("kubeconfig {arguments} --into-namespace {ns}")).await;
+        assert_eq!(output.stdout, "");
+        assert_contains(output.failed(), &format!("would replace the {replaced},"));
+        setting.generate(&format!("{arguments} --into-namespace elsewhere")).await;
+    }
+
+    let offline = async |name| {
+        let arguments =
+            ["kubeconfig", "capi/a/b", "-o", "secret", "-s", "https://127.0.0.1:1", "--name", name];
+        fleetgate(&arguments, "").await
+    };
+    assert_contains(offline("b").await.failed(), "would replace the Secret b-kubeconfig");
+    assert_contains(offline("mine").await.ok(), "name: mine-kubeconfig");
+}
+
+#[tokio::test]
+async fn restrictions_are_carried_over_and_hold_nothing_that_may_be_secret() {
+    let setting = Setting::new().await;
+    let Setting { tenant, proxy, user, .. } = &setting;
+    let ns = &tenant.ns;
+    let checks = json!([{"name": "n", "resourceSelectors": [], "condition": "return true"}]);
+    let limits = json!({
+        "paused": true, "activeWindow": {"from": "0 1 * * *", "to": "0 2 * * *"},
+        "readinessChecks": checks, "livenessChecks": checks, "consecutiveFailureThreshold": 7,
+    });
+    let spec = merged(limits.clone(), &json!({"data": {"password": "hunter2"}}));
+    let edge = labelled(sveltos_cluster(ns, "edge", &spec), &json!({"env": "edge"}));
+    tenant.apply(&annotated(edge, "sharding.projectsveltos.io/key", "east")).await;
+    tenant.apply(&merged(capi_cluster(ns, "prod"), &json!({"spec": {"paused": true}}))).await;
+    let scope = [
+        ("project", "shop"),
+        ("namespaces", "web,db"),
+        ("clusterResources", "false"),
+        ("shard", "2"),
+    ];
+    let mut argo = argocd_secret(ns, "argo", "https://api.invalid", &json!({"bearerToken": "t"}));
+    scope.iter().for_each(|(key, value)| argo["data"][key] = base64(value).into());
+    tenant.apply(&argo).await;
+    for (source, name) in [("capi", "prod"), ("sveltos", "edge"), ("argocd", "argo")] {
+        let status = proxy.status_when(&tenant.id(source, name), |status| !status.is_null()).await;
+        assert!(!status.to_string().contains("hunter2"));
+    }
+
+    let copy = setting.store("edge -o sveltos").await["items"][1].take();
+    let only_limits = json!({"kubeconfigName": null, "kubeconfigKeyName": null});
+    assert_eq!(merged(copy["spec"].clone(), &only_limits), limits);
+    assert_eq!(copy["metadata"]["annotations"]["sharding.projectsveltos.io/key"], "east");
+    assert_eq!(setting.store("prod -o sveltos").await["items"][1]["spec"]["paused"], true);
+    let copy = setting.store(&format!("argo -o argocd --into-namespace {ns}")).await;
+    assert_eq!(scope.map(|(key, _)| decoded(&copy, key)), scope.map(|(_, value)| value));
+
+    assert_contains(
+        run_beside(user, "kubeconfig edge -o sveltos").await.stderr,
+        "may get everything twice",
+    );
+    let bare = run_beside(user, "kubeconfig edge -o sveltos --without-labels").await;
+    assert!(bare.stderr.is_empty() && !bare.stdout.contains("labels:"), "{bare:?}");
+}
+
+#[tokio::test]
+async fn restrictions_that_are_too_large_or_deep_are_unknown_and_harm_no_list() {
+    let setting = Setting::new().await;
+    let Setting { tenant, proxy, user, .. } = &setting;
+    let deep = (0..120).fold(json!(1), |inner, _| json!([inner]));
+    for (name, checks) in [("deep", deep), ("large", json!(["x".repeat(70_000)]))] {
+        tenant.apply(&sveltos_cluster(&tenant.ns, name, &json!({"livenessChecks": checks}))).await;
+        let status =
+            proxy.status_when(&tenant.id("sveltos", name), |status| !status.is_null()).await;
+        assert_eq!(status["restrictions"], Value::Null);
+        let output = run_beside(user, &format!("kubeconfig {name} -o sveltos")).await;
+        assert_contains(&output.stderr, "are not known");
+        output.ok();
+    }
+}
+
+#[tokio::test]
+async fn token_prints_a_file_however_it_was_saved_and_quotes_no_bad_one() {
+    let folder = lab::Folder::new();
+    let print = async |content: &[u8]| {
+        fleetgate(&["token", "--file", &folder.write("token", content)], "").await
+    };
+    for content in [&b"abc"[..], b"abc\r\n", b"\xef\xbb\xbfabc\n", b"\xff\xfea\0b\0c\0"] {
+        let credential: Value = serde_json::from_str(&print(content).await.ok()).unwrap();
+        assert_eq!(credential["status"]["token"], "abc");
+        let expiry = credential["status"]["expirationTimestamp"].as_str().unwrap();
+        assert!(
+            expiry.parse::<jiff::Timestamp>().unwrap()
+                <= jiff::Timestamp::now() + jiff::SignedDuration::from_mins(1)
+        );
+    }
+    for content in ["", "\n", "Bearer hunter2", "hunter2\nhunter2"] {
+        let message = print(content.as_bytes()).await.failed();
+        assert!(
+            message.contains("must hold one token") && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
 }

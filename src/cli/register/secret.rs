@@ -13,11 +13,11 @@ use serde_json::json;
 use super::account::Account;
 use super::writer::Writer;
 use crate::cli::Fallible;
-use crate::cli::connection::authority_pem;
 use crate::cli::output::complain;
 use crate::cluster::credential::{Registration, token_expiry};
 use crate::cluster::kubeconfig::Profile;
 use crate::model::{ClusterId, names};
+use crate::net::tls;
 use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
 
@@ -80,7 +80,7 @@ impl Enrolment {
             "clusters": [{"name": id.name(), "cluster": {
                 "server": server.to_string(),
                 "tls-server-name": tls_server_name,
-                "certificate-authority-data": authority_pem(context).map(|pem| STANDARD.encode(pem)),
+                "certificate-authority-data": context.ca.as_deref().map(tls::only_certificates).map(|pem| STANDARD.encode(pem)),
             }}],
             "users": [{"name": "fleetgate", "user": {"tokenFile": Registration::TOKEN_KEY}}],
             "contexts": [{"name": id.name(), "context": {"cluster": id.name(), "user": "fleetgate"}}],

@@ -154,7 +154,7 @@ impl Cluster {
         let id = &self.id;
         let view = self.generations.view();
         if self.closed.is_cancelled() {
-            return super::unknown(id);
+            return self.shared.coverage.unknown(id);
         }
         if let Some(fault) = view.latest.fault() {
             let failure = match fault.kind {

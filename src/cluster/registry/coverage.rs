@@ -52,6 +52,16 @@ impl Coverage {
         self.scopes.load().iter().find(|scope| !scope.status.up && holds(&scope.status)).cloned()
     }
 
+    /// The refusal for an id that is not in the registry, and whose source is not down.
+    pub(super) fn unknown(&self, id: &ClusterId) -> Refusal {
+        let (source, namespace) = (id.source(), id.namespace());
+        let is_on = self.sources().iter().any(|on| on.overlaps(Some(source), Some(namespace)));
+        let failure = if is_on { Failure::UnknownCluster } else { Failure::SourceOff };
+        failure.because(format!(
+            "there is no cluster {id}; check the id, and that the {source} source is on and selects it"
+        ))
+    }
+
     /// Refuses a known cluster once `management.serveUnwatchedFor` is over.
     pub(super) fn check_served(&self, id: &ClusterId) -> Result<(), Refusal> {
         if self.serve_unwatched_for.is_none() {

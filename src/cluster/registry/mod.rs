@@ -93,7 +93,7 @@ impl Registry {
                     status.name(),
                     status.cause_for_tenants()
                 )),
-                None => unknown(id),
+                None => coverage.unknown(id),
             }),
         }
     }
@@ -213,11 +213,4 @@ impl Shared {
         // This fails only when nobody has subscribed.
         let _ = self.changes.send(id.clone());
     }
-}
-
-fn unknown(id: &ClusterId) -> Refusal {
-    Failure::UnknownCluster.because(format!(
-        "there is no cluster {id}; check the id, and that the {} source is on and selects it",
-        id.source()
-    ))
 }

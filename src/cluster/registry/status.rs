@@ -50,7 +50,7 @@ pub fn of(snapshot: Snapshot<'_>) -> Status {
     if let Some((_, Some(error))) = &view.latest.renewal {
         status.credential.renewal_error = Some(error.clone());
     }
-    status.labels = view.latest.meta.labels.clone();
+    view.latest.describe_object(&mut status);
     status.credential.rotated_at = snapshot.rotated_at;
     (status.state, status.stage, status.message) = snapshot.verdict;
     status.since = Some(snapshot.findings.history.since);

@@ -13,7 +13,8 @@ pub use update::{ScopeState, Update};
 use crate::cluster::credential::{Credential, Mint};
 use crate::config::IdentityModes;
 use crate::model::{
-    ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Stage, State, Warning,
+    ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Restrictions, Stage, State,
+    Warning,
 };
 use crate::net::upstream::Endpoint;
 
@@ -38,6 +39,8 @@ pub struct ClusterSpec {
 pub struct ClusterMeta {
     pub labels: Labels,
     pub expectations: Expectations,
+    /// `None` if they are not known.
+    pub restrictions: Option<Arc<Restrictions>>,
     /// The object to write Events on, or `None` for a file.
     pub object: Option<ObjectReference>,
 }

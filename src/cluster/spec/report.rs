@@ -20,13 +20,12 @@ impl ClusterSpec {
     pub fn status(&self, active: usize, now: Timestamp) -> Status {
         let mut status = Status {
             id: self.id.to_string(),
-            labels: self.meta.labels.clone(),
-            sets: self.sets.iter().map(ToString::to_string).collect(),
             host: self.host.clone(),
             url: Some(format!("/clusters/{}", self.id)),
             keys: self.verdicts(active, now),
             ..Status::default()
         };
+        self.describe_object(&mut status);
         status.credential.secret = self.resolution.secret.clone();
         if let Some(fault) = self.fault() {
             (status.state, status.stage, status.message) = fault.verdict();
@@ -65,6 +64,13 @@ impl ClusterSpec {
                 .because(format!("in fleetgate.dev/required-apis, {flaw}"))
         }));
         status
+    }
+
+    /// Sets the fields that follow the cluster's own object, whichever credential is in use.
+    pub fn describe_object(&self, status: &mut Status) {
+        status.labels.clone_from(&self.meta.labels);
+        status.sets = self.sets.iter().map(ToString::to_string).collect();
+        status.restrictions.clone_from(&self.meta.restrictions);
     }
 
     fn verdicts(&self, active: usize, now: Timestamp) -> Vec<KeyVerdict> {

@@ -4,6 +4,7 @@
 //! plugins are run.
 
 mod management;
+mod mounted;
 mod sign_in;
 mod transport;
 
@@ -13,6 +14,7 @@ use secrecy::ExposeSecret;
 use tower::{ServiceBuilder, service_fn};
 
 pub use management::{Error, check_management, connect_management};
+pub use mounted::Mounted;
 
 use crate::cluster::credential::Impersonation;
 use crate::cluster::kubeconfig::{CredentialRequest, Disk, Kubeconfig, MAX_OWN_SIZE, Profile};

@@ -152,6 +152,7 @@ fn resolve(
     let meta = ClusterMeta {
         labels: source.labels.clone(),
         expectations: source.expectations.clone(),
+        restrictions: Some(Arc::default()),
         object: None,
     };
     let spec = rules.spec(&source.id, meta, |validator| {

@@ -1,6 +1,7 @@
 //! The client for the management cluster.
 
 mod heartbeat;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 pub use heartbeat::Heartbeat;
+pub use watch::{Progress, Watch};
 
 use crate::config;
 use crate::net::tls;
@@ -27,6 +29,7 @@ pub struct Management {
     /// The runtime on which calls run, so that none takes time from a data thread.
     pub runtime: Handle,
     pub timeout: Duration,
+    pub watch_timeout: Duration,
     pub max_concurrent_calls: usize,
     pub heartbeat: Arc<Heartbeat>,
 }
@@ -57,6 +60,7 @@ impl Management {
             heartbeat: Arc::default(),
             runtime: Handle::current(),
             timeout: settings.timeout.get(),
+            watch_timeout: settings.watch_timeout.get(),
             max_concurrent_calls: settings.max_concurrent_calls.get().into(),
         }
     }

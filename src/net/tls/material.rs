@@ -77,6 +77,13 @@ pub fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
         .collect()
 }
 
+/// The bundle as PEM with nothing but its certificates, since the file may hold a key too.
+pub fn only_certificates(bundle: &[u8]) -> String {
+    let block = |der: &CertificateDer| pem::Pem::new("CERTIFICATE", der.to_vec());
+    let format = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_many_config(&Vec::from_iter(certificates(bundle).iter().map(block)), format)
+}
+
 /// Like Go, skips the entries of a bundle that do not parse.
 pub(super) fn roots(certificates: &[CertificateDer<'static>]) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();

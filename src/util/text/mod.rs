@@ -94,6 +94,12 @@ pub fn root_cause(mut error: &(dyn Error + 'static)) -> String {
     excerpt(&error.to_string(), 800)
 }
 
+/// The host name, which in a pod is the pod's name.
+pub fn host_name() -> String {
+    let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname"));
+    name.map_or_else(|_| "fleetgate".into(), |name| name.trim().into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

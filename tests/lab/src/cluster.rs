@@ -120,6 +120,22 @@ impl Cluster {
         client.post(path_of(object).rsplit_once('/').unwrap().0, object).await.ok();
     }
 
+    /// Applies a JSON merge patch to a stored object.
+    pub async fn patch(&self, object: &Value, patch: &Value) -> Value {
+        let call = self.admin().call("PATCH", &path_of(object));
+        call.header("content-type", "application/merge-patch+json")
+            .body(patch.to_string())
+            .await
+            .ok()
+            .json()
+    }
+
+    /// The stored object with this one's kind and name, or null.
+    pub async fn stored(&self, object: &Value) -> Value {
+        let answer = self.admin().get(&path_of(object)).await;
+        if answer.code == 404 { Value::Null } else { answer.ok().json() }
+    }
+
     pub async fn delete(&self, object: &Value) {
         self.admin().call("DELETE", &path_of(object)).await.ok();
     }

@@ -14,6 +14,11 @@ pub fn base64url(bytes: impl AsRef<[u8]>) -> String {
     URL_SAFE_NO_PAD.encode(bytes)
 }
 
+/// The text under one key of a stored Secret.
+pub fn decoded(secret: &Value, key: &str) -> String {
+    String::from_utf8(STANDARD.decode(secret["data"][key].as_str().unwrap()).unwrap()).unwrap()
+}
+
 pub fn kubeconfig(server: &str, ca: &str, user: &Value) -> Value {
     json!({
         "apiVersion": "v1",
@@ -141,6 +146,12 @@ pub fn crd(name: &str, scope: &str) -> Value {
         &format!("{plural}.{group}"),
     );
     merged(crd, &json!({"spec": spec}))
+}
+
+pub fn cluster_profile_crd() -> Value {
+    let mut crd = crd("multicluster.x-k8s.io/v1alpha1/ClusterProfile", "Namespaced");
+    crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
+    crd
 }
 
 pub fn fleet_crds() -> [Value; 4] {

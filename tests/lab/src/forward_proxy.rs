@@ -44,6 +44,11 @@ impl ForwardProxy {
         proxy
     }
 
+    /// Its URL with the login, for `HTTPS_PROXY`.
+    pub fn url(&self) -> String {
+        format!("http://{}@{}", Self::LOGIN.replace('@', "%40"), self.address)
+    }
+
     /// The `host:port` of each tunnel so far.
     pub fn asked_for(&self) -> Vec<String> {
         self.asked_for.lock().clone()

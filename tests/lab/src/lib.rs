@@ -3,6 +3,7 @@
 //! Everything listens on loopback and dies with the process that started it. A fault in the lab
 //! panics: nothing here skips.
 
+mod admin;
 mod balancer;
 mod client;
 mod clouds;
@@ -16,12 +17,14 @@ mod management;
 mod pki;
 mod process;
 mod proxy;
+mod publisher;
 mod relay;
 mod scripted;
 mod soak;
 mod tools;
 mod wait;
 
+pub use admin::Server;
 pub use balancer::balance;
 pub use client::{Answer, Call, Client, Stream};
 pub use clouds::Clouds;
@@ -33,6 +36,7 @@ pub use management::Management;
 pub use pki::{Authority, Issued};
 pub use process::{Folder, Output, Process, free_address, run};
 pub use proxy::{Proxy, ProxyBuilder};
+pub use publisher::Publisher;
 pub use relay::Relay;
 pub use scripted::{Body, Feed, Received, Scripted, reply, streamed};
 pub use soak::Soak;

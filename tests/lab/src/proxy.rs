@@ -1,18 +1,15 @@
 //! Configures, runs and inspects the real `fleetgate` binary.
 
-use std::error::Error;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use http::Request;
-use http_body_util::BodyExt;
-use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
 
-use crate::client::{Answer, Client};
+use crate::admin::Server;
+use crate::client::Client;
 use crate::fixtures::merged;
 use crate::interceptor::Interceptor;
 use crate::management::Management;
@@ -30,8 +27,7 @@ pub struct ProxyBuilder {
 
 pub struct Proxy {
     pub address: SocketAddr,
-    pub admin_address: SocketAddr,
-    pub process: Process,
+    server: Server,
     setup: ProxyBuilder,
 }
 
@@ -109,7 +105,7 @@ impl ProxyBuilder {
         let address = free_address();
         let admin_address = free_address();
         let setup = self.with(&json!({"listen": address, "adminListen": admin_address}));
-        Proxy { address, admin_address, process: setup.launch(), setup }
+        Proxy { address, server: Server { admin_address, process: setup.launch() }, setup }
     }
 
     fn launch(&self) -> Process {
@@ -149,6 +145,16 @@ impl Proxy {
         .await
     }
 
+    /// The program itself, whatever it runs under.
+    pub fn binary(&self) -> &Path {
+        self.setup.command.last().unwrap()
+    }
+
+    /// Applies a JSON merge patch to the configuration of its next start.
+    pub fn set(&mut self, patch: &Value) {
+        self.setup.config = merged(self.setup.config.take(), patch);
+    }
+
     pub fn folder(&self) -> &Folder {
         &self.setup.folder
     }
@@ -171,52 +177,21 @@ impl Proxy {
 
     /// Drains the proxy, starts it again on the same ports, and waits until it is ready.
     pub async fn restart(&mut self) {
-        self.relaunch().await;
+        self.stop().await;
+        self.start_again().await;
+    }
+
+    /// Starts a proxy that was stopped on the same ports, and waits until it is ready.
+    pub async fn start_again(&mut self) {
+        self.server.process = self.setup.launch();
         self.answers("/readyz").await;
     }
 
     /// Like [`Self::restart`], but returns as soon as the new process listens.
     pub async fn relaunch(&mut self) {
-        self.process.terminate();
-        assert!(self.process.exit().await.success());
-        self.process = self.setup.launch();
+        self.stop().await;
+        self.server.process = self.setup.launch();
         self.answers("/livez").await;
-    }
-
-    pub async fn admin(&self, path: &str) -> Answer {
-        self.try_admin("GET", path).await.unwrap()
-    }
-
-    pub async fn try_admin(&self, method: &str, path: &str) -> Result<Answer, Box<dyn Error>> {
-        self.try_admin_at("localhost", method, path).await
-    }
-
-    pub async fn try_admin_at(
-        &self,
-        host: &str,
-        method: &str,
-        path: &str,
-    ) -> Result<Answer, Box<dyn Error>> {
-        let socket = TokioIo::new(TcpStream::connect(self.admin_address).await?);
-        let (mut sender, io) = hyper::client::conn::http1::handshake(socket).await?;
-        tokio::spawn(io);
-        let request = Request::builder().method(method).uri(path).header("host", host);
-        let (head, body) = sender.send_request(request.body(String::new())?).await?.into_parts();
-        Ok(Answer {
-            code: head.status.as_u16(),
-            headers: head.headers,
-            body: body.collect().await?.to_bytes(),
-        })
-    }
-
-    /// Waits until the admin listener answers this path with 200.
-    pub async fn answers(&self, path: &str) {
-        eventually(path, async || {
-            self.process.assert_running();
-            let answer = self.try_admin("GET", path).await.map_err(|error| error.to_string())?;
-            answer.success().map_err(|answer| answer.text())
-        })
-        .await;
     }
 
     /// Waits until `wanted` accepts the cluster's status, and returns that status. The status of an
@@ -249,20 +224,12 @@ impl Proxy {
         };
         find(&self.status_when(cluster, |status| find(status).is_some()).await).unwrap()
     }
+}
 
-    /// Sums the series that start with `prefix`. Panics if there is none.
-    pub async fn metric(&self, prefix: &str) -> f64 {
-        let scrape = self.admin("/metrics").await.text();
-        let series = scrape.lines().filter(|line| line.starts_with(prefix));
-        let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
-        values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {prefix} in:\n{scrape}"))
-    }
+impl Deref for Proxy {
+    type Target = Server;
 
-    pub async fn metric_when(&self, prefix: &str, wanted: impl Fn(f64) -> bool) -> f64 {
-        eventually(prefix, async || {
-            let value = self.metric(prefix).await;
-            if wanted(value) { Ok(value) } else { Err(value) }
-        })
-        .await
+    fn deref(&self) -> &Server {
+        &self.server
     }
 }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use crate::client::Client;
 use crate::process::{Folder, Output, run};
+use crate::wait::until;
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
@@ -55,6 +56,16 @@ impl Kubectl {
         let mut command = self.command("kubectl");
         command.args(arguments.split(' '));
         run(command, input).await
+    }
+
+    /// Applies a folder of CRDs, and waits until they are served.
+    pub async fn install_crds(&self, folder: &Path) {
+        self.run(&format!("apply --server-side -f {}", folder.display())).await.ok();
+        // `kubectl wait` fails on a CRD that has no conditions yet.
+        until("the CRDs", async || {
+            self.run("wait --for=condition=Established crd --all").await.code == Some(0)
+        })
+        .await;
     }
 
     pub async fn helm(&self, arguments: &str) -> Output {

@@ -78,7 +78,6 @@ pub async fn run(
         management: management.clone(),
         sources: config.sources.clone(),
         discovery_interval: config.management.discovery_interval.get(),
-        watch_timeout: config.management.watch_timeout.get(),
         events,
     });
     let mut watches = JoinSet::new();

@@ -2,23 +2,23 @@
 //! catalog keeps.
 
 mod discovery;
-mod watch;
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ObjectReference, Secret};
 use kube::api::{Api, ApiResource, DynamicObject, ObjectMeta, PartialObjectMeta};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::manager::{self, CustomResource, Enrolment, Object};
 use crate::config::Sources;
-use crate::net::management::{CallError, Management};
+use crate::net::management::{CallError, Management, Progress, Watch};
 use crate::util::backoff::Backoff;
 use discovery::discover;
-use watch::Watch;
 
 /// One watch: a kind of object, in one namespace or in all.
 pub struct Feed {
@@ -54,7 +54,6 @@ pub struct Context {
     pub management: Management,
     pub sources: Sources,
     pub discovery_interval: Duration,
-    pub watch_timeout: Duration,
     pub events: mpsc::Sender<(usize, Event)>,
 }
 
@@ -100,7 +99,7 @@ impl Feed {
             ObjectUpdate::new(&kind, secret.metadata, Value::Null, exists, enrol)
         };
         loop {
-            let not_found = Watch { feed: self, context, api: &api, reduce }.run().await;
+            let not_found = self.watch(context, &api, reduce).await;
             self.fail(context, &not_found).await;
             tokio::time::sleep(context.discovery_interval).await;
         }
@@ -127,7 +126,7 @@ impl Feed {
                     };
                     // A 404 marks the source as down. Its clusters are removed only once discovery
                     // confirms that the CRD is gone.
-                    let not_found = Watch { feed: self, context, api: &api, reduce }.run().await;
+                    let not_found = self.watch(context, &api, reduce).await;
                     self.send(context, Event::Failed(self.describe(&not_found))).await;
                     known_missing = false;
                     backoff.reset();
@@ -143,6 +142,29 @@ impl Feed {
             }
             backoff.wait().await;
         }
+    }
+
+    /// Returns once the resource is no longer served. `reduce` turns an object, and whether it still
+    /// exists, into an update.
+    async fn watch<K: kube::Resource + Clone + Debug + DeserializeOwned>(
+        &self,
+        context: &Context,
+        api: &Api<K>,
+        reduce: impl Fn(K, bool) -> ObjectUpdate,
+    ) -> CallError {
+        let reduce = &reduce;
+        let report = |progress| async move {
+            let event = match progress {
+                Progress::Listing => Event::Listing,
+                Progress::Listed => Event::Listed { is_watched: true },
+                Progress::Watching => Event::Watching,
+                Progress::Failed(error) => return self.fail(context, &error).await,
+                Progress::Present(object) => Event::Seen(reduce(object, true)),
+                Progress::Deleted(object) => Event::Seen(reduce(object, false)),
+            };
+            self.send(context, event).await;
+        };
+        Watch { management: &context.management, api, selector: "", report }.run().await
     }
 
     async fn fail(&self, context: &Context, error: &CallError) {

@@ -12,7 +12,7 @@ use crate::config::Sources;
 use crate::control::source::choice::single;
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Overrides, Secret};
-use crate::model::{SourceKind, WarningReason};
+use crate::model::{Restrictions, SourceKind, WarningReason};
 use crate::util::text::{self, yaml};
 
 const IN_CLUSTER: &str = "https://kubernetes.default.svc";
@@ -68,7 +68,8 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
     if !is_cluster || !settings.scope().covers(&secret.namespace, &secret.labels) {
         return None;
     }
-    let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?;
+    // Its restrictions are among the Secret's data, so they are not known until that is read.
+    let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?.restricted(None);
     let reader = Argo { allows_server_annotations: settings.allow_server_annotations };
     Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], reader))
 }
@@ -92,6 +93,18 @@ impl SecretReader for Argo {
             ));
         }
         resolution
+    }
+
+    fn restrictions(&self, secret: &Secret) -> Option<Restrictions> {
+        let key = |key| secret.get(key).map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        // A Secret that has been emptied must not look like one whose restrictions were lifted.
+        secret.has("server").then(|| Restrictions {
+            project: key("project"),
+            namespaces: key("namespaces"),
+            cluster_resources: key("clusterResources"),
+            shard: key("shard"),
+            ..Restrictions::default()
+        })
     }
 }
 

@@ -30,7 +30,8 @@ fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
     let paused =
         cluster.flag("/spec/paused") || cluster.annotations.contains_key("cluster.x-k8s.io/paused");
     let secret = format!("{}-kubeconfig", cluster.name);
-    let enrolment = Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?;
+    let enrolment = Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?
+        .restricted(Some(cluster.restrictions(paused)));
     // The providers of EKS, GKE and AKS do not renew the token in `value` while the cluster is paused.
     // Each also writes a kubeconfig for users, whose cloud identity can stand in.
     let standby = |suffix, is_usable_under: fn(&Allowance) -> bool| {

@@ -21,7 +21,7 @@ use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Allowance, Scope, Sources};
-use crate::model::{ClusterId, Expectations, Labels, SourceKind, names};
+use crate::model::{ClusterId, Expectations, Labels, Restrictions, SourceKind, names};
 
 pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
     [&capi::CLUSTER, &sveltos::CLUSTER, &kubermatic::CLUSTER, &kubermatic::SEED];
@@ -70,6 +70,11 @@ struct Standby {
 
 pub trait SecretReader: Send + Sync {
     fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution;
+
+    /// For a manager that keeps a cluster's restrictions in its Secret.
+    fn restrictions(&self, _: &Secret) -> Option<Restrictions> {
+        None
+    }
 }
 
 impl CustomResource {
@@ -97,6 +102,12 @@ impl Object {
         self.body.pointer(pointer) == Some(&Value::Bool(true))
     }
 
+    /// The restrictions that Sveltos reads from any kind of cluster.
+    fn restrictions(&self, paused: bool) -> Restrictions {
+        let sharding_key = self.annotations.get(names::SVELTOS_SHARD).cloned();
+        Restrictions { paused, sharding_key, ..Restrictions::default() }
+    }
+
     pub fn is_ignored(&self) -> bool {
         let value = self.annotations.get(names::IGNORE);
         value.is_some_and(|value| !value.eq_ignore_ascii_case("false"))
@@ -111,6 +122,7 @@ impl Enrolment {
             meta: ClusterMeta {
                 labels: object.labels.clone(),
                 expectations: Expectations::annotated(&object.annotations),
+                restrictions: Some(Arc::default()),
                 object: Some(object.reference.clone()),
             },
             secrets: Vec::new(),
@@ -131,6 +143,11 @@ impl Enrolment {
         }
     }
 
+    fn restricted(mut self, restrictions: Option<Restrictions>) -> Self {
+        self.meta.restrictions = restrictions.and_then(Restrictions::within_limits).map(Arc::new);
+        self
+    }
+
     fn invalid(self, why: &str) -> Self {
         Self { reader: Err(Fault::withdrawn(why)), ..self }
     }
@@ -149,7 +166,12 @@ impl Enrolment {
         rules: &Rules,
         find: impl Fn(&SecretRef) -> Result<&'a Secret, Fault>,
     ) -> ClusterSpec {
-        rules.spec(&self.id, self.meta.clone(), |validator| {
+        let mut meta = self.meta.clone();
+        meta.restrictions = meta.restrictions.or_else(|| {
+            let secret = find(self.secrets.first()?).ok()?;
+            self.reader.as_ref().ok()?.restrictions(secret)?.within_limits().map(Arc::new)
+        });
+        rules.spec(&self.id, meta, |validator| {
             let reader = match &self.reader {
                 Ok(reader) => reader,
                 Err(fault) => return Resolution::new(None, Err(fault.clone())),

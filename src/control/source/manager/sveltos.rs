@@ -11,7 +11,7 @@ use crate::config::Sources;
 use crate::control::source::choice::{Plan, choose};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
-use crate::model::SourceKind;
+use crate::model::{Restrictions, SourceKind};
 
 pub static CLUSTER: CustomResource = CustomResource {
     source: SourceKind::Sveltos,
@@ -32,13 +32,22 @@ struct Sveltos {
 }
 
 fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
-    let enrolment = Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?;
+    let spec = &cluster.body["spec"];
+    let restrictions = Restrictions {
+        active_window: spec["activeWindow"].clone(),
+        readiness_checks: spec["readinessChecks"].clone(),
+        liveness_checks: spec["livenessChecks"].clone(),
+        consecutive_failure_threshold: spec["consecutiveFailureThreshold"].as_i64(),
+        ..cluster.restrictions(cluster.flag("/spec/paused"))
+    };
+    let enrolment =
+        Enrolment::new(CLUSTER.source, &cluster.namespace, cluster)?.restricted(Some(restrictions));
     if cluster.flag("/spec/pullMode") {
         let why = "the SveltosCluster is in pull mode, so the management cluster has no \
                    credential for it";
         return Some(enrolment.invalid(why));
     }
-    if cluster.body["spec"]["workloadIdentity"].is_object() {
+    if spec["workloadIdentity"].is_object() {
         return Some(WorkloadIdentity::enrol(cluster, enrolment));
     }
     let default_secret = format!("{}-sveltos-kubeconfig", cluster.name);

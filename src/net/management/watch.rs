@@ -13,8 +13,7 @@ use kube::{Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use super::{Context, Event, Feed, ObjectUpdate};
-use crate::net::management::{CallError, within};
+use super::{CallError, Management, within};
 use crate::util::backoff::Backoff;
 
 const PAGE_SIZE: u32 = 250;
@@ -27,23 +26,36 @@ const TRIAL: Duration = Duration::from_millis(500);
 /// After this many silent watches in a row, the next must say something to count as working.
 const MAX_SILENCES: u32 = 2;
 
-pub struct Watch<'a, K, S> {
-    pub feed: &'a Feed,
-    pub context: &'a Context,
+pub struct Watch<'a, K, R> {
+    pub management: &'a Management,
     pub api: &'a Api<K>,
-    /// Turns an object into an update. The second argument says whether the object still exists.
-    pub reduce: S,
+    /// A label selector, or nothing for every object.
+    pub selector: &'a str,
+    pub report: R,
 }
 
-impl<K, S> Watch<'_, K, S>
+pub enum Progress<K> {
+    /// A full list begins. An object counts as deleted only if the list ends without it.
+    Listing,
+    Listed,
+    /// A watch is open, and has not failed at once.
+    Watching,
+    /// A call failed, and will be tried again.
+    Failed(CallError),
+    Present(K),
+    Deleted(K),
+}
+
+impl<K, R, F> Watch<'_, K, R>
 where
     K: Resource + Clone + Debug + DeserializeOwned,
-    S: Fn(K, bool) -> ObjectUpdate,
+    R: Fn(Progress<K>) -> F,
+    F: Future<Output = ()>,
 {
     /// Lists and watches until the resource is no longer served, and returns that error.
     pub async fn run(self) -> CallError {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-        let mut page_timeout = self.context.management.timeout;
+        let mut page_timeout = self.management.timeout;
         let mut version = None;
         let mut silences = 0;
         loop {
@@ -72,7 +84,7 @@ where
                     // List again, since watches that end at once may never show a change.
                     version = None;
                     let error = CallError::unanswered("the watch ended as soon as it began");
-                    self.feed.fail(self.context, &error).await;
+                    (self.report)(Progress::Failed(error)).await;
                 }
                 Err(error) if error.code == Some(404) => return error,
                 // The version has expired, which is normal and needs only a new list.
@@ -81,7 +93,7 @@ where
                     // After a 504, list again. The server may never reach this version, as after a
                     // restore.
                     version.take_if(|_| error.code == Some(504));
-                    self.feed.fail(self.context, &error).await;
+                    (self.report)(Progress::Failed(error)).await;
                 }
             }
             backoff.wait().await;
@@ -90,16 +102,16 @@ where
 
     /// Lists every object, and returns the version to watch from.
     async fn list(&self, page_timeout: Duration) -> Result<String, CallError> {
-        let mut parameters = ListParams::default().limit(PAGE_SIZE);
-        self.send(Event::Listing).await;
+        let mut parameters = ListParams::default().labels(self.selector).limit(PAGE_SIZE);
+        (self.report)(Progress::Listing).await;
         loop {
             let page = within(page_timeout, self.api.list(&parameters)).await?;
             for object in page.items {
-                self.send(Event::Seen((self.reduce)(object, true))).await;
+                (self.report)(Progress::Present(object)).await;
             }
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if parameters.continue_token.is_none() {
-                self.send(Event::Listed { is_watched: true }).await;
+                (self.report)(Progress::Listed).await;
                 return Ok(page.metadata.resource_version.unwrap_or_default());
             }
         }
@@ -108,9 +120,9 @@ where
     /// One watch, until the server ends it. `version` follows what has been seen, and
     /// `silences` counts the watches in a row that opened and then said nothing.
     async fn watch(&self, version: &mut String, silences: &mut u32) -> Result<(), CallError> {
-        let management = &self.context.management;
-        let seconds = self.context.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
-        let parameters = WatchParams::default().timeout(seconds as u32);
+        let management = self.management;
+        let seconds = management.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
+        let parameters = WatchParams::default().labels(self.selector).timeout(seconds as u32);
         let from = version.clone();
         let events = management.call(self.api.watch(&parameters, &from)).await?;
         let mut events = pin!(events);
@@ -123,7 +135,7 @@ where
                 biased;
                 () = &mut trial, if is_on_trial && *silences < MAX_SILENCES => {
                     is_on_trial = false;
-                    self.send(Event::Watching).await;
+                    (self.report)(Progress::Watching).await;
                     continue;
                 }
                 event = within(longest_silence, events.try_next()) => event,
@@ -143,11 +155,12 @@ where
             if let Some(newer) = object.resource_version() {
                 *version = newer;
             }
-            self.send(Event::Seen((self.reduce)(object, exists))).await;
+            (self.report)(if exists {
+                Progress::Present(object)
+            } else {
+                Progress::Deleted(object)
+            })
+            .await;
         }
-    }
-
-    async fn send(&self, event: Event) {
-        self.feed.send(self.context, event).await;
     }
 }

@@ -1,0 +1,32 @@
+//! Replies that any admin listener gives.
+
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response, StatusCode};
+use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
+
+pub const PLAIN: &str = "text/plain; charset=utf-8";
+
+pub fn scrape(registry: &Registry) -> Response<String> {
+    match TextEncoder::new().encode_to_string(&registry.gather()) {
+        Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
+        Err(error) => internal_error(&error),
+    }
+}
+
+pub fn internal_error(error: &dyn std::error::Error) -> Response<String> {
+    reply(StatusCode::INTERNAL_SERVER_ERROR, PLAIN, format!("{error}\n"))
+}
+
+pub fn reply(
+    code: StatusCode,
+    content_type: &'static str,
+    body: impl Into<String>,
+) -> Response<String> {
+    let mut reply = Response::new(body.into());
+    *reply.status_mut() = code;
+    let headers = reply.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    reply
+}

@@ -1,0 +1,46 @@
+//! `fleetgate publish`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Args;
+
+use super::Outcome;
+use super::output::{complain, print};
+use crate::app;
+use crate::config::{Document, PublishConfig};
+use crate::util::text::printable;
+
+pub const EXAMPLES: &str = "\
+It learns of clusters from the proxy's fleet API, and writes pointers to the management cluster.
+
+Examples:
+  fleetgate publish --config publish.yaml --dry-run
+  fleetgate publish --config publish.yaml";
+
+#[derive(Args)]
+pub struct Publish {
+    /// A PublishConfig, in YAML or JSON.
+    #[arg(long, short, value_name = "FILE")]
+    config: PathBuf,
+    /// Print what would be written, and exit. The code is 1 if anything could not be read or done.
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Publish {
+    pub async fn run(self) -> Outcome {
+        let config = PublishConfig::load(&self.config)?;
+        if !self.dry_run {
+            app::publish(config).await?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let forecast = app::forecast(config).await?;
+        forecast.lines.iter().try_for_each(|line| print(&printable(line)))?;
+        forecast.faults.iter().for_each(|fault| complain("error", fault));
+        if forecast.lines.is_empty() && forecast.faults.is_empty() {
+            complain("note", "every pointer is as it should be");
+        }
+        Ok(if forecast.faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}

@@ -1,0 +1,94 @@
+//! The rules of a ProxyConfig that deserialization does not check, and where its paths lead.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::load::Document;
+use super::{Config, Limits, Management, Upstream};
+use crate::model::{ClusterId, SourceKind};
+
+impl Document for Config {
+    const KIND: &str = "ProxyConfig";
+
+    fn validate(&self) -> Result<(), String> {
+        let sources = &self.sources;
+        if !sources.reads_secrets() && sources.file.is_empty() {
+            return Err("sources lists no source, so there would be no cluster to serve".into());
+        }
+        let overridden = self.identity.overrides.iter().map(|o| &o.namespaces);
+        let allowed = self.credentials.allow.iter().flat_map(|entry| &entry.namespaces);
+        let listed = sources.namespace_lists().chain(overridden).flatten();
+        for (entry, number) in self.credentials.allow.iter().zip(1..) {
+            entry.validate().map_err(|why| format!("entry {number} of credentials.allow {why}"))?;
+        }
+        for namespace in listed.chain(allowed.filter(|namespace| *namespace != "*")) {
+            ClusterId::new(SourceKind::Secret, namespace, "any")
+                .map_err(|error| format!("namespace {namespace:?}: {error}"))?;
+        }
+        for template in sources
+            .secret
+            .iter()
+            .flat_map(|entry| [&entry.server, &entry.tls_server_name])
+            .flatten()
+        {
+            if template.replace("{name}", "").replace("{namespace}", "").contains(['{', '}']) {
+                return Err(format!(
+                    "{template:?} has a placeholder other than {{name}} and {{namespace}}"
+                ));
+            }
+        }
+        self.authorization.validate()?;
+        for (entry, number) in self.limits.overrides.iter().zip(1..) {
+            if entry.users.is_empty() && entry.groups.is_empty() {
+                return Err(format!(
+                    "entry {number} of limits.overrides names no users and no groups"
+                ));
+            }
+        }
+        let mut ids = BTreeSet::new();
+        if let Some(file) = sources.file.iter().find(|file| !ids.insert(&file.id)) {
+            return Err(format!("sources.file lists {} twice", file.id));
+        }
+        if self.shutdown.drain.get() > self.shutdown.timeout.get() {
+            return Err("shutdown.drain is longer than shutdown.timeout".into());
+        }
+        if self.limits.memory_budget.is_some_and(|size| size.get() < Limits::MIN_MEMORY_BUDGET) {
+            return Err(
+                "limits.memoryBudget is under 16Mi; write it with a unit, such as 512Mi".into()
+            );
+        }
+        if self.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
+            return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
+        }
+        self.management.validate()
+    }
+
+    fn anchor_paths(&mut self, folder: &Path) {
+        let audit = self.audit.as_mut().map(|audit| &mut audit.path);
+        let plugins = self.credentials.allow.iter_mut().filter_map(|entry| entry.exec.as_mut());
+        let commands = plugins.map(|plugin| &mut plugin.command);
+        let optional = [
+            self.tls.client_ca_file.as_mut(),
+            self.management.kubeconfig.as_mut(),
+            self.authentication.token_file.as_mut(),
+            audit.filter(|path| *path != Path::new("-")),
+        ];
+        let paths = [&mut self.tls.cert_file, &mut self.tls.key_file]
+            .into_iter()
+            .chain(optional.into_iter().flatten())
+            .chain(self.sources.file.iter_mut().map(|file| &mut file.path))
+            .chain(commands.filter(|command| command.components().count() > 1));
+        for path in paths {
+            *path = folder.join(&path);
+        }
+    }
+}
+
+impl Management {
+    pub(super) fn validate(&self) -> Result<(), String> {
+        match self.context.is_some() && self.kubeconfig.is_none() {
+            true => Err("management.context needs management.kubeconfig".into()),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! What the proxy's fleet API says of the clusters.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fmt;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{AsyncBufReadExt, TryStreamExt};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use crate::config::PublishConfig;
+use crate::control::own_client::Mounted;
+use crate::model::{ClusterId, Refusal, SourceKind, Status};
+use crate::net::management::{describe, within};
+use crate::net::upstream::Timeout;
+use crate::util::backoff::Backoff;
+use crate::util::text::excerpt;
+
+/// The proxy is asked to end each watch after this long, so a longer silence is a dead connection.
+const WATCH_LASTS: Duration = Duration::from_mins(1);
+/// The proxy may itself wait five seconds for its sources, and again for a review.
+const TIMEOUT: Timeout = Timeout { duration: Duration::from_secs(15), name: "15 seconds" };
+/// The proxy allows a caller 64 watches by default, and a new leader's may overlap the old one's.
+const MAX_WATCHES: usize = 32;
+
+pub struct Fleet(kube::Client);
+
+/// The clusters of one watch. A source that is down fails only the watches that cover it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Scope {
+    source: SourceKind,
+    namespace: Option<String>,
+}
+
+pub enum News {
+    /// Every cluster of the scope that the publisher may use.
+    All(Vec<Status>),
+    Changed(Box<Status>),
+    /// The cluster is gone, or the publisher has lost its grant for it.
+    OutOfSight(Box<Status>),
+    Failed(String),
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", content = "object", rename_all = "UPPERCASE")]
+enum Line {
+    #[serde(alias = "MODIFIED")]
+    Added(Box<Status>),
+    Deleted(Box<Status>),
+    Bookmark {},
+    Error {
+        message: String,
+    },
+}
+
+impl Fleet {
+    pub async fn connect(config: &PublishConfig) -> Result<Self, String> {
+        let proxy = &config.proxy;
+        let mounted = Mounted {
+            server: proxy.address()?.to_string(),
+            ca_file: proxy.ca_file.clone(),
+            token_file: proxy.token_file.clone(),
+            namespace: String::new(),
+        };
+        let connected = mounted.connect(TIMEOUT).await;
+        let (_, client) =
+            connected.map_err(|cause| format!("cannot use the settings under proxy: {cause}"))?;
+        Ok(Self(client))
+    }
+
+    /// Returns `None` only if the cluster's source is on and synced, and does not have it.
+    pub async fn look_up(&self, id: &ClusterId) -> Result<Option<Status>, String> {
+        let is_gone = |status: &kube::core::Status| {
+            let mut causes = status.details.iter().flat_map(|details| &details.causes);
+            causes.any(|cause| cause.reason == Refusal::SOURCE_SYNCED)
+        };
+        let call = async {
+            match self.0.request(get(&format!("/fleet/v1/clusters/{id}"))?).await {
+                Err(kube::Error::Api(status)) if is_gone(&status) => Ok(None),
+                outcome => outcome.map(Some),
+            }
+        };
+        within(TIMEOUT.duration, call).await.map_err(|error| error.to_string())
+    }
+
+    pub async fn follow(&self, scope: &Scope, report: impl AsyncFn(News)) -> Infallible {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
+        loop {
+            let watch = timeout(WATCH_LASTS + TIMEOUT.duration, self.watch(scope, &report)).await;
+            match watch.unwrap_or_else(|_| Err("the proxy has gone silent".into())) {
+                Ok(()) => backoff.reset(),
+                Err(cause) => report(News::Failed(cause)).await,
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn watch(&self, scope: &Scope, report: &impl AsyncFn(News)) -> Result<(), String> {
+        let request = get(&format!(
+            "/fleet/v1/clusters?watch=true&allowWatchBookmarks=true&timeoutSeconds={}&source={}&namespace={}",
+            WATCH_LASTS.as_secs(),
+            scope.source,
+            scope.namespace.as_deref().unwrap_or_default(),
+        ));
+        let open = self.0.request_stream(request.map_err(|error| describe(&error))?);
+        let stream = within(TIMEOUT.duration, open).await.map_err(|error| error.to_string())?;
+        let mut lines = pin!(stream.lines());
+        let mut first_events = Some(Vec::new());
+        while let Some(line) = lines.try_next().await.map_err(|_| "the watch was cut off")? {
+            let line = serde_json::from_str(&line).map_err(|_| "the answer is not fleetgate's")?;
+            match (line, &mut first_events) {
+                (Line::Added(status), Some(all)) => all.push(*status),
+                (Line::Added(status), None) => report(News::Changed(status)).await,
+                (Line::Deleted(status), _) => report(News::OutOfSight(status)).await,
+                (Line::Error { message }, _) => return Err(excerpt(&message, 400)),
+                (Line::Bookmark {}, all) => {
+                    if let Some(all) = all.take() {
+                        report(News::All(all)).await;
+                    }
+                }
+            }
+        }
+        first_events
+            .map_or(Ok(()), |_| Err("the watch ended before it had named every cluster".into()))
+    }
+}
+
+impl Scope {
+    /// Scopes that hold each trusted cluster exactly once.
+    pub fn all(config: &PublishConfig) -> Vec<Self> {
+        let mut scopes = BTreeSet::new();
+        for target in &config.targets {
+            for (source, namespace) in target.sources().flat_map(|source| {
+                target.namespaces().into_iter().map(move |namespace| (source, namespace))
+            }) {
+                scopes.insert(Self { source, namespace: namespace.map(Into::into) });
+            }
+        }
+        let narrowest = |scope: &Self| {
+            let whole = Self { source: scope.source, namespace: None };
+            if scopes.len() > MAX_WATCHES || scopes.contains(&whole) {
+                whole
+            } else {
+                scope.clone()
+            }
+        };
+        BTreeSet::from_iter(scopes.iter().map(narrowest)).into_iter().collect()
+    }
+
+    pub fn covers(&self, id: &ClusterId) -> bool {
+        self.source == id.source()
+            && self.namespace.as_deref().is_none_or(|its| its == id.namespace())
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "clusters {}/{}", self.source, self.namespace.as_deref().unwrap_or("*"))
+    }
+}
+
+fn get(path: &str) -> kube::Result<http::Request<Vec<u8>>> {
+    http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)
+}

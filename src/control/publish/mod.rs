@@ -1,0 +1,187 @@
+//! `fleetgate publish`: keeps a pointer for each cluster that a target selects.
+//!
+//! Watches on the fleet and on the pointers fill a [`View`]. Each cluster has a loop that wakes when
+//! its part of the view changes, and has [`reconcile`] make its pointers match.
+
+mod evidence;
+mod fields;
+mod fleet;
+mod lease;
+mod objects;
+mod plan;
+mod profile;
+mod reconcile;
+mod report;
+mod view;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use http::Uri;
+use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::time::{sleep, timeout_at};
+
+pub use report::Report;
+pub use view::read_ca;
+
+use crate::config::PublishConfig;
+use crate::model::ClusterId;
+use crate::net::management::Management;
+use fleet::Fleet;
+use lease::Lease;
+use reconcile::{Memory, Mode, Round};
+use view::{Change, View};
+
+/// The pause after a cluster's pointers were written. It lets the watch report the write, and keeps
+/// a dispute with another controller slow.
+const PAUSE_AFTER_WRITE: Duration = Duration::from_secs(1);
+const EVENT_QUEUE: usize = 256;
+
+pub struct Publisher {
+    config: PublishConfig,
+    address: Uri,
+    management: Management,
+    fleet: Fleet,
+    lease: Lease,
+    report: Report,
+}
+
+/// What the clusters' loops share while this replica holds the Lease.
+struct Term {
+    view: RefCell<View>,
+    /// What wakes each loop.
+    loops: RefCell<HashMap<ClusterId, Rc<Notify>>>,
+    turns: Semaphore,
+}
+
+/// What `--dry-run` has found.
+pub struct Forecast {
+    pub lines: Vec<String>,
+    /// What could not be read or would fail, so that `lines` is not all that is wanted.
+    pub faults: Vec<String>,
+}
+
+impl Publisher {
+    pub async fn connect(
+        config: PublishConfig,
+        management: Management,
+        report: Report,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            address: config.proxy.address()?,
+            fleet: Fleet::connect(&config).await?,
+            lease: Lease::new(&config, management.clone()),
+            config,
+            management,
+            report,
+        })
+    }
+
+    /// Publishes whenever this replica holds the Lease, until `stop` resolves.
+    pub async fn run(&self, stop: impl Future<Output = ()>) {
+        let terms = async {
+            loop {
+                self.lease.acquire(&self.report).await;
+                let _leading = self.report.lead();
+                tokio::select! {
+                    biased;
+                    () = self.lease.keep() => {}
+                    never = self.publish() => match never {},
+                }
+            }
+        };
+        tokio::select! {
+            () = stop => self.lease.release().await,
+            () = terms => {}
+        }
+    }
+
+    /// Looks at every cluster once, and writes nothing.
+    pub async fn dry_run(&self) -> Forecast {
+        let (events, mut incoming) = mpsc::channel(EVENT_QUEUE);
+        let mut view = View::new(&self.config);
+        let mut watching = pin!(self.watch(&events));
+        while !view.has_tried_all() {
+            tokio::select! {
+                never = &mut watching => match never {},
+                Some(event) = incoming.recv() => drop(view.apply(event)),
+            }
+        }
+        let mut forecast = Forecast { lines: Vec::new(), faults: view.faults().collect() };
+        let allowance = self.lease.allowance().await.unwrap_or_else(|error| {
+            forecast.faults.push(format!("cannot read the Lease: {error}"));
+            0
+        });
+        let mode = Mode::DryRun { allowance: allowance.into() };
+        for id in view.ids() {
+            let snapshot = view.snapshot(&self.config, &id);
+            Round::new(self, &mode, &id, &snapshot).forecast(&mut forecast).await;
+        }
+        forecast
+    }
+
+    async fn publish(&self) -> Infallible {
+        let (events, mut incoming) = mpsc::channel(EVENT_QUEUE);
+        let term = Term {
+            view: View::new(&self.config).into(),
+            loops: RefCell::default(),
+            turns: Semaphore::new(self.management.max_concurrent_calls),
+        };
+        self.report.set_watches(term.view.borrow().watches());
+        let mut watching = pin!(self.watch(&events));
+        let mut loops = FuturesUnordered::new();
+        loop {
+            let event = tokio::select! {
+                never = &mut watching => return never,
+                Some(()) = loops.next() => continue,
+                Some(event) = incoming.recv() => event,
+            };
+            let mut view = term.view.borrow_mut();
+            let mut wakers = term.loops.borrow_mut();
+            let changed = match view.apply(event) {
+                Change::Clusters(ids) => ids,
+                Change::Everything => {
+                    self.report.set_watches(view.watches());
+                    view.ids().into_iter().chain(wakers.keys().cloned()).collect()
+                }
+            };
+            for id in changed {
+                let wake = wakers.entry(id.clone()).or_insert_with(|| {
+                    let wake = Rc::new(Notify::new());
+                    loops.push(self.keep_cluster(&term, id, wake.clone()));
+                    wake
+                });
+                wake.notify_one();
+            }
+        }
+    }
+
+    /// One cluster's loop. It ends once no target has or wants a pointer at the cluster.
+    async fn keep_cluster(&self, term: &Term, id: ClusterId, wake: Rc<Notify>) {
+        let mut memory = Memory::default();
+        wake.notified().await;
+        loop {
+            let turn = term.turns.acquire().await;
+            let snapshot = term.view.borrow().snapshot(&self.config, &id);
+            if snapshot.places.is_empty() {
+                term.loops.borrow_mut().remove(&id);
+                return;
+            }
+            let has_written = Round::new(self, &Mode::Live, &id, &snapshot).run(&mut memory).await;
+            drop(turn);
+            if has_written {
+                sleep(PAUSE_AFTER_WRITE).await;
+            }
+            match memory.next_round() {
+                Some(deadline) => drop(timeout_at(deadline, wake.notified()).await),
+                None => wake.notified().await,
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! No cluster is deployed to twice.
+
+use lab::fixtures::*;
+
+use super::*;
+
+#[tokio::test]
+async fn labels_wait_for_the_hand_over_wherever_the_manager_sees_the_original() {
+    let mut setting = Setting::new("sveltos").await;
+    let targets = ["sveltos", "argocd"].map(|form| setting.target(form, &json!({})));
+    // The budget is for changes of the file, and must not delay what the cluster's object says.
+    let settings = json!({"targets": targets, "prune": {"maxPerHour": 0}});
+    let _replica = setting.publisher.set(&settings).start().await;
+    let ns = &setting.tenant.ns;
+    let originals = [
+        ("capi", capi_cluster(ns, "c"), "sveltos"),
+        ("sveltos", sveltos_cluster(ns, "c", &json!({})), "sveltos"),
+        ("argocd", argocd_secret(ns, "c", "https://api.invalid", &json!({})), "argocd"),
+        ("secret", labelled_secret(ns, "other", &""), "neither"),
+    ];
+    for (source, original, seen_by) in originals {
+        let id = setting.tenant.id(source, original["metadata"]["name"].as_str().unwrap());
+        for (env, handed_over) in [("a", json!(null)), ("b", json!("true")), ("c", json!("false"))]
+        {
+            let labels = json!({"env": env, "fleetgate.dev/handed-over": handed_over});
+            setting.tenant.apply(&labelled(original.clone(), &labels)).await;
+            for form in ["sveltos", "argocd"] {
+                let is_withheld = form == seen_by && handed_over != "true";
+                setting
+                    .has_labels(
+                        form,
+                        &id,
+                        if is_withheld { json!({}) } else { json!({"env": env}) },
+                    )
+                    .await;
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cluster_that_moves_between_targets_never_has_two_sveltos_pointers() {
+    let mut setting = Setting::new("sveltos").await;
+    let elsewhere = setting.management.namespace("pointers").await;
+    let targets = [
+        setting.target(
+            "sveltos",
+            &json!({"name": "dev", "labelSelector": "env=dev", "intoNamespace": elsewhere}),
+        ),
+        setting.target("sveltos", &json!({"labelSelector": "env=prod"})),
+    ];
+    let replica =
+        setting.publisher.set(&json!({"targets": targets, "prune": {"after": "1h"}})).start().await;
+    let id = setting.cluster("c", json!({"env": "dev"})).await;
+    in_state(&replica, "withheld", 1).await;
+    setting.cluster("c", json!({"env": "prod"})).await;
+    in_state(&replica, "conflict", 1).await;
+    assert_eq!(setting.pointers("sveltos").await, [] as [Value; 0]);
+    replica.stop().await;
+
+    let _replica = setting.publisher.set(&json!({"prune": {"after": "0s"}})).start().await;
+    setting.pointer("sveltos", &id).await;
+}
+
+#[tokio::test]
+async fn labels_that_a_change_of_the_file_drops_stay_within_the_budget() {
+    for change in [
+        json!({"copyLabels": ["region"], "originalsIgnored": true}),
+        json!({"originalsIgnored": false}),
+    ] {
+        let mut setting = Setting::new("sveltos").await;
+        setting.retarget("sveltos", &json!({"originalsIgnored": true}));
+        for name in ["a", "b", "c"] {
+            setting.cluster(name, json!({"env": "prod"})).await;
+        }
+        let replica = setting.publisher.set(&json!({"prune": {"maxPerHour": 1}})).start().await;
+        in_state(&replica, "current", 3).await;
+        replica.stop().await;
+
+        setting.retarget("sveltos", &change);
+        let replica = setting.publisher.start().await;
+        replica
+            .metric_when("fleetgate_publish_held_back{change=\"labels\"", |held| held == 2.0)
+            .await;
+        replica.metric_when("fleetgate_publish_writes_total", |writes| writes == 1.0).await;
+        let mut pointers = setting.pointers("sveltos").await;
+        pointers.retain(|pointer| copied(pointer) == json!({"env": "prod"}));
+        assert_eq!(pointers.len(), 2);
+
+        // A label that is held back still follows the cluster's own object.
+        let id =
+            pointers[0]["metadata"]["annotations"]["fleetgate.dev/points-at"].as_str().unwrap();
+        for labels in [json!({"env": "dev"}), json!({})] {
+            setting.cluster(id.rsplit('/').next().unwrap(), labels.clone()).await;
+            setting.has_labels("sveltos", id, labels).await;
+        }
+    }
+}
