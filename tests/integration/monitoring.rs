@@ -16,7 +16,7 @@ async fn promtool(arguments: &[&str], input: &str) -> String {
     run(command, input).await.ok()
 }
 
-/// Returns a scrape of a proxy that has served a request and has an expiring credential, because
+/// Returns a scrape of a publisher, and of a proxy that has served a request and has an expiring credential, because
 /// some series exist only once there is a request, an expiry or a warning.
 async fn scrape() -> String {
     let server = Scripted::plain().await;
@@ -28,7 +28,10 @@ async fn scrape() -> String {
         builder.file("only", &server.kubeconfig()).file("expiring", &expiring).start().await;
     proxy.operator(ONLY).get("/api").await.ok();
     proxy.metric("fleetgate_cluster_warning").await;
-    proxy.admin("/metrics").await.ok().text()
+    let publisher = crate::publish::Setting::new("secret").await.publisher;
+    let replica = publisher.spawn().await;
+    replica.metric_when("fleetgate_publish_leader", |leads| leads == 1.0).await;
+    proxy.admin("/metrics").await.ok().text() + &replica.admin("/metrics").await.ok().text()
 }
 
 async fn assets() -> Vec<Value> {

@@ -83,11 +83,37 @@ rbac:
   # fleetgate's own rights.
   create: true
 
-# ClusterRoles to bind callers to. The chart binds nobody.
+# ClusterRoles to bind callers to. The chart binds only the `managers`.
 callerRoles:
   create: true
   # More for {name}-view to read, such as certificates.cert-manager.io.
   extraViewResources: []
+
+# Binds a manager's ServiceAccounts to {name}-admin. Each also takes `namespace` and `serviceAccounts`
+# in place of those in files/manager-accounts.yaml, another `clusterRole`, and `clusterNamespaces`: the
+# namespaces whose clusters it gets. The default for that is `namespaces`, or else the whole fleet.
+managers:
+  sveltos:
+    enabled: false
+  argocd:
+    enabled: false
+  flux:
+    enabled: false
+
+# A Deployment that keeps a pointer for each cluster, as in docs/publish.md.
+publish:
+  enabled: false
+  targets: []
+  # `after` and `maxPerHour`.
+  prune: {}
+  # One writes, and any others stand by.
+  replicas: 1
+  resources:
+    requests:
+      cpu: 50m
+      memory: 64Mi
+    limits:
+      memory: 512Mi
 
 serviceAccount:
   create: true

@@ -173,3 +173,36 @@ groups:
     annotations:
       summary: fleetgate is losing audit lines.
       description: The sink is slow or failing. Repair it, or raise audit.queue.
+
+  # The rest are about `fleetgate publish`, and never fire without it.
+  - alert: FleetgatePublishHeldBack
+    expr: max by (namespace, job, target, change) (fleetgate_publish_held_back{job="fleetgate"}) > 0
+    for: 1m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} pointers of the target {{ $labels.target }} have a change held back: {{ $labels.change }}."
+      description: Check that it is meant, since it may uninstall add-ons. The publisher's log has each cluster and the cause, which is usually prune.maxPerHour.
+
+  - alert: FleetgatePublishBlind
+    expr: min by (namespace, job, watch) (fleetgate_publish_watch_up{job="fleetgate"}) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "The publisher cannot read {{ $labels.watch }}."
+      description: Those pointers stay as they are, and new clusters get none. Its log has the cause.
+
+  - alert: FleetgatePublishNoLeader
+    expr: max by (namespace, job) (fleetgate_publish_leader{job="fleetgate"}) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: No publisher holds the Lease, so no pointer is kept current.
+      description: Its log has the cause, which is often its RBAC.
+
+  - alert: FleetgatePointersNotCurrent
+    expr: max by (namespace, job, target, state) (fleetgate_publish_pointers{job="fleetgate", state=~"conflict|failed|stale"}) > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} pointers of the target {{ $labels.target }} are in the state {{ $labels.state }}."
+      description: The publisher's log has each cluster and the cause.

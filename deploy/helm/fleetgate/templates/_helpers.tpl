@@ -31,3 +31,19 @@ labels:
 {{- end }}
 {{- .Values.serviceAccount.name | default (include "fleetgate.name" .) }}
 {{- end }}
+
+{{- define "fleetgate.image" -}}
+{{- with .Values.image -}}
+image: "{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}"
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+{{- end }}
+
+{{/* The fields of a pod that come from values of the same names. */}}
+{{- define "fleetgate.placement" -}}
+{{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- with index $.Values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}

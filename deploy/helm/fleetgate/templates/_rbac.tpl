@@ -38,3 +38,45 @@
   rule: {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 {{- end }}
+
+{{/* Takes (list $ name account grants), and gives a role and its binding for each namespace. */}}
+{{- define "fleetgate.rbac" -}}
+{{- $ := first . }}
+{{- $name := index . 1 }}
+{{- $account := index . 2 }}
+{{- $rulesIn := dict }}
+{{- range $grant := index . 3 | fromYamlArray }}
+  {{- range has "*" .namespaces | ternary (list "*") (.namespaces | default list | uniq) }}
+    {{- $_ := set $rulesIn . (append (get $rulesIn . | default list) $grant.rule) }}
+  {{- end }}
+{{- end }}
+
+{{- range $namespace, $rules := $rulesIn }}
+{{- $kind := "ClusterRole" }}
+{{- $metadata := dict "name" $name "labels" (include "fleetgate.labels" $ | fromYaml) }}
+{{- if ne $namespace "*" }}
+  {{- $kind = "Role" }}
+  {{- $_ := set $metadata "namespace" $namespace }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
+{{ uniq $rules | toYaml }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $name }}
+subjects:
+- kind: ServiceAccount
+  name: {{ quote $account }}
+  namespace: {{ quote $.Release.Namespace }}
+{{- end }}
+{{- end }}

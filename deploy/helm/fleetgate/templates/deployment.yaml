@@ -34,10 +34,7 @@ spec:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       containers:
       - name: fleetgate
-        {{- with .Values.image }}
-        image: "{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}"
-        imagePullPolicy: {{ .pullPolicy }}
-        {{- end }}
+        {{- include "fleetgate.image" . | nindent 8 }}
         args: [serve, --config, /etc/fleetgate/config/fleetgate.yaml]
         {{- with .Values.extraEnv }}
         env:
@@ -88,8 +85,4 @@ spec:
       - {{ merge (dict) . (dict "labelSelector" $selector "matchLabelKeys" (list "pod-template-hash")) | toYaml | indent 8 | trim }}
       {{- end }}
       {{- end }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
-      {{- with index $.Values $key }}
-      {{- dict $key . | toYaml | nindent 6 }}
-      {{- end }}
-      {{- end }}
+      {{- include "fleetgate.placement" . | nindent 6 }}

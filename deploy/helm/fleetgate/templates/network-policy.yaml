@@ -14,6 +14,11 @@ spec:
     {{- with .callers }}
     from:
     {{- toYaml . | nindent 4 }}
+    {{- if include "fleetgate.publish.enabled" $ }}
+    - podSelector:
+        matchLabels:
+          {{- include "fleetgate.publish.selector" $ | nindent 10 }}
+    {{- end }}
     {{- end }}
   {{- with .scrapers }}
   - ports: [{port: 8080}]

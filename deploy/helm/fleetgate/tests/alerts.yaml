@@ -175,3 +175,26 @@ tests:
     exp_samples:
     - {labels: '{alertname="FleetgateClusterAccessLost", cluster="a"}', value: 1}
     - {labels: '{alertname="FleetgateMemoryBudgetExceeded"}', value: 1}
+
+- name: the publisher alerts on what lasts, and not on a standby or a pointer that awaits its hand-over
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_publish_leader{job="fleetgate", pod="a"}', values: 1x19 0x10}
+  - {series: 'fleetgate_publish_leader{job="fleetgate", pod="b"}', values: 0x30}
+  - {series: 'fleetgate_publish_held_back{job="fleetgate", target="t", change="deletion"}', values: 3x19 0x10}
+  - {series: 'fleetgate_publish_held_back{job="fleetgate", target="t", change="labels"}', values: 0x30}
+  - {series: 'fleetgate_publish_watch_up{job="fleetgate", watch="down"}', values: 0x19 stale}
+  - {series: 'fleetgate_publish_watch_up{job="fleetgate", watch="blip"}', values: 1x13 0x2 1x2 stale}
+  - {series: 'fleetgate_publish_pointers{job="fleetgate", target="t", state="conflict"}', values: 1x19 0x10}
+  - {series: 'fleetgate_publish_pointers{job="fleetgate", target="t", state="withheld"}', values: 9x19 0x10}
+  promql_expr_test:
+  - eval_time: 16m
+    expr: *firing
+    exp_samples:
+    - {labels: '{alertname="FleetgatePublishHeldBack", target="t", change="deletion"}', value: 1}
+    - {labels: '{alertname="FleetgatePublishBlind", watch="down"}', value: 1}
+    - {labels: '{alertname="FleetgatePointersNotCurrent", target="t", state="conflict"}', value: 1}
+  - eval_time: 26m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgatePublishNoLeader"}', value: 1}]
