@@ -6,8 +6,8 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 GO := GOTOOLCHAIN=auto CGO_ENABLED=0 $(CURDIR)/target/tools/bin/go
 GO_MODULES := examples/controller tests/go
 
-.PHONY: build demo test test-go test-node test-browser test-balancers test-k9s test-botocore \
-	test-install test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
+.PHONY: build demo test test-go test-node test-browser test-balancers test-k9s test-managers \
+	test-botocore test-install test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
 
 build:
 	cargo build --locked --release --bin fleetgate
@@ -53,6 +53,14 @@ test-k9s:
 	scripts/install-tools.sh etcd kube-apiserver kubectl helm k9s
 	cargo test --locked --test k9s
 
+# MANAGERS is a folder with the managers' programs and CRDs, as docs/testing.md describes.
+test-managers:
+	@test -d '$(MANAGERS)' || { echo 'usage: make test-managers MANAGERS=FOLDER [TESTS=NAME]' >&2; exit 2; }
+	scripts/install-packages.sh git iproute2 redis-server
+	scripts/install-tools.sh etcd kube-apiserver kubectl helm
+	FLEETGATE_MANAGERS='$(abspath $(MANAGERS))' cargo test --locked --test managers \
+		--config "target.'cfg(unix)'.runner='scripts/loopback-only.sh'" -- --test-threads=1 --nocapture $(TESTS)
+
 # With --examples, the targets share the dependencies that the tests have built.
 test-fuzz-seeds:
 	cargo build --locked --workspace --bins --examples
@@ -88,7 +96,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers \
-		--test k9s -- -D warnings
+		--test k9s --test managers -- -D warnings
 	scripts/install-tools.sh go
 	for module in $(GO_MODULES); do $(GO) -C $$module vet ./... || exit; done
 	"$$($(GO) -C tests/go env GOROOT)/bin/gofmt" -d $(GO_MODULES)

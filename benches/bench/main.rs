@@ -13,6 +13,7 @@ mod memory;
 mod origin;
 mod peers;
 mod propagation;
+mod publish;
 mod query;
 mod rig;
 mod samples;
@@ -38,6 +39,7 @@ async fn main() {
             "fleet" => fleet::run(&rig).await,
             "latency" => latency::run(&rig).await,
             "propagation" => propagation::run(&rig).await,
+            "publish" => publish::run(&rig).await,
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
             "churn" => churn::run(&rig).await,

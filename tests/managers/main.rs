@@ -1,0 +1,8 @@
+//! The real fleet managers, through the proxy and the publisher. `make test-managers` runs them.
+
+mod argocd;
+mod consumers;
+mod files;
+mod flux;
+mod setting;
+mod sveltos;
