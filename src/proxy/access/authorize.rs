@@ -177,7 +177,7 @@ impl<'a> Check<'a> {
 
     async fn held(&mut self, rules: &Rules<'_>) -> Result<Held, Unavailable> {
         let decisions = &self.authorizer.decisions;
-        let allowing = match rules.find(|key| decisions.peek(key, self.now) == Some(true)) {
+        let allowing = match rules.find_usual(|key| decisions.peek(key, self.now) == Some(true)) {
             Some(remembered) => Some(remembered),
             None => Box::pin(self.first_allowing(rules)).await?,
         };

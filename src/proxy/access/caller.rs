@@ -1,5 +1,6 @@
 //! An authenticated caller.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use jiff::Timestamp;
@@ -24,6 +25,9 @@ pub struct Caller {
     /// again.
     pub(super) proof: Proof,
     impersonation: OnceLock<Option<Impersonation>>,
+    /// Which of the rules last gave it `use`, and which any other right. That one is tried first,
+    /// so a narrow grant costs no more look-ups than a broad one.
+    pub(super) usual_rules: [AtomicUsize; 2],
 }
 
 #[derive(Clone)]
@@ -50,6 +54,7 @@ impl Caller {
             identity,
             proof,
             impersonation: OnceLock::new(),
+            usual_rules: Default::default(),
         }))
     }
 

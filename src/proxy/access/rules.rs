@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use quick_cache::Equivalent;
@@ -84,6 +85,22 @@ impl<'a> Rules<'a> {
             }
         }
         None
+    }
+
+    /// Like [`Self::find`], but first tries only the rule that `accept` took for this caller last.
+    pub fn find_usual(&self, accept: impl Fn(&ReviewKey<'a>) -> bool) -> Option<ReviewKey<'a>> {
+        let usual = &self.caller.usual_rules[usize::from(self.right.verb != Verb::Use)];
+        let (last, mut numbers) = (Some(usual.load(Relaxed)), 0..);
+        self.find(|key| numbers.next() == last && accept(key)).or_else(|| {
+            let mut refused = 0;
+            let found = self.find(|key| {
+                let is_taken = accept(key);
+                refused += usize::from(!is_taken);
+                is_taken
+            })?;
+            usual.store(refused, Relaxed);
+            Some(found)
+        })
     }
 
     pub fn all(&self) -> Vec<ReviewKey<'a>> {
