@@ -48,7 +48,7 @@ impl Argo {
             (
                 "argocd-repo-server",
                 format!(
-                    "--redis={redis} --address=127.0.0.1 --port={} --metrics-port={} --disable-tls",
+                    "--redis={redis} --address=127.0.0.1 --port={} --metrics-port={} --disable-tls --client-ca-path=",
                     server.port(),
                     free_port()
                 ),

@@ -80,7 +80,8 @@ impl Setting {
         kubeconfig["contexts"][0]["context"]["namespace"] = namespace.into();
         let mut command = Command::new(given(&format!("bin/{name}")));
         command.args(arguments.split_whitespace()).current_dir(home.path()).env_clear();
-        command.env("PATH", env!("PATH")).env("HOME", home.path()).env("TMPDIR", home.path());
+        command.env("PATH", format!("{}:{}", given("bin").display(), env!("PATH")));
+        command.env("HOME", home.path()).env("TMPDIR", home.path());
         command.env("KUBECONFIG", home.write("kubeconfig", kubeconfig.to_string()));
         command.envs(environment.iter().copied());
         Program {

@@ -20,7 +20,8 @@ struct Sveltos {
     setting: Setting,
     charts: Files,
     metrics: SocketAddr,
-    _programs: [Program; 2],
+    addon_controller: Program,
+    _cluster_manager: Program,
 }
 
 impl Sveltos {
@@ -49,7 +50,7 @@ impl Sveltos {
             listeners(metrics)
         );
         let environment = [("NAMESPACE", NAMESPACE)];
-        let programs = [
+        let [addon_controller, _cluster_manager] = [
             setting
                 .run("addon-controller", "projectsveltos/addon-controller", &quiet, &environment)
                 .await,
@@ -62,7 +63,7 @@ impl Sveltos {
                 )
                 .await,
         ];
-        Self { setting, charts, metrics, _programs: programs }
+        Self { setting, charts, metrics, addon_controller, _cluster_manager }
     }
 
     /// Asks for this version of an add-on and of a chart in every production cluster. The selector
@@ -140,6 +141,21 @@ impl Sveltos {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
     }
 
+    /// The failed reconciles in which addon-controller lost a race with itself to update a
+    /// ClusterSummary. That happens in the management cluster, however it reaches the managed one.
+    fn own_conflicts(&self, namespace: &str) -> usize {
+        let parts = [
+            r#""deployer error" err="Operation cannot be fulfilled on clustersummaries"#,
+            &format!("ClusterSummary=\"{namespace}/"),
+        ];
+        self.addon_controller
+            .process
+            .log()
+            .lines()
+            .filter(|line| parts.iter().all(|part| line.contains(part)))
+            .count()
+    }
+
     /// Follows the manual's steps on to the proxy and off again.
     async fn move_on_and_off(&self, original: &Value) {
         let setting = &self.setting;
@@ -213,17 +229,18 @@ async fn no_reconcile_fails_through_twenty_rotations_of_an_eks_secret() {
         }
     }
 
+    let mut counts = Vec::new();
     for (way, namespace) in [("through fleetgate", "pointers"), ("directly", TEAM)] {
-        let (succeeded, failed) = (
-            sveltos.outcomes(namespace, "success").await,
-            sveltos.outcomes(namespace, "failure").await,
-        );
+        let succeeded = sveltos.outcomes(namespace, "success").await;
+        let conflicts = sveltos.own_conflicts(namespace);
+        let failed = sveltos.outcomes(namespace, "failure").await - conflicts;
         println!(
-            "{ROTATIONS} rotations {way}: {succeeded} reconciles succeeded and {failed} failed"
+            "{way}: {succeeded} reconciles succeeded, {failed} failed, and {conflicts} met Sveltos's own conflict"
         );
+        counts.push((succeeded, failed));
     }
-    assert!(sveltos.outcomes("pointers", "success").await > 2 * ROTATIONS);
-    assert_eq!(sveltos.outcomes("pointers", "failure").await, 0);
+    assert!(counts[0].0 > 2 * ROTATIONS);
+    assert_eq!(counts[0].1, 0);
 }
 
 #[tokio::test]
