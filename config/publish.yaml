@@ -20,6 +20,8 @@ targets:
   sources: [capi]
   namespaces: ["*"]
   copyLabels: [env]
+lease:
+  name: fleetgate-publish
 prune:
   after: 10m
   maxPerHour: 5

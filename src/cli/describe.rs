@@ -1,9 +1,8 @@
 //! Formats one cluster's status for a terminal.
 
 use jiff::Timestamp;
-use serde_json::json;
 
-use crate::model::{PastFault, Restrictions, Status};
+use crate::model::{PastFault, Status};
 use crate::util::text::{printable, relative};
 
 pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
@@ -28,8 +27,6 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     let labels = Vec::from_iter(status.labels.iter().map(|(key, value)| format!("{key}={value}")));
     field("labels", &labels.join(","));
     field("sets", &status.sets.join(","));
-    let restrictions = status.restrictions.as_ref().filter(|all| ***all != Restrictions::default());
-    field("restricted", &restrictions.map(|all| json!(all).to_string()).unwrap_or_default());
     field("host", status.host.as_deref().unwrap_or_default());
     field("server", status.server.as_deref().unwrap_or_default());
     field("version", status.version.as_deref().unwrap_or_default());

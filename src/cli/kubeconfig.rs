@@ -117,7 +117,7 @@ impl Kubeconfig {
         if self.name.is_some() {
             self.refuse_originals(&objects, &clusters).await?;
         }
-        warn_of_hazards(form, &pointers, &clusters);
+        warn_of_double_deployment(form, &pointers, &clusters);
         let documents = objects.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?;
         succeed_with(documents.join("---\n").trim_end())
     }
@@ -154,7 +154,8 @@ impl Kubeconfig {
     async fn clusters(&self) -> Fallible<Vec<Status>> {
         let needs_host = self.is_by_host() && self.host_domain.is_none();
         // Asking also shows that a current context, whose URL and CA go into the output, is the proxy.
-        let must_ask = self.has_labels() || needs_host || !self.connection.is_surely_a_proxy()?;
+        let must_ask =
+            self.describes_the_cluster() || needs_host || !self.connection.is_surely_a_proxy()?;
         match &self.id {
             Some(id) if id.contains('/') && !must_ask => {
                 Ok(vec![Status { id: id.clone(), ..Status::default() }])
@@ -198,7 +199,7 @@ impl Kubeconfig {
     }
 
     /// Whether the form carries the cluster's labels and restrictions.
-    fn has_labels(&self) -> bool {
+    fn describes_the_cluster(&self) -> bool {
         self.form().is_some_and(Form::is_selected_by_label)
     }
 
@@ -212,25 +213,26 @@ impl Kubeconfig {
         };
         let usual_namespace = if self.output == Output::Argocd { "argocd" } else { id.namespace() };
         let namespace = self.into_namespace.clone().unwrap_or(usual_namespace.into());
-        let name = self.name.clone().unwrap_or_else(|| pointer::short_name(&id));
+        let name = self.name.clone().unwrap_or_else(|| {
+            pointer::name(self.form().unwrap_or(Form::Secret), &id, pointer::USUAL_DIGITS)
+        });
         ClusterId::new(SourceKind::Secret, &namespace, &name)?;
-        let labels = match self.has_labels() && !self.without_labels {
+        let labels = match self.describes_the_cluster() && !self.without_labels {
             true => pointer::portable(status.labels.clone()),
             false => Labels::new(),
         };
+        if status.restrictions.is_none()
+            && self.form().is_some_and(|form| form.sees_originals_of(id.source()))
+        {
+            return Err(format!("{id}: {}", pointer::UNKNOWN_RESTRICTIONS).into());
+        }
         let restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
         Ok(Pointer { id, server, namespace, name, labels, restrictions })
     }
 }
 
-fn warn_of_hazards(form: Form, pointers: &[Pointer], clusters: &[Status]) {
+fn warn_of_double_deployment(form: Form, pointers: &[Pointer], clusters: &[Status]) {
     for (Pointer { id, labels, .. }, status) in pointers.iter().zip(clusters) {
-        if form.is_selected_by_label() && status.restrictions.is_none() {
-            complain(
-                "warning",
-                &format!("the restrictions of {id} are not known, so its pointer has none"),
-            );
-        }
         if !labels.is_empty() && form.sees_originals_of(id.source()) && !status.is_handed_over() {
             let advice = "add --without-labels until the manager has let go of the original";
             complain(

@@ -262,9 +262,11 @@ async fn restrictions_that_are_too_large_or_deep_are_unknown_and_harm_no_list() 
         let status =
             proxy.status_when(&tenant.id("sveltos", name), |status| !status.is_null()).await;
         assert_eq!(status["restrictions"], Value::Null);
-        let output = run_beside(user, &format!("kubeconfig {name} -o sveltos")).await;
-        assert_contains(&output.stderr, "are not known");
-        output.ok();
+        assert_contains(
+            run_beside(user, &format!("kubeconfig {name} -o sveltos")).await.failed(),
+            "are not known",
+        );
+        setting.generate("a -o sveltos").await;
     }
 }
 

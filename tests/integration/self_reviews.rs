@@ -14,7 +14,7 @@ async fn review(client: &Client, spec: Value) -> Value {
 }
 
 #[track_caller]
-fn says_yes(output: Output) -> bool {
+fn says_yes(output: &Output) -> bool {
     match (output.code, output.stdout.get(..2)) {
         (Some(0), Some("ye")) => true,
         (Some(1), Some("no")) => false,
@@ -56,14 +56,14 @@ async fn kubectl_auth_can_i_says_yes_only_if_both_the_grant_and_the_cluster_allo
         ("get /metrics", false),
     ] {
         let answer = kubectl.run(&format!("auth can-i {question}")).await;
-        assert_eq!(says_yes(answer), expected, "{question}");
+        assert_eq!(says_yes(&answer), expected, "{question}");
     }
     let sent = kubectl.run("auth can-i list pods -v=8").await.stderr;
     assert_contains(sent, "Content-Type: application/vnd.kubernetes.protobuf");
 
     let kubectl = Kubectl::new(&proxy.client(&token, &narrow));
-    assert!(says_yes(kubectl.run("auth can-i list pods").await));
-    assert!(!says_yes(kubectl.run("auth can-i list deployments").await));
+    assert!(says_yes(&kubectl.run("auth can-i list pods").await));
+    assert!(!says_yes(&kubectl.run("auth can-i list deployments").await));
 }
 
 #[tokio::test]
@@ -137,8 +137,8 @@ async fn fleetgate_can_i_checks_a_grant_and_prints_the_missing_rule() {
         ("create deployments", false),
         ("get /metrics", false),
     ] {
-        assert_eq!(says_yes(can_i(&deployer, question).await), expected, "{question}");
-        assert_eq!(says_yes(can_i(&operator, &format!("{question} {other}")).await), expected);
+        assert_eq!(says_yes(&can_i(&deployer, question).await), expected, "{question}");
+        assert_eq!(says_yes(&can_i(&operator, &format!("{question} {other}")).await), expected);
     }
     assert_contains(
         can_i(&operator, &format!("patch deploy/scale -n web {other}")).await.failed(),
@@ -152,6 +152,6 @@ async fn fleetgate_can_i_checks_a_grant_and_prints_the_missing_rule() {
     );
     let may_review = json!([{"apiGroups": ["authorization.k8s.io"], "resources": ["subjectaccessreviews"], "verbs": ["create"]}]);
     tenant.fleet.management.grant("", &tenant.user("deployer"), &may_review).await;
-    assert!(says_yes(can_i(&deployer, about_ann).await));
-    assert!(!says_yes(can_i(&deployer, "use clusters --as ann").await));
+    assert!(says_yes(&can_i(&deployer, about_ann).await));
+    assert!(!says_yes(&can_i(&deployer, "use clusters --as ann").await));
 }

@@ -8,7 +8,12 @@ use http::Uri;
 pub use forms::{Kind, kinds, render};
 pub use originals::replaced_by;
 
+use crate::config::Form;
 use crate::model::{ClusterId, Labels, Restrictions};
+
+pub const USUAL_DIGITS: usize = 12;
+pub const UNKNOWN_RESTRICTIONS: &str = "the cluster's restrictions are not known, so a pointer would \
+    lack them; its Secret cannot be read, they are over 64 KiB, or the proxy is an older version";
 
 /// How a reader reaches the proxy. It is the same for every cluster.
 pub struct Reader {
@@ -44,11 +49,12 @@ impl Reader {
     }
 }
 
-/// The start of the cluster's host label, which ends with 12 digits of its hash.
-pub fn short_name(id: &ClusterId) -> String {
-    let mut label = id.host_label();
-    label.truncate(label.len() - 20);
-    label
+/// A pointer's name: the cluster's host label, with only this many of the 32 digits of its hash.
+pub fn name(form: Form, id: &ClusterId, digits: usize) -> String {
+    let mut name = id.host_label();
+    name.truncate(name.len() - 32 + digits);
+    // The form argocd has a Secret with the plain name, and may share the namespace.
+    if form == Form::MulticlusterRuntime { name + "-runtime" } else { name }
 }
 
 /// Removes the labels by which another controller would take the copy for its own.

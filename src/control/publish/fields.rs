@@ -16,7 +16,8 @@ const SECTIONS: [&str; 4] = ["annotations", "labels", "spec", "data"];
 type Fields = BTreeMap<String, BTreeSet<String>>;
 
 /// `old` with the fields of `wanted`. A field that was the publisher's and is no longer wanted is
-/// removed, unless `stays` says otherwise of its section and key.
+/// removed, unless `stays` says otherwise of its section and key. A null in `wanted` makes a field
+/// the publisher's, and leaves its value as it is.
 pub fn merge(old: &Value, wanted: &Value, stays: impl Fn(&str, &str) -> bool) -> Value {
     let mut new = old.clone();
     let mut former = owned(old);
@@ -31,7 +32,7 @@ pub fn merge(old: &Value, wanted: &Value, stays: impl Fn(&str, &str) -> bool) ->
                 section.remove(&key);
             }
         }
-        for (key, value) in wanted {
+        for (key, value) in wanted.into_iter().filter(|(_, value)| !value.is_null()) {
             section_mut(&mut new, name)[key] = value;
         }
         if !keys.is_empty() {

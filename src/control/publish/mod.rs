@@ -13,6 +13,7 @@ mod profile;
 mod reconcile;
 mod report;
 mod view;
+mod writer;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -35,8 +36,9 @@ use crate::model::ClusterId;
 use crate::net::management::Management;
 use fleet::Fleet;
 use lease::Lease;
-use reconcile::{Memory, Mode, Round};
+use reconcile::{Memory, Round};
 use view::{Change, View};
+use writer::Mode;
 
 /// The pause after a cluster's pointers were written. It lets the watch report the write, and keeps
 /// a dispute with another controller slow.
@@ -169,7 +171,7 @@ impl Publisher {
         loop {
             let turn = term.turns.acquire().await;
             let snapshot = term.view.borrow().snapshot(&self.config, &id);
-            if snapshot.places.is_empty() {
+            if snapshot.targets.is_empty() {
                 term.loops.borrow_mut().remove(&id);
                 return;
             }

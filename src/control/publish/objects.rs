@@ -5,6 +5,7 @@
 
 use std::convert::Infallible;
 use std::fmt;
+use std::rc::Rc;
 use std::time::Duration;
 
 use kube::api::{
@@ -14,6 +15,7 @@ use kube::api::{
 use serde_json::Value;
 use tokio::time::sleep;
 
+use super::fields;
 use super::plan::pointer_name;
 use crate::cluster::pointer::{self, Kind};
 use crate::config::{PublishConfig, Target};
@@ -31,10 +33,11 @@ pub struct Collection {
     pub namespace: Option<String>,
 }
 
-/// The objects of one kind in one namespace.
-pub struct Objects<'a> {
-    management: &'a Management,
-    api: Api<DynamicObject>,
+/// One change to one object.
+pub enum Write {
+    Create(Value),
+    Update { old: Rc<Value>, new: Value },
+    Delete { old: Rc<Value>, reason: String },
 }
 
 impl Collection {
@@ -50,7 +53,7 @@ impl Collection {
     }
 
     /// The namespace and name of the object that points at this cluster.
-    pub fn place_of(&self, id: &ClusterId) -> (String, String) {
+    pub fn name_for(&self, id: &ClusterId) -> (String, String) {
         let name = pointer_name(self.target.form, id) + self.kind.suffix;
         (self.target.pointer_namespace(id.namespace()), name)
     }
@@ -61,7 +64,8 @@ impl Collection {
         management: &Management,
         report: impl Fn(Progress<DynamicObject>) -> F,
     ) -> Infallible {
-        let api = &Objects::new(management, self.kind, self.namespace.as_deref()).api;
+        let api =
+            &api(management, self.kind.api_version, self.kind.kind, self.namespace.as_deref());
         let selector = &format!("{}={}", names::TARGET, self.target.name);
         loop {
             let not_served = Watch { management, api, selector, report: &report }.run().await;
@@ -78,56 +82,86 @@ impl fmt::Display for Collection {
     }
 }
 
-impl<'a> Objects<'a> {
-    pub fn new(management: &'a Management, kind: &Kind, namespace: Option<&str>) -> Self {
-        let (group, version) = kind.api_version.split_once('/').unwrap_or(("", kind.api_version));
-        let resource = &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind.kind));
-        let client = management.client.clone();
-        let api = match namespace {
-            Some(namespace) => Api::namespaced_with(client, namespace, resource),
-            None => Api::all_with(client, resource),
-        };
-        Self { management, api }
+impl Write {
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Self::Create(_) => "create",
+            Self::Update { .. } => "update",
+            Self::Delete { .. } => "delete",
+        }
     }
 
-    /// Reads only metadata, since the name may be that of a Secret with a credential.
-    pub async fn metadata(&self, name: &str) -> Result<Option<ObjectMeta>, CallError> {
-        let found = self.management.call(self.api.get_metadata_opt(name)).await?;
-        Ok(found.map(|object| object.metadata))
+    pub async fn send(&self, management: &Management) -> Result<(), CallError> {
+        management.call(self.call(management, false)).await
     }
 
-    /// Creates the object if there is no `old`, and otherwise replaces that.
-    pub async fn write(&self, old: Option<&Value>, new: &Value) -> Result<(), CallError> {
-        let parameters = &PostParams { field_manager: Some(MANAGER.into()), dry_run: false };
-        let name = new["metadata"]["name"].as_str().unwrap_or_default();
-        let is_same_but_for_status = |old: &Value| {
-            let mut fields = new.as_object().into_iter().flatten();
-            fields.all(|(key, value)| key == "status" || old[key] == *value)
-        };
-        let write = async {
-            let mut stored = match old {
-                None => self.api.create(parameters, &typed(new)?).await?,
-                Some(old) if is_same_but_for_status(old) => typed(old)?,
-                Some(_) => self.api.replace(name, parameters, &typed(new)?).await?,
-            };
-            if new.get("status").is_some_and(|status| *status != stored.data["status"]) {
-                stored.data["status"] = new["status"].clone();
-                self.api.replace_status(name, parameters, &stored).await?;
+    /// Asks the server whether it would take the write.
+    pub async fn rehearse(&self, management: &Management) -> Result<(), CallError> {
+        management.call(self.call(management, true)).await
+    }
+
+    async fn call(&self, management: &Management, dry_run: bool) -> kube::Result<()> {
+        let (api, name) = locate(management, self.object());
+        let parameters = &PostParams { field_manager: Some(MANAGER.into()), dry_run };
+        let mut stored = match self {
+            Self::Create(new) => api.create(parameters, &typed(new)?).await?,
+            Self::Update { old, new } if differ_only_in_status(old, new) => typed(old)?,
+            Self::Update { new, .. } => api.replace(name, parameters, &typed(new)?).await?,
+            Self::Delete { old, .. } => {
+                let ObjectMeta { uid, resource_version, .. } = typed(old)?.metadata;
+                let preconditions = Some(Preconditions { uid, resource_version });
+                // Foreground deletion would show Sveltos a terminating cluster, and it would uninstall.
+                let parameters =
+                    DeleteParams { dry_run, preconditions, ..DeleteParams::background() };
+                return api.delete(name, &parameters).await.map(drop);
             }
-            Ok(())
         };
-        self.management.call(write).await
+        let status = &self.object()["status"];
+        if !dry_run && !status.is_null() && *status != stored.data["status"] {
+            stored.data["status"] = status.clone();
+            api.replace_status(name, parameters, &stored).await?;
+        }
+        Ok(())
     }
 
-    pub async fn delete(&self, object: &Value) -> Result<(), CallError> {
-        let text = |field: &str| object["metadata"][field].as_str().map(String::from);
-        let preconditions =
-            Preconditions { uid: text("uid"), resource_version: text("resourceVersion") };
-        // Sveltos uninstalls from a cluster that it sees terminating, as foreground deletion shows it.
-        let parameters = DeleteParams::background().preconditions(preconditions);
-        let name = text("name").unwrap_or_default();
-        self.management.call(self.api.delete(&name, &parameters)).await.map(drop)
+    fn object(&self) -> &Value {
+        match self {
+            Self::Create(new) | Self::Update { new, .. } => new,
+            Self::Delete { old, .. } => old,
+        }
     }
+}
+
+impl fmt::Display for Write {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.verb(), describe(self.object()))?;
+        match self {
+            Self::Create(_) => Ok(()),
+            Self::Update { old, new } => write!(f, " ({})", fields::differences(old, new)),
+            Self::Delete { reason, .. } => write!(f, " ({reason})"),
+        }
+    }
+}
+
+/// Whatever has this object's kind and name now. Only metadata is read, since it may be a Secret
+/// with a credential.
+pub async fn namesake(
+    management: &Management,
+    object: &Value,
+) -> Result<Option<ObjectMeta>, CallError> {
+    let (api, name) = locate(management, object);
+    Ok(management.call(api.get_metadata_opt(name)).await?.map(|found| found.metadata))
+}
+
+/// An object's kind, namespace and name.
+pub fn describe(object: &Value) -> String {
+    let metadata = &object["metadata"];
+    format!(
+        "{} {}/{}",
+        text(&object["kind"]),
+        text(&metadata["namespace"]),
+        text(&metadata["name"])
+    )
 }
 
 /// The cluster that an object points at, if it says that it was published for `target`.
@@ -140,4 +174,37 @@ pub fn published_for(target: &Target, metadata: &ObjectMeta) -> Option<ClusterId
 
 fn typed(object: &Value) -> kube::Result<DynamicObject> {
     serde_json::from_value(object.clone()).map_err(kube::Error::SerdeError)
+}
+
+fn differ_only_in_status(old: &Value, new: &Value) -> bool {
+    new.as_object().into_iter().flatten().all(|(key, value)| key == "status" || old[key] == *value)
+}
+
+/// The API for an object's kind and namespace, and its name.
+fn locate<'a>(management: &Management, object: &'a Value) -> (Api<DynamicObject>, &'a str) {
+    let metadata = &object["metadata"];
+    let namespace = Some(text(&metadata["namespace"]));
+    (
+        api(management, text(&object["apiVersion"]), text(&object["kind"]), namespace),
+        text(&metadata["name"]),
+    )
+}
+
+fn api(
+    management: &Management,
+    api_version: &str,
+    kind: &str,
+    namespace: Option<&str>,
+) -> Api<DynamicObject> {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    let resource = &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+    let client = management.client.clone();
+    match namespace {
+        Some(namespace) => Api::namespaced_with(client, namespace, resource),
+        None => Api::all_with(client, resource),
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
 }

@@ -8,12 +8,13 @@ use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::objects::Write;
 use super::{fields, profile};
-use crate::cluster::pointer::{self, Kind, Pointer, Reader};
+use crate::cluster::pointer::{self, Pointer, Reader};
 use crate::config::{Form, Target};
 use crate::model::{ClusterId, Labels, Status, names};
 
-/// A host label has this much of a cluster's name.
+/// A longer name of a cluster may be cut short in its pointer's.
 const LONGEST_WHOLE_NAME: usize = 29;
 
 pub struct Plan<'a> {
@@ -23,13 +24,6 @@ pub struct Plan<'a> {
     pub status: &'a Status,
     /// An entry for each of the form's kinds.
     pub objects: &'a [Option<Rc<Value>>],
-}
-
-pub struct Write {
-    pub kind: &'static Kind,
-    /// `None` if the object is to be created.
-    pub old: Option<Rc<Value>>,
-    pub new: Value,
 }
 
 impl Plan<'_> {
@@ -45,6 +39,8 @@ impl Plan<'_> {
         let Some(Some(selected)) = self.objects.last() else {
             return BTreeSet::new();
         };
+        // Labels that came with the hand-over go with it. That is the doing of the cluster's own
+        // object, and holding them back would make the manager deploy twice.
         let rested_on_hand_over = selected["metadata"]["annotations"][names::HANDED_OVER] == "true";
         if rested_on_hand_over && self.withholds_labels() {
             return BTreeSet::new();
@@ -60,33 +56,30 @@ impl Plan<'_> {
 
     /// The writes that make the pointer as it should be, except that it keeps the `held` labels.
     pub fn writes(&self, held: &BTreeSet<String>, now: Timestamp) -> Result<Vec<Write>, String> {
-        let are_restrictions_unknown =
-            self.target.form.is_selected_by_label() && self.status.restrictions.is_none();
+        let are_restrictions_unknown = self.target.form.sees_originals_of(self.id.source())
+            && self.status.restrictions.is_none();
+        let stays = |section: &str, key: &str| {
+            are_restrictions_unknown
+                && (matches!(section, "spec" | "data") || key == names::SVELTOS_SHARD)
+        };
         let mut writes = Vec::new();
-        let all = pointer::kinds(self.target.form).iter().zip(self.objects).zip(self.wanted(held)?);
-        for ((kind, old), mut wanted) in all {
-            if old.is_none() && are_restrictions_unknown {
-                return Err("the cluster's restrictions are not known: its Secret cannot be read, or they are over 64 KiB".into());
-            }
+        for (old, mut wanted) in self.objects.iter().zip(self.wanted(held)?) {
             let base = old.as_deref().unwrap_or(&wanted).clone();
             // Under a window Sveltos itself pauses the cluster, so only the first value is ours.
-            let has_window = wanted["spec"].get("activeWindow").is_some();
-            if let Some(spec) =
-                wanted.get_mut("spec").and_then(Value::as_object_mut).filter(|_| has_window)
-            {
-                spec.remove("paused");
+            if wanted["spec"].get("activeWindow").is_some() {
+                wanted["spec"]["paused"] = Value::Null;
             }
-            let stays = |section: &str, key: &str| match (section, key) {
-                ("spec", "paused") if has_window => true,
-                ("spec" | "data", _) | (_, names::SVELTOS_SHARD) => are_restrictions_unknown,
-                _ => false,
-            };
             let mut new = fields::merge(&base, &wanted, stays);
             if let Some(provider) = wanted.pointer("/status/accessProviders/0") {
                 new["status"] = profile::status(&base["status"], provider, self.status, now);
             }
-            if old.as_deref().is_none_or(|old| *old != new && !is_terminating(old)) {
-                writes.push(Write { kind, old: old.clone(), new });
+            match old {
+                None if are_restrictions_unknown => {
+                    return Err(pointer::UNKNOWN_RESTRICTIONS.into());
+                }
+                None => writes.push(Write::Create(new)),
+                Some(old) if **old == new || is_terminating(old) => {}
+                Some(old) => writes.push(Write::Update { old: old.clone(), new }),
             }
         }
         Ok(writes)
@@ -140,16 +133,16 @@ impl Plan<'_> {
     }
 }
 
-/// The name that `fleetgate kubeconfig` gives by default, with two exceptions.
+/// The name that `fleetgate kubeconfig` gives by default, unless the cluster's own is long.
+///
+/// Only the first 30 characters of a name are kept. A tenant could vary the rest until 12 digits of
+/// the hash were those of another tenant's cluster, so a long name gets all 32.
 pub fn pointer_name(form: Form, id: &ClusterId) -> String {
-    // A tenant could try the ends of a long name until 12 digits of its hash were another cluster's.
-    let name = if id.name().len() > LONGEST_WHOLE_NAME {
-        id.host_label()
-    } else {
-        pointer::short_name(id)
-    };
-    // The form argocd has a Secret with the plain name, and may share the namespace.
-    if form == Form::MulticlusterRuntime { name + "-runtime" } else { name }
+    pointer::name(
+        form,
+        id,
+        if id.name().len() > LONGEST_WHOLE_NAME { 32 } else { pointer::USUAL_DIGITS },
+    )
 }
 
 fn is_terminating(object: &Value) -> bool {

@@ -1,44 +1,34 @@
 //! One round for one cluster: makes each target's pointer match the view.
 
-use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::Value;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::evidence::{Evidence, check_interval};
-use super::fields;
-use super::objects::{Objects, published_for};
-use super::plan::{Plan, Write};
+use super::objects::{Write, describe, namesake, published_for};
+use super::plan::Plan;
 use super::report::{Counted, State};
-use super::view::{Place, Snapshot, is_current};
+use super::view::{Snapshot, TargetView, is_current};
+use super::writer::{Mode, Writer};
 use super::{Forecast, Publisher};
-use crate::cluster::pointer::{Kind, Reader};
+use crate::cluster::pointer::Reader;
 use crate::config::{Form, Target};
 use crate::model::{ClusterId, Status, names};
 use crate::net::management::CallError;
 use crate::util::backoff::Backoff;
 
 const OVER_BUDGET: &str = "prune.maxPerHour is used up";
-
-pub enum Mode {
-    Live,
-    /// Nothing is written, and evidence is taken to have lasted.
-    DryRun {
-        allowance: Cell<usize>,
-    },
-}
+const HAS_FINALIZER: &str =
+    "it has a finalizer, and a manager may uninstall from a cluster that is terminating";
 
 pub struct Round<'a> {
     publisher: &'a Publisher,
-    mode: &'a Mode,
     id: &'a ClusterId,
     snapshot: &'a Snapshot<'a>,
-    /// The writes so far, in words.
-    writes: Vec<String>,
+    writer: Writer<'a>,
 }
 
 /// What a cluster's loop keeps between rounds, by the target's name.
@@ -47,10 +37,6 @@ pub struct Memory(HashMap<String, Record>);
 
 struct Record {
     evidence: Evidence,
-    /// The changes that the budget has counted and that have yet to succeed, so that a write which
-    /// keeps failing cannot use it up.
-    is_deletion_paid: bool,
-    are_labels_paid: bool,
     /// The state that the last look at the evidence gave, if the pointer is not selected.
     pruning: Option<Outcome>,
     backoff: Backoff,
@@ -75,16 +61,16 @@ impl<'a> Round<'a> {
         id: &'a ClusterId,
         snapshot: &'a Snapshot<'a>,
     ) -> Self {
-        Self { publisher, mode, id, snapshot, writes: Vec::new() }
+        Self { publisher, id, snapshot, writer: Writer { publisher, mode, id, done: Vec::new() } }
     }
 
     /// Returns whether anything was written.
     pub async fn run(mut self, memory: &mut Memory) -> bool {
         let mut former = std::mem::take(&mut memory.0);
-        for place @ Place { target, .. } in &self.snapshot.places {
+        for view @ TargetView { target, .. } in &self.snapshot.targets {
             let mut record = former.remove(&target.name).unwrap_or_default();
             record.retry_at = None;
-            let result = self.reconcile(place, &mut record).await;
+            let result = self.reconcile(view, &mut record).await;
             match result {
                 Ok(_) => record.backoff.reset(),
                 Err(_) => record.retry_at = Some(Instant::now() + record.backoff.step()),
@@ -94,14 +80,14 @@ impl<'a> Round<'a> {
             }
             memory.0.insert(target.name.clone(), record);
         }
-        !self.writes.is_empty()
+        !self.writer.done.is_empty()
     }
 
     pub async fn forecast(mut self, forecast: &mut Forecast) {
-        for place in &self.snapshot.places {
-            let result = self.reconcile(place, &mut Record::default()).await;
-            let line = |text: &str| format!("{}: {}: {text}", place.target.name, self.id);
-            forecast.lines.extend(self.writes.drain(..).map(|write| line(&write)));
+        for view in &self.snapshot.targets {
+            let result = self.reconcile(view, &mut Record::default()).await;
+            let line = |text: &str| format!("{}: {}: {text}", view.target.name, self.id);
+            forecast.lines.extend(self.writer.done.drain(..).map(|write| line(&write)));
             match result {
                 Ok((State::Current | State::Pruning, _)) | Err(Stop::Outdated) => {}
                 Ok((_, reason)) => forecast.lines.push(line(&reason)),
@@ -110,12 +96,16 @@ impl<'a> Round<'a> {
         }
     }
 
-    async fn reconcile(&mut self, place: &Place<'_>, record: &mut Record) -> Result<Outcome, Stop> {
+    async fn reconcile(
+        &mut self,
+        view: &TargetView<'_>,
+        record: &mut Record,
+    ) -> Result<Outcome, Stop> {
         let Snapshot { status, is_blind, .. } = self.snapshot;
-        if place.is_selected || *is_blind {
-            (record.evidence, record.pruning, record.is_deletion_paid) = Default::default();
+        if view.is_selected || *is_blind {
+            (record.evidence, record.pruning) = Default::default();
         } else if record.evidence.is_check_due() {
-            record.pruning = match self.prune(place, record).await {
+            record.pruning = match self.prune(view, record).await {
                 Ok(None) => return Ok((State::Pruning, "it has been deleted".into())),
                 Ok(Some(outcome)) | Err(Stop::Fault(outcome)) => Some(outcome),
                 Err(Stop::Outdated) => {
@@ -124,8 +114,8 @@ impl<'a> Round<'a> {
                 }
             };
         }
-        let updated = match status.as_deref().filter(|_| place.target.trusts(self.id)) {
-            Some(status) => self.update(place, status, record).await?,
+        let updated = match status.as_deref().filter(|_| view.target.trusts(self.id)) {
+            Some(status) => self.update(view, status, record).await?,
             None => (State::Stale, "it stays as it is, since the fleet cannot be watched".into()),
         };
         Ok(record.pruning.clone().unwrap_or(updated))
@@ -134,10 +124,10 @@ impl<'a> Round<'a> {
     /// Asks the proxy about a pointer that is not selected. Returns `None` if it was deleted.
     async fn prune(
         &mut self,
-        place: &Place<'_>,
+        view: &TargetView<'_>,
         record: &mut Record,
     ) -> Result<Option<Outcome>, Stop> {
-        let target = place.target;
+        let target = view.target;
         let evidence = match self.publisher.fleet.look_up(self.id).await {
             Ok(None) => Ok("the cluster is gone"),
             Ok(Some(_)) if !target.trusts(self.id) => {
@@ -151,7 +141,8 @@ impl<'a> Round<'a> {
             Err(cause) => Err(format!("the proxy does not show the cluster: {cause}")),
         };
         let after = self.publisher.config.prune.after;
-        let has_lasted = record.evidence.observe(evidence.is_ok(), after.get()) || !self.is_live();
+        let is_dry_run = matches!(self.writer.mode, Mode::DryRun { .. });
+        let has_lasted = record.evidence.observe(evidence.is_ok(), after.get()) || is_dry_run;
         let reason = match evidence {
             Ok(reason) => format!("{reason}, and prune.after is {}", String::from(after)),
             Err(cause) => {
@@ -163,127 +154,93 @@ impl<'a> Round<'a> {
         if !has_lasted {
             return Ok(Some((State::Pruning, reason)));
         }
-        if place.existing().any(|(_, object)| object["metadata"].get("finalizers").is_some()) {
-            return Ok(Some(held(
-                "it has a finalizer, and a manager may uninstall from a cluster that is terminating",
-            )));
+        if view.existing().any(|object| object["metadata"].get("finalizers").is_some()) {
+            return Ok(Some(held(HAS_FINALIZER)));
         }
-        if !self.pay(&mut record.is_deletion_paid).await? {
-            return Ok(Some(held(OVER_BUDGET)));
-        }
-        for (kind, object) in place.existing().rev() {
-            if self.is_live() {
-                self.objects(target, kind).delete(object).await?;
-            }
-            self.note(target, "delete", object, &format!(" ({reason})"));
-        }
-        Ok(None)
+        let deletions = view
+            .existing()
+            .rev()
+            .map(|old| Write::Delete { old: old.clone(), reason: reason.clone() });
+        let is_deleted =
+            self.writer.write_within_budget(target, &Vec::from_iter(deletions)).await?;
+        Ok((!is_deleted).then(|| held(OVER_BUDGET)))
     }
 
     async fn update(
         &mut self,
-        place: &Place<'_>,
+        view: &TargetView<'_>,
         status: &Status,
         record: &mut Record,
     ) -> Result<Outcome, Stop> {
-        let target = place.target;
-        let objects = place.objects.as_deref().ok_or(Stop::Outdated)?;
-        self.refuse_second_sveltos_pointer(place)?;
+        let target = view.target;
+        let objects = view.objects.as_deref().ok_or(Stop::Outdated)?;
+        if target.form == Form::Sveltos && !view.has_pointer() {
+            self.refuse_second_sveltos_pointer(target)?;
+        }
         let plan = Plan { target, reader: &self.reader(target), id: self.id, status, objects };
-
-        let mut held = plan.labels_dropped_by_configuration();
-        if held.is_empty() {
-            record.are_labels_paid = false;
-        } else if self.pay(&mut record.are_labels_paid).await? {
-            held = BTreeSet::new();
-        }
-        let mut writes = plan
-            .writes(&held, Timestamp::now())
-            .map_err(|why| Stop::Fault((State::Failed, why)))?;
-        writes.retain(|write| write.old.is_some() || place.is_selected);
-        // Check every name first. Half a pointer would join up with somebody else's other half.
-        for write in writes.iter().filter(|write| write.old.is_none()) {
-            self.refuse_taken_name(target, write).await?;
-        }
-        for Write { kind, old, new } in &writes {
-            if self.is_live() {
-                self.objects(target, kind).write(old.as_deref(), new).await?;
-            }
-            match old {
-                None => self.note(target, "create", new, ""),
-                Some(old) => self.note(
-                    target,
-                    "update",
-                    new,
-                    &format!(" ({})", fields::differences(old, new)),
-                ),
-            }
-        }
-
-        Ok(if !held.is_empty() {
+        let writes = self.writes(view, &plan, &BTreeSet::new()).await?;
+        let dropped = plan.labels_dropped_by_configuration();
+        if dropped.is_empty() {
+            self.writer.write(target, &writes).await?;
+        } else if !self.writer.write_within_budget(target, &writes).await? {
+            let writes = self.writes(view, &plan, &dropped).await?;
+            self.writer.write(target, &writes).await?;
             record.retry_at =
                 Some(Instant::now() + check_interval(self.publisher.config.prune.after.get()));
-            let labels = Vec::from_iter(held).join(", ");
-            (State::LabelsHeld, format!("it keeps the labels {labels}, since {OVER_BUDGET}"))
-        } else if plan.withholds_labels() {
-            (
+            let labels = Vec::from_iter(dropped).join(", ");
+            return Ok((
+                State::LabelsHeld,
+                format!("it keeps the labels {labels}, since {OVER_BUDGET}"),
+            ));
+        }
+        if plan.withholds_labels() {
+            let label = names::HANDED_OVER;
+            return Ok((
                 State::Withheld,
-                format!(
-                    "it gets no copied label until the cluster has {}=true",
-                    names::HANDED_OVER
-                ),
-            )
-        } else {
-            (State::Current, String::new())
-        })
+                format!("it gets no copied label until the cluster has {label}=true"),
+            ));
+        }
+        Ok((State::Current, String::new()))
     }
 
-    /// One Sveltos sees all namespaces, so two pointers would make it deploy twice.
-    fn refuse_second_sveltos_pointer(&self, place: &Place<'_>) -> Result<(), Stop> {
-        let places = self.snapshot.places.iter().filter(|other| other.target.form == Form::Sveltos);
-        let first = places.min_by_key(|other| !other.has_pointer());
-        match first.filter(|_| place.target.form == Form::Sveltos && !place.has_pointer()) {
-            Some(Place { target, .. }) if target.name != place.target.name => Err(Stop::Fault((
-                State::Conflict,
-                format!("Sveltos has the cluster through the target {}", target.name),
-            ))),
+    /// The plan's writes, if each name that they need is free. Every name is checked before any is
+    /// used, since half a pointer would join up with somebody else's other half.
+    async fn writes(
+        &self,
+        view: &TargetView<'_>,
+        plan: &Plan<'_>,
+        held: &BTreeSet<String>,
+    ) -> Result<Vec<Write>, Stop> {
+        let writes = plan.writes(held, Timestamp::now());
+        let mut writes = writes.map_err(|why| Stop::Fault((State::Failed, why)))?;
+        writes.retain(|write| view.is_selected || !matches!(write, Write::Create(_)));
+        for write in &writes {
+            let Write::Create(new) = write else { continue };
+            let Some(found) = namesake(&self.publisher.management, new).await? else { continue };
+            return Err(match published_for(view.target, &found).as_ref() == Some(self.id) {
+                true => Stop::Outdated,
+                false => Stop::conflict(format!(
+                    "{} exists, and was not published for it",
+                    describe(new)
+                )),
+            });
+        }
+        Ok(writes)
+    }
+
+    /// One Sveltos sees all namespaces, so two pointers would make it deploy twice. The target that
+    /// has one keeps it, and otherwise the first gets it.
+    fn refuse_second_sveltos_pointer(&self, target: &Target) -> Result<(), Stop> {
+        if self.snapshot.is_any_sveltos_unlisted {
+            return Err(Stop::Outdated);
+        }
+        let all = self.snapshot.targets.iter().filter(|other| other.target.form == Form::Sveltos);
+        match all.min_by_key(|other| !other.has_pointer()).map(|first| &first.target.name) {
+            Some(first) if *first != target.name => {
+                Err(Stop::conflict(format!("Sveltos has the cluster through the target {first}")))
+            }
             _ => Ok(()),
         }
-    }
-
-    async fn refuse_taken_name(&self, target: &Target, write: &Write) -> Result<(), Stop> {
-        let name = write.new["metadata"]["name"].as_str().unwrap_or_default();
-        match self.objects(target, write.kind).metadata(name).await? {
-            None => Ok(()),
-            Some(found) if published_for(target, &found).as_ref() == Some(self.id) => {
-                Err(Stop::Outdated)
-            }
-            Some(_) => Err(Stop::Fault((
-                State::Conflict,
-                format!("{} exists, and was not published for it", name_of(&write.new)),
-            ))),
-        }
-    }
-
-    /// Returns whether the budget allows a change, which is counted unless it has been already.
-    async fn pay(&self, is_paid: &mut bool) -> Result<bool, CallError> {
-        *is_paid = *is_paid
-            || match self.mode {
-                Mode::Live => self.publisher.lease.spend().await?,
-                Mode::DryRun { allowance } => {
-                    allowance.replace(allowance.get().saturating_sub(1)) > 0
-                }
-            };
-        Ok(*is_paid)
-    }
-
-    fn is_live(&self) -> bool {
-        matches!(self.mode, Mode::Live)
-    }
-
-    fn objects(&self, target: &Target, kind: &Kind) -> Objects<'a> {
-        let namespace = target.pointer_namespace(self.id.namespace());
-        Objects::new(&self.publisher.management, kind, Some(&namespace))
     }
 
     fn reader(&self, target: &Target) -> Reader {
@@ -295,13 +252,6 @@ impl<'a> Round<'a> {
             token_file: target.token_file.as_deref().unwrap_or(names::POD_TOKEN_FILE).into(),
             service_account: target.service_account.clone(),
         }
-    }
-
-    fn note(&mut self, target: &Target, action: &str, object: &Value, detail: &str) {
-        let write = format!("{action} {}{detail}", name_of(object));
-        info!(target = target.name, cluster = %self.id, write, "wrote a pointer");
-        self.publisher.report.count_write(target, action);
-        self.writes.push(write);
     }
 
     fn report(&self, target: &Target, outcome: Outcome, record: &mut Record) {
@@ -340,13 +290,17 @@ impl Default for Record {
     fn default() -> Self {
         Self {
             evidence: Evidence::default(),
-            is_deletion_paid: false,
-            are_labels_paid: false,
             pruning: None,
             backoff: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
             retry_at: None,
             reported: None,
         }
+    }
+}
+
+impl Stop {
+    fn conflict(reason: String) -> Self {
+        Self::Fault((State::Conflict, reason))
     }
 }
 
@@ -357,11 +311,4 @@ impl From<CallError> for Stop {
             _ => Self::Fault((State::Failed, error.to_string())),
         }
     }
-}
-
-fn name_of(object: &Value) -> String {
-    let metadata = &object["metadata"];
-    let [kind, namespace, name] = [&object["kind"], &metadata["namespace"], &metadata["name"]]
-        .map(|text| text.as_str().unwrap_or_default());
-    format!("{kind} {namespace}/{name}")
 }

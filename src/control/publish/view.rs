@@ -18,8 +18,7 @@ use super::Publisher;
 use super::fleet::{News, Scope};
 use super::objects::{Collection, published_for};
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
-use crate::cluster::pointer::{self, Kind};
-use crate::config::{PublishConfig, Target};
+use crate::config::{Form, PublishConfig, Target};
 use crate::model::{ClusterId, Status, WarningReason};
 use crate::net::management::Progress;
 use crate::net::tls;
@@ -74,10 +73,12 @@ pub struct Snapshot<'a> {
     pub is_blind: bool,
     pub ca: Option<Rc<str>>,
     /// The targets that select the cluster, or have a pointer at it.
-    pub places: Vec<Place<'a>>,
+    pub targets: Vec<TargetView<'a>>,
+    /// A Sveltos target may have a pointer at it that is not known yet.
+    pub is_any_sveltos_unlisted: bool,
 }
 
-pub struct Place<'a> {
+pub struct TargetView<'a> {
     pub target: &'a Target,
     pub is_selected: bool,
     /// An entry for each of the form's kinds, or `None` if those have not been listed.
@@ -152,14 +153,21 @@ impl View {
         let is_blind = self.ca.is_none() || scope.is_some_and(|(health, ..)| !health.is_up());
         let status = scope.and_then(|(.., statuses)| statuses.get(id));
         let status = status.filter(|status| !is_blind && is_current(status)).cloned();
-        let place = |target: &'a Target| {
+        let view = |target: &'a Target| {
             let matches = |status: &Rc<Status>| target.label_selector.matches(&status.labels);
             let is_selected = target.trusts(id) && status.as_ref().is_some_and(matches);
-            let place = Place { target, is_selected, objects: self.objects(target, id) };
-            (is_selected || place.has_pointer()).then_some(place)
+            let view = TargetView { target, is_selected, objects: self.objects(target, id) };
+            (is_selected || view.has_pointer()).then_some(view)
         };
-        let places = config.targets.iter().filter_map(place).collect();
-        Snapshot { status, is_blind, ca: self.ca.clone().flatten(), places }
+        let is_unlisted =
+            |target: &Target| target.form == Form::Sveltos && self.objects(target, id).is_none();
+        Snapshot {
+            is_blind,
+            ca: self.ca.clone().flatten(),
+            targets: config.targets.iter().filter_map(view).collect(),
+            is_any_sveltos_unlisted: config.targets.iter().any(is_unlisted),
+            status,
+        }
     }
 
     /// Each watch's name, and whether it works.
@@ -189,7 +197,7 @@ impl View {
                 && collection.namespace.as_ref().is_none_or(|its| *its == namespace)
         };
         let object = |(_, collection, pointers): &(_, Collection, Pointers)| {
-            let found = pointers.known.as_ref()?.get(&collection.place_of(id));
+            let found = pointers.known.as_ref()?.get(&collection.name_for(id));
             Some(found.filter(|(its, _)| its == id).map(|(_, object)| object.clone()))
         };
         self.collections
@@ -249,7 +257,7 @@ impl View {
         );
         // A copy under another name has the same label and annotation, and is somebody else's.
         let id = published_for(&collection.target, metadata)
-            .filter(|id| exists && collection.place_of(id) == key);
+            .filter(|id| exists && collection.name_for(id) == key);
         // The items of a list do not say their kind.
         let mut object = json!(object);
         object["apiVersion"] = collection.kind.api_version.into();
@@ -264,12 +272,9 @@ impl View {
     }
 }
 
-impl Place<'_> {
-    pub fn existing(&self) -> impl DoubleEndedIterator<Item = (&'static Kind, &Value)> {
-        let objects = pointer::kinds(self.target.form)
-            .iter()
-            .zip(self.objects.as_deref().unwrap_or_default());
-        objects.filter_map(|(kind, object)| Some((kind, object.as_deref()?)))
+impl TargetView<'_> {
+    pub fn existing(&self) -> impl DoubleEndedIterator<Item = &Rc<Value>> {
+        self.objects.iter().flatten().flatten()
     }
 
     pub fn has_pointer(&self) -> bool {

@@ -25,9 +25,10 @@ pub struct Caller {
     /// again.
     pub(super) proof: Proof,
     impersonation: OnceLock<Option<Impersonation>>,
-    /// Which of the rules last gave it `use`, and which any other right. That one is tried first,
-    /// so a narrow grant costs no more look-ups than a broad one.
-    pub(super) usual_rules: [AtomicUsize; 2],
+    /// The positions, among the rules that are tried, of those that last allowed it. With these, a
+    /// narrow grant costs no more look-ups than a broad one.
+    pub(super) usual_rule_for_use: AtomicUsize,
+    pub(super) usual_rule_for_requests: AtomicUsize,
 }
 
 #[derive(Clone)]
@@ -54,7 +55,8 @@ impl Caller {
             identity,
             proof,
             impersonation: OnceLock::new(),
-            usual_rules: Default::default(),
+            usual_rule_for_use: AtomicUsize::default(),
+            usual_rule_for_requests: AtomicUsize::default(),
         }))
     }
 

@@ -89,18 +89,25 @@ impl<'a> Rules<'a> {
 
     /// Like [`Self::find`], but first tries only the rule that `accept` took for this caller last.
     pub fn find_usual(&self, accept: impl Fn(&ReviewKey<'a>) -> bool) -> Option<ReviewKey<'a>> {
-        let usual = &self.caller.usual_rules[usize::from(self.right.verb != Verb::Use)];
-        let (last, mut numbers) = (Some(usual.load(Relaxed)), 0..);
-        self.find(|key| numbers.next() == last && accept(key)).or_else(|| {
-            let mut refused = 0;
+        let usual = match self.right.verb {
+            Verb::Use => &self.caller.usual_rule_for_use,
+            _ => &self.caller.usual_rule_for_requests,
+        };
+        let find_at = |is_tried: &dyn Fn(usize) -> bool| {
+            let mut position = 0;
             let found = self.find(|key| {
-                let is_taken = accept(key);
-                refused += usize::from(!is_taken);
-                is_taken
-            })?;
-            usual.store(refused, Relaxed);
-            Some(found)
-        })
+                position += 1;
+                is_tried(position) && accept(key)
+            });
+            found.map(|key| (key, position))
+        };
+        let last = usual.load(Relaxed);
+        let (key, position) =
+            find_at(&|position| position == last).or_else(|| find_at(&|_| true))?;
+        if position != last {
+            usual.store(position, Relaxed);
+        }
+        Some(key)
     }
 
     pub fn all(&self) -> Vec<ReviewKey<'a>> {

@@ -96,3 +96,26 @@ async fn labels_that_a_change_of_the_file_drops_stay_within_the_budget() {
         }
     }
 }
+
+#[tokio::test]
+async fn no_sveltos_pointer_is_made_while_another_targets_cannot_be_listed() {
+    let mut setting = Setting::new("sveltos").await;
+    setting.cluster("c", json!({})).await;
+    let hidden = setting.management.namespace("pointers").await;
+    let holder = setting.target("sveltos", &json!({"name": "holder", "intoNamespace": hidden}));
+    let replica = setting.publisher.set(&json!({"targets": [holder]})).start().await;
+    in_state(&replica, "withheld", 1).await;
+    replica.stop().await;
+
+    setting.confine_publisher(&everything()).await;
+    let targets =
+        [setting.target("sveltos", &json!({})), holder, setting.target("flux", &json!({}))];
+    let replica = setting.publisher.set(&json!({"targets": targets})).spawn().await;
+    replica.metric_when("fleetgate_publish_leader", |leads| leads == 1.0).await;
+    // All work but the holder's two: seven of clusters, three of pointers, and the CA file.
+    replica.metric_when("fleetgate_publish_watch_up", |up| up == 11.0).await;
+    // A round takes the targets in order, so the first has had its turn once the last has.
+    let id = setting.cluster("c", json!({"env": "new"})).await;
+    setting.pointer_when("flux", &id, |it| it["metadata"]["labels"]["env"] == "new").await;
+    assert_eq!(setting.pointers("sveltos").await, [] as [Value; 0]);
+}

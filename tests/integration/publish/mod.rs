@@ -56,6 +56,13 @@ impl Setting {
         self.publisher.set(&targets);
     }
 
+    /// Lets later replicas do only this, and only in the pointers' namespace.
+    async fn confine_publisher(&self, rules: &Value) {
+        let token = self.management.caller(&self.into, "confined", rules).await;
+        let kubeconfig = self.management.anonymous().with_token(&token).kubeconfig();
+        self.publisher.folder.write("management", kubeconfig.to_string());
+    }
+
     /// Makes or relabels a Cluster API cluster, and waits until the proxy shows those labels.
     async fn cluster(&self, name: &str, labels: Value) -> String {
         let ns = &self.tenant.ns;

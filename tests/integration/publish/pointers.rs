@@ -165,6 +165,13 @@ async fn a_pause_follows_the_original_unless_sveltos_keeps_a_window() {
         .await;
     original(json!({})).await;
     setting.pointer_when("sveltos", &id, |it| it["spec"]["paused"].is_null()).await;
+
+    // The pause that Sveltos made for a window ends with that window.
+    original(json!({"activeWindow": window("0 2 * * *")})).await;
+    setting.pointer_when("sveltos", &id, has_moved).await;
+    setting.management.patch(&pointer, &json!({"spec": {"paused": true}})).await;
+    original(json!({})).await;
+    setting.pointer_when("sveltos", &id, |it| it["spec"].as_object().unwrap().len() == 2).await;
 }
 
 #[tokio::test]

@@ -176,3 +176,22 @@ async fn the_pointer_of_a_cluster_that_is_no_longer_trusted_stays_as_it_is() {
     setting.pointer("flux", &id).await;
     assert_eq!(setting.management.stored(&made).await, made);
 }
+
+#[tokio::test]
+async fn deletions_that_are_refused_neither_use_the_budget_nor_save_it_up() {
+    let mut setting = Setting::new("argocd").await;
+    let rule = |verbs: Value| json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": verbs}]);
+    setting.confine_publisher(&rule(json!(["get", "list", "watch", "create", "update"]))).await;
+    let replica = setting.publisher.set(&json!({"prune": {"maxPerHour": 1}})).start().await;
+    for name in ["a", "b", "c"] {
+        setting.pointer("argocd", &setting.cluster(name, json!({})).await).await;
+        setting.remove_cluster(name).await;
+    }
+    in_state(&replica, "failed", 3).await;
+
+    setting.confine_publisher(&rule(json!(["delete"]))).await;
+    replica.metric_when(HELD, |held| held == 2.0).await;
+    replica
+        .metric_when("fleetgate_publish_writes_total{action=\"delete\"", |count| count == 1.0)
+        .await;
+}

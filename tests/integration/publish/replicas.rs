@@ -29,9 +29,7 @@ async fn a_standby_writes_nothing_until_the_leader_has_stopped_or_fallen_silent(
 #[tokio::test]
 async fn without_the_lease_it_is_unready_and_says_why() {
     let setting = Setting::new("secret").await;
-    let nobody = setting.management.token(&setting.into, "nobody", &json!({})).await;
-    let kubeconfig = setting.management.anonymous().with_token(&nobody).kubeconfig();
-    setting.publisher.folder.write("management", kubeconfig.to_string());
+    setting.confine_publisher(&json!([])).await;
     let replica = setting.publisher.spawn().await;
     lab::until("the cause", async || replica.process.log().contains("cannot get resource")).await;
     let answer = replica.admin("/readyz").await;
