@@ -53,8 +53,8 @@ async fn main() {
     let into = cluster.namespace("pointers").await;
     let target = |form| json!({"name": form, "form": form, "intoNamespace": into, "sources": ["*"], "namespaces": ["*"], "originalsIgnored": true});
     let mut publisher = Publisher::new(&proxy, Proxy::OPERATOR_TOKEN, &cluster.admin(), &into);
-    let replica =
-        publisher.set(&json!({"targets": ["sveltos", "clusterprofile"].map(target)})).start().await;
+    let targets = ["sveltos", "clusterprofile"].map(target);
+    let replica = publisher.set(&json!({"targets": targets})).start().await;
     replica.metric_when("fleetgate_publish_pointers{state=\"current\"", |count| count == 8.0).await;
     // The server drops a field that the schema does not have, so a dry run would want to write it again.
     eventually("every pointer to be stored as it was written", async || {

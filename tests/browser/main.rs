@@ -22,7 +22,7 @@ async fn chromium(proxy: &Proxy, fragment: &str, action: &str) -> String {
     ]);
     command.args([
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        "--window-size=1280,500",
+        "--window-size=1280,545",
     ]);
     // Chromium refuses to start as root unless its sandbox is off.
     command.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));

@@ -1,6 +1,6 @@
 //! `check` and `--dry-run`.
 
-use lab::{Folder, repository};
+use lab::{Folder, Kubectl, repository};
 
 use super::*;
 
@@ -75,4 +75,25 @@ async fn check_and_publish_refuse_the_same_files_and_say_why() {
         fleetgate(&["serve", "-c", &file], "").await.failed(),
         "this is a PublishConfig",
     );
+}
+
+#[tokio::test]
+async fn the_schema_takes_either_kind_of_file_and_no_mixture() {
+    // Helm is the validator, since it checks a chart's values against the chart's schema.
+    let helm = Kubectl::new(&fleet().await.a.anonymous());
+    helm.home.write("chart/Chart.yaml", "{apiVersion: v2, name: chart, version: 1.0.0}");
+    helm.home.write("chart/values.schema.json", fleetgate(&["schema"], "").await.ok());
+    let example = |name| std::fs::read_to_string(repository().join("config").join(name)).unwrap();
+    let (publish, proxy) = (example("publish.yaml"), example("fleetgate.yaml"));
+    for (file, is_valid) in [
+        (publish.clone(), true),
+        (proxy.clone(), true),
+        (publish.replace("form: argocd", "form: argo"), false),
+        (publish.replace("PublishConfig", "ProxyConfig"), false),
+        (publish + "threads: 2\n", false),
+        (proxy + "targets: []\n", false),
+    ] {
+        helm.home.write("chart/values.yaml", &file);
+        assert_eq!(helm.helm("template chart").await.code == Some(0), is_valid, "{file}");
+    }
 }
