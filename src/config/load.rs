@@ -56,7 +56,11 @@ struct Problem {
 impl AnyConfig {
     pub fn load(path: &Path) -> Result<Self, Error> {
         load_with(path, |file| match file.documents.first() {
-            Some(first) if first["kind"] == PublishConfig::KIND => {
+            // The second test gives the right advice for a file whose kind is misspelt.
+            Some(first)
+                if first["kind"] == PublishConfig::KIND
+                    || (first["kind"] != Config::KIND && first.get("targets").is_some()) =>
+            {
                 Ok(Self::Publish(file.parse::<PublishConfig>()?.into()))
             }
             _ => Ok(Self::Proxy(file.parse::<Config>()?.into())),

@@ -13,6 +13,7 @@ mod profile;
 mod reconcile;
 mod report;
 mod view;
+mod watches;
 mod writer;
 
 use std::cell::RefCell;
@@ -29,7 +30,7 @@ use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::{sleep, timeout_at};
 
 pub use report::Report;
-pub use view::read_ca;
+pub use watches::read_ca;
 
 use crate::config::PublishConfig;
 use crate::model::ClusterId;

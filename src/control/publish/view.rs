@@ -1,30 +1,18 @@
 //! What the publisher has been told of the clusters, of its pointers and of the CA.
 
 use std::collections::{BTreeSet, HashMap};
-use std::convert::Infallible;
-use std::path::Path;
 use std::rc::Rc;
-use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::select_all;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
-use tokio::sync::mpsc::Sender;
-use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::Publisher;
 use super::fleet::{News, Scope};
 use super::objects::{Collection, published_for};
-use crate::cluster::kubeconfig::MAX_OWN_SIZE;
+use super::watches::Event;
 use crate::config::{Form, PublishConfig, Target};
 use crate::model::{ClusterId, Status, WarningReason};
 use crate::net::management::Progress;
-use crate::net::tls;
-use crate::util::text;
-
-const CA_POLL: Duration = Duration::from_millis(500);
 
 pub struct View {
     scopes: Vec<(Health, Scope, HashMap<ClusterId, Rc<Status>>)>,
@@ -32,13 +20,6 @@ pub struct View {
     ca_health: Health,
     /// The last bundle that could be read, if `proxy.caFile` is set. It is `None` until then.
     ca: Option<Option<Rc<str>>>,
-}
-
-/// News from one watch, which is known by its index.
-pub enum Event {
-    Fleet(usize, News),
-    Pointers(usize, Box<Progress<DynamicObject>>),
-    Ca(Result<Option<String>, String>),
 }
 
 struct Health {
@@ -83,33 +64,6 @@ pub struct TargetView<'a> {
     pub is_selected: bool,
     /// An entry for each of the form's kinds, or `None` if those have not been listed.
     pub objects: Option<Vec<Option<Rc<Value>>>>,
-}
-
-impl Publisher {
-    /// Runs every watch that a [`View`] needs.
-    pub(super) async fn watch(&self, events: &Sender<Event>) -> Infallible {
-        let send = async |event| drop(events.send(event).await);
-        let (scopes, collections) = (Scope::all(&self.config), Collection::all(&self.config));
-        let fleet = scopes.iter().enumerate().map(|(index, scope)| {
-            self.fleet
-                .follow(scope, async move |news| send(Event::Fleet(index, news)).await)
-                .boxed_local()
-        });
-        let pointers = collections.iter().enumerate().map(|(index, collection)| {
-            let report = move |progress| async move {
-                send(Event::Pointers(index, Box::new(progress))).await
-            };
-            collection.follow(&self.management, report).boxed_local()
-        });
-        let ca = async {
-            loop {
-                send(Event::Ca(self.config.proxy.ca_file.as_deref().map(read_ca).transpose()))
-                    .await;
-                sleep(CA_POLL).await;
-            }
-        };
-        select_all([ca.boxed_local()].into_iter().chain(fleet).chain(pointers)).await.0
-    }
 }
 
 impl View {
@@ -306,12 +260,4 @@ impl Health {
 /// A replica that cannot see a cluster's source may have labels that are out of date.
 pub fn is_current(status: &Status) -> bool {
     status.warnings.iter().all(|warning| warning.reason != WarningReason::SourceDown)
-}
-
-/// The file's certificates, and nothing else that it may hold.
-pub fn read_ca(path: &Path) -> Result<String, String> {
-    let in_file = |cause: &dyn std::fmt::Display| format!("{}: {cause}", path.display());
-    let bundle = text::read_file(path, MAX_OWN_SIZE).map_err(|error| in_file(&error))?;
-    let bundle = Some(tls::only_certificates(&bundle)).filter(|bundle| !bundle.is_empty());
-    bundle.ok_or_else(|| in_file(&"it holds no PEM certificate"))
 }

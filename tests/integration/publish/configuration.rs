@@ -46,6 +46,7 @@ async fn check_and_publish_refuse_the_same_files_and_say_why() {
     let folder = Folder::new();
     folder.write("empty", "");
     for (old, new, complaint) in [
+        ("kind: PublishConfig", "kind: publishconfig", "not a PublishConfig"),
         ("form: argocd", "form: argo", "the nearest valid value is \"argocd\""),
         ("copyLabels: [env]", "copyLabel: [env]", "the nearest valid key is \"copyLabels\""),
         ("  intoNamespace: argocd\n", "", "\"intoNamespace\" is required"),

@@ -1,0 +1,62 @@
+//! Runs the watches of the fleet, of the pointers and of the CA file, as one stream of events.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+use kube::api::DynamicObject;
+use tokio::sync::mpsc::Sender;
+use tokio::time::sleep;
+
+use super::Publisher;
+use super::fleet::{News, Scope};
+use super::objects::Collection;
+use crate::cluster::kubeconfig::MAX_OWN_SIZE;
+use crate::net::management::Progress;
+use crate::net::tls;
+use crate::util::text;
+
+const CA_POLL: Duration = Duration::from_millis(500);
+
+/// News from one watch, with its index in [`Scope::all`] or [`Collection::all`].
+pub enum Event {
+    Fleet(usize, News),
+    Pointers(usize, Box<Progress<DynamicObject>>),
+    Ca(Result<Option<String>, String>),
+}
+
+impl Publisher {
+    pub(super) async fn watch(&self, events: &Sender<Event>) -> Infallible {
+        let send = async |event| drop(events.send(event).await);
+        let (scopes, collections) = (Scope::all(&self.config), Collection::all(&self.config));
+        let fleet = scopes.iter().enumerate().map(|(index, scope)| {
+            self.fleet
+                .follow(scope, async move |news| send(Event::Fleet(index, news)).await)
+                .boxed_local()
+        });
+        let pointers = collections.iter().enumerate().map(|(index, collection)| {
+            let report = move |progress| async move {
+                send(Event::Pointers(index, Box::new(progress))).await
+            };
+            collection.follow(&self.management, report).boxed_local()
+        });
+        let ca = async {
+            loop {
+                send(Event::Ca(self.config.proxy.ca_file.as_deref().map(read_ca).transpose()))
+                    .await;
+                sleep(CA_POLL).await;
+            }
+        };
+        select_all([ca.boxed_local()].into_iter().chain(fleet).chain(pointers)).await.0
+    }
+}
+
+/// The file's certificates, and nothing else that it may hold.
+pub fn read_ca(path: &Path) -> Result<String, String> {
+    let in_file = |cause: &dyn std::fmt::Display| format!("{}: {cause}", path.display());
+    let bundle = text::read_file(path, MAX_OWN_SIZE).map_err(|error| in_file(&error))?;
+    let bundle = Some(tls::only_certificates(&bundle)).filter(|bundle| !bundle.is_empty());
+    bundle.ok_or_else(|| in_file(&"it holds no PEM certificate"))
+}
