@@ -23,7 +23,8 @@ pub struct Publish {
     /// A PublishConfig, in YAML or JSON.
     #[arg(long, short, value_name = "FILE")]
     config: PathBuf,
-    /// Print what would be written, and exit. The code is 1 if anything could not be read or done.
+    /// Print what would be written, and exit. The code is 1 if something cannot be read, or a pointer
+    /// cannot be made or has a conflict. Rights to write are not tried.
     #[arg(long)]
     dry_run: bool,
 }
@@ -37,8 +38,9 @@ impl Publish {
         }
         let forecast = app::forecast(config).await?;
         forecast.lines.iter().try_for_each(|line| print(&printable(line)))?;
+        forecast.notes.iter().for_each(|note| complain("note", note));
         forecast.faults.iter().for_each(|fault| complain("error", fault));
-        if forecast.lines.is_empty() && forecast.faults.is_empty() {
+        if [&forecast.lines, &forecast.notes, &forecast.faults].iter().all(|all| all.is_empty()) {
             complain("note", "every pointer is as it should be");
         }
         Ok(if forecast.faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })

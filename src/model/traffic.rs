@@ -11,7 +11,8 @@ pub struct TrafficReport {
     pub cluster: Option<String>,
     /// How far back the counts reach.
     pub seconds: u64,
-    /// The sum over all callers, including any that `items` leaves out.
+    /// The sum over all callers, including any that `items` leaves out. For one cluster, it lacks those
+    /// that were too quiet to be counted.
     pub total: TrafficCounts,
     /// The busiest callers, busiest first.
     pub items: Vec<CallerTraffic>,

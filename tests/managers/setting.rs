@@ -1,5 +1,6 @@
 //! A management cluster with one manager's CRDs, a managed cluster, and the proxy between them.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -127,7 +128,7 @@ impl Program {
 }
 
 /// A ConfigMap for a manager to deploy.
-pub fn deployed(name: &str, version: impl ToString) -> Value {
+pub fn deployed(name: &str, version: impl Display) -> Value {
     merged(
         object("v1", "ConfigMap", "default", name),
         &json!({"data": {"version": version.to_string()}}),
@@ -135,11 +136,10 @@ pub fn deployed(name: &str, version: impl ToString) -> Value {
 }
 
 /// Waits until a cluster has this version of each ConfigMap, and returns their UIDs.
-pub async fn has(cluster: &Cluster, names: &[&str], version: impl ToString) -> Vec<Value> {
-    let version = version.to_string();
+pub async fn has(cluster: &Cluster, names: &[&str], version: usize) -> Vec<Value> {
     let mut uids = Vec::new();
     for name in names {
-        let wanted = deployed(name, &version);
+        let wanted = deployed(name, version);
         let what = format!("version {version} of {name}");
         let uid = eventually(&what, async || {
             let stored = cluster.stored(&wanted).await;

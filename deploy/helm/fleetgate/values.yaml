@@ -100,7 +100,8 @@ managers:
   flux:
     enabled: false
 
-# A Deployment that keeps a pointer for each cluster, as in docs/publish.md.
+# A Deployment that keeps a pointer for each cluster, as in docs/publish.md. It shares the proxy's image,
+# security contexts and placement, and not its `podLabels`, `podAnnotations` or `extra` values.
 publish:
   enabled: false
   targets: []

@@ -31,6 +31,8 @@ pub struct Lease {
     max_per_hour: usize,
     /// Renewals and spending take turns, or each would make the other's write conflict.
     turn: Mutex<()>,
+    /// Spenders queue here first, so that a renewal waits for one at most.
+    spenders: Mutex<()>,
 }
 
 /// The version of the Lease that another replica wrote, and when this one first saw it. Clocks of
@@ -52,6 +54,7 @@ impl Lease {
             duration: config.lease.duration.get(),
             max_per_hour: config.prune.max_per_hour,
             turn: Mutex::default(),
+            spenders: Mutex::default(),
         }
     }
 
@@ -108,6 +111,7 @@ impl Lease {
 
     /// Counts one change against the budget, before it is made. Returns false if there is no room.
     pub async fn spend(&self) -> Result<bool, CallError> {
+        let _first_in_line = self.spenders.lock().await;
         let mut has_room = false;
         let is_held = self
             .change(|lease| has_room = spend(lease, self.max_per_hour, Timestamp::now()))

@@ -64,8 +64,10 @@ struct Term {
 }
 
 /// What `--dry-run` has found.
+#[derive(Default)]
 pub struct Forecast {
     pub lines: Vec<String>,
+    pub notes: Vec<String>,
     /// What could not be read or would fail, so that `lines` is not all that is wanted.
     pub faults: Vec<String>,
 }
@@ -116,16 +118,22 @@ impl Publisher {
                 Some(event) = incoming.recv() => drop(view.apply(event)),
             }
         }
-        let mut forecast = Forecast { lines: Vec::new(), faults: view.faults().collect() };
+        let mut forecast = Forecast { faults: view.faults().collect(), ..Forecast::default() };
         let allowance = self.lease.allowance().await.unwrap_or_else(|error| {
             forecast.faults.push(format!("cannot read the Lease: {error}"));
             0
         });
         let mode = Mode::DryRun { allowance: allowance.into() };
+        let mut idle = Vec::from_iter(self.config.targets.iter().map(|target| &target.name));
         for id in view.ids() {
             let snapshot = view.snapshot(&self.config, &id);
+            idle.retain(|name| {
+                !snapshot.targets.iter().any(|it| it.is_selected && it.target.name == **name)
+            });
             Round::new(self, &mode, &id, &snapshot).forecast(&mut forecast).await;
         }
+        let advice = "selects no cluster; check its sources, namespaces and selector, and the publisher's grant of `use`";
+        forecast.notes = idle.iter().map(|name| format!("the target {name} {advice}")).collect();
         forecast
     }
 

@@ -161,8 +161,12 @@ impl<'a> Round<'a> {
             .existing()
             .rev()
             .map(|old| Write::Delete { old: old.clone(), reason: reason.clone() });
-        let is_deleted =
-            self.writer.write_within_budget(target, &Vec::from_iter(deletions)).await?;
+        let deletions = &Vec::from_iter(deletions);
+        // What is left of a pointer whose deletion was cut short has been counted already.
+        if view.objects.iter().flatten().last().is_some_and(Option::is_none) {
+            return Ok(self.writer.write(target, deletions).await.map(|()| None)?);
+        }
+        let is_deleted = self.writer.write_within_budget(target, deletions).await?;
         Ok((!is_deleted).then(|| held(OVER_BUDGET)))
     }
 

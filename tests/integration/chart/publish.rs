@@ -1,7 +1,7 @@
 //! The publisher's objects, and the bindings for managers.
 
-use lab::Publisher;
 use lab::fixtures::{capi_cluster, cluster_profile_crd, eks_secret, object};
+use lab::{Authority, Publisher};
 
 use super::*;
 use crate::support::{assert_contains, labelled};
@@ -102,7 +102,33 @@ async fn it_is_off_by_default_and_its_pods_are_apart_from_the_proxys() {
     assert!(selects(&admitted["podSelector"]["matchLabels"]));
     assert_contains(&find(&objects, "ClusterRole", "fleetgate-publish")["rules"], "secrets");
 
+    let pem = Authority::new().pem;
+    let confined = rendered(&json!({
+        "publish": on, "namespaces": ["a"],
+        "tls": {"mode": "certManager"}, "caBundle": {"pem": pem, "trustManager": {"enabled": true}},
+    }))
+    .await;
+    assert!(
+        !confined
+            .iter()
+            .any(|it| it["kind"] == "ClusterRole" && it["metadata"]["name"] == "fleetgate-publish")
+    );
+    let volumes =
+        &find(&confined, "Deployment", "fleetgate-publish")["spec"]["template"]["spec"]["volumes"];
+    assert_eq!(
+        find(&confined, "ConfigMap", text(&volumes[1]["configMap"]["name"]))["data"]["ca.crt"],
+        pem
+    );
+
     for (values, cause) in [
+        (
+            json!({"publish": on, "sources": {"capi": {"enabled": false}}}),
+            "source capi, which is off",
+        ),
+        (
+            json!({"publish": {"enabled": true, "targets": [target("secret", "a", "b")]}, "namespaces": ["c"]}),
+            "namespace b",
+        ),
         (json!({"publish": {"enabled": true}}), "needs publish.targets"),
         (json!({"publish": on, "tls": {"mode": "certManager"}}), "needs caBundle.pem"),
         (
@@ -138,9 +164,14 @@ async fn each_managers_accounts_are_bound_where_it_is_to_have_clusters() {
         let user = format!("system:serviceaccount:{account}");
         let using = json!({"namespace": tenant.ns, "group": "capi.fleetgate.dev", "resource": "clusters", "verb": "use"});
         release.management.allowed(&user, &using).await;
-        let elsewhere =
-            format!("auth can-i create pods.capi.fleetgate.dev -n {} --as {user}", other.ns);
-        assert!(release.tools.run(&elsewhere).await.failed().starts_with("no"));
+        let elsewhere = merged(using, &json!({"namespace": other.ns}));
+        let review = json!({"spec": {"user": user, "resourceAttributes": elsewhere}});
+        let answer = release
+            .management
+            .admin()
+            .post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review)
+            .await;
+        assert_eq!(answer.ok().json()["status"]["allowed"], false);
     }
     let fleet_wide = rendered(&json!({"managers": {"sveltos": {"enabled": true}}})).await;
     assert_eq!(

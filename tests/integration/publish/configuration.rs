@@ -7,6 +7,10 @@ use super::*;
 #[tokio::test]
 async fn a_dry_run_prints_each_change_and_makes_none() {
     let mut setting = Setting::new("argocd").await;
+    assert_contains(
+        setting.publisher.dry_run().await.stderr,
+        "the target argocd selects no cluster",
+    );
     for name in ["gone", "gone-too", "relabelled", "same"] {
         setting.cluster(name, json!({"env": "prod"})).await;
     }

@@ -7,7 +7,8 @@ const LEADER: &str = "fleetgate_publish_leader";
 #[tokio::test]
 async fn a_standby_writes_nothing_until_the_leader_has_stopped_or_fallen_silent() {
     let mut setting = Setting::new("secret").await;
-    let first = setting.publisher.set(&json!({"lease": {"duration": "15s"}})).start().await;
+    // The second could never outwait this Lease, so the first must release it.
+    let first = setting.publisher.set(&json!({"lease": {"duration": "1h"}})).start().await;
     let second = setting.publisher.set(&json!({"lease": {"duration": "3s"}})).start().await;
     setting.pointer("secret", &setting.cluster("a", json!({})).await).await;
     assert_eq!((second.metric(LEADER).await, writes(&second).await), (0.0, 0.0));

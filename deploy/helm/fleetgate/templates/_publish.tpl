@@ -24,16 +24,41 @@ labels:
   {{- include "fleetgate.publish.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* The targets, with "*" narrowed to what the proxy serves. RBAC is derived from the same text. */}}
+{{- define "fleetgate.publish.targets" -}}
+{{- $served := include "fleetgate.sources" . | fromYaml | keys | sortAlpha }}
+{{- if has "kubermatic" $served }}
+  {{- $served = append $served "kubermatic-seed" }}
+{{- end }}
+{{- $targets := deepCopy .Values.publish.targets }}
+{{- range $target := $targets }}
+  {{- if and (eq .form "flux") (not $.Values.hostRouting.domain) }}
+    {{- fail (printf "the target %s has the form flux, which needs hostRouting.domain" .name) }}
+  {{- end }}
+  {{- $_ := set . "sources" (has "*" .sources | ternary $served .sources) }}
+  {{- range .sources }}
+    {{- if not (has . $served) }}
+      {{- fail (printf "the target %s lists the source %s, which is off" $target.name .) }}
+    {{- end }}
+  {{- end }}
+  {{- /* A file's cluster can be in any namespace. */}}
+  {{- if and $.Values.namespaces (without .sources "file") }}
+    {{- $_ := set . "namespaces" (has "*" .namespaces | ternary $.Values.namespaces .namespaces) }}
+    {{- range .namespaces }}
+      {{- if not (has . $.Values.namespaces) }}
+        {{- fail (printf "the target %s lists the namespace %s, which is not in `namespaces`" $target.name .) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toYaml $targets }}
+{{- end }}
+
 {{- define "fleetgate.publish.config" -}}
 {{- if not .Values.publish.targets }}
   {{- fail "publish.enabled needs publish.targets" }}
 {{- else if not (or (eq .Values.tls.mode "generated") .Values.caBundle.pem) }}
   {{- fail "publish.enabled needs caBundle.pem, since each pointer has a copy of the CA" }}
-{{- end }}
-{{- range .Values.publish.targets }}
-  {{- if and (eq .form "flux") (not $.Values.hostRouting.domain) }}
-    {{- fail (printf "the target %s has the form flux, which needs hostRouting.domain" .name) }}
-  {{- end }}
 {{- end -}}
 apiVersion: fleetgate.dev/v1
 kind: PublishConfig
@@ -45,7 +70,11 @@ proxy:
 lease:
   name: {{ include "fleetgate.publish.name" . }}
   namespace: {{ quote .Release.Namespace }}
-{{ merge (pick .Values.publish "targets" "prune") (pick .Values.config "log") | toYaml }}
+targets:
+{{ include "fleetgate.publish.targets" . }}
+{{- with merge (pick .Values.publish "prune") (pick .Values.config "log") }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{/* Each rule that the targets need, and where. The namespace "*" is the whole cluster. */}}
@@ -55,9 +84,8 @@ lease:
   rule: {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - namespaces: [{{ quote .Release.Namespace }}]
   rule: {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "fleetgate.publish.name" . }}], verbs: [get, update]}
-{{- range $target := .Values.publish.targets }}
-{{- $sources := has "*" .sources | ternary (list "capi" "sveltos" "kubermatic" "kubermatic-seed" "argocd" "secret" "file") .sources }}
-{{- range $sources }}
+{{- range $target := include "fleetgate.publish.targets" . | fromYamlArray }}
+{{- range .sources }}
 {{- /* Only a cluster-wide binding reaches a file's cluster. */}}
 - namespaces: {{ eq . "file" | ternary (list "*") $target.namespaces | toJson }}
   rule: {apiGroups: [{{ . }}.fleetgate.dev], resources: [clusters], verbs: [use]}

@@ -31,6 +31,20 @@
 {{- $ := first . }}
 {{- $pem := last . | trim }}
 {{- $name := print (include "fleetgate.name" $) "-ca" }}
+{{- if and $pem (include "fleetgate.publish.enabled" $) }}
+{{- /* The publisher has a copy of its own, since trust-manager may not select its namespace. */}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "fleetgate.publish.name" $ }}-ca
+  namespace: {{ quote $.Release.Namespace }}
+  labels:
+    {{- include "fleetgate.publish.labels" $ | nindent 4 }}
+data:
+  ca.crt: |
+    {{- $pem | nindent 4 }}
+{{- end }}
 {{- with $.Values.caBundle }}
 {{- if and .namespaces .trustManager.enabled }}
   {{- fail "use either caBundle.namespaces or caBundle.trustManager: both write the same ConfigMap" }}

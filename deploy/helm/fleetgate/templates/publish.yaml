@@ -68,7 +68,7 @@ spec:
           name: {{ $name }}
       - name: ca
         configMap:
-          name: {{ include "fleetgate.name" . }}-ca
+          name: {{ $name }}-ca
       - name: token
         projected:
           sources:
