@@ -58,8 +58,7 @@ async fn count(rig: &Rig, ns: &str, caller: &Caller, load: Load) -> f64 {
     let cluster = format!("secret/{ns}/only");
     proxy.healthy(&cluster).await;
     load.on(&proxy.client(&caller.token, &cluster), SMALL).await;
-    proxy.process.terminate();
-    assert!(proxy.process.exit().await.success());
+    proxy.stop().await;
     let counts = std::fs::read_to_string(folder.join("counts")).unwrap();
     counts.lines().find_map(|line| line.strip_prefix("totals: ")).unwrap().parse().unwrap()
 }

@@ -123,15 +123,11 @@ impl Pipeline {
         }
         let spec = self.registry.get_when_synced(&id).await?.map(|cluster| cluster.spec());
         let target = Target { id, spec };
-        let gap = self
-            .registry
-            .shared
-            .coverage
-            .gap(Some(target.id.source()), Some(target.id.namespace()));
+        let coverage = &self.registry.shared.coverage;
         // A cluster that could not be read is in no set, which must not look like a lost grant. One
         // that was read gets the same answer, or the difference would show that it exists.
-        if gap.is_some()
-            && !settings.cluster_sets.is_empty()
+        if !settings.cluster_sets.is_empty()
+            && coverage.gap(Some(target.id.source()), Some(target.id.namespace())).is_some()
             && Refusal::denial(Box::pin(self.access.may_use(caller, &target)).await)?.is_some()
         {
             return Err(Failure::NotReady.because(format!(

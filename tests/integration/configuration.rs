@@ -168,8 +168,7 @@ async fn check_reads_the_management_kubeconfig_and_runs_none_of_its_plugins() {
 async fn a_local_management_cluster_is_reached_through_its_own_proxy_url_and_no_other() {
     let management = &crate::support::fleet().await.management;
     let forward = lab::ForwardProxy::to(management.address, None).await;
-    let login = lab::ForwardProxy::LOGIN.replace('@', "%40");
-    let url = format!("http://{login}@{}", forward.address);
+    let url = forward.url();
     for is_named in [false, true] {
         let mut kubeconfig = management.kubeconfig.clone();
         if is_named {

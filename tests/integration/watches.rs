@@ -140,8 +140,7 @@ async fn a_stream_that_never_ends_does_not_keep_the_process_alive() {
     let (proxy, client) =
         proxy_for(&server, json!({"shutdown": {"drain": 0, "timeout": "200ms"}})).await;
     let log = client.get("/api/v1/namespaces/a/pods/p/log?follow=true").open().await;
-    proxy.process.terminate();
-    assert!(proxy.process.exit().await.success());
+    proxy.stop().await;
     assert!(log.finish().await.is_err());
 }
 
@@ -211,6 +210,5 @@ async fn during_the_shutdown_delay_it_is_unready_and_still_serves_and_a_second_s
     proxy.process.terminate();
     until("unreadiness", async || proxy.admin("/readyz").await.code == 503).await;
     client.get("/api").await.ok();
-    proxy.process.terminate();
-    assert!(proxy.process.exit().await.success());
+    proxy.stop().await;
 }

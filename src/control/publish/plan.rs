@@ -47,6 +47,9 @@ impl Plan<'_> {
         }
         let mut owned = fields::owned_labels(selected);
         owned.retain(|key| self.status.labels.contains_key(key) && !self.copies(key));
+        if owned.is_empty() {
+            return owned;
+        }
         // The form's own labels are never dropped, even if the cluster happens to have them too.
         let own =
             self.wanted(&BTreeSet::new()).ok().and_then(|mut all| all.pop()).unwrap_or_default();

@@ -142,9 +142,13 @@ where
             };
             let event = event.inspect_err(|error| *silences += u32::from(error.is_timeout))?;
             *silences = 0;
-            let (object, exists) = match event {
-                Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => (object, true),
-                Some(WatchEvent::Deleted(object)) => (object, false),
+            let (newer, progress) = match event {
+                Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => {
+                    (object.resource_version(), Progress::Present(object))
+                }
+                Some(WatchEvent::Deleted(object)) => {
+                    (object.resource_version(), Progress::Deleted(object))
+                }
                 Some(WatchEvent::Bookmark(bookmark)) => {
                     *version = bookmark.metadata.resource_version;
                     continue;
@@ -152,15 +156,10 @@ where
                 Some(WatchEvent::Error(status)) => return Err((&kube::Error::Api(status)).into()),
                 None => return Ok(()),
             };
-            if let Some(newer) = object.resource_version() {
+            if let Some(newer) = newer {
                 *version = newer;
             }
-            (self.report)(if exists {
-                Progress::Present(object)
-            } else {
-                Progress::Deleted(object)
-            })
-            .await;
+            (self.report)(progress).await;
         }
     }
 }

@@ -31,6 +31,16 @@
 {{- toYaml $sources }}
 {{- end }}
 
+{{/* The sources that are on, as ids and grants name them. */}}
+{{- define "fleetgate.sourceNames" -}}
+{{- range include "fleetgate.sources" . | fromYaml | keys | sortAlpha }}
+- {{ . }}
+{{- if eq . "kubermatic" }}
+- kubermatic-seed
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "fleetgate.config" -}}
 {{- $address := .Values.listenAddress | replace "::" "[::]" -}}
 apiVersion: fleetgate.dev/v1

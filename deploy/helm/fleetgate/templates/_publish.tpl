@@ -26,10 +26,7 @@ labels:
 
 {{/* The targets, with "*" narrowed to what the proxy serves. RBAC is derived from the same text. */}}
 {{- define "fleetgate.publish.targets" -}}
-{{- $served := include "fleetgate.sources" . | fromYaml | keys | sortAlpha }}
-{{- if has "kubermatic" $served }}
-  {{- $served = append $served "kubermatic-seed" }}
-{{- end }}
+{{- $served := include "fleetgate.sourceNames" . | fromYamlArray }}
 {{- $targets := deepCopy .Values.publish.targets }}
 {{- range $target := $targets }}
   {{- if and (eq .form "flux") (not $.Values.hostRouting.domain) }}

@@ -1,10 +1,7 @@
 {{- if .Values.callerRoles.create }}
 {{- $groups := list }}
-{{- range include "fleetgate.sources" . | fromYaml | keys | sortAlpha }}
+{{- range include "fleetgate.sourceNames" . | fromYamlArray }}
   {{- $groups = append $groups (print . ".fleetgate.dev") }}
-  {{- if eq . "kubermatic" }}
-    {{- $groups = append $groups "kubermatic-seed.fleetgate.dev" }}
-  {{- end }}
 {{- end }}
 {{- $read := list "get" "list" "watch" }}
 {{- /* RBAC cannot say "all but Secrets". */}}

@@ -34,10 +34,7 @@ impl Question<'_> {
 
     fn interpret(self) -> Result<ApiRequest, &'static str> {
         match self {
-            Self::Path { verb: "*", .. } => {
-                Ok(ApiRequest::new(Verb::Every, NON_RESOURCE.into(), Class::Ordinary))
-            }
-            Self::Path { path, .. } if !path.starts_with('/') => {
+            Self::Path { verb, path } if verb == "*" || !path.starts_with('/') => {
                 Ok(ApiRequest::new(Verb::Every, NON_RESOURCE.into(), Class::Ordinary))
             }
             Self::Path { verb, path } => {
