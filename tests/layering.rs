@@ -9,10 +9,13 @@ const TOP: &[&str] = &[
     "cli", "testing",
 ];
 const CHILDREN: [(&str, &[&str]); 4] = [
-    ("net", &["budget", "wire", "tls", "listener", "upstream", "management"]),
+    ("net", &["budget", "wire", "tls", "listener", "reverse", "upstream", "management"]),
     ("cluster", &["kubeconfig", "credential", "spec", "registry", "pointer"]),
-    ("control", &["source", "renewal", "health", "own_client", "publish"]),
-    ("proxy", &["access", "audit", "forward", "self_review", "pipeline", "fleet", "service"]),
+    ("control", &["source", "renewal", "health", "own_client", "publish", "agent"]),
+    (
+        "proxy",
+        &["agents", "access", "audit", "forward", "self_review", "pipeline", "fleet", "service"],
+    ),
 ];
 /// Imports that the order would allow, and the design does not.
 const FORBIDDEN: [(&str, &str); 3] =

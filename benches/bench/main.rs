@@ -1,10 +1,12 @@
 //! The benchmarks that `make bench` runs. docs/performance.md describes the method.
 
 mod abuse;
+mod agents;
 mod chart;
 mod churn;
 mod client;
 mod contender;
+mod far_link;
 mod fleet;
 mod instructions;
 mod latency;
@@ -35,6 +37,7 @@ async fn main() {
         println!("\n## {suite}\n");
         match suite {
             "peers" => peers::run(&rig, only).await,
+            "agents" => agents::run(&rig, only).await,
             "memory" => memory::run(&rig).await,
             "fleet" => fleet::run(&rig).await,
             "latency" => latency::run(&rig).await,

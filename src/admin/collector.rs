@@ -12,12 +12,15 @@ use crate::metrics::{Gauge, Traffic};
 use crate::model::State;
 use crate::net::budget::Budget;
 use crate::net::listener::Workers;
+use crate::net::reverse::Routes;
 
 pub struct FleetCollector {
     pub registry: Arc<Registry>,
     pub caller_connections: Gauge,
     pub traffic: Arc<Traffic>,
     pub budget: Arc<Budget>,
+    /// `None` if `agents` is off.
+    pub routes: Option<Arc<Routes>>,
     pub workers: Workers,
     pub probes: Workers,
     pub control: Handle,
@@ -109,7 +112,12 @@ impl FleetCollector {
         socket_limit.add(&[], budget.sockets.limit as f64);
         let mut sockets = Family::new("fleetgate_sockets_held", "How many of those are open.");
         sockets.add(&[], budget.sockets.used() as f64);
-        vec![callers, tasks, limit, held, dropped, socket_limit, sockets]
+        let mut peers =
+            Family::new("fleetgate_agent_peers", "Other replicas whose tunnels this one can use.");
+        if let Some(routes) = &self.routes {
+            peers.add(&[], routes.hops() as f64);
+        }
+        vec![callers, tasks, limit, held, dropped, socket_limit, sockets, peers]
     }
 
     fn of_clusters(&self) -> Vec<Family> {
@@ -132,6 +140,10 @@ impl FleetCollector {
             Family::new("fleetgate_upstream_connections", "Open connections to the cluster.");
         let mut streams =
             Family::new("fleetgate_open_streams", "Open watches, followed logs and sessions.");
+        let mut tunnels = Family::new(
+            "fleetgate_agent_tunnels",
+            "Tunnels from the cluster's agents to this replica.",
+        );
         for cluster in self.registry.all() {
             let status = cluster.status();
             let counters = &cluster.counters;
@@ -149,10 +161,13 @@ impl FleetCollector {
             if let Some(at) = status.credential.expires_at {
                 expiry.add(&[id], at.as_second() as f64);
             }
+            if let Some(agent) = status.agent {
+                tunnels.add(&[id], agent.tunnels as f64);
+            }
             connections.add(&[id], counters.connections.get() as f64);
             streams.add(&[id], counters.streams.get() as f64);
         }
-        vec![requests, rotations, up, state, warnings, expiry, connections, streams]
+        vec![requests, rotations, up, state, warnings, expiry, connections, streams, tunnels]
     }
 }
 

@@ -3,7 +3,7 @@
 mod collector;
 mod listener;
 mod page;
-pub mod publisher;
+pub mod probes;
 mod reply;
 mod unread;
 

@@ -118,7 +118,10 @@ fn row(status: &Status, has_details: bool, now: Timestamp) -> Markup {
                 @if let Some(stage) = status.stage { small { (stage) " " } }
                 @if let Some(at) = status.since { small { time datetime=(at) title=(at) { (relative(at, now)) } " " } }
             }
-            div role="cell" { (status.version.as_deref().unwrap_or_default()) " " }
+            div role="cell" {
+                (status.version.as_deref().unwrap_or_default()) " "
+                @if let Some(agent) = status.agent { small { "agent: " (agent.summary()) " " } }
+            }
             div role="cell" {
                 @if let Some(at) = status.credential.expires_at {
                     time datetime=(at) title=(at) { (relative(at, now)) } " "

@@ -1,5 +1,7 @@
 //! Wiring, signals, and the order of shutdown.
 
+pub mod agent;
+mod agent_listener;
 mod logging;
 mod panics;
 mod publish;
@@ -57,6 +59,8 @@ pub enum Error {
     Tls(#[from] tls::Error),
     #[error("{0}")]
     Publisher(String),
+    #[error("{0}")]
+    Agent(String),
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
     #[error("cannot open audit.path: {0}")]
@@ -121,6 +125,8 @@ struct App {
     stopping: CancellationToken,
     closing: CancellationToken,
     connections: TaskTracker,
+    /// Tunnels that have yet to move, and the connections that other replicas have through them.
+    tunnels: TaskTracker,
 }
 
 impl App {
@@ -132,9 +138,14 @@ impl App {
         }
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
-        let budget = Arc::new(Budget::new(capacity, &config.limits));
+        let budget = Arc::new(match config.agents {
+            Some(_) => Budget::with_agents(capacity, &config.limits),
+            None => Budget::new(capacity, &config.limits),
+        });
+        let rules = source::Rules::new(&config);
         let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
-        let (certificate, reloading) = reload::start(&config, &access)?;
+        let (certificates, reloading) = reload::start(&config, &access)?;
+        let certificate = certificates.for_callers;
         let via = via(&config, management.as_ref(), &certificate);
         let coverage = Coverage::new(&config, management.as_ref().map(|m| m.heartbeat.clone()));
         let registry =
@@ -149,6 +160,7 @@ impl App {
             workers: workers.clone(),
             probes: probes.clone(),
             budget: budget.clone(),
+            routes: rules.routes.clone(),
             control: tokio::runtime::Handle::current(),
             registry: registry.clone(),
             caller_connections: metrics.caller_connections.clone(),
@@ -164,7 +176,6 @@ impl App {
             metrics: metrics.clone(),
             audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
         });
-        let bind = |address| listener::bind(address).map_err(|error| Error::Listen(address, error));
         let socket = bind(config.listen)?;
         let admin_socket = bind(config.admin_listen)?;
         let addresses =
@@ -176,7 +187,11 @@ impl App {
             stopping: CancellationToken::new(),
             closing: CancellationToken::new(),
             connections: TaskTracker::new(),
+            tunnels: TaskTracker::new(),
         };
+        if let Some(routes) = rules.routes.clone() {
+            app.listen_for_agents(&config, routes, certificates.for_agents, &workers)?;
+        }
 
         let listener = Listener {
             handler: service::new(&config, &pipeline),
@@ -218,7 +233,7 @@ impl App {
         let (filled, incoming) = mpsc::unbounded_channel();
         let (rejections, rejected) = mpsc::unbounded_channel();
         app.tasks.spawn(Renewal::run(minter, unfilled, rejected, filled));
-        let (refresher, sources) = source::follow(config.clone(), management, updates);
+        let (refresher, sources) = source::follow(config.clone(), rules, management, updates);
         let monitor = Monitor::new(config.health.clone(), refresher, rejections, reporter, probes);
         app.tasks.spawn(sources);
         app.tasks
@@ -233,17 +248,27 @@ impl App {
             max_unread_bytes: budget.admin_reply_bytes,
         }));
 
-        // Accept on a data thread, so that callers do not wait while the control thread reads a
-        // fleet.
+        app.accept(socket, &workers, |socket, workers| listener.run(socket, workers))?;
+        Ok(app)
+    }
+
+    /// Accepts on a data thread, so that nobody waits while the control thread reads a fleet.
+    fn accept<F: Future<Output = ()> + Send>(
+        &mut self,
+        socket: TcpListener,
+        workers: &Workers,
+        run: impl FnOnce(TcpListener, Workers) -> F + Send + 'static,
+    ) -> io::Result<()> {
         let socket = socket.into_std()?;
-        let accepting = workers.clone().spawn(async move {
+        let all = workers.clone();
+        let accepting = workers.spawn(async move {
             match TcpListener::from_std(socket) {
-                Ok(socket) => listener.run(socket, workers).await,
+                Ok(socket) => run(socket, all).await,
                 Err(error) => tracing::error!(%error, "cannot accept connections"),
             }
         });
-        app.tasks.spawn(async { drop(accepting.await) });
-        Ok(app)
+        self.tasks.spawn(async { drop(accepting.await) });
+        Ok(())
     }
 
     async fn shut_down(&self, settings: &Shutdown) {
@@ -259,6 +284,8 @@ impl App {
             self.connections.wait().await;
             // An upgraded connection is no longer one of the listener's, but is still in flight.
             streams.all_ended().await;
+            self.tunnels.close();
+            self.tunnels.wait().await;
         };
         if timeout(settings.timeout.get(), drained).await.is_err() {
             warn!(open = streams.count(), "shutdown.timeout is over; cutting what is still open");
@@ -268,6 +295,10 @@ impl App {
         }
         info!("stopped");
     }
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
+    listener::bind(address).map_err(|error| Error::Listen(address, error))
 }
 
 /// This installation's `Via` entry. The management cluster's CA is part of it, since two management

@@ -3,12 +3,11 @@
 use tracing::info;
 
 use super::signals::Signals;
-use super::{Error, logging};
+use super::{Error, bind, logging};
 use crate::admin;
 use crate::config::PublishConfig;
 use crate::control::own_client::{self, connect_management};
 use crate::control::publish::{Forecast, Publisher, Report};
-use crate::net::listener;
 
 /// Publishes until SIGTERM or SIGINT.
 pub async fn publish(config: PublishConfig) -> Result<(), Error> {
@@ -18,11 +17,11 @@ pub async fn publish(config: PublishConfig) -> Result<(), Error> {
     let report = Report::new(&config)?;
     let (metrics, fault) = (report.registry.clone(), report.fault.subscribe());
     let publisher = connect(config, report).await?;
-    let socket = listener::bind(address).map_err(|error| Error::Listen(address, error))?;
+    let socket = bind(address)?;
     info!(version = env!("CARGO_PKG_VERSION"), admin = %socket.local_addr()?, "listening");
     tokio::select! {
         () = publisher.run(signals.next()) => Ok(()),
-        () = admin::publisher::run(socket, metrics, fault) => Err(Error::Stopped),
+        () = admin::probes::run(socket, metrics, fault) => Err(Error::Stopped),
     }
 }
 

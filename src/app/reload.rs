@@ -1,4 +1,4 @@
-//! The files that are read again when they change: the serving certificate, the callers' CA and the
+//! The files that are read again when they change: the serving certificates, the callers' CA and the
 //! token file. A bad one stops the start, and later leaves the last good one in use.
 
 use std::fmt::Display;
@@ -34,17 +34,30 @@ struct Watched<T> {
 
 struct Files {
     certificate: Watched<KeyPair>,
+    agents_certificate: Option<Watched<KeyPair>>,
     caller_roots: Option<Watched<CallerRoots>>,
     tokens: Option<Watched<StaticTokens>>,
+}
+
+#[derive(Clone)]
+pub struct Certificates {
+    pub for_callers: Arc<ServingCertificate>,
+    /// The same one, unless `agents.tls` is set.
+    pub for_agents: Arc<ServingCertificate>,
 }
 
 /// Loads the files, and returns the future that keeps them current.
 pub fn start(
     config: &Config,
     access: &Arc<Access>,
-) -> Result<(Arc<ServingCertificate>, impl Future<Output = ()> + use<>), Error> {
+) -> Result<(Certificates, impl Future<Output = ()> + use<>), Error> {
     let mut files = Files::new(config);
-    let certificate = ServingCertificate::new(files.certificate.load()?);
+    let for_callers = ServingCertificate::new(files.certificate.load()?);
+    let for_agents = match &mut files.agents_certificate {
+        Some(own) => ServingCertificate::new(own.load()?),
+        None => for_callers.clone(),
+    };
+    let certificates = Certificates { for_callers, for_agents };
     let authenticator = &access.authenticator;
     if let Some(roots) = &mut files.caller_roots {
         authenticator.set_caller_roots(roots.load()?);
@@ -52,7 +65,7 @@ pub fn start(
     if let Some(tokens) = &mut files.tokens {
         authenticator.set_static_tokens(tokens.load()?);
     }
-    let serving = certificate.clone();
+    let serving = certificates.clone();
     let access = access.clone();
     let poll = config.timeouts.file_poll.get();
     let reloading = tokio::task::spawn_blocking(move || {
@@ -61,7 +74,7 @@ pub fn start(
             files.reload(&serving, &access.authenticator);
         }
     });
-    Ok((certificate, async { drop(reloading.await) }))
+    Ok((certificates, async { drop(reloading.await) }))
 }
 
 /// For `check`: the faults of those files that exist. The others may be mounted only in the pod.
@@ -70,6 +83,7 @@ pub fn check_files(config: &Config) -> (Vec<Error>, Vec<PathBuf>) {
     let mut missing = Vec::new();
     let faults = [
         files.certificate.check(&mut missing),
+        files.agents_certificate.and_then(|mut file| file.check(&mut missing)),
         files.caller_roots.and_then(|mut file| file.check(&mut missing)),
         files.tokens.and_then(|mut file| file.check(&mut missing)),
     ];
@@ -82,12 +96,16 @@ impl Files {
             outcome.map_err(|error| error.to_string())
         }
         let tls = &config.tls;
+        let pair = |setting, certificate, key| {
+            Watched::new(setting, &[certificate, key], |files| {
+                said(KeyPair::parse(&files[0], &files[1]))
+            })
+        };
+        let for_agents = config.agents.as_ref().and_then(|agents| agents.tls.as_ref());
         Self {
-            certificate: Watched::new(
-                "tls.certFile and tls.keyFile",
-                &[&tls.cert_file, &tls.key_file],
-                |files| said(KeyPair::parse(&files[0], &files[1])),
-            ),
+            certificate: pair("tls.certFile and tls.keyFile", &tls.cert_file, &tls.key_file),
+            agents_certificate: for_agents
+                .map(|tls| pair("agents.tls", &tls.cert_file, &tls.key_file)),
             caller_roots: tls.client_ca_file.as_ref().map(|path| {
                 Watched::new("tls.clientCAFile", &[path], |files| {
                     said(CallerRoots::parse(&files[0]))
@@ -101,9 +119,12 @@ impl Files {
         }
     }
 
-    fn reload(&mut self, certificate: &ServingCertificate, authenticator: &Authenticator) {
+    fn reload(&mut self, certificates: &Certificates, authenticator: &Authenticator) {
         if let Some(pair) = self.certificate.changed() {
-            certificate.replace(pair);
+            certificates.for_callers.replace(pair);
+        }
+        if let Some(pair) = self.agents_certificate.as_mut().and_then(Watched::changed) {
+            certificates.for_agents.replace(pair);
         }
         if let Some(roots) = self.caller_roots.as_mut().and_then(Watched::changed) {
             authenticator.set_caller_roots(roots);

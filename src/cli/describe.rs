@@ -29,6 +29,7 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     field("sets", &status.sets.join(","));
     field("host", status.host.as_deref().unwrap_or_default());
     field("server", status.server.as_deref().unwrap_or_default());
+    field("agent", &status.agent.map(|agent| agent.summary()).unwrap_or_default());
     field("version", status.version.as_deref().unwrap_or_default());
     field("uid", status.uid.as_deref().unwrap_or_default());
     field("read from", credential.secret.as_deref().unwrap_or_default());

@@ -17,7 +17,7 @@ use super::output::{print, table};
 use crate::app::Addresses;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config::{Config, Document};
-use crate::util::digest::{hex, sha256};
+use crate::util::digest::{hex, random_hex, sha256};
 use crate::util::text;
 use crate::util::text::yaml;
 
@@ -236,12 +236,6 @@ fn default_folder() -> Option<PathBuf> {
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
     matches!((a.canonicalize(), b.canonicalize()), (Ok(a), Ok(b)) if a == b)
-}
-
-fn random_hex<const BYTES: usize>() -> Fallible<String> {
-    let mut bytes = [0; BYTES];
-    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| "this system gives no random numbers")?;
-    Ok(hex(&bytes))
 }
 
 fn shell_word(text: &str) -> String {

@@ -1,9 +1,11 @@
 //! The command line.
 
+mod agent;
 mod can_i;
 mod check;
 mod clusters;
 mod connection;
+mod contexts;
 mod describe;
 mod get;
 mod kubeconfig;
@@ -14,6 +16,7 @@ mod register;
 mod serve;
 mod token;
 mod top;
+mod writer;
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -71,6 +74,9 @@ enum Command {
     Register(register::Register),
     /// Remove a cluster that `register` enrolled.
     Unregister(register::Unregister),
+    /// Connect a cluster that accepts no connection from the proxy, by dialling out of it.
+    #[command(after_help = agent::EXAMPLES)]
+    Agent(agent::Agent),
     /// Print the JSON Schema of the configuration files.
     Schema,
     /// Print a script that completes commands and flags in a shell.
@@ -100,6 +106,7 @@ pub fn run() -> ExitCode {
         Command::Token(token) => token.run(),
         Command::Register(register) => block_on(register.run()),
         Command::Unregister(unregister) => block_on(unregister.run()),
+        Command::Agent(agent) => block_on(agent.run()),
         Command::Schema => succeed_with(&config::schema()),
         Command::Completion { shell } => {
             let mut script = Vec::new();

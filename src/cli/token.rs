@@ -31,13 +31,7 @@ pub struct Token {
 
 impl Token {
     pub fn run(self) -> Outcome {
-        let in_file = |cause: &dyn std::fmt::Display| format!("{}: {cause}", self.file.display());
-        let bytes = text::read_file(&self.file, MAX_OWN_SIZE).map_err(|error| in_file(&error))?;
-        let content = text::decode(&bytes).map_err(|error| in_file(&error))?;
-        let token = content.trim();
-        if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(in_file(&"it must hold one token, and nothing else").into());
-        }
+        let token = text::read_token(&self.file, MAX_OWN_SIZE)?;
         // A client says in which version it wants the answer.
         let asked = env::var("KUBERNETES_EXEC_INFO").unwrap_or_default();
         let asked: Value = serde_json::from_str(&asked).unwrap_or_default();

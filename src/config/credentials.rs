@@ -39,6 +39,10 @@ pub struct Allowance {
     pub sources: Vec<SourceKind>,
     /// Such as `https://*.eu-west-1.eks.amazonaws.com`. Whoever runs one of them gets the token.
     pub servers: Vec<ServerPattern>,
+    /// Also for clusters behind an agent. Whoever can write such a cluster's Secret and object can
+    /// then get the token, since `servers` does not say where an agent leads.
+    #[serde(default, rename = "throughAgents")]
+    pub through_agents: bool,
     #[serde(default, deserialize_with = "super::sources::listed")]
     pub aws: Option<Aws>,
     pub azure: Option<Azure>,

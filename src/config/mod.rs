@@ -1,6 +1,7 @@
 //! The configuration files. Doc comments on these types become the JSON Schema's descriptions.
 
 mod access;
+mod agents;
 mod credentials;
 mod identity;
 mod load;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use access::Authentication;
 pub use access::{Authorization, TokenReview};
+pub use agents::{Agents, PeerAddress};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
 pub use load::{AnyConfig, Document};
@@ -77,6 +79,9 @@ pub struct Config {
     pub credentials: Credentials,
     /// Off unless this is set.
     pub host_routing: Option<HostRouting>,
+    /// Off unless this is listed.
+    #[serde(default, deserialize_with = "sources::listed")]
+    pub agents: Option<Agents>,
     #[serde(default, deserialize_with = "section")]
     pub events: Events,
     #[serde(default, deserialize_with = "section")]

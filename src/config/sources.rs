@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::model::{ClusterId, Expectations, Labels, Selector, SourceKind, names};
+use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Selector, SourceKind, names};
 
 /// A source that is listed is on.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -103,6 +103,7 @@ pub struct FileSource {
     pub context: Option<String>,
     pub labels: Labels,
     pub expectations: Expectations,
+    pub agent: Option<AgentTokens>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -125,6 +126,8 @@ struct FileEntry {
     /// As the annotation `fleetgate.dev/required-apis`.
     #[serde(default)]
     required_apis: Vec<String>,
+    /// As the annotation `fleetgate.dev/agent`.
+    agent: Option<String>,
 }
 
 impl Sources {
@@ -262,8 +265,13 @@ impl TryFrom<FileEntry> for FileSource {
         if let Some(flaw) = &expectations.flaw {
             return Err(format!("requiredApis: {flaw}"));
         }
+        let agent = entry.agent.as_deref().map(AgentTokens::parse);
+        if let Some(flaw) = agent.as_ref().and_then(AgentTokens::flaw) {
+            return Err(format!("agent: {flaw}"));
+        }
         Ok(Self {
             expectations,
+            agent,
             id: id.map_err(|error| format!("file source {:?}: {error}", entry.name))?,
             path: entry.path,
             merged_from: Vec::new(),

@@ -73,8 +73,10 @@ impl Document for Config {
             self.authentication.token_file.as_mut(),
             audit.filter(|path| *path != Path::new("-")),
         ];
+        let for_agents = self.agents.iter_mut().flat_map(|agents| &mut agents.tls);
         let paths = [&mut self.tls.cert_file, &mut self.tls.key_file]
             .into_iter()
+            .chain(for_agents.flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]))
             .chain(optional.into_iter().flatten())
             .chain(self.sources.file.iter_mut().map(|file| &mut file.path))
             .chain(commands.filter(|command| command.components().count() > 1));

@@ -1,5 +1,6 @@
 //! The types and names that every other module shares.
 
+mod agent;
 mod domain;
 mod expectations;
 mod failure;
@@ -16,6 +17,7 @@ mod verb;
 
 use std::collections::BTreeMap;
 
+pub use agent::{AgentStatus, AgentTokens, TokenHash};
 pub use domain::Domain;
 pub use expectations::{Api, Expectations};
 pub use failure::{AccessVerdict, Failure, Refusal};

@@ -13,6 +13,7 @@ pub const CLUSTER_LABEL: &str = "fleetgate.dev/cluster";
 
 // Annotations on a cluster's object.
 pub const IGNORE: &str = "fleetgate.dev/ignore";
+pub const AGENT_TOKENS: &str = "fleetgate.dev/agent";
 pub const EXPECTED_UID: &str = "fleetgate.dev/expected-uid";
 pub const REQUIRED_APIS: &str = "fleetgate.dev/required-apis";
 
@@ -31,7 +32,8 @@ pub const SERVICE_ACCOUNT: &str = "fleetgate.dev/service-account";
 pub const TOKEN_SECONDS: &str = "fleetgate.dev/token-seconds";
 pub const REGISTERED_SERVER: &str = "fleetgate.dev/registered-server";
 
-/// The annotation that names the cluster of an object that `fleetgate get` prints.
+/// The annotation that names the cluster of an object that `fleetgate get` prints, and of an
+/// agent's Secret.
 pub const CLUSTER_ID: &str = "fleetgate.dev/cluster-id";
 /// The annotation that names the cluster of a pointer.
 pub const POINTS_AT: &str = "fleetgate.dev/points-at";

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, ManagementStatus, Restrictions, SourceStatus, names};
+use super::{AgentStatus, Labels, ManagementStatus, Restrictions, SourceStatus, names};
 
 /// A cluster's status. No field can hold credential material.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -31,6 +31,9 @@ pub struct Status {
     /// Its host at the proxy, if host routing is on.
     pub host: Option<String>,
     pub server: Option<String>,
+    /// `None` if the cluster is dialled directly.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent: Option<AgentStatus>,
     pub version: Option<String>,
     pub uid: Option<String>,
     pub credential: CredentialStatus,
@@ -181,6 +184,7 @@ impl Status {
             state: self.state,
             since: self.since,
             stage: self.stage,
+            agent: self.agent,
             previous_fault: self
                 .previous_fault
                 .map(|fault| PastFault { message: String::new(), ..fault }),

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod listener;
 pub mod management;
+pub mod reverse;
 pub mod tls;
 pub mod upstream;
 pub mod wire;

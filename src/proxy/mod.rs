@@ -1,6 +1,7 @@
 //! The request path, from an accepted request to its relayed reply.
 
 pub mod access;
+pub mod agents;
 pub mod audit;
 pub mod fleet;
 pub mod forward;

@@ -1,5 +1,7 @@
 //! Fingerprints, so that secrets can be compared and used as keys without being kept.
 
+use std::io;
+
 use aws_lc_rs::digest::{Context, SHA256};
 use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretSlice};
@@ -20,6 +22,14 @@ pub fn sha256<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Digest {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// `BYTES` random bytes that are fit for a secret, in hex.
+pub fn random_hex<const BYTES: usize>() -> io::Result<String> {
+    let mut bytes = [0; BYTES];
+    let filled = aws_lc_rs::rand::fill(&mut bytes);
+    filled.map_err(|_| io::Error::other("this system gives no random numbers"))?;
+    Ok(hex(&bytes))
 }
 
 /// A digest that remembers its last input. A connection sends the same token with every request,

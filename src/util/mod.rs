@@ -2,4 +2,5 @@
 
 pub mod backoff;
 pub mod digest;
+pub mod race;
 pub mod text;

@@ -1,12 +1,15 @@
 //! The HTTP/2 client against nginx and nghttp2, each in front of a real API server, as a cluster's
-//! load balancer would be. `make test-balancers` runs it.
+//! load balancer would be, and an agent's tunnel through both. `make test-balancers` runs it.
+
+mod agents;
+mod balancer;
 
 use std::collections::HashSet;
-use std::process::Command;
 
+use balancer::Balancer;
 use futures_util::future::join_all;
 use lab::fixtures::{config_map, merged};
-use lab::{Client, Cluster, Folder, Process, Proxy, ProxyBuilder, free_address, tool};
+use lab::{Client, Cluster, Proxy, ProxyBuilder};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -19,8 +22,7 @@ struct Balanced {
     client: Client,
     config_maps: String,
     namespace: String,
-    balancer: Process,
-    _folder: Folder,
+    balancer: Balancer,
 }
 
 #[tokio::test]
@@ -47,7 +49,7 @@ async fn nghttp2_sends_goaway_every_few_requests() {
     let balanced = Balanced::by_nghttpx(&["--frontend-max-requests=7"]).await;
     balanced.write_and_read(2 << 10).await;
     // The probe has one connection, and 80 requests would need no more than one other.
-    assert!(balanced.balancer.log().matches("send GOAWAY").count() > 1);
+    assert!(balanced.balancer.process.log().matches("send GOAWAY").count() > 1);
 }
 
 #[tokio::test]
@@ -83,42 +85,18 @@ async fn dropped_watchers() -> usize {
 
 impl Balanced {
     async fn by_nginx(settings: &str) -> Self {
-        Self::start(|folder, port, cluster| {
-            let config = include_str!("nginx.conf")
-                .replace("@FOLDER@", folder.path().to_str().unwrap())
-                .replace("@PORT@", &port.to_string())
-                .replace("@CLUSTER@", &cluster.address.to_string())
-                .replace("@SETTINGS@", settings);
-            let mut command = Command::new(tool("nginx"));
-            command.args(["-e", "stderr", "-c", &folder.write("nginx.conf", config)]);
-            command
-        })
-        .await
+        let cluster = cluster().await;
+        Self::behind(Balancer::nginx(cluster.address, &cluster.ca, settings)).await
     }
 
     async fn by_nghttpx(flags: &[&str]) -> Self {
-        Self::start(|folder, port, cluster| {
-            let mut command = Command::new("nghttpx");
-            command.args(["--conf=/dev/null", "--single-process", "--no-ocsp", "--insecure"]);
-            command.args(["--frontend-frame-debug", "--backend-connections-per-host=100"]);
-            command.arg(format!("--frontend=127.0.0.1,{port}"));
-            command.arg(format!("--backend=127.0.0.1,{};;tls;proto=h2", cluster.address.port()));
-            command.args(flags).args([folder.join("tls.key"), folder.join("tls.crt")]);
-            command
-        })
-        .await
+        let cluster = cluster().await;
+        Self::behind(Balancer::nghttpx(cluster.address, &cluster.ca, "h2", flags)).await
     }
 
-    async fn start(command: impl FnOnce(&Folder, u16, &Cluster) -> Command) -> Self {
+    async fn behind(balancer: Balancer) -> Self {
         let cluster = cluster().await;
-        let folder = Folder::new();
-        let serving = cluster.ca.server();
-        folder.write("tls.crt", serving.certificate);
-        folder.write("tls.key", serving.key);
-        let address = free_address();
-        let mut command = command(&folder, address.port(), cluster);
-        let process = Process::spawn(&mut command, folder.join("log"));
-        let admin = cluster.admin().via(address);
+        let admin = cluster.admin().via(balancer.address);
         lab::eventually("the balancer", async || admin.get("/api").try_answer().await).await;
 
         let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate"));
@@ -129,8 +107,7 @@ impl Balanced {
             proxy,
             config_maps: format!("/api/v1/namespaces/{namespace}/configmaps"),
             namespace,
-            balancer: process,
-            _folder: folder,
+            balancer,
         }
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use lab::fixtures::{jwt, kubeconfig};
-use lab::{Folder, Scripted, repository, run, tool};
+use lab::fixtures::{annotated, jwt, kubeconfig, labelled_secret};
+use lab::{Agent, Folder, Scripted, repository, run, tool};
 use serde_json::{Value, json};
 
 use crate::chart::{find, rendered};
@@ -23,7 +23,10 @@ async fn scrape() -> String {
     let soon = jiff::Timestamp::now().as_second() + 150;
     let url = format!("https://{}", server.address);
     let expiring = kubeconfig(&url, &server.ca.pem, &json!({"token": jwt("proxy", soon)}));
-    let builder = Tenant::new().await.proxy();
+    let tenant = Tenant::new().await;
+    let edge = labelled_secret(&tenant.ns, "edge", &server.kubeconfig());
+    tenant.apply(&annotated(edge, "fleetgate.dev/agent", &Agent::hash("token"))).await;
+    let builder = tenant.proxy().with_agents();
     let proxy =
         builder.file("only", &server.kubeconfig()).file("expiring", &expiring).start().await;
     proxy.operator(ONLY).get("/api").await.ok();

@@ -18,12 +18,7 @@ struct Operator {
 impl Operator {
     async fn new() -> Self {
         let tenant = Tenant::new().await;
-        let mut kubectl = Kubectl::new(&tenant.fleet.management.admin());
-        for (name, cluster) in [("a", &tenant.fleet.a), ("b", &tenant.fleet.b)] {
-            let renamed =
-                cluster.admin().kubeconfig().to_string().replace("\"lab\"", &format!("\"{name}\""));
-            kubectl.kubeconfig += &format!(":{}", kubectl.home.write(name, renamed));
-        }
+        let kubectl = tenant.fleet.contexts();
         Self { id: tenant.id("secret", "edge"), tenant, kubectl }
     }
 

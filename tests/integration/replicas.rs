@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use crate::support::*;
 
 /// Like client-go, sends a request again only if a GOAWAY shows that it was not taken.
-async fn post(client: &mut Client, path: &str, body: &Value) -> Answer {
+pub async fn post(client: &mut Client, path: &str, body: &Value) -> Answer {
     loop {
         let error = match within("an answer", client.post(path, body).try_answer()).await {
             Ok(answer) => return answer,

@@ -37,6 +37,19 @@ pub async fn fleet() -> &'static Fleet {
     FLEET.get_or_init(start).await
 }
 
+impl Fleet {
+    /// A kubectl whose current context is the management cluster, and that has contexts `a` and `b`.
+    pub fn contexts(&self) -> Kubectl {
+        let mut kubectl = Kubectl::new(&self.management.admin());
+        for (name, cluster) in [("a", &self.a), ("b", &self.b)] {
+            let renamed =
+                cluster.admin().kubeconfig().to_string().replace("\"lab\"", &format!("\"{name}\""));
+            kubectl.kubeconfig += &format!(":{}", kubectl.home.write(name, renamed));
+        }
+        kubectl
+    }
+}
+
 impl Tenant {
     pub async fn new() -> Self {
         let fleet = fleet().await;

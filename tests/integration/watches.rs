@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use lab::fixtures::{config_map, object};
-use lab::{Cluster, Kubectl, Process, Relay, Scripted, reply, streamed, until};
+use lab::fixtures::config_map;
+use lab::{Cluster, Relay, Scheduler, Scripted, reply, streamed, until};
 use serde_json::{Value, json};
 
 use crate::support::{ONLY, WATCH, config_maps, fleet, proxy, proxy_for};
@@ -149,43 +149,20 @@ async fn a_real_scheduler_lists_nothing_again_after_a_restart_an_outage_or_a_new
     let cluster = Cluster::start().await;
     let link = Relay::to(cluster.address).await;
     let credential = || {
-        let certificate = cluster.ca.client("scheduler", "system:masters");
+        let certificate = cluster.ca.client(Scheduler::USER, "system:masters");
         cluster.anonymous().via(link.address).with_certificate(&certificate).kubeconfig()
     };
     let settings = json!({"shutdown": {"drain": "1s"}, "upstream": {"retireOver": "1s"}});
     let mut proxy = proxy().file("only", &credential()).with(&settings).start().await;
-    let kubectl = Kubectl::new(&proxy.operator(ONLY));
-    let mut command = kubectl.command("kube-scheduler");
-    command.args(["--leader-elect=false", "--secure-port=0", "--kubeconfig", &kubectl.kubeconfig]);
-    let _scheduler = Process::spawn(&mut command, kubectl.home.join("scheduler.log"));
-
-    let count = |verb: &str| {
-        cluster
-            .audited(|e| {
-                e["verb"] == verb
-                    && e["user"]["username"] == "scheduler"
-                    && e["stage"] != "ResponseStarted"
-            })
-            .len()
-    };
-    // The scheduler marks a pod that fits nowhere only once all its informers have synced.
-    let notices = async |name: &str| {
-        let spec = json!({"spec": {"containers": [{"name": "c", "image": "none"}]}});
-        cluster.apply(&lab::fixtures::merged(object("v1", "Pod", "default", name), &spec)).await;
-        let pod = format!("/api/v1/namespaces/default/pods/{name}");
-        until("the scheduler", async || {
-            cluster.admin().get(&pod).await.text().contains("Unschedulable")
-        })
-        .await;
-    };
-    notices("at-start").await;
+    let scheduler = Scheduler::start(&cluster, &proxy.operator(ONLY)).await;
+    let count = |verb| scheduler.count(verb);
     let lists = count("list");
     assert!(lists >= 15, "{lists} lists");
     let informers = proxy.metric_when("fleetgate_open_streams", |open| open >= lists as f64).await;
     let resumed = async |proxy: &lab::Proxy, ended_before: usize, name: &str| {
         until("the watches to end", async || count("watch") >= ended_before + lists).await;
         proxy.metric_when("fleetgate_open_streams", |open| open == informers).await;
-        notices(name).await;
+        scheduler.notices(name).await;
         assert_eq!(count("list"), lists, "new lists {name}");
         count("watch")
     };

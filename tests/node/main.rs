@@ -1,5 +1,6 @@
 //! Sessions with a real pod, over WebSocket and over SPDY. `make test-node` runs these.
 
+mod agents;
 mod dns;
 mod node;
 mod pod;
@@ -27,6 +28,22 @@ fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes
+}
+
+async fn echo_through_port_forward(websocket: bool, kubectl: &Kubectl) {
+    let local = free_address();
+    let sent = noise(1 << 20);
+    let ports = format!("{}:7000", local.port());
+    let mut forward =
+        over(websocket, kubectl, &["port-forward", "--address=127.0.0.1", "box", &ports]);
+    let _forward = Process::spawn(&mut forward, kubectl.home.join("port-forward.log"));
+    let mut socket = eventually("the local port", async || TcpStream::connect(local).await).await;
+
+    let (mut input, mut output) = socket.split();
+    let mut echo = vec![0; sent.len()];
+    let exchange = async { tokio::try_join!(output.write_all(&sent), input.read_exact(&mut echo)) };
+    within("the echo", exchange).await.unwrap();
+    assert!(echo == sent);
 }
 
 #[tokio::test]
@@ -82,23 +99,7 @@ async fn cp_moves_eight_mebibytes_in_and_out() {
 async fn port_forward_reaches_the_pod() {
     let (proxy, kubectl) = controller().await;
     for (websocket, verb) in PROTOCOLS {
-        let local = free_address();
-        let sent = noise(1 << 20);
-        let ports = format!("{}:7000", local.port());
-        let mut forward =
-            over(websocket, &kubectl, &["port-forward", "--address=127.0.0.1", "box", &ports]);
-        let _forward = Process::spawn(&mut forward, kubectl.home.join(verb));
-        let mut socket =
-            eventually("the local port", async || TcpStream::connect(local).await).await;
-
-        let (mut input, mut output) = socket.split();
-        let mut echo = vec![0; sent.len()];
-        within("the echo", async {
-            tokio::try_join!(output.write_all(&sent), input.read_exact(&mut echo))
-        })
-        .await
-        .unwrap();
-        assert!(echo == sent);
+        echo_through_port_forward(websocket, &kubectl).await;
         assert_eq!(upgrades(&proxy, verb).await, 1.0);
     }
 }

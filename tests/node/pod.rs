@@ -4,7 +4,7 @@ use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use lab::fixtures::{config_map, merged, object};
+use lab::fixtures::{config_map, labelled_secret, merged, object};
 use lab::{Client, Folder, Kubectl, Management, eventually, repository, run};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
@@ -98,6 +98,7 @@ async fn install_chart() -> &'static Node {
         "image": {"repository": image, "tag": tag, "pullPolicy": "Never"},
         "caBundle": {"namespaces": ["callers", EXAMPLE]},
         "config": {"upstream": {"allowLoopback": true}},
+        "agents": {"enabled": true},
         // No kube-proxy leads the Service's address to the API server.
         "extraEnv": [
             {"name": "KUBERNETES_SERVICE_HOST", "value": cluster.address.ip()},
@@ -157,4 +158,44 @@ async fn the_example_controller_runs_as_its_deployments_pod() {
     let written =
         eventually("the example's ConfigMap", async || cluster.admin().get(&path).await.success());
     assert_eq!(written.await.json()["data"]["id"], CLUSTER);
+}
+
+#[tokio::test]
+async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
+    let node = node_with_chart().await;
+    let cluster = &node.cluster;
+    cluster.apply(&object("v1", "Namespace", "", "edge")).await;
+    cluster.apply(&labelled_secret("edge", "edge", &cluster.admin().kubeconfig())).await;
+    let bundle = cluster.stored(&config_map("fleet", "fleetgate-ca")).await;
+    let ca = bundle["data"]["ca.crt"].as_str().unwrap();
+    let tools = Kubectl::new(&cluster.admin());
+    let mut enrol = Command::new(env!("CARGO_BIN_EXE_fleetgate"));
+    enrol.args(["agent", "enrol", "secret/edge/edge", "--context=lab", "--agent-namespace=edge"]);
+    enrol.args([
+        "--server=https://localhost:8444",
+        "--image",
+        IMAGE,
+        "--kubeconfig",
+        &tools.kubeconfig,
+    ]);
+    enrol.args(["--certificate-authority", &tools.home.write("ca.crt", ca)]);
+    // No kube-proxy leads the Service's address to the API server.
+    enrol.arg(format!("--target={}", cluster.address));
+    run(enrol, "").await.ok();
+
+    // Both pods are on the host's network, where the proxy has taken that port.
+    let pod = pod_of(cluster, "edge", "fleetgate-agent").await.to_string().replace("8080", "8081");
+    node.run(serde_json::from_str(&pod).unwrap()).await;
+    let token = cluster
+        .caller(
+            "edge",
+            "controller",
+            &json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]),
+        )
+        .await;
+    let proxy = Client::new(([127, 0, 0, 1], 8443).into(), ca).with_token(&token);
+    let status = proxy.get("/fleet/v1/clusters/secret/edge/edge").await.ok().json();
+    assert_eq!(status["agent"]["tunnels"], 1);
+    let client = proxy.cluster("secret/edge/edge");
+    eventually("an answer", async || client.get("/api").await.success()).await;
 }

@@ -37,6 +37,17 @@ hostRouting:
   # Serves each cluster at {label}.{domain} too, and adds *.{domain} to the certificate.
   domain: ""
 
+# The listener for clusters that dial out through an agent.
+agents:
+  enabled: false
+  # The name of a Secret with tls.crt and tls.key for this listener alone. Without one it has the
+  # serving certificate, so add the name that agents dial to tls.extraNames.
+  existingSecret: ""
+  service:
+    type: LoadBalancer
+    port: 8444
+    annotations: {}
+
 events:
   # Events on each cluster's object when its state changes.
   enabled: true
@@ -165,6 +176,8 @@ networkPolicy:
   enabled: true
   # Peers that may reach the proxy, which authenticates them. Empty admits all.
   callers: []
+  # Peers that may reach the listener for agents, which authenticates them. Empty admits all.
+  agents: []
   # Peers that may reach the admin listener, which does not. Empty admits none.
   scrapers:
   - namespaceSelector:

@@ -5,14 +5,15 @@ use std::time::Duration;
 use k8s_openapi::api::authentication::v1::{
     TokenRequest, TokenRequestSpec, TokenReview, TokenReviewSpec,
 };
-use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
+use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
 use kube::api::{Api, PostParams};
 
-use super::writer::{Writer, explain};
 use crate::cli::Fallible;
+use crate::cli::contexts::cluster_uid;
+use crate::cli::writer::{Writer, explain};
 use crate::cluster::credential::Registration;
 use crate::model::ClusterId;
 
@@ -33,9 +34,7 @@ impl Account {
         if name.len() > 253 {
             return Err("that name is too long to be part of a ServiceAccount's".into());
         }
-        let namespace =
-            Api::<Namespace>::all(client.clone()).get(NAMESPACE).await.map_err(fault)?;
-        let cluster_uid = namespace.metadata.uid.unwrap_or_default();
+        let cluster_uid = cluster_uid(&client).await?;
         Ok(Self { name, cluster_uid, client, writer: Writer::new(PLACE, is_dry) })
     }
 

@@ -2,28 +2,22 @@
 
 mod account;
 mod secret;
-mod writer;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
-use kube::client::retry::RetryPolicy;
-use tokio::time::timeout;
-use tower::retry::RetryLayer;
-use tower::{BoxError, Layer, service_fn};
+use kube::{Api, ResourceExt};
 
-use super::connection::{CONNECT_TIMEOUT, load_kubeconfig, named_or_current};
+use super::agent::{self, AgentFlags};
+use super::contexts::Contexts;
 use super::output::{complain, print};
+use super::writer::{self, Writer, explain};
 use super::{Fallible, Outcome};
-use crate::control::own_client::Context;
 use crate::model::{ClusterId, SourceKind, names};
 use account::Account;
 use secret::{Choices, Enrolment};
-use writer::{Writer, explain};
 
 pub const EXAMPLES: &str = "\
 In the managed cluster, this makes a ServiceAccount in kube-system and binds it to --role. In the
@@ -32,7 +26,9 @@ What an earlier run set stays, unless a flag changes it.
 
 Examples:
   fleetgate register edge-1 --context edge-1-admin -n team-a --label env=prod
-  fleetgate register edge-1 --context edge-1-admin --role view --dry-run";
+  fleetgate register edge-1 --context edge-1-admin --role view --dry-run
+  fleetgate register edge-2 --context edge-2-admin --agent --agent-server https://hub.example:8444 \\
+    --agent-certificate-authority ca.crt --agent-image \"$IMAGE\"";
 
 #[derive(Args)]
 pub struct Register {
@@ -56,13 +52,15 @@ pub struct Register {
     /// Point the name at this cluster although it stands for another, as after a rebuild.
     #[arg(long)]
     replace: bool,
+    #[command(flatten)]
+    agent: AgentFlags,
 }
 
 #[derive(Args)]
 pub struct Unregister {
     #[command(flatten)]
     common: Common,
-    /// The kubeconfig context of the cluster. Without it, the ServiceAccount there is left alone.
+    /// The kubeconfig context of the cluster. Without it, the ServiceAccount and any agent there are left alone.
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
 }
@@ -74,12 +72,8 @@ struct Common {
     /// The Secret's namespace. The default is that of the management cluster's context.
     #[arg(long, short)]
     namespace: Option<String>,
-    /// The kubeconfig context of the management cluster. The default is the current one.
-    #[arg(long, value_name = "NAME")]
-    management_context: Option<String>,
-    /// The default is $KUBECONFIG, or else ~/.kube/config.
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    contexts: Contexts,
     /// Say what would change, and change nothing.
     #[arg(long)]
     dry_run: bool,
@@ -88,8 +82,9 @@ struct Common {
 impl Register {
     pub async fn run(self) -> Outcome {
         let (id, secrets) = self.common.management().await?;
-        let (context, client) = self.common.connect(Some(&self.context)).await?;
-        let account = Account::new(&id, client, self.common.dry_run).await?;
+        let (context, client) = self.common.contexts.connect(Some(&self.context)).await?;
+        let account = Account::new(&id, client.clone(), self.common.dry_run).await?;
+        let agent = self.agent.installation(&id)?;
         let trial = Writer::quiet("management cluster");
         let stored = trial.find(&secrets, id.name()).await?;
         if !self.replace && stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &account))
@@ -100,14 +95,22 @@ impl Register {
             )
             .into());
         }
-        let given =
-            Choices { server: self.server, lifetime: self.token_lifetime, labels: self.labels };
+        let given = Choices {
+            server: self.server,
+            lifetime: self.token_lifetime,
+            labels: self.labels,
+            is_behind_agent: agent.is_some(),
+        };
         let choices = given.or(stored.as_ref().filter(|secret| secret::is_for(secret, &account)));
-        let enrolment = Enrolment::new(&id, &account, &context.profile, choices)?;
+        let mut enrolment = Enrolment::new(&id, &account, &context.profile, choices)?;
         // Try the Secret's write first, so that a refusal comes before any change in the managed
         // cluster.
         enrolment.store(&trial, &secrets, None).await?;
 
+        // The Secret is written with its annotation, so that the cluster is never dialled directly.
+        if let Some(agent) = agent {
+            enrolment.agent = Some(agent.install(&client, self.common.dry_run).await?);
+        }
         account.ensure(self.role.as_deref()).await?;
         let writer = Writer::new("management cluster", self.common.dry_run);
         enrolment.store(&writer, &secrets, Some(&account)).await?;
@@ -125,18 +128,25 @@ impl Unregister {
             secrets.get_opt(id.name()).await.map_err(|e| explain("management cluster", &e))?;
         let mut account = None;
         if let Some(context) = &self.context {
-            let (_, client) = self.common.connect(Some(context)).await?;
-            let found = Account::new(&id, client, self.common.dry_run).await?;
+            let (_, client) = self.common.contexts.connect(Some(context)).await?;
+            let found = Account::new(&id, client.clone(), self.common.dry_run).await?;
             if stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &found)) {
                 return Err(
                     format!("context {context} is not the cluster that {id} stands for").into()
                 );
             }
-            account = Some(found);
+            account = Some((found, client));
         }
         Writer::new("management cluster", self.common.dry_run).remove(&secrets, id.name()).await?;
         match account {
-            Some(account) => account.remove().await?,
+            Some((account, client)) => {
+                account.remove().await?;
+                if stored
+                    .is_some_and(|secret| secret.annotations().contains_key(names::AGENT_TOKENS))
+                {
+                    agent::uninstall(&client, &id, self.common.dry_run).await?;
+                }
+            }
             None => complain(
                 "note",
                 "its ServiceAccount is left; run this again with --context to remove it",
@@ -148,34 +158,12 @@ impl Unregister {
 
 impl Common {
     async fn management(&self) -> Fallible<(ClusterId, Api<Secret>)> {
-        let (context, client) = self.connect(self.management_context.as_deref()).await?;
+        let (context, client) = self.contexts.management().await?;
         let namespace = self.namespace.as_ref().unwrap_or(&context.namespace);
         let id = ClusterId::new(SourceKind::Secret, namespace, &self.name)?;
         let secrets = Api::namespaced(client, id.namespace());
         Ok((id, secrets))
     }
-
-    async fn connect(&self, name: Option<&str>) -> Fallible<(Context, kube::Client)> {
-        let context = named_or_current(&load_kubeconfig(self.kubeconfig.clone())?, name)?;
-        let context =
-            context.ok_or("the kubeconfig has no current-context; give --management-context")?;
-        let client = context.client(CONNECT_TIMEOUT).await;
-        let client = client.map_err(|cause| format!("cannot use the kubeconfig: {cause}"))?;
-        Ok((context, patient(client)))
-    }
-}
-
-/// Repeats a call that the server asks to have repeated, and gives up on one that gets no answer.
-fn patient(client: kube::Client) -> kube::Client {
-    let namespace = client.default_namespace().to_owned();
-    let send = service_fn(move |request| {
-        let client = client.clone();
-        async move {
-            let reply = timeout(Duration::from_mins(1), client.send(request)).await;
-            Ok::<_, BoxError>(reply.map_err(|_| "no answer within a minute")??)
-        }
-    });
-    kube::Client::new(RetryLayer::new(RetryPolicy::server_retry()).layer(send), namespace)
 }
 
 fn label(text: &str) -> Result<(String, Option<String>), &'static str> {

@@ -11,12 +11,13 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::account::Account;
-use super::writer::Writer;
 use crate::cli::Fallible;
+use crate::cli::agent::add_hash;
 use crate::cli::output::complain;
+use crate::cli::writer::Writer;
 use crate::cluster::credential::{Registration, token_expiry};
 use crate::cluster::kubeconfig::Profile;
-use crate::model::{ClusterId, names};
+use crate::model::{ClusterId, TokenHash, names};
 use crate::net::tls;
 use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
@@ -31,6 +32,7 @@ pub struct Choices {
     pub server: Option<String>,
     pub lifetime: Option<Duration>,
     pub labels: Vec<(String, Option<String>)>,
+    pub is_behind_agent: bool,
 }
 
 pub struct Enrolment {
@@ -39,6 +41,8 @@ pub struct Enrolment {
     annotations: Vec<(&'static str, String)>,
     labels: Vec<(String, Option<String>)>,
     lifetime: Duration,
+    /// The token of an agent that this run has installed.
+    pub agent: Option<TokenHash>,
 }
 
 impl Choices {
@@ -49,6 +53,7 @@ impl Choices {
             server: self.server.or(stored(names::REGISTERED_SERVER).cloned()),
             lifetime: self.lifetime.or(seconds.map(Duration::from_secs)),
             labels: self.labels,
+            is_behind_agent: self.is_behind_agent || stored(names::AGENT_TOKENS).is_some(),
         }
     }
 }
@@ -58,18 +63,23 @@ impl Enrolment {
         id: &ClusterId,
         account: &Account,
         context: &Profile,
-        Choices { server, lifetime, labels }: Choices,
+        Choices { server, lifetime, labels, is_behind_agent }: Choices,
     ) -> Fallible<Self> {
         let lifetime = lifetime.unwrap_or(USUAL_LIFETIME);
         let chosen_server = server.clone();
         if context.insecure {
             return Err("that context skips TLS verification; give it the cluster's CA".into());
         }
+        if is_behind_agent && context.ca.is_none() {
+            return Err(
+                "a cluster behind an agent must pin a CA; give that context the cluster's".into()
+            );
+        }
         let tls_server_name = context.tls_server_name.as_ref().filter(|_| server.is_none());
         let server = Server::parse(&server.unwrap_or_else(|| context.server.clone()));
         let server = server.map_err(|why| format!("the cluster cannot be enrolled: {why}"))?;
         let host = server.authority.host().trim_matches(['[', ']']);
-        if let Err(what) = AddressPolicy::default().judge_host(host) {
+        if !is_behind_agent && let Err(what) = AddressPolicy::default().judge_host(host) {
             complain("warning", &format!("the server is {what}; --server names another"));
         }
         // The token has a key of its own, so that renewal need not edit a kubeconfig.
@@ -97,6 +107,7 @@ impl Enrolment {
             annotations,
             labels,
             lifetime,
+            agent: None,
         })
     }
 
@@ -110,6 +121,9 @@ impl Enrolment {
     ) -> Fallible<()> {
         let shape = async |secret: &mut Secret| {
             self.describe(secret);
+            if let Some(token) = &self.agent {
+                add_hash(secret.annotations_mut(), token)?;
+            }
             let data = secret.data.get_or_insert_default();
             data.insert("value".into(), ByteString(self.kubeconfig.clone().into()));
             let Some(account) = account else { return Ok(()) };

@@ -35,6 +35,10 @@ pub enum Denial {
         "it gets its credential from {0}, which cannot be combined with proxy-url, tls-server-name or skipping TLS verification"
     )]
     Detour(&'static str),
+    #[error(
+        "it gets its credential from {0}, which goes through an agent only if its entry of credentials.allow sets throughAgents"
+    )]
+    Agent(&'static str),
     #[error("its exec has no apiVersion of client.authentication.k8s.io/v1 or v1beta1")]
     ExecVersion,
     #[error("its EKS cluster name or region is not valid")]
@@ -87,6 +91,10 @@ impl Allowed {
                 _ => cloud.and_then(|cloud| native(cloud, entry, endpoint)),
             };
             let Some(mint) = mint else { continue };
+            if endpoint.is_through_agent() && !entry.through_agents {
+                denial = Denial::Agent(what);
+                continue;
+            }
             if entry.servers.iter().any(|server| endpoint.leads_only_to(server))
                 && !profile.insecure
             {

@@ -260,6 +260,7 @@ impl Cluster {
         let now = Timestamp::now();
         findings.history.observe(verdict.0, verdict.1, &verdict.2, now);
         Snapshot {
+            agent: view.latest.route.as_ref().map(|route| route.status()),
             view,
             findings: findings.clone(),
             verdict,

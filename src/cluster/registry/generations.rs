@@ -91,8 +91,10 @@ impl Generations {
         let view = self.view.load_full();
         let is_unusable =
             |candidate: &Candidate| spec.resolution.unusable.contains(&candidate.secret);
-        let keeps_last_good =
-            spec.fault().is_some() && view.serving.candidates().iter().all(is_unusable);
+        // The last good spec must not dial a cluster that is now reached only through its agent.
+        let keeps_last_good = spec.fault().is_some()
+            && view.serving.candidates().iter().all(is_unusable)
+            && view.serving.meta.agent.is_some() == spec.meta.agent.is_some();
         if view.generations.is_empty() || !keeps_last_good {
             self.serve(spec, make);
             return false;

@@ -10,7 +10,7 @@ use super::generations::View;
 use super::health_state::{Findings, Outcome};
 use super::identity::UidCheck;
 use crate::cluster::spec::ScopeState;
-use crate::model::{Api, Refusal, Stage, State, Status, Warning, WarningReason};
+use crate::model::{AgentStatus, Api, Refusal, Stage, State, Status, Warning, WarningReason};
 
 const IDENTITY_WARNING_LASTS: Duration = Duration::from_hours(24);
 
@@ -23,6 +23,7 @@ pub struct Snapshot<'a> {
     pub down_scope: Option<ScopeState>,
     pub management_uid: Option<&'a String>,
     pub rotated_at: Option<Timestamp>,
+    pub agent: Option<AgentStatus>,
     pub now: Timestamp,
     /// The same moment on the monotonic clock.
     pub instant: Instant,
@@ -51,6 +52,7 @@ pub fn of(snapshot: Snapshot<'_>) -> Status {
         status.credential.renewal_error = Some(error.clone());
     }
     view.latest.describe_object(&mut status);
+    status.agent = snapshot.agent;
     status.credential.rotated_at = snapshot.rotated_at;
     (status.state, status.stage, status.message) = snapshot.verdict;
     status.since = Some(snapshot.findings.history.since);
@@ -168,6 +170,9 @@ pub(super) fn verdict(view: &View, findings: &Findings, served: Result<(), Refus
     let missing = Vec::from_iter(missing.map(Api::to_string)).join(", ");
     let (stage, why) = match (view.mismatch(&view.generations[active]), &findings.outcome) {
         (Some(why), _) => (Stage::Identity, why),
+        (_, Outcome::Failed(Stage::Connect, why)) if view.latest.route.is_some() => {
+            (Stage::Connect, format!("{why}; see the log of the cluster's agent"))
+        }
         (_, Outcome::Failed(stage, why)) => (*stage, format!("{why}{}", remedy(*stage))),
         (_, Outcome::NotProbed) => return (State::Pending, None, "not probed yet".into()),
         // The last probe was of another endpoint.

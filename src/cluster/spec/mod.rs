@@ -13,9 +13,10 @@ pub use update::{ScopeState, Update};
 use crate::cluster::credential::{Credential, Mint};
 use crate::config::IdentityModes;
 use crate::model::{
-    ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Restrictions, Stage, State,
-    Warning,
+    AgentTokens, ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Restrictions, Stage,
+    State, Warning,
 };
+use crate::net::reverse::Route;
 use crate::net::upstream::Endpoint;
 
 #[derive(Clone)]
@@ -23,6 +24,8 @@ pub struct ClusterSpec {
     pub id: ClusterId,
     pub meta: ClusterMeta,
     pub host: Option<String>,
+    /// The way to a cluster behind an agent, unless `agents` is off.
+    pub route: Option<Arc<Route>>,
     /// The `authorization.clusterSets` that its labels put it in.
     pub sets: Vec<Arc<str>>,
     pub modes: IdentityModes,
@@ -39,6 +42,8 @@ pub struct ClusterSpec {
 pub struct ClusterMeta {
     pub labels: Labels,
     pub expectations: Expectations,
+    /// `None` if the cluster is dialled directly.
+    pub agent: Option<AgentTokens>,
     /// `None` if they are not known.
     pub restrictions: Option<Arc<Restrictions>>,
     /// The object to write Events on, or `None` for a file.

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use http::StatusCode;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
@@ -13,6 +14,7 @@ use super::{Monitor, facts};
 use crate::cluster::registry::{Cluster, Generation, Outcome, UidCheck};
 use crate::config::IdentityMode;
 use crate::model::{Expectations, Stage};
+use crate::net::reverse::Route;
 use crate::util::backoff::{Backoff, jitter};
 use crate::util::text::excerpt;
 
@@ -45,6 +47,7 @@ impl Monitor {
             };
             tokio::select! {
                 () = sleep(pause) => {}
+                Some(()) = OptionFuture::from(spec.route.as_deref().map(Route::changed)) => retries.reset(),
                 () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
                     facts_due = Instant::now();
                     retest_due = Instant::now();

@@ -60,6 +60,7 @@ pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<
         context: None,
         labels: Labels::new(),
         expectations: Expectations::default(),
+        agent: None,
     };
     let content =
         Content::Kubeconfig { bytes: bytes.into(), folder: path.parent().unwrap_or(path).into() };
@@ -152,6 +153,7 @@ fn resolve(
     let meta = ClusterMeta {
         labels: source.labels.clone(),
         expectations: source.expectations.clone(),
+        agent: source.agent.clone(),
         restrictions: Some(Arc::default()),
         object: None,
     };

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 pub use file::resolve_once as resolve_file;
+pub use manager::CUSTOM_RESOURCES;
 pub use offline::Manifests;
 pub use rules::Rules;
 
@@ -46,13 +47,14 @@ impl Refresher {
 /// Returns the future that follows every configured source. It ends only if a part has panicked.
 pub fn follow(
     config: Arc<Config>,
+    rules: Rules,
     management: Option<Management>,
     updates: mpsc::UnboundedSender<Update>,
 ) -> (Refresher, impl Future<Output = ()>) {
     let (files, file_requests) = mpsc::unbounded_channel();
     let (secrets, secret_requests) = mpsc::unbounded_channel();
     let task = async move {
-        let rules = Arc::new(Rules::new(&config));
+        let rules = Arc::new(rules);
         let report = move |update| drop(updates.send(update));
         // Read the files first, so that the catalog's report of the sync covers them too.
         let Some(files) = file::Files::start(&config, rules.clone(), report.clone()).await else {

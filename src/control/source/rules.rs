@@ -12,11 +12,11 @@ use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolutio
 use crate::config::{
     Authorization, Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream,
 };
-use crate::model::{ClusterId, Domain, SourceKind};
+use crate::model::{AgentTokens, ClusterId, Domain, SourceKind, names};
+use crate::net::reverse::{Route, Routes};
 use crate::net::tls::Trust;
 use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
 
-#[derive(Default)]
 pub struct Rules {
     upstream: Upstream,
     limits: Limits,
@@ -25,6 +25,8 @@ pub struct Rules {
     credentials: Credentials,
     host_domain: Option<Domain>,
     refuses_management: bool,
+    /// `None` if `agents` is off.
+    pub routes: Option<Arc<Routes>>,
 }
 
 /// The rules as they apply to one cluster at one moment.
@@ -38,6 +40,23 @@ pub struct Validator {
     service_namespace: Option<String>,
     max_size: usize,
     impersonates_every_caller: bool,
+    route: Option<Arc<Route>>,
+}
+
+/// The rules for `check` when it has no configuration.
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            upstream: Upstream::default(),
+            limits: Limits::default(),
+            authorization: Authorization::default(),
+            identity: IdentityRules::default(),
+            credentials: Credentials::default(),
+            host_domain: None,
+            refuses_management: false,
+            routes: Some(Routes::new(false)),
+        }
+    }
 }
 
 impl Rules {
@@ -50,6 +69,7 @@ impl Rules {
             credentials: config.credentials.clone(),
             host_domain: config.host_domain(),
             refuses_management: !config.serve_management_cluster,
+            routes: config.agents.as_ref().map(|agents| Routes::new(!agents.peers.is_empty())),
         }
     }
 
@@ -69,7 +89,9 @@ impl Rules {
         resolve: impl FnOnce(&Validator) -> Resolution,
     ) -> ClusterSpec {
         let modes = self.identity.for_cluster(id, &meta.labels);
+        let route = meta.agent.as_ref().and(self.routes.as_ref()).map(|routes| routes.to(id));
         let validator = Validator {
+            route: route.clone(),
             now: Timestamp::now(),
             policy: AddressPolicy {
                 allow_loopback: self.upstream.allow_loopback || id.source() == SourceKind::File,
@@ -82,17 +104,31 @@ impl Rules {
             max_size: self.max_size(),
             impersonates_every_caller: !modes.include(IdentityMode::Credential),
         };
+        let resolution = match meta.agent.as_ref().and_then(|tokens| self.agent_fault(tokens)) {
+            Some(fault) => Resolution::new(None, Err(fault)),
+            None => resolve(&validator),
+        };
         ClusterSpec {
             id: id.clone(),
+            route,
             sets: self.authorization.sets_of(&meta.labels),
             meta,
             host: self.host_domain.as_ref().map(|domain| domain.host_of(id)),
             modes,
             refuses_management: self.refuses_management,
-            resolution: resolve(&validator),
+            resolution,
             renewal: None,
             notes: Vec::new(),
         }
+    }
+
+    fn agent_fault(&self, tokens: &AgentTokens) -> Option<Fault> {
+        let why = match (tokens.flaw(), &self.routes) {
+            (Some(flaw), _) => flaw.to_string(),
+            (None, None) => "it needs `agents` in fleetgate's configuration".into(),
+            (None, Some(_)) => return None,
+        };
+        Some(Fault::withdrawn(why).within(names::AGENT_TOKENS))
     }
 }
 
@@ -120,6 +156,9 @@ impl Validator {
         {
             self.check_size(referred).map_err(|fault| fault.within("a key that it refers to"))?;
         }
+        if self.route.is_some() {
+            check_for_agent(profile)?;
+        }
         let pair = profile.key_pair().map_err(Fault::credential)?;
         let tls_server_name = overrides.tls_server_name.as_ref();
         let parts = EndpointParts {
@@ -130,7 +169,11 @@ impl Validator {
             trust: self.trust(profile)?,
             certificate: pair.as_ref(),
         };
-        let endpoint = Endpoint::new(&parts, self.policy).map_err(Fault::unusable)?;
+        let endpoint = match &self.route {
+            Some(route) => Endpoint::through_agent(&parts, route.clone()),
+            None => Endpoint::new(&parts, self.policy),
+        };
+        let endpoint = endpoint.map_err(Fault::unusable)?;
         let grant = |request: &CredentialRequest| self.allowed.grant(request, profile, &endpoint);
         let (credential, mint) =
             Credential::new(profile, pair.as_ref(), grant).map_err(Fault::credential)?;
@@ -168,4 +211,15 @@ impl Validator {
             (None, false) => Ok(Trust::System),
         }
     }
+}
+
+/// An agent may lead anywhere, so only the cluster's own CA keeps the credential from going astray.
+fn check_for_agent(profile: &Profile) -> Result<(), Fault> {
+    let why = match profile {
+        Profile { insecure: true, .. } => "may not skip TLS verification; give it the cluster's CA",
+        Profile { ca: None, .. } => "must pin a CA; give it the cluster's",
+        Profile { proxy_url: Some(_), .. } => "may have no proxy-url; remove it",
+        _ => return Ok(()),
+    };
+    Err(Fault::withdrawn(format!("a cluster behind an agent {why}")))
 }

@@ -9,6 +9,8 @@
 //! | caches | 1/8 | Remembered reviews, which evict their own entries |
 //! | admin | 1/32 | Large replies of the admin listener that have not been read |
 //! | shared | 23/32 | Authenticated callers and clusters, by the rule in [`account`] |
+//!
+//! With `agents` on, 1/16 moves from the shared part to that listener's unchecked connections.
 
 mod account;
 mod sockets;
@@ -38,6 +40,7 @@ pub struct Budget {
     pub anonymous: Arc<Pool>,
     pub sockets: Arc<Pool>,
     pub max_anonymous_connections: usize,
+    pub max_unchecked_agents: usize,
     pub max_admin_connections: usize,
     pub admin_reply_bytes: usize,
     pub token_cache_bytes: usize,
@@ -88,13 +91,23 @@ fn memory_limit() -> Option<u64> {
 
 impl Budget {
     pub fn new(capacity: Capacity, limits: &Limits) -> Self {
+        Self::divide(capacity, limits, false)
+    }
+
+    pub fn with_agents(capacity: Capacity, limits: &Limits) -> Self {
+        Self::divide(capacity, limits, true)
+    }
+
+    fn divide(capacity: Capacity, limits: &Limits, has_agents: bool) -> Self {
         let memory = capacity.memory.max(Limits::MIN_MEMORY_BUDGET);
         let overflow = (memory / 32).max(MIN_ANONYMOUS_OVERFLOW);
         let allowances = memory / 32 * 3;
         let token_cache_bytes = memory / 32;
         let decision_cache_bytes = memory / 32 * 3;
         let admin_reply_bytes = memory / 32;
+        let for_agents = if has_agents { memory / 16 } else { 0 };
         let shared = memory
+            - for_agents
             - overflow
             - allowances
             - admin_reply_bytes
@@ -106,14 +119,16 @@ impl Budget {
         let kept = OWN_DESCRIPTORS + max_admin_connections + capacity.descriptors / 8;
         let sockets = capacity.descriptors.saturating_sub(kept).max(8);
         let max_anonymous_connections = (allowances / ANONYMOUS_ALLOWANCE).min(sockets / 8);
+        let max_unchecked_agents = (for_agents / ANONYMOUS_ALLOWANCE).min(sockets / 8);
 
         let shared = Pool::new(shared);
-        let sockets = Pool::new(sockets - max_anonymous_connections);
+        let sockets = Pool::new(sockets - max_anonymous_connections - max_unchecked_agents);
         Self {
             shared,
             anonymous: Pool::new(overflow),
             sockets,
             max_anonymous_connections,
+            max_unchecked_agents,
             max_admin_connections,
             admin_reply_bytes,
             token_cache_bytes,

@@ -14,8 +14,10 @@ use tokio::time::{Instant, timeout};
 use super::holdings::Holdings;
 use crate::net::budget::Budget;
 
-/// How long a connection keeps its place in any case: enough for a handshake and a request.
+/// How long a caller keeps its place in any case: enough for a handshake and a request.
 const GRACE: Duration = Duration::from_millis(500);
+/// The same for an agent, which may be on a slow link.
+const AGENT_GRACE: Duration = Duration::from_secs(2);
 /// The grace of a connection whose request waits for a review.
 const GRACE_UNDER_REVIEW: Duration = Duration::from_secs(3);
 /// How often a new connection that finds no place looks for one whose grace has run out.
@@ -23,6 +25,7 @@ const RETRY: Duration = Duration::from_millis(20);
 
 pub struct AnonymousPlaces {
     budget: Arc<Budget>,
+    grace: Duration,
     free: Arc<Semaphore>,
     taken: Mutex<Taken>,
 }
@@ -41,9 +44,18 @@ pub struct Place {
 }
 
 impl AnonymousPlaces {
-    pub fn new(budget: Arc<Budget>) -> Arc<Self> {
-        let free = Arc::new(Semaphore::new(budget.max_anonymous_connections));
-        Arc::new(Self { budget, free, taken: Mutex::default() })
+    pub fn for_callers(budget: &Arc<Budget>) -> Arc<Self> {
+        Self::new(budget, budget.max_anonymous_connections, GRACE)
+    }
+
+    /// Agents have places of their own, so that a flood from the internet delays no caller.
+    pub fn for_agents(budget: &Arc<Budget>) -> Arc<Self> {
+        Self::new(budget, budget.max_unchecked_agents, AGENT_GRACE)
+    }
+
+    fn new(budget: &Arc<Budget>, count: usize, grace: Duration) -> Arc<Self> {
+        let free = Arc::new(Semaphore::new(count));
+        Arc::new(Self { budget: budget.clone(), grace, free, taken: Mutex::default() })
     }
 
     /// Waits for a place for a new connection.
@@ -78,7 +90,7 @@ impl AnonymousPlaces {
         let mut after = 0;
         // The lock is not held between steps, since dropping a connection's holdings takes it.
         while let Some((key, age, holdings)) = self.oldest_from(after)
-            && age >= GRACE
+            && age >= self.grace
         {
             after = key + 1;
             let Some(holdings) = holdings.upgrade() else { continue };
@@ -116,7 +128,7 @@ mod tests {
         let capacity = Capacity { memory: 1 << 30, descriptors: 110 };
         let budget = Arc::new(Budget::new(capacity, &Limits::default()));
         assert_eq!(budget.max_anonymous_connections, 3);
-        (budget.clone(), AnonymousPlaces::new(budget))
+        (budget.clone(), AnonymousPlaces::for_callers(&budget))
     }
 
     /// A connection that stays until it is evicted.

@@ -3,6 +3,9 @@
 //! A connection starts out anonymous. The first caller to authenticate on it adopts it, and from
 //! then on pays for it and for all of its requests until they are admitted to a cluster.
 
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
@@ -85,6 +88,20 @@ impl Holdings {
             self.owner.get_or_init(|| (user, account));
         }
         Ok(())
+    }
+
+    /// Runs `serving`, and gives up if the connection loses its anonymous place.
+    pub async fn unless_evicted<T>(
+        &self,
+        mut serving: Pin<&mut impl Future<Output = io::Result<T>>>,
+    ) -> io::Result<T> {
+        poll_fn(|cx| match self.poll_evicted(cx) {
+            Poll::Ready(()) => {
+                Poll::Ready(Err(io::Error::other("it did not authenticate in time")))
+            }
+            Poll::Pending => serving.as_mut().poll(cx),
+        })
+        .await
     }
 
     /// Records what the connection holds beyond an idle one. On an error it must be closed.

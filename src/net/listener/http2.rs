@@ -64,7 +64,7 @@ pub async fn serve<H: Handler>(
                 if body.is_end_stream() {
                     return Incoming::Empty;
                 }
-                let (body, its_collector) = Http2Body::new(body);
+                let (body, its_collector) = Http2Body::new(body, None);
                 collector = Some(its_collector);
                 Incoming::Http2(body)
             });

@@ -13,7 +13,6 @@ mod stream;
 mod workers;
 
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -32,6 +31,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span, warn};
 
+pub use anonymous::AnonymousPlaces;
 pub use holdings::{Holdings, UnderReview};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
 pub use workers::{DATA_THREAD, Workers};
@@ -42,7 +42,6 @@ use crate::net::budget::Budget;
 use crate::net::tls::ALPN_H2;
 use crate::net::wire::{Broken, Incoming, Interrupt, Socket};
 use crate::util::digest::Memo;
-use anonymous::AnonymousPlaces;
 
 const BACKLOG: u32 = 4096;
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -152,7 +151,7 @@ impl<H: Handler> Listener<H> {
     /// Hands each connection to the least busy worker, until `closing`.
     pub async fn run(self, socket: TcpListener, workers: Workers) {
         let this = Arc::new(self);
-        let places = AnonymousPlaces::new(this.budget.clone());
+        let places = AnonymousPlaces::for_callers(&this.budget);
         let mut was_full = false;
         let mut has_room = || {
             let is_full = this.connections.len() >= this.limits.max_connections.get() as usize;
@@ -198,14 +197,8 @@ impl<H: Handler> Listener<H> {
         holdings: Arc<Holdings>,
     ) {
         let _counted = self.open_connections.count();
-        let mut serving = pin!(self.serve(stream, address, holdings.clone()));
-        let served = poll_fn(|cx| match holdings.poll_evicted(cx) {
-            Poll::Ready(()) => {
-                Poll::Ready(Err(io::Error::other("it did not authenticate in time")))
-            }
-            Poll::Pending => serving.as_mut().poll(cx),
-        });
-        if let Err(error) = served.await {
+        let serving = pin!(self.serve(stream, address, holdings.clone()));
+        if let Err(error) = holdings.unless_evicted(serving).await {
             debug!(%error, "a caller's connection failed");
         }
         holdings.close();

@@ -36,6 +36,8 @@ pub enum Error {
 pub struct KeyPair {
     pub(super) certified: Arc<CertifiedKey>,
     pub expires_at: Option<Timestamp>,
+    /// A digest of the private key, which only its holders know.
+    pub(super) secret: Digest,
 }
 
 impl KeyPair {
@@ -43,15 +45,16 @@ impl KeyPair {
         let chain = certificates(chain_pem);
         let leaf = chain.first().and_then(|der| x509(der));
         let leaf = leaf.ok_or(Error::Certificate)?;
-        let key = (super::provider().key_provider)
-            .load_private_key(private_key(key_pem)?)
-            .map_err(|_| Error::Key)?;
+        let key = private_key(key_pem)?;
+        let secret = sha256([key.secret_der()]);
+        let key = super::provider().key_provider.load_private_key(key).map_err(|_| Error::Key)?;
         // Compare the key with the certificate here, since rustls's own check refuses X.509 v1.
         if key.public_key().is_some_and(|ours| *ours != *leaf.public_key().raw) {
             return Err(Error::Mismatch);
         }
         Ok(Self {
             expires_at: not_after(&leaf),
+            secret,
             certified: Arc::new(CertifiedKey::new(chain, key)),
         })
     }

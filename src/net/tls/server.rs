@@ -1,9 +1,10 @@
-//! TLS towards callers.
+//! TLS towards callers and agents.
 
 use std::fmt;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -16,17 +17,31 @@ use crate::util::digest::Digest;
 /// The listener's certificate, which can be replaced while it serves.
 pub struct ServingCertificate {
     current: ArcSwap<CertifiedKey>,
+    secrets: Mutex<[Digest; 2]>,
     /// The [`KeyPair::lineage`] of the certificate that was loaded at start.
     pub lineage: Digest,
 }
 
 impl ServingCertificate {
     pub fn new(pair: KeyPair) -> Arc<Self> {
-        Arc::new(Self { lineage: pair.lineage(), current: ArcSwap::new(pair.certified) })
+        Arc::new(Self {
+            lineage: pair.lineage(),
+            secrets: Mutex::new([pair.secret; 2]),
+            current: ArcSwap::new(pair.certified),
+        })
     }
 
     pub fn replace(&self, pair: KeyPair) {
         self.current.store(pair.certified);
+        let mut secrets = self.secrets.lock();
+        if secrets[0] != pair.secret {
+            *secrets = [pair.secret, secrets[0]];
+        }
+    }
+
+    /// Digests of the current private key and of the one before it.
+    pub fn secrets(&self) -> [Digest; 2] {
+        *self.secrets.lock()
     }
 
     pub fn config(self: Arc<Self>, ask_for_certificate: bool) -> Result<ServerConfig, Error> {

@@ -15,9 +15,10 @@ use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use super::dial::{Dial, Io, Timeout};
+use super::dial::{Dial, Timeout};
 use super::endpoint::Endpoint;
 use crate::net::tls::ALPN_HTTP1;
+use crate::net::wire::Io;
 
 const KEEP_ALIVE: (Duration, Duration) = (Duration::from_secs(15), Duration::from_secs(15));
 
@@ -46,6 +47,11 @@ impl Connector {
         timeout: Timeout,
     ) -> Self {
         Self { endpoint: Arc::new(endpoint), timeout }
+    }
+
+    /// Opens one connection, with TLS if the server has it.
+    pub async fn connect(&self) -> Result<Box<dyn Io>, BoxError> {
+        Ok(self.clone().dial().await?.io.into_inner())
     }
 
     async fn dial(self) -> Result<Dialled, BoxError> {

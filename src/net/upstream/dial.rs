@@ -1,4 +1,5 @@
-//! The one way to a cluster: DNS, the address policy, TCP, any proxy, and TLS.
+//! The one way to a cluster: DNS, the address policy, TCP and any proxy, or else an agent's
+//! tunnel, and then TLS.
 
 use std::any::Any;
 use std::io;
@@ -6,28 +7,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tokio_util::sync::CancellationToken;
 
 use super::address::AddressPolicy;
 use super::endpoint::{Endpoint, HostPort};
 use super::{egress, resolve};
 use crate::model::Stage;
-use crate::net::budget::Descriptor;
+use crate::net::budget::{Account, Descriptor};
+use crate::net::reverse;
 use crate::net::tls::{self, ALPN_H2};
-use crate::net::wire::Socket;
+use crate::net::wire::{Io, Socket};
+use crate::util::race::first_success;
 
 /// How long one address has before the next is tried beside it, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
-
-/// A socket, or a tunnel through a proxy.
-pub trait Io: Any + AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub type Stream = TlsStream<Box<dyn Io>>;
 
@@ -57,7 +54,23 @@ pub struct Dial<'a> {
 }
 
 impl Dial<'_> {
-    /// Opens a connection as far as TLS. Only a cluster's connections have a `descriptor`.
+    /// Opens a connection to a cluster as far as TLS. One through a tunnel has no socket, and still
+    /// keeps its descriptor, since that is what limits a cluster's connections.
+    pub async fn connect_to_cluster(
+        &self,
+        descriptor: Descriptor,
+        account: &Arc<Account>,
+    ) -> Result<Box<dyn Io>, DialError> {
+        let Some(route) = &self.endpoint.route else {
+            return self.connect(Some(descriptor)).await;
+        };
+        let server = &self.endpoint.server.address;
+        let opened =
+            self.step(Stage::Connect, "go through an agent to", server, route.open(account));
+        Ok(Box::new(opened.await?.keeping(descriptor)))
+    }
+
+    /// Opens a socket as far as TLS. Only a cluster's connections have a `descriptor`.
     pub async fn connect(&self, descriptor: Option<Descriptor>) -> Result<Box<dyn Io>, DialError> {
         let endpoint = self.endpoint;
         let server = &endpoint.server.address;
@@ -146,6 +159,12 @@ impl Dial<'_> {
     }
 }
 
+/// For a connection through a tunnel, the token that is cancelled when the tunnel is about to end.
+pub fn draining(stream: &Stream) -> Option<CancellationToken> {
+    let io: &dyn Any = &**stream.get_ref().0;
+    io.downcast_ref::<reverse::Stream>().map(|stream| stream.draining.clone())
+}
+
 fn explain(stage: Stage, error: &io::Error) -> String {
     let is_tls_error = error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
     let remedy = match stage == Stage::Tls && !is_tls_error {
@@ -180,18 +199,9 @@ async fn first_to_connect<T, F>(
 where
     F: Future<Output = io::Result<T>>,
 {
-    let mut waiting = addresses.into_iter();
-    let mut attempts = FuturesUnordered::new();
-    let mut failure = io::Error::other("the name has no address");
-    loop {
-        attempts.extend(waiting.next().map(&connect));
-        match timeout(HEAD_START, attempts.next()).await {
-            Ok(Some(Ok(stream))) => return Ok(stream),
-            Ok(Some(Err(error))) => failure = error,
-            Ok(None) => return Err(failure),
-            Err(_slow) => {}
-        }
-    }
+    let attempts = Vec::from_iter(addresses.into_iter().map(connect));
+    let outcome = first_success(attempts.into_iter(), HEAD_START).await;
+    outcome.map_err(|mut all| all.pop().unwrap_or(io::Error::other("the name has no address")))
 }
 
 #[cfg(test)]

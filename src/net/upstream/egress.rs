@@ -4,13 +4,12 @@ use std::io;
 
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
 use tokio_rustls::TlsConnector;
 use tokio_socks::tcp::Socks5Stream;
 
-use super::dial::Io;
 use super::endpoint::{HostPort, Proxy, ProxyProtocol, Server, tls_name};
 use crate::net::tls::{self, Rejection};
+use crate::net::wire::{Io, request_upgrade};
 
 /// Turns a connection to `proxy` into one to the server. The proxy looks the server's name up.
 ///
@@ -57,23 +56,5 @@ async fn connect(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Resul
         request = request.header(PROXY_AUTHORIZATION, login);
     }
     let request = request.body(String::new()).map_err(io::Error::other)?;
-
-    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(io)).await;
-    let (mut sender, connection) = handshake.map_err(io::Error::other)?;
-    let exchange = async {
-        let reply = sender.send_request(request).await.map_err(io::Error::other)?;
-        match reply.status() {
-            StatusCode::OK => hyper::upgrade::on(reply).await.map_err(io::Error::other),
-            refusal => Err(io::Error::other(format!("it answered {refusal}"))),
-        }
-    };
-    let driver = async {
-        // Ignore the connection's error, since the exchange gets it too.
-        let _ = connection.with_upgrades().await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        upgraded = exchange => Ok(Box::new(TokioIo::new(upgraded?))),
-        never = driver => never,
-    }
+    Ok(request_upgrade(io, request, StatusCode::OK).await?.into_body())
 }

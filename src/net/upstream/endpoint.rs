@@ -16,6 +16,7 @@ use secrecy::{ExposeSecret, SecretString};
 use super::address::{AddressPolicy, Forbidden};
 use super::environment::Environment;
 use crate::model::ServerPattern;
+use crate::net::reverse::Route;
 use crate::net::tls::{self, Flaw, KeyPair, Trust, Verifier};
 use crate::util::digest::{Digest, sha256};
 
@@ -33,6 +34,8 @@ pub struct Endpoint {
     pub(super) ignored_variable: Option<&'static str>,
     /// The name to look up if the server's own is not known.
     pub(super) fallback_host: Option<String>,
+    /// If there is one, nothing is dialled, and the server's URL only names it.
+    pub(super) route: Option<Arc<Route>>,
     verifier: Arc<Verifier>,
     /// A digest of what went into `tls`, which cannot be compared itself.
     tls_digest: Digest,
@@ -109,6 +112,13 @@ impl Endpoint {
         Self::of(Server::parse(parts.server)?, parts, policy)
     }
 
+    /// For a server behind an agent. Its URL may be one that only works there, such as loopback.
+    pub fn through_agent(parts: &Parts<'_>, route: Arc<Route>) -> Result<Self, Error> {
+        let parts = Parts { proxy_url: None, follows_environment: false, ..*parts };
+        let endpoint = Self::new(&parts, AddressPolicy::OWN)?.without_proxy_advice();
+        Ok(Self { route: Some(route), ..endpoint })
+    }
+
     /// For a server that the operator or the user has chosen.
     pub fn own(parts: &Parts<'_>) -> Result<Self, Error> {
         Self::of(Server::parse_own(parts.server)?, parts, AddressPolicy::OWN)
@@ -145,6 +155,7 @@ impl Endpoint {
             verifier,
             ignored_variable,
             fallback_host: None,
+            route: None,
             tls_digest: digest(parts),
             server,
             tls_name,
@@ -165,6 +176,10 @@ impl Endpoint {
     pub fn has_detour(&self) -> bool {
         self.proxy.as_ref().is_some_and(|proxy| !proxy.is_own)
             || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
+    }
+
+    pub fn is_through_agent(&self) -> bool {
+        self.route.is_some()
     }
 
     /// Falls back from a host with no dots to the Service of that name in `namespace`. The name that
@@ -218,6 +233,7 @@ impl PartialEq for Endpoint {
                 &other.fallback_host,
                 other.tls_digest,
             )
+            && self.is_through_agent() == other.is_through_agent()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The body of a caller's HTTP/2 request, collected as it arrives.
+//! What arrives on one of h2's streams, collected as it comes.
 //!
 //! Left in h2, each unread frame keeps alive the whole buffer that it was read into, so a body in
 //! small frames could take many times its window. Collected, it takes its own size.
@@ -11,6 +11,7 @@ use h2::RecvStream;
 use parking_lot::Mutex;
 
 use super::Broken;
+use crate::net::budget::{Charge, Need};
 
 /// The reading end. Dropping it discards the rest of the body.
 pub struct Http2Body(Arc<Mutex<Shared>>);
@@ -26,21 +27,26 @@ struct Shared {
     lent: usize,
     end: Option<Result<(), Broken>>,
     reader: Option<Waker>,
+    /// For a stream whose window was not paid for in advance.
+    charge: Option<Charge>,
 }
 
 impl Http2Body {
-    pub fn new(stream: RecvStream) -> (Self, BodyCollector) {
-        let shared = Shared { stream, unread: Vec::new(), lent: 0, end: None, reader: None };
+    /// With a `charge`, the stream pays for what it holds, and breaks if that is refused.
+    pub fn new(stream: RecvStream, charge: Option<Charge>) -> (Self, BodyCollector) {
+        let shared =
+            Shared { stream, unread: Vec::new(), lent: 0, end: None, reader: None, charge };
         let shared = Arc::new(Mutex::new(shared));
         let collector = BodyCollector(Arc::downgrade(&shared));
         (Self(shared), collector)
     }
 
-    pub(super) fn poll_chunk(&self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
+    pub fn poll_chunk(&self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         let mut shared = self.0.lock();
         if let lent @ 1.. = std::mem::take(&mut shared.lent) {
             // This fails only on a stream that has ended, which `end` reports.
             let _ = shared.stream.flow_control().release_capacity(lent);
+            shared.pay();
         }
         if !shared.unread.is_empty() {
             shared.lent = shared.unread.len();
@@ -75,9 +81,22 @@ impl BodyCollector {
                 Some(Err(_)) => shared.end = Some(Err(Broken)),
                 None => shared.end = Some(Ok(())),
             }
+            shared.pay();
             if let Some(reader) = shared.reader.take() {
                 reader.wake();
             }
+        }
+    }
+}
+
+impl Shared {
+    fn pay(&mut self) {
+        if let Some(charge) = &mut self.charge
+            && charge.resize(self.lent + self.unread.capacity(), Need::OpenConnection).is_err()
+        {
+            charge.account().count_drop();
+            self.unread = Vec::new();
+            self.end = Some(Err(Broken));
         }
     }
 }

@@ -5,11 +5,13 @@ mod head;
 mod http2_body;
 mod interrupt;
 mod socket;
+mod upgrade;
 mod via;
 
 pub use body::{Broken, Incoming};
 pub use head::headers_size;
 pub use http2_body::{BodyCollector, Http2Body};
 pub use interrupt::{Interrupt, Order};
-pub use socket::Socket;
+pub use socket::{Io, Socket};
+pub use upgrade::{NotUpgraded, request_upgrade};
 pub use via::Via;

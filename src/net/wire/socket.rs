@@ -1,5 +1,6 @@
 //! A TCP socket tuned for TLS.
 
+use std::any::Any;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,6 +15,10 @@ use crate::net::budget::Descriptor;
 /// The read-ahead for a reader that may pause, and so leave the buffer full.
 const READ_AHEAD: usize = 32 << 10;
 const EAGER_READ_AHEAD: usize = 128 << 10;
+
+/// A socket, or a connection that runs inside another.
+pub trait Io: Any + AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 /// A socket that reads ahead for rustls, which takes only 4 KiB at a time. The buffer exists only
 /// while it holds something, so an idle connection costs nothing.

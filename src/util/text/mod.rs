@@ -5,6 +5,7 @@ pub mod yaml;
 
 use std::borrow::Cow;
 use std::error::Error;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -27,6 +28,18 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
 /// Reads a file, unless it is longer than `limit` bytes.
 pub fn read_file(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     read(File::open(path)?, limit)
+}
+
+/// Reads a file that holds one token. The error names the file.
+pub fn read_token(path: &Path, limit: usize) -> Result<String, String> {
+    let in_file = |cause: &dyn Display| format!("{}: {cause}", path.display());
+    let bytes = read_file(path, limit).map_err(|error| in_file(&error))?;
+    let content = decode(&bytes).map_err(|error| in_file(&error))?;
+    let token = content.trim();
+    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(in_file(&"it must hold one token, and nothing else"));
+    }
+    Ok(token.into())
 }
 
 pub fn read(reader: impl Read, limit: usize) -> io::Result<Vec<u8>> {

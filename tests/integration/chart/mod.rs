@@ -1,5 +1,6 @@
 //! The Helm chart on a real API server. No pod runs here: `tests/node/pod.rs` covers that.
 
+mod agents;
 mod proxy;
 mod publish;
 
@@ -174,10 +175,14 @@ fn decoded(value: &Value) -> String {
 
 /// Runs a Helm command on the chart with these values, without a cluster.
 async fn offline(command: &str, values: &Value) -> Output {
+    offline_on("fleetgate", command, values).await
+}
+
+async fn offline_on(chart: &str, command: &str, values: &Value) -> Output {
     let home = lab::Folder::new();
     let mut helm = std::process::Command::new(lab::tool("helm"));
     helm.env_clear().env("HOME", home.path()).args(command.split(' '));
-    helm.arg(repository().join("deploy/helm/fleetgate"));
+    helm.arg(repository().join("deploy/helm").join(chart));
     helm.args(["--kube-version=1.34.0", "-f", &home.write("values.json", values.to_string())]);
     lab::run(helm, "").await
 }

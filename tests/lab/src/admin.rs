@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 
 use crate::client::Answer;
 use crate::process::Process;
-use crate::wait::eventually;
+use crate::wait::{eventually, until};
 
 /// A running `fleetgate`.
 pub struct Server {
@@ -23,6 +23,11 @@ impl Server {
     pub async fn stop(&self) {
         self.process.terminate();
         assert!(self.process.exit().await.success());
+    }
+
+    /// Waits until the log has this text.
+    pub async fn logs(&self, text: &str) {
+        until(text, async || self.process.log().contains(text)).await;
     }
 
     pub async fn admin(&self, path: &str) -> Answer {

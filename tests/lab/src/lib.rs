@@ -4,6 +4,7 @@
 //! panics: nothing here skips.
 
 mod admin;
+mod agent;
 mod balancer;
 mod client;
 mod clouds;
@@ -19,12 +20,14 @@ mod process;
 mod proxy;
 mod publisher;
 mod relay;
+mod scheduler;
 mod scripted;
 mod soak;
 mod tools;
 mod wait;
 
 pub use admin::Server;
+pub use agent::{Agent, AgentBuilder};
 pub use balancer::balance;
 pub use client::{Answer, Call, Client, Stream};
 pub use clouds::Clouds;
@@ -38,6 +41,7 @@ pub use process::{Folder, Output, Process, free_address, run};
 pub use proxy::{Proxy, ProxyBuilder};
 pub use publisher::Publisher;
 pub use relay::Relay;
+pub use scheduler::Scheduler;
 pub use scripted::{Body, Feed, Received, Scripted, reply, streamed};
 pub use soak::Soak;
 pub use tools::{Kubectl, repository, tool};

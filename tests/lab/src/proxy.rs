@@ -1,6 +1,6 @@
 //! Configures, runs and inspects the real `fleetgate` binary.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -20,6 +20,7 @@ use crate::wait::eventually;
 pub struct ProxyBuilder {
     command: Vec<PathBuf>,
     config: Value,
+    ip: IpAddr,
     environment: Vec<(String, String)>,
     pub ca: Arc<Authority>,
     pub folder: Folder,
@@ -48,7 +49,8 @@ impl ProxyBuilder {
             "authorization": {"allowGroups": ["operators"]},
             "upstream": {"allowLoopback": true},
         });
-        Self { command: vec![binary.into()], config, environment: Vec::new(), ca, folder }
+        let ip = Ipv4Addr::LOCALHOST.into();
+        Self { command: vec![binary.into()], config, ip, environment: Vec::new(), ca, folder }
     }
 
     /// Applies a JSON merge patch to the configuration.
@@ -81,6 +83,31 @@ impl ProxyBuilder {
         self.with(&json!({"sources": {"file": files}}))
     }
 
+    /// Turns the listener for agents on, with no other replica.
+    pub fn with_agents(self) -> Self {
+        self.with(&json!({"agents": {"listen": free_address()}}))
+    }
+
+    /// Starts two replicas that list each other under `agents.peers`, and waits until they are linked.
+    pub async fn start_two_with_agents(self) -> [Proxy; 2] {
+        let peers = [(); 2].map(|()| SocketAddr::new(self.ip, free_address().port()));
+        let first =
+            self.with(&json!({"agents": {"listen": peers[0], "peers": peers}})).start().await;
+        let second = first.twin().with(&json!({"agents": {"listen": peers[1]}})).start().await;
+        for replica in [&first, &second] {
+            replica.metric_when("fleetgate_agent_peers", |peers| peers == 1.0).await;
+        }
+        [first, second]
+    }
+
+    /// Listens on `ip` in place of loopback, with a certificate for it.
+    pub fn at(self, ip: IpAddr) -> Self {
+        let serving = self.ca.server_named(&["localhost", &ip.to_string()]);
+        self.folder.write("tls.crt", serving.certificate);
+        self.folder.write("tls.key", serving.key);
+        Self { ip, ..self }
+    }
+
     /// Sets an environment variable for the proxy. The proxy inherits only `PATH`, so that it
     /// cannot pick up a cloud identity from the host.
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -102,8 +129,8 @@ impl ProxyBuilder {
     }
 
     pub fn spawn(self) -> Proxy {
-        let address = free_address();
-        let admin_address = free_address();
+        let [address, admin_address] =
+            [(); 2].map(|()| SocketAddr::new(self.ip, free_address().port()));
         let setup = self.with(&json!({"listen": address, "adminListen": admin_address}));
         Proxy { address, server: Server { admin_address, process: setup.launch() }, setup }
     }
@@ -126,23 +153,31 @@ impl Proxy {
 
     /// Starts another proxy with the same configuration and certificate, on ports of its own.
     pub async fn replica(&self) -> Self {
+        self.twin().start().await
+    }
+
+    /// A copy of this proxy's configuration and files.
+    pub fn twin(&self) -> ProxyBuilder {
         let folder = Folder::new();
         for entry in std::fs::read_dir(self.folder().path()).unwrap().flatten() {
             if entry.path().is_file() && entry.file_name() != "fleetgate.log" {
                 std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
             }
         }
-        let ProxyBuilder { command, config, environment, ca, .. } = &self.setup;
+        let ProxyBuilder { command, config, ip, environment, ca, .. } = &self.setup;
         let environment = environment.clone();
         ProxyBuilder {
             command: command.clone(),
             config: config.clone(),
+            ip: *ip,
             environment,
             ca: ca.clone(),
             folder,
         }
-        .start()
-        .await
+    }
+
+    pub fn agents_address(&self) -> SocketAddr {
+        self.setup.config["agents"]["listen"].as_str().unwrap().parse().unwrap()
     }
 
     /// The program itself, whatever it runs under.

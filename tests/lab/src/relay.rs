@@ -19,6 +19,8 @@ pub struct Relay {
 enum Link {
     Up,
     Frozen,
+    /// Connections up to this number are frozen, and later ones are up.
+    FrozenUpTo(usize),
     RepliesOnly,
     Cut,
 }
@@ -32,8 +34,8 @@ impl Relay {
         let accepted = relay.accepted.clone();
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
-                accepted.fetch_add(1, Relaxed);
-                tokio::spawn(carry(socket, target, state.clone()));
+                let number = accepted.fetch_add(1, Relaxed) + 1;
+                tokio::spawn(carry(socket, number, target, state.clone()));
             }
         });
         relay
@@ -42,6 +44,11 @@ impl Relay {
     /// Stops all bytes in both directions. Connections stay open, and new ones are accepted.
     pub fn freeze(&self) {
         self.link.send_replace(Link::Frozen);
+    }
+
+    /// Freezes the open connections and carries new ones, as a NAT does that has lost its table.
+    pub fn forget_connections(&self) {
+        self.link.send_replace(Link::FrozenUpTo(self.accepted()));
     }
 
     /// Holds back bytes to the target, and still relays bytes from it.
@@ -65,6 +72,7 @@ impl Relay {
 
 async fn carry(
     mut near: TcpStream,
+    number: usize,
     target: SocketAddr,
     mut link: watch::Receiver<Link>,
 ) -> Option<()> {
@@ -75,7 +83,11 @@ async fn carry(
     let mut requests = pin!(copy(&mut from_near, &mut to_far));
     let mut replies = pin!(copy(&mut from_far, &mut to_near));
     loop {
-        let state = *link.borrow_and_update();
+        let state = match *link.borrow_and_update() {
+            Link::FrozenUpTo(last) if number <= last => Link::Frozen,
+            Link::FrozenUpTo(_) => Link::Up,
+            state => state,
+        };
         if state == Link::Cut {
             return None;
         }

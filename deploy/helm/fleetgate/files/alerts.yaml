@@ -43,6 +43,14 @@ groups:
       summary: "{{ $labels.cluster }} is not healthy."
       description: "`fleetgate clusters {{ $labels.cluster }}` gives the failing stage and the remedy."
 
+  - alert: FleetgateAgentMissing
+    expr: sum by (namespace, job, cluster) (fleetgate_agent_tunnels{job="fleetgate"}) == 0
+    for: 3m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.cluster }} has no agent connected to any replica."
+      description: The agent's log in that cluster has the cause, which is often its network, its token or the listener's certificate.
+
   # In whole numbers, since `avg` can round exactly three quarters down.
   - alert: FleetgateManyClustersDown
     expr: |

@@ -72,6 +72,16 @@ shutdown:
 hostRouting:
   domain: {{ quote . }}
 {{- end }}
+{{- if (.Values.agents).enabled }}
+agents:
+  listen: "{{ $address }}:8444"
+  peers: ["{{ include "fleetgate.name" . }}-peers.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}.:8444"]
+  {{- if .Values.agents.existingSecret }}
+  tls:
+    certFile: /etc/fleetgate/agents-tls/tls.crt
+    keyFile: /etc/fleetgate/agents-tls/tls.key
+  {{- end }}
+{{- end }}
 {{- if not .Values.events.enabled }}
 events:
   enabled: false

@@ -1,3 +1,4 @@
+{{- $agentsSecret := and (.Values.agents).enabled (.Values.agents).existingSecret -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -43,6 +44,9 @@ spec:
         ports:
         - {name: https, containerPort: 8443}
         - {name: admin, containerPort: 8080}
+        {{- if (.Values.agents).enabled }}
+        - {name: agents, containerPort: 8444}
+        {{- end }}
         readinessProbe:
           httpGet: {path: /readyz, port: admin}
           periodSeconds: 5
@@ -60,6 +64,9 @@ spec:
         volumeMounts:
         - {name: config, mountPath: /etc/fleetgate/config, readOnly: true}
         - {name: tls, mountPath: /etc/fleetgate/tls, readOnly: true}
+        {{- if $agentsSecret }}
+        - {name: agents-tls, mountPath: /etc/fleetgate/agents-tls, readOnly: true}
+        {{- end }}
         {{- with .Values.extraVolumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -74,6 +81,14 @@ spec:
           items:
           - {key: tls.crt, path: tls.crt}
           - {key: tls.key, path: tls.key}
+      {{- with $agentsSecret }}
+      - name: agents-tls
+        secret:
+          secretName: {{ quote . }}
+          items:
+          - {key: tls.crt, path: tls.crt}
+          - {key: tls.key, path: tls.key}
+      {{- end }}
       {{- with .Values.extraVolumes }}
       {{- toYaml . | nindent 6 }}
       {{- end }}

@@ -20,6 +20,14 @@ spec:
           {{- include "fleetgate.publish.selector" $ | nindent 10 }}
     {{- end }}
     {{- end }}
+  {{- $replicas := dict "podSelector" (dict "matchLabels" (include "fleetgate.selector" $ | fromYaml)) }}
+  {{- if ($.Values.agents).enabled }}
+  - ports: [{port: 8444}]
+    {{- with .agents }}
+    from:
+    {{- append . $replicas | toYaml | nindent 4 }}
+    {{- end }}
+  {{- end }}
   {{- with .scrapers }}
   - ports: [{port: 8080}]
     from:
@@ -28,5 +36,10 @@ spec:
   {{- /* Allowing all in so many words keeps it working in a namespace that denies by default. */}}
   egress:
   {{- .egress | default (list dict) | toYaml | nindent 2 }}
+  {{- if and .egress ($.Values.agents).enabled }}
+  - ports: [{port: 8444}]
+    to:
+    {{- list $replicas | toYaml | nindent 4 }}
+  {{- end }}
 {{- end }}
 {{- end }}

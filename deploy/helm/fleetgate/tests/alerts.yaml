@@ -198,3 +198,17 @@ tests:
   - eval_time: 26m
     expr: *firing
     exp_samples: [{labels: '{alertname="FleetgatePublishNoLeader"}', value: 1}]
+
+- name: an agent is missing only if no replica has a tunnel
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_agent_tunnels{job="fleetgate", cluster="gone", pod="a"}', values: 0x9}
+  - {series: 'fleetgate_agent_tunnels{job="fleetgate", cluster="gone", pod="b"}', values: 0x9}
+  - {series: 'fleetgate_agent_tunnels{job="fleetgate", cluster="elsewhere", pod="a"}', values: 0x9}
+  - {series: 'fleetgate_agent_tunnels{job="fleetgate", cluster="elsewhere", pod="b"}', values: 1x9}
+  promql_expr_test:
+  - {eval_time: 2m, expr: *firing}
+  - eval_time: 4m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateAgentMissing", cluster="gone"}', value: 1}]

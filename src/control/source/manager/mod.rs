@@ -21,7 +21,7 @@ use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Allowance, Scope, Sources};
-use crate::model::{ClusterId, Expectations, Labels, Restrictions, SourceKind, names};
+use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Restrictions, SourceKind, names};
 
 pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
     [&capi::CLUSTER, &sveltos::CLUSTER, &kubermatic::CLUSTER, &kubermatic::SEED];
@@ -122,6 +122,7 @@ impl Enrolment {
             meta: ClusterMeta {
                 labels: object.labels.clone(),
                 expectations: Expectations::annotated(&object.annotations),
+                agent: AgentTokens::annotated(&object.annotations),
                 restrictions: Some(Arc::default()),
                 object: Some(object.reference.clone()),
             },

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
+use h2::Reason;
 use http::Response;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::session::Session;
@@ -63,6 +65,20 @@ impl Connection {
         }
         session.lease();
         Some(Lease { session: self.0.clone(), stream: None })
+    }
+
+    /// Takes no new requests once `draining` is cancelled, and breaks the open ones if `cuts`.
+    pub fn retire_when(&self, draining: CancellationToken, cuts: bool) {
+        let session = Arc::downgrade(&self.0);
+        tokio::spawn(async move {
+            draining.cancelled().await;
+            let Some(session) = session.upgrade() else { return };
+            let mut session = session.lock();
+            session.retire();
+            if cuts {
+                session.end(Reason::NO_ERROR, &SendError::Lost("its tunnel is closing".into()));
+            }
+        });
     }
 
     pub fn max_streams(&self) -> usize {

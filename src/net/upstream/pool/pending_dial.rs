@@ -13,7 +13,7 @@ use super::{Lane, Pool};
 use crate::model::Stage;
 use crate::net::budget::{Charge, Descriptor, Need, OverBudget};
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
-use crate::net::upstream::dial::{Dial, DialError, Timeout};
+use crate::net::upstream::dial::{self, Dial, DialError, Timeout};
 use crate::net::upstream::{http1, http2};
 
 /// The memory of an idle connection.
@@ -101,7 +101,8 @@ impl PendingDial {
             Lane::Dedicated => &[ALPN_HTTP1],
             _ => &[ALPN_H2, ALPN_HTTP1],
         };
-        let stream = dial.start_tls(dial.connect(Some(descriptor)).await?, alpn).await?;
+        let io = dial.connect_to_cluster(descriptor, &pool.account).await?;
+        let stream = dial.start_tls(io, alpn).await?;
         let server = &pool.endpoint.server.address;
         let settings = pool.settings.clone();
         let counted = (pool.open_connections.count(), memory);
@@ -112,6 +113,7 @@ impl PendingDial {
             move || Weak::upgrade(&owner).map_or((), |shard| shard.lock().prune(idle_timeout));
 
         if stream.get_ref().1.alpn_protocol() == Some(ALPN_H2) {
+            let draining = dial::draining(&stream);
             let handshake = http2::handshake(stream, max_head, pool.account.empty_charge());
             let (connection, lease, mut driver) =
                 dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
@@ -120,6 +122,10 @@ impl PendingDial {
                 prune();
                 drop(counted);
             });
+            if let Some(draining) = draining {
+                // Watches would hold the tunnel open for ever, and they can resume on another.
+                connection.retire_when(draining, self.lane == Lane::Watch);
+            }
             pool.expected_streams.store(connection.max_streams(), Relaxed);
             pool.is_http1.store(false, Relaxed);
             shard.lock().add(self.lane, connection);

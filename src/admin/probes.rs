@@ -1,4 +1,4 @@
-//! The admin listener of `fleetgate publish`.
+//! The admin listener of the publisher and of the agent, which has only probes and metrics.
 
 use std::future::ready;
 
@@ -13,7 +13,7 @@ use super::reply::{PLAIN, reply, scrape};
 const MAX_CONNECTIONS: usize = 64;
 const MAX_UNREAD_BYTES: usize = 4 << 20;
 
-/// `fault` says why the replica is not ready.
+/// `fault` says why the process is not ready.
 pub async fn run(socket: TcpListener, metrics: Registry, fault: watch::Receiver<Option<String>>) {
     let listener =
         Listener { socket, max_connections: MAX_CONNECTIONS, max_unread_bytes: MAX_UNREAD_BYTES };

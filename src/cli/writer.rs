@@ -1,5 +1,5 @@
-//! Writes objects for `register`. It changes only fields that differ, and only objects that it
-//! made.
+//! Writes objects for `register` and `agent enrol`. It changes only fields that differ, and only
+//! objects that one of them made.
 
 use std::fmt::Debug;
 
@@ -13,10 +13,10 @@ use crate::cli::output::print;
 use crate::net::management::{describe, status_code};
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
-const MANAGER: &str = "fleetgate-register";
+pub const MANAGER: &str = "fleetgate-register";
 /// Attempts at a write that conflicts. The proxy or another run may change an object after it was
 /// read.
-const ATTEMPTS: usize = 5;
+pub const ATTEMPTS: usize = 5;
 
 pub trait Object:
     Resource<DynamicType = ()> + Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned
@@ -96,7 +96,10 @@ impl Writer {
             Some(found) if found.labels().get(MANAGED_BY).is_none_or(|by| by != MANAGER) => {
                 let place = self.place;
                 let kind = K::kind(&());
-                Err(format!("in the {place}, {kind} {name} was not made by fleetgate register, so it is left alone").into())
+                Err(format!(
+                    "in the {place}, {kind} {name} was not made by fleetgate register or agent enrol, so it is left alone"
+                )
+                .into())
             }
             found => Ok(found),
         }

@@ -1,0 +1,146 @@
+//! The end of a tunnel that makes the connections which the other end asks for.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use h2::server::{Connection, SendResponse};
+use h2::{RecvStream, SendStream};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use parking_lot::Mutex;
+use tokio::io::copy_bidirectional_with_sizes;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::{
+    CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, OpenError, REQUEST_WINDOW, SEND_BUFFER,
+    SMALL_FRAMES, STREAM_HEADER, Stream, WebSocket,
+};
+use crate::model::names;
+use crate::net::budget::Account;
+use crate::net::wire::Io;
+use crate::util::text::excerpt;
+
+const COPY_BUFFER: usize = 16 << 10;
+
+type Responder = SendResponse<Bytes>;
+
+/// Where an exit's connections lead.
+pub trait Outlet: Send + Sync + 'static {
+    fn open(&self, request: &HeaderMap) -> impl Future<Output = Result<Opened, OpenError>> + Send;
+
+    /// Resolves once another tunnel is up to take this one's place.
+    fn replace_tunnel(&self) -> impl Future<Output = ()> + Send {
+        std::future::ready(())
+    }
+}
+
+pub struct Opened {
+    pub io: Box<dyn Io>,
+    /// The account that pays for what waits to be written to `io`.
+    pub account: Arc<Account>,
+    /// Cancelled when the connection should take no new requests.
+    pub draining: CancellationToken,
+}
+
+pub struct Exit(Connection<WebSocket, Bytes>);
+
+struct Shared<O> {
+    outlet: O,
+    /// For each open connection, where its `GET /draining` goes.
+    questions: Mutex<HashMap<u32, oneshot::Sender<Responder>>>,
+}
+
+impl Exit {
+    /// Returns once the other end is ready to ask for connections.
+    pub async fn start(socket: WebSocket, max_connections: u32) -> io::Result<Self> {
+        let handshake = h2::server::Builder::new()
+            .initial_window_size(REQUEST_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            // A connection takes two streams.
+            .max_concurrent_streams(2 * max_connections)
+            .max_pending_accept_reset_streams(2 * max_connections as usize)
+            .max_send_buffer_size(SEND_BUFFER)
+            .max_header_list_size(MAX_HEAD)
+            .data_frame_budget(SMALL_FRAMES)
+            .handshake(socket);
+        handshake.await.map(Self).map_err(io::Error::other)
+    }
+
+    /// Serves until the tunnel ends. Each open connection is a task of `relays`.
+    pub async fn serve(mut self, outlet: impl Outlet, relays: &TaskTracker) -> io::Result<()> {
+        let shared = Arc::new(Shared { outlet, questions: Mutex::default() });
+        while let Some(accepted) = self.0.accept().await {
+            let (request, mut responder) = accepted.map_err(io::Error::other)?;
+            let shared = shared.clone();
+            match (request.method(), request.uri().path()) {
+                (&Method::CONNECT, _) => drop(relays.spawn(shared.connect(request, responder))),
+                (&Method::GET, DRAINING) => shared.pass_on(request.headers(), responder),
+                (&Method::POST, MOVE) => drop(tokio::spawn(async move {
+                    shared.outlet.replace_tunnel().await;
+                    answer(&mut responder, StatusCode::OK, None);
+                })),
+                _ => answer(&mut responder, StatusCode::NOT_FOUND, None),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<O: Outlet> Shared<O> {
+    async fn connect(self: Arc<Self>, request: Request<RecvStream>, mut responder: Responder) {
+        let opened = match self.outlet.open(request.headers()).await {
+            Ok(opened) => opened,
+            Err(OpenError::Absent) => return answer(&mut responder, StatusCode::NOT_FOUND, None),
+            Err(OpenError::Failed(cause)) => {
+                return answer(&mut responder, StatusCode::BAD_GATEWAY, Some(&cause));
+            }
+        };
+        let id = responder.stream_id().as_u32();
+        let (sender, question) = oneshot::channel();
+        self.questions.lock().insert(id, sender);
+        if let Ok(output) = responder.send_response(Response::new(()), false) {
+            relay(output, request.into_body(), opened, question).await;
+        }
+        self.questions.lock().remove(&id);
+    }
+
+    /// A question about a connection that has ended is dropped, which answers it too.
+    fn pass_on(&self, headers: &HeaderMap, responder: Responder) {
+        let id = headers.get(STREAM_HEADER).and_then(|id| id.to_str().ok()?.parse().ok());
+        if let Some(connection) = id.and_then(|id| self.questions.lock().remove(&id)) {
+            let _ = connection.send(responder);
+        }
+    }
+}
+
+async fn relay(
+    output: SendStream<Bytes>,
+    input: RecvStream,
+    Opened { mut io, account, draining }: Opened,
+    question: oneshot::Receiver<Responder>,
+) {
+    let mut stream = Stream::new(output, input, &account, CancellationToken::new());
+    let notice = async {
+        draining.cancelled().await;
+        if let Ok(mut responder) = question.await {
+            answer(&mut responder, StatusCode::OK, None);
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        _ = copy_bidirectional_with_sizes(&mut stream, &mut io, COPY_BUFFER, COPY_BUFFER) => {}
+        () = notice => {}
+    }
+}
+
+fn answer(responder: &mut Responder, code: StatusCode, cause: Option<&str>) {
+    let mut reply = Response::new(());
+    *reply.status_mut() = code;
+    let cause = cause.and_then(|cause| HeaderValue::try_from(excerpt(cause, 300)).ok());
+    reply.headers_mut().extend(cause.map(|cause| (names::ERROR_HEADER, cause)));
+    // This fails only if the request was cancelled.
+    let _ = responder.send_response(reply, true);
+}

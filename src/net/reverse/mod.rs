@@ -1,0 +1,50 @@
+//! Tunnels, which are another way to dial a cluster. TLS to its API server runs inside them.
+//!
+//! A tunnel is HTTP/2 inside a WebSocket. The WebSocket passes proxies and load balancers, and
+//! HTTP/2 gives each connection a stream with a window of its own. One end, the [`Link`], asks for
+//! connections, and the other, the [`Exit`], makes them:
+//!
+//! | Tunnel | Dialled by | Its exit is | And leads to |
+//! |---|---|---|---|
+//! | An agent's | The agent | The agent | The agent's one target |
+//! | A hop | The replica with the link | Another replica | An agent's tunnel to that replica |
+//!
+//! A link makes three requests:
+//!
+//! - `CONNECT` opens a connection. It names a cluster, and never an address.
+//! - `GET /draining` is answered when one such connection should take no new requests.
+//! - `POST /move` asks an agent for another tunnel, and is answered once that is up.
+
+mod exit;
+mod link;
+mod route;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod upgrade;
+mod websocket;
+
+use http::HeaderName;
+
+pub use exit::{Exit, Opened, Outlet};
+pub use link::{Link, OpenError};
+pub use route::{Route, Routes};
+pub use stream::Stream;
+pub use upgrade::{accept, request};
+pub use websocket::WebSocket;
+
+const DRAINING: &str = "/draining";
+const MOVE: &str = "/move";
+/// The stream that a `GET /draining` is about.
+const STREAM_HEADER: HeaderName = HeaderName::from_static("fleetgate-stream");
+
+/// The window for replies. It is well above a reply's own window inside the tunnel, so the tunnel
+/// is not what slows a large list.
+const REPLY_WINDOW: u32 = 4 << 20;
+const REQUEST_WINDOW: u32 = 1 << 20;
+/// The largest that HTTP/2 allows, so that stalled streams do not hold up others.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+const SEND_BUFFER: usize = 64 << 10;
+const MAX_HEAD: u32 = 4 << 10;
+/// What h2 may spend on small frames that have not been collected. One turn of reading needs less.
+const SMALL_FRAMES: usize = 2 << 20;

@@ -1,0 +1,180 @@
+//! Which tunnels lead to a cluster.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use dashmap::DashMap;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, SetOnce};
+
+use super::{Link, OpenError, Stream};
+use crate::model::{AgentStatus, ClusterId};
+use crate::net::budget::Account;
+use crate::util::race::first_success;
+
+/// How long one tunnel has before the next is tried beside it. It may have died unnoticed.
+const HEAD_START: Duration = Duration::from_secs(1);
+
+/// A replica's routes, and its hops to other replicas.
+pub struct Routes {
+    routes: DashMap<ClusterId, Weak<Route>>,
+    hops: Links,
+    /// Set once each other replica has been tried.
+    pub has_tried_peers: SetOnce<()>,
+}
+
+/// The way to one cluster. It lasts for as long as any version of the cluster's spec refers to it.
+pub struct Route {
+    pub cluster: ClusterId,
+    routes: Arc<Routes>,
+    tunnels: Links,
+    presence: Mutex<Presence>,
+    changed: Notify,
+}
+
+struct Presence {
+    /// The last attempt to open a connection found no tunnel, here or elsewhere.
+    is_absent: bool,
+    last_seen: Timestamp,
+}
+
+/// Links, the oldest first.
+#[derive(Clone, Default)]
+struct Links(Arc<Mutex<Vec<Arc<Link>>>>);
+
+/// Keeps a link in use until it is dropped.
+pub struct Listed {
+    links: Links,
+    link: Arc<Link>,
+}
+
+/// Notes, when it is dropped, that an agent was there until then.
+pub struct Seen(Arc<Route>);
+
+impl Routes {
+    pub fn new(has_peers: bool) -> Arc<Self> {
+        let has_tried_peers = SetOnce::new_with((!has_peers).then_some(()));
+        Arc::new(Self { routes: DashMap::new(), hops: Links::default(), has_tried_peers })
+    }
+
+    pub fn to(self: &Arc<Self>, cluster: &ClusterId) -> Arc<Route> {
+        let mut entry = self.routes.entry(cluster.clone()).or_default();
+        entry.upgrade().unwrap_or_else(|| {
+            let route = Arc::new(Route {
+                cluster: cluster.clone(),
+                routes: self.clone(),
+                tunnels: Links::default(),
+                presence: Mutex::new(Presence { is_absent: true, last_seen: Timestamp::now() }),
+                changed: Notify::new(),
+            });
+            *entry = Arc::downgrade(&route);
+            route
+        })
+    }
+
+    pub fn add_hop(&self, link: Arc<Link>) -> Listed {
+        self.hops.add(link)
+    }
+
+    pub fn hops(&self) -> usize {
+        self.hops.0.lock().len()
+    }
+}
+
+impl Route {
+    pub fn add_tunnel(self: &Arc<Self>, link: Arc<Link>) -> (Listed, Seen) {
+        let listed = self.tunnels.add(link);
+        self.set_absent(false);
+        (listed, Seen(self.clone()))
+    }
+
+    /// Opens a connection through a tunnel of this replica, or else through one of another.
+    pub async fn open(self: &Arc<Self>, account: &Arc<Account>) -> io::Result<Stream> {
+        if self.status().tunnels == 0 {
+            self.routes.has_tried_peers.wait().await;
+        }
+        let links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
+        let outcome = self.open_through(links, account).await;
+        self.set_absent(matches!(outcome, Err(OpenError::Absent)));
+        match outcome {
+            Ok(stream) => Ok(stream.keeping(Seen(self.clone()))),
+            Err(OpenError::Failed(cause)) => Err(io::Error::other(format!("it says: {cause}"))),
+            Err(OpenError::Absent) => {
+                let since = self.presence.lock().last_seen;
+                Err(io::Error::other(format!("no agent has been connected since {since:.0}")))
+            }
+        }
+    }
+
+    /// Opens a connection for another replica. It never takes a second hop.
+    pub async fn open_here(&self, account: &Arc<Account>) -> Result<Stream, OpenError> {
+        self.open_through(self.tunnels.newest_first(), account).await
+    }
+
+    pub fn status(&self) -> AgentStatus {
+        let tunnels = self.tunnels.0.lock().len();
+        let presence = self.presence.lock();
+        let absent_since = (tunnels == 0 && presence.is_absent).then_some(presence.last_seen);
+        AgentStatus { tunnels, absent_since }
+    }
+
+    /// Resolves when an agent may have come or gone. Only the cluster's probe waits for this.
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+
+    pub fn note_change(&self) {
+        self.changed.notify_one();
+    }
+
+    async fn open_through(
+        &self,
+        links: Vec<Arc<Link>>,
+        account: &Arc<Account>,
+    ) -> Result<Stream, OpenError> {
+        let attempts: Vec<_> =
+            links.into_iter().map(|link| link.open(&self.cluster, account)).collect();
+        first_success(attempts.into_iter(), HEAD_START).await.map_err(|failures| {
+            let mut telling = failures.into_iter().filter(|failure| *failure != OpenError::Absent);
+            telling.next().unwrap_or(OpenError::Absent)
+        })
+    }
+
+    fn set_absent(&self, is_absent: bool) {
+        if std::mem::replace(&mut self.presence.lock().is_absent, is_absent) != is_absent {
+            self.note_change();
+        }
+    }
+}
+
+impl Links {
+    fn add(&self, link: Arc<Link>) -> Listed {
+        self.0.lock().push(link.clone());
+        Listed { links: self.clone(), link }
+    }
+
+    /// An agent that has reconnected may have left a dead tunnel behind.
+    fn newest_first(&self) -> Vec<Arc<Link>> {
+        self.0.lock().iter().rev().cloned().collect()
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        self.routes.routes.remove_if(&self.cluster, |_, route| route.strong_count() == 0);
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.links.0.lock().retain(|link| !Arc::ptr_eq(link, &self.link));
+    }
+}
+
+impl Drop for Seen {
+    fn drop(&mut self) {
+        self.0.presence.lock().last_seen = Timestamp::now();
+    }
+}

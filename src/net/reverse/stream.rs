@@ -1,0 +1,113 @@
+//! One connection inside a tunnel.
+
+use std::any::Any;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use h2::{RecvStream, SendStream};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::net::budget::Account;
+use crate::net::wire::Http2Body;
+
+pub struct Stream {
+    /// Cancelled when the tunnel is about to end, and when this is dropped.
+    pub draining: CancellationToken,
+    output: SendStream<Bytes>,
+    input: Http2Body,
+    unread: Bytes,
+    _collector: AbortOnDropHandle<()>,
+    kept: Vec<Box<dyn Any + Send>>,
+}
+
+impl Stream {
+    /// `account` pays for what has arrived and has not been read.
+    pub(super) fn new(
+        output: SendStream<Bytes>,
+        input: RecvStream,
+        account: &Arc<Account>,
+        draining: CancellationToken,
+    ) -> Self {
+        let (input, collector) = Http2Body::new(input, Some(account.empty_charge()));
+        let collector = tokio::spawn(poll_fn(move |cx| {
+            collector.collect(cx);
+            Poll::Pending
+        }));
+        Self {
+            draining,
+            output,
+            input,
+            unread: Bytes::new(),
+            _collector: AbortOnDropHandle::new(collector),
+            kept: Vec::new(),
+        }
+    }
+
+    /// Keeps `guard` for as long as the stream is open, whoever comes to own it.
+    pub fn keeping(mut self, guard: impl Any + Send) -> Self {
+        self.kept.push(Box::new(guard));
+        self
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.draining.cancel();
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            // Free the last chunk before its window and its charge are given back.
+            self.unread = Bytes::new();
+            let chunk = ready!(self.input.poll_chunk(cx)).transpose();
+            self.unread = chunk.map_err(|_| broken())?.unwrap_or_default();
+        }
+        let count = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread[..count]);
+        self.unread.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.output.reserve_capacity(buf.len());
+        while self.output.capacity() == 0 && !buf.is_empty() {
+            ready!(self.output.poll_capacity(cx)).and_then(Result::ok).ok_or_else(broken)?;
+        }
+        let count = self.output.capacity().min(buf.len());
+        self.output
+            .send_data(Bytes::copy_from_slice(&buf[..count]), false)
+            .map_err(|_| broken())?;
+        Poll::Ready(Ok(count))
+    }
+
+    /// The tunnel's own task writes whatever has been queued.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.output.send_data(Bytes::new(), true).map_err(|_| broken()))
+    }
+}
+
+fn broken() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, "its stream in the agent's tunnel was cut off")
+}

@@ -1,0 +1,184 @@
+//! Keeps a hop open to each other replica.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_util::future::join_all;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tracing::{debug, info, warn};
+
+use super::KEEPALIVE;
+use super::proof::{Binding, End};
+use crate::config::PeerAddress;
+use crate::net::listener::Workers;
+use crate::net::reverse::{self, Link, Routes, WebSocket};
+use crate::net::tls::{self, ServingCertificate, Trust, Verifier};
+use crate::net::upstream::{AddressPolicy, resolve};
+use crate::net::wire::{NotUpgraded, Socket};
+use crate::util::digest::Digest;
+
+/// How often the names are looked up, and a replica with no hop is dialled.
+const ROUND: Duration = Duration::from_secs(2);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A random number, by which a replica knows when it has dialled itself.
+const INSTANCE: HeaderName = HeaderName::from_static("fleetgate-replica");
+/// The port of the dialler's own listener.
+const PORT: HeaderName = HeaderName::from_static("fleetgate-replica-port");
+
+pub struct Peers {
+    names: Vec<PeerAddress>,
+    routes: Arc<Routes>,
+    certificate: Arc<ServingCertificate>,
+    tls: TlsConnector,
+    instance: HeaderValue,
+    port: u16,
+    /// Replicas that have just dialled this one. They are dialled back, since DNS may not list a
+    /// new replica until after it has agents.
+    newcomers: Mutex<HashSet<SocketAddr>>,
+    has_newcomer: Notify,
+    next_warning: Mutex<Instant>,
+}
+
+impl Peers {
+    pub fn new(
+        names: Vec<PeerAddress>,
+        routes: Arc<Routes>,
+        certificate: Arc<ServingCertificate>,
+        port: u16,
+    ) -> Result<Arc<Self>, tls::Error> {
+        Ok(Arc::new(Self {
+            names,
+            routes,
+            certificate,
+            tls: tls::client_config(Verifier::new(Trust::Anything)?, None)?.into(),
+            instance: fastrand::u64(..).into(),
+            port,
+            newcomers: Mutex::default(),
+            has_newcomer: Notify::new(),
+            next_warning: Mutex::new(Instant::now()),
+        }))
+    }
+
+    /// A hop outlives its replica's entry in DNS, since that replica may still be draining.
+    pub async fn link_forever(self: Arc<Self>, workers: Workers) {
+        let mut hops = HashMap::<SocketAddr, JoinHandle<()>>::new();
+        loop {
+            let addresses = self.addresses().await;
+            hops.retain(|_, hop| !hop.is_finished());
+            let mut attempts = Vec::new();
+            for address in addresses {
+                hops.entry(address).or_insert_with(|| {
+                    let (tried, attempt) = oneshot::channel();
+                    attempts.push(attempt);
+                    workers.spawn(self.clone().keep_hop(address, tried))
+                });
+            }
+            if !self.routes.has_tried_peers.initialized() {
+                let _ = timeout(ROUND, join_all(attempts)).await;
+                let _ = self.routes.has_tried_peers.set(());
+            }
+            let _ = timeout(ROUND, self.has_newcomer.notified()).await;
+        }
+    }
+
+    /// Checks a dialler's proof. Returns the key that it holds, and the headers for the reply.
+    pub(super) fn greet(
+        &self,
+        headers: &HeaderMap,
+        binding: &Binding,
+        from: SocketAddr,
+    ) -> Option<(Digest, HeaderMap)> {
+        let secret = binding.verify(End::Dialler, &self.certificate.secrets(), headers)?;
+        let port = headers.get(PORT)?.to_str().ok()?.parse().ok()?;
+        self.newcomers.lock().insert((from.ip().to_canonical(), port).into());
+        self.has_newcomer.notify_one();
+        let mut reply = binding.prove(End::Listener, &[secret]);
+        reply.insert(INSTANCE, self.instance.clone());
+        Some((secret, reply))
+    }
+
+    /// Resolves when `secret` is neither the current key nor the previous one.
+    pub(super) async fn outdated(&self, secret: Digest) -> io::Error {
+        while self.certificate.secrets().contains(&secret) {
+            sleep(ROUND).await;
+        }
+        io::Error::other("the key that it showed has been replaced twice")
+    }
+
+    async fn addresses(&self) -> Vec<SocketAddr> {
+        let mut addresses = Vec::from_iter(self.newcomers.lock().drain());
+        for PeerAddress { host, port } in &self.names {
+            match timeout(ROUND, resolve(host, *port)).await.unwrap_or_else(|late| Err(late.into()))
+            {
+                Ok(found) => addresses.extend(found),
+                Err(error) => self.warn(format_args!("cannot look up {host}: {error}")),
+            }
+        }
+        addresses.retain(|address| AddressPolicy::OWN.judge(address.ip()).is_ok());
+        addresses
+    }
+
+    /// Logs a fault at most once a minute, since it comes again in each round.
+    fn warn(&self, cause: fmt::Arguments<'_>) {
+        let mut next = self.next_warning.lock();
+        if *next <= Instant::now() {
+            *next = Instant::now() + Duration::from_mins(1);
+            warn!(%cause, "cannot reach all of agents.peers");
+        }
+    }
+
+    /// `tried` is dropped once the hop is in use, or has failed.
+    async fn keep_hop(self: Arc<Self>, address: SocketAddr, tried: oneshot::Sender<()>) {
+        let outcome = async {
+            let Some((socket, secret)) = timeout(DIAL_TIMEOUT, self.dial(address)).await?? else {
+                drop(tried);
+                // The address is this replica's own, so it is never dialled again.
+                return std::future::pending().await;
+            };
+            let (link, connection) = Link::start(socket).await?;
+            let _listed = self.routes.add_hop(link);
+            drop(tried);
+            info!(peer = %address, "linked to a replica");
+            let end = tokio::select! {
+                end = connection => end.map_err(io::Error::other),
+                error = self.outdated(secret) => Err(error),
+            };
+            info!(peer = %address, "no longer linked to a replica");
+            end
+        };
+        if let Err(error) = outcome.await {
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(NotUpgraded(StatusCode::UNAUTHORIZED)) => {
+                    self.warn(format_args!(
+                        "{address} shares no key with this replica, or lists no peers"
+                    ));
+                }
+                _ => debug!(peer = %address, %error, "a hop failed"),
+            }
+        }
+    }
+
+    /// Returns the tunnel and the key that the replica holds, or `None` if it is this replica.
+    async fn dial(&self, address: SocketAddr) -> io::Result<Option<(WebSocket, Digest)>> {
+        let socket = Socket::new(TcpStream::connect(address).await?, KEEPALIVE, KEEPALIVE)?;
+        let stream = self.tls.connect(address.ip().into(), socket).await?;
+        let binding = Binding::of(stream.get_ref().1)?;
+        let secrets = self.certificate.secrets();
+        let mut headers = binding.prove(End::Dialler, &secrets);
+        headers.insert(PORT, self.port.into());
+        let reply = reverse::request(Box::new(stream), &address.to_string(), "", headers).await?;
+        let secret = binding.verify(End::Listener, &secrets, reply.headers());
+        let secret = secret.ok_or(io::Error::other("it does not hold the listener's key"))?;
+        let is_other = reply.headers().get(INSTANCE) != Some(&self.instance);
+        Ok(is_other.then(|| (reply.into_body(), secret)))
+    }
+}

@@ -1,0 +1,112 @@
+//! An agent's tunnel, from the check of its token to its end.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, StatusCode};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{debug, info};
+
+use super::Agents;
+use crate::cluster::registry::Cluster;
+use crate::model::{TokenHash, names};
+use crate::net::budget::{Charge, Descriptor, Need};
+use crate::net::reverse::{Link, Route, WebSocket};
+use crate::util::text::{excerpt, root_cause};
+
+/// The most tunnels of one cluster to one replica. Two agents need four while they roll.
+const MAX_TUNNELS: usize = 8;
+/// The memory of a tunnel: its TLS session, protocol state and buffers.
+const TUNNEL_COST: usize = 64 << 10;
+
+pub struct Admitted {
+    cluster: Arc<Cluster>,
+    route: Arc<Route>,
+    token: TokenHash,
+    address: SocketAddr,
+    _held: (Charge, Descriptor),
+}
+
+impl Agents {
+    pub(super) fn admit_agent(
+        &self,
+        headers: &HeaderMap,
+        address: SocketAddr,
+    ) -> Result<Admitted, StatusCode> {
+        // Until then a right token could not be told from a wrong one, so nobody gets an answer.
+        if !self.registry.is_synced() {
+            return Err(StatusCode::SERVICE_UNAVAILABLE);
+        }
+        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let id = text(names::CLUSTER_HEADER).unwrap_or_default();
+        let token = text(AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
+        let token = TokenHash::of(token.ok_or(StatusCode::UNAUTHORIZED)?);
+        let found =
+            self.registry.get(id).and_then(|cluster| Some((route(&cluster, &token)?, cluster)));
+        let Some((route, cluster)) = found else {
+            debug!(cluster = excerpt(id, 400), "no such cluster lists this agent's token");
+            return Err(StatusCode::UNAUTHORIZED);
+        };
+
+        let account = self.budget.cluster_itself(&cluster.id);
+        let held = account.charge(TUNNEL_COST, Need::OpenConnection);
+        match held.and_then(|charge| Ok((charge, account.open_probe_socket()?))) {
+            Ok(held) if route.status().tunnels < MAX_TUNNELS => {
+                Ok(Admitted { cluster, route, token, address, _held: held })
+            }
+            _ => Err(StatusCode::TOO_MANY_REQUESTS),
+        }
+    }
+
+    pub(super) async fn keep_tunnel(&self, socket: WebSocket, agent: Admitted) -> io::Result<()> {
+        let (link, connection) = Link::start(socket).await?;
+        let listed = agent.route.add_tunnel(link.clone());
+        info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
+        let cause = tokio::select! {
+            end = connection => end.map_or_else(|error| root_cause(&error), |()| "it closed".into()),
+            () = revoked(&agent) => "its token is no longer listed".into(),
+            never = self.move_at_shutdown(&link, self.unfinished.token()) => never,
+        };
+        drop(listed);
+        agent.route.note_change();
+        info!(cluster = %agent.cluster.id, peer = %agent.address, cause, "agent disconnected");
+        Ok(())
+    }
+
+    /// Has the agent connect to another replica before its tunnel here stops taking requests.
+    /// Agents are asked at different times, so that their watches do not all come back at once.
+    async fn move_at_shutdown<T>(&self, link: &Link, unmoved: TaskTrackerToken) -> T {
+        self.closing.cancelled().await;
+        let moved = async {
+            sleep(self.drain.mul_f64(fastrand::f64() / 2.0)).await;
+            link.ask_to_move().await;
+        };
+        // With no other replica, the tunnel stays in use for the requests that are still to come.
+        if self.peers.is_some() {
+            let _ = Box::pin(timeout(self.drain, moved)).await;
+            link.drain();
+        }
+        drop(unmoved);
+        std::future::pending().await
+    }
+}
+
+/// The cluster's route, if its object lists `token`.
+fn route(cluster: &Cluster, token: &TokenHash) -> Option<Arc<Route>> {
+    let spec = cluster.spec();
+    let is_listed = spec.meta.agent.as_ref()?.admit(token) && !cluster.closed.is_cancelled();
+    spec.route.clone().filter(|_| is_listed)
+}
+
+async fn revoked(agent: &Admitted) {
+    loop {
+        let changed = agent.cluster.changed();
+        if route(&agent.cluster, &agent.token).is_none() {
+            return;
+        }
+        changed.await;
+    }
+}
