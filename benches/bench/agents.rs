@@ -130,7 +130,12 @@ async fn many(rig: &Rig) {
     // This is the budget that the chart's memory limit gives.
     let budget = serde_json::json!({"limits": {"memoryBudget": "512Mi"}});
     let mut proxy = rig.fleetgate(&ns).with_agents().with(&budget).start().await;
-    let agent = |(id, name): (&String, &String)| proxy.agent(id, name, rig.origin.address).spawn();
+    let agent = |(id, name): (&String, &String)| {
+        let mut agent = proxy.agent(id, name, rig.origin.address);
+        // With huge pages, this many processes would take 16 GiB of the machine.
+        agent.command.env("MIMALLOC_ALLOW_THP", "0");
+        agent.spawn()
+    };
     let agents = Vec::from_iter(ids.iter().zip(&names).map(agent));
     all_have(&proxy, "fleetgate_cluster_up").await;
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use lab::fixtures::{config_map, labelled_secret, merged, object};
-use lab::{Client, Folder, Kubectl, Management, eventually, repository, run};
+use lab::{Client, Cluster, Folder, Kubectl, Management, eventually, repository, run};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -165,7 +165,9 @@ async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
     let node = node_with_chart().await;
     let cluster = &node.cluster;
     cluster.apply(&object("v1", "Namespace", "", "edge")).await;
-    cluster.apply(&labelled_secret("edge", "edge", &cluster.admin().kubeconfig())).await;
+    // The example's test counts on the node's cluster having one id.
+    let edge = Cluster::start().await;
+    cluster.apply(&labelled_secret("edge", "edge", &edge.admin().kubeconfig())).await;
     let bundle = cluster.stored(&config_map("fleet", "fleetgate-ca")).await;
     let ca = bundle["data"]["ca.crt"].as_str().unwrap();
     let tools = Kubectl::new(&cluster.admin());
@@ -179,8 +181,7 @@ async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
         &tools.kubeconfig,
     ]);
     enrol.args(["--certificate-authority", &tools.home.write("ca.crt", ca)]);
-    // No kube-proxy leads the Service's address to the API server.
-    enrol.arg(format!("--target={}", cluster.address));
+    enrol.arg(format!("--target={}", edge.address));
     run(enrol, "").await.ok();
 
     // Both pods are on the host's network, where the proxy has taken that port.

@@ -22,6 +22,7 @@ const PLACE: &str = "managed cluster";
 const NAME: &str = "fleetgate-agent";
 const NAME_LABEL: &str = "app.kubernetes.io/name";
 const FOLDER: &str = "/etc/fleetgate-agent";
+const ADMIN_FLAG: &str = "--admin-listen=0.0.0.0:8080";
 
 pub struct Installation {
     id: ClusterId,
@@ -51,7 +52,8 @@ impl Installation {
         Ok((documents.join("---\n"), token))
     }
 
-    /// Keeps an installed token, and whatever was added to the Deployment, such as `HTTPS_PROXY`.
+    /// Keeps an installed token and CA, and whatever was added to the Deployment, such as
+    /// `HTTPS_PROXY` or a flag.
     pub async fn install(&self, client: &kube::Client, is_dry: bool) -> Fallible<TokenHash> {
         let writer = Writer::new(PLACE, is_dry);
         let namespace = &self.flags.agent_namespace;
@@ -96,10 +98,7 @@ impl Installation {
         }
         secret.labels_mut().insert(NAME_LABEL.into(), NAME.into());
         let data = secret.data.get_or_insert_default();
-        match &self.ca {
-            Some(pem) => data.insert("ca.crt".into(), ByteString(pem.clone().into())),
-            None => data.remove("ca.crt"),
-        };
+        data.extend(self.ca.clone().map(|pem| ("ca.crt".into(), ByteString(pem.into()))));
         let token = data.entry("token".into()).or_default();
         if token.0.trim_ascii().is_empty() {
             token.0 = random_hex::<32>()?.into();
@@ -110,7 +109,10 @@ impl Installation {
     fn update(&self, found: &mut Deployment) -> Fallible<()> {
         let mut wanted: Deployment = serde_json::from_value(self.deployment()?)?;
         match (container(found), container(&mut wanted)) {
-            (Some(old), Some(new)) => (old.image, old.args) = (new.image.take(), new.args.take()),
+            (Some(old), Some(new)) => {
+                old.image = new.image.take();
+                set_flags(old.args.get_or_insert_default(), new.args.iter().flatten());
+            }
             _ => *found = wanted,
         }
         Ok(())
@@ -140,7 +142,7 @@ impl Installation {
             format!("--server={server}"),
             format!("--cluster={}", self.id),
             format!("--token-file={FOLDER}/token"),
-            "--admin-listen=0.0.0.0:8080".into(),
+            ADMIN_FLAG.into(),
         ];
         args.extend(self.ca.as_ref().map(|_| format!("--certificate-authority={FOLDER}/ca.crt")));
         args.extend(target.as_ref().map(|target| format!("--target={target}")));
@@ -166,6 +168,22 @@ pub async fn uninstall(client: &kube::Client, id: &ClusterId, is_dry: bool) -> F
         }
     }
     Ok(())
+}
+
+/// Gives each `--name=value` of `wanted` that value in `args`. The admin address is left as it is,
+/// since the pod's port goes with it.
+fn set_flags<'a>(args: &mut Vec<String>, wanted: impl Iterator<Item = &'a String>) {
+    let name = |flag: &str| flag.split('=').next().map(String::from);
+    for flag in wanted.filter(|flag| *flag != ADMIN_FLAG) {
+        match args.iter().position(|old| name(old) == name(flag)) {
+            // The value is the next argument.
+            Some(at) if flag.contains('=') && !args[at].contains('=') => {
+                args.splice(at..args.len().min(at + 2), [flag.clone()]);
+            }
+            Some(at) => args[at].clone_from(flag),
+            None => args.push(flag.clone()),
+        }
+    }
 }
 
 fn container(deployment: &mut Deployment) -> Option<&mut Container> {

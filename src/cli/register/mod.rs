@@ -141,8 +141,9 @@ impl Unregister {
         match account {
             Some((account, client)) => {
                 account.remove().await?;
+                // With no Secret, an earlier run may have stopped before it came to the agent.
                 if stored
-                    .is_some_and(|secret| secret.annotations().contains_key(names::AGENT_TOKENS))
+                    .is_none_or(|secret| secret.annotations().contains_key(names::AGENT_TOKENS))
                 {
                     agent::uninstall(&client, &id, self.common.dry_run).await?;
                 }

@@ -37,6 +37,7 @@ pub struct Choices {
 
 pub struct Enrolment {
     name: String,
+    uid: String,
     kubeconfig: String,
     annotations: Vec<(&'static str, String)>,
     labels: Vec<(String, Option<String>)>,
@@ -103,6 +104,7 @@ impl Enrolment {
         annotations.extend(chosen_server.map(|server| (names::REGISTERED_SERVER, server)));
         Ok(Self {
             name: id.name().into(),
+            uid: account.cluster_uid.clone(),
             kubeconfig: yaml::write(&kubeconfig)?,
             annotations,
             labels,
@@ -120,6 +122,10 @@ impl Enrolment {
         account: Option<&Account>,
     ) -> Fallible<()> {
         let shape = async |secret: &mut Secret| {
+            // The agents of a cluster that `--replace` puts aside must not serve the new one.
+            if secret.annotations().get(names::EXPECTED_UID).is_some_and(|uid| *uid != self.uid) {
+                secret.annotations_mut().remove(names::AGENT_TOKENS);
+            }
             self.describe(secret);
             if let Some(token) = &self.agent {
                 add_hash(secret.annotations_mut(), token)?;

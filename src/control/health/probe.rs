@@ -47,7 +47,7 @@ impl Monitor {
             };
             tokio::select! {
                 () = sleep(pause) => {}
-                Some(()) = OptionFuture::from(spec.route.as_deref().map(Route::changed)) => retries.reset(),
+                Some(()) = OptionFuture::from(spec.route.as_deref().map(agent_changed)) => retries.reset(),
                 () = replaced(cluster, probed.as_ref(), &spec.meta.expectations) => {
                     facts_due = Instant::now();
                     retest_due = Instant::now();
@@ -138,6 +138,12 @@ impl Monitor {
 
 fn active(cluster: &Cluster) -> Option<Arc<Generation>> {
     cluster.generations().into_iter().find(|generation| generation.rejected_at().is_none())
+}
+
+/// Waits first, so that an agent that comes and goes cannot keep the probes' thread busy.
+async fn agent_changed(route: &Route) {
+    Box::pin(sleep(FIRST_RETRY)).await;
+    route.changed().await;
 }
 
 /// Resolves when the active generation is no longer `probed`, or the cluster's expectations change.

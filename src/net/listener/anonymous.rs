@@ -16,16 +16,14 @@ use crate::net::budget::Budget;
 
 /// How long a caller keeps its place in any case: enough for a handshake and a request.
 const GRACE: Duration = Duration::from_millis(500);
-/// The same for an agent, which may be on a slow link.
-const AGENT_GRACE: Duration = Duration::from_secs(2);
-/// The grace of a connection whose request waits for a review.
+/// The grace of a connection whose request waits for a review, and of an agent in its handshake,
+/// which may be on a slow link.
 const GRACE_UNDER_REVIEW: Duration = Duration::from_secs(3);
 /// How often a new connection that finds no place looks for one whose grace has run out.
 const RETRY: Duration = Duration::from_millis(20);
 
 pub struct AnonymousPlaces {
     budget: Arc<Budget>,
-    grace: Duration,
     free: Arc<Semaphore>,
     taken: Mutex<Taken>,
 }
@@ -45,17 +43,17 @@ pub struct Place {
 
 impl AnonymousPlaces {
     pub fn for_callers(budget: &Arc<Budget>) -> Arc<Self> {
-        Self::new(budget, budget.max_anonymous_connections, GRACE)
+        Self::new(budget, budget.max_anonymous_connections)
     }
 
     /// Agents have places of their own, so that a flood from the internet delays no caller.
     pub fn for_agents(budget: &Arc<Budget>) -> Arc<Self> {
-        Self::new(budget, budget.max_unchecked_agents, AGENT_GRACE)
+        Self::new(budget, budget.max_unchecked_agents)
     }
 
-    fn new(budget: &Arc<Budget>, count: usize, grace: Duration) -> Arc<Self> {
+    fn new(budget: &Arc<Budget>, count: usize) -> Arc<Self> {
         let free = Arc::new(Semaphore::new(count));
-        Arc::new(Self { budget: budget.clone(), grace, free, taken: Mutex::default() })
+        Arc::new(Self { budget: budget.clone(), free, taken: Mutex::default() })
     }
 
     /// Waits for a place for a new connection.
@@ -90,7 +88,7 @@ impl AnonymousPlaces {
         let mut after = 0;
         // The lock is not held between steps, since dropping a connection's holdings takes it.
         while let Some((key, age, holdings)) = self.oldest_from(after)
-            && age >= self.grace
+            && age >= GRACE
         {
             after = key + 1;
             let Some(holdings) = holdings.upgrade() else { continue };

@@ -55,7 +55,8 @@ impl Link {
         cluster: &ClusterId,
         account: &Arc<Account>,
     ) -> Result<Stream, OpenError> {
-        if self.draining.is_cancelled() {
+        // h2 would queue requests without end for an exit that allows no streams.
+        if self.draining.is_cancelled() || self.sender.current_max_send_streams() < 2 {
             return Err(OpenError::Absent);
         }
         let connect = Request::connect(AUTHORITY).header(names::CLUSTER_HEADER, cluster.as_str());

@@ -1,13 +1,14 @@
 //! Which tunnels lead to a cluster.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dashmap::DashMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
 
 use super::{Link, OpenError, Stream};
 use crate::model::{AgentStatus, ClusterId};
@@ -16,6 +17,9 @@ use crate::util::race::first_success;
 
 /// How long one tunnel has before the next is tried beside it. It may have died unnoticed.
 const HEAD_START: Duration = Duration::from_secs(1);
+
+/// The most tunnels of one cluster to one replica. Two agents need four while they roll.
+const MAX_TUNNELS: usize = 8;
 
 /// A replica's routes, and its hops to other replicas.
 pub struct Routes {
@@ -30,6 +34,9 @@ pub struct Route {
     pub cluster: ClusterId,
     routes: Arc<Routes>,
     tunnels: Links,
+    places: Arc<Semaphore>,
+    /// How many of the newest links are tried last.
+    passed_over: AtomicUsize,
     presence: Mutex<Presence>,
     changed: Notify,
 }
@@ -50,8 +57,14 @@ pub struct Listed {
     link: Arc<Link>,
 }
 
+/// Keeps a tunnel in use until it is dropped.
+pub struct Tunnel {
+    listed: Option<Listed>,
+    seen: Seen,
+}
+
 /// Notes, when it is dropped, that an agent was there until then.
-pub struct Seen(Arc<Route>);
+struct Seen(Arc<Route>);
 
 impl Routes {
     pub fn new(has_peers: bool) -> Arc<Self> {
@@ -66,6 +79,8 @@ impl Routes {
                 cluster: cluster.clone(),
                 routes: self.clone(),
                 tunnels: Links::default(),
+                places: Arc::new(Semaphore::new(MAX_TUNNELS)),
+                passed_over: AtomicUsize::new(0),
                 presence: Mutex::new(Presence { is_absent: true, last_seen: Timestamp::now() }),
                 changed: Notify::new(),
             });
@@ -84,10 +99,22 @@ impl Routes {
 }
 
 impl Route {
-    pub fn add_tunnel(self: &Arc<Self>, link: Arc<Link>) -> (Listed, Seen) {
-        let listed = self.tunnels.add(link);
+    /// Room for one more tunnel, if the cluster may have one.
+    pub fn reserve_tunnel(&self) -> Option<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_owned().ok()
+    }
+
+    pub fn add_tunnel(self: &Arc<Self>, link: Arc<Link>) -> Tunnel {
+        let listed = Some(self.tunnels.add(link));
+        self.passed_over.store(0, Relaxed);
         self.set_absent(false);
-        (listed, Seen(self.clone()))
+        Tunnel { listed, seen: Seen(self.clone()) }
+    }
+
+    /// Has the next connection start with another link. One agent that leads to the wrong server
+    /// then does not hide a second that leads to the right one.
+    pub fn prefer_another(&self) {
+        self.passed_over.fetch_add(1, Relaxed);
     }
 
     /// Opens a connection through a tunnel of this replica, or else through one of another.
@@ -95,7 +122,9 @@ impl Route {
         if self.status().tunnels == 0 {
             self.routes.has_tried_peers.wait().await;
         }
-        let links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
+        let mut links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
+        let passed_over = self.passed_over.load(Relaxed).checked_rem(links.len());
+        links.rotate_left(passed_over.unwrap_or(0));
         let outcome = self.open_through(links, account).await;
         self.set_absent(matches!(outcome, Err(OpenError::Absent)));
         match outcome {
@@ -125,10 +154,6 @@ impl Route {
         self.changed.notified().await;
     }
 
-    pub fn note_change(&self) {
-        self.changed.notify_one();
-    }
-
     async fn open_through(
         &self,
         links: Vec<Arc<Link>>,
@@ -144,7 +169,7 @@ impl Route {
 
     fn set_absent(&self, is_absent: bool) {
         if std::mem::replace(&mut self.presence.lock().is_absent, is_absent) != is_absent {
-            self.note_change();
+            self.changed.notify_one();
         }
     }
 }
@@ -170,6 +195,16 @@ impl Drop for Route {
 impl Drop for Listed {
     fn drop(&mut self) {
         self.links.0.lock().retain(|link| !Arc::ptr_eq(link, &self.link));
+    }
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.listed = None;
+        let route = &self.seen.0;
+        // With hops, only the probe can find out whether another replica has a tunnel.
+        route.presence.lock().is_absent |= route.routes.hops() == 0;
+        route.changed.notify_one();
     }
 }
 

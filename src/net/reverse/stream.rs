@@ -16,6 +16,10 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::net::budget::Account;
 use crate::net::wire::Http2Body;
 
+/// A write waits for this much window. A peer that granted it a byte at a time would otherwise make
+/// h2 queue a frame for each byte.
+const SMALLEST_WRITE: usize = 4 << 10;
+
 pub struct Stream {
     /// Cancelled when the tunnel is about to end, and when this is dropped.
     pub draining: CancellationToken,
@@ -88,7 +92,7 @@ impl AsyncWrite for Stream {
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
         self.output.reserve_capacity(buf.len());
-        while self.output.capacity() == 0 && !buf.is_empty() {
+        while self.output.capacity() < buf.len().min(SMALLEST_WRITE) {
             ready!(self.output.poll_capacity(cx)).and_then(Result::ok).ok_or_else(broken)?;
         }
         let count = self.output.capacity().min(buf.len());

@@ -173,3 +173,17 @@ async fn a_route_passes_over_a_draining_tunnel_and_quotes_a_failure_as_text() {
     assert_eq!(cause().await, r"it says: closed\n\u{1b}[2J");
     assert_eq!(route.status().absent_since, None);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_route_tries_another_tunnel_when_asked_and_is_absent_once_the_last_has_gone() {
+    let route = Routes::new(false).to(&id());
+    let (mut old, mut new) = (Tunnel::start().await, Tunnel::start().await);
+    let listed = [&old, &new].map(|tunnel| route.add_tunnel(tunnel.link.clone()));
+    for expected in [&mut new, &mut old] {
+        route.open(&Account::unlimited()).await.unwrap();
+        assert!(expected.far_ends.try_recv().is_ok());
+        route.prefer_another();
+    }
+    drop(listed);
+    assert!(route.status().absent_since.is_some());
+}

@@ -119,7 +119,9 @@ impl Dial<'_> {
         let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
         let handshake = connector.with_alpn(alpn).connect(endpoint.tls_name.clone(), io);
         let server = &endpoint.server.address;
-        let mut stream = self.step(Stage::Tls, "set up TLS with", server, handshake).await?;
+        let stream = self.step(Stage::Tls, "set up TLS with", server, handshake).await;
+        let mut stream = stream
+            .inspect_err(|_| endpoint.route.iter().for_each(|route| route.prefer_another()))?;
         let (io, session) = stream.get_mut();
         // The HTTP/2 driver reads all that there is, so a larger buffer is never left full.
         if session.alpn_protocol() == Some(ALPN_H2)

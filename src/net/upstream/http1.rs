@@ -13,8 +13,9 @@ use hyper::body::{Body, Frame};
 use hyper::client::conn::http1::SendRequest;
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
-use super::dial::Stream;
+use super::dial::{self, Stream};
 use super::exchange::{
     BodyKind, Exchange, Head, PendingReply, SendError, Sink, SinkKind, UpstreamBody,
 };
@@ -28,7 +29,11 @@ const BUFFER: usize = 64 << 10;
 /// side.
 const BUSY_COST: usize = 128 << 10;
 
-pub struct Connection(SendRequest<Upload>);
+pub struct Connection {
+    sender: SendRequest<Upload>,
+    /// For a connection through a tunnel. It is cancelled when the tunnel is about to end.
+    draining: Option<CancellationToken>,
+}
 
 /// What a request holds while it has a connection to itself.
 pub struct Claim {
@@ -43,12 +48,13 @@ pub async fn handshake(
     stream: Stream,
     max_head: usize,
 ) -> io::Result<(Connection, impl Future<Output = ()>)> {
+    let draining = dial::draining(&stream);
     let mut builder = hyper::client::conn::http1::Builder::new();
     let handshake =
         builder.max_buf_size(BUFFER.max(max_head)).handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
     // Ignore the connection's error, since the request in flight gets it too.
-    Ok((Connection(sender), async { drop(io.with_upgrades().await) }))
+    Ok((Connection { sender, draining }, async { drop(io.with_upgrades().await) }))
 }
 
 impl Claim {
@@ -63,7 +69,7 @@ impl Claim {
 
 impl Connection {
     pub fn is_ready(&self) -> bool {
-        self.0.is_ready()
+        self.sender.is_ready() && !self.draining.as_ref().is_some_and(|end| end.is_cancelled())
     }
 
     /// `reuse` gets the connection back once the reply has been read to its end.
@@ -85,7 +91,7 @@ impl Connection {
             added.map_err(|_| SendError::Unsendable("it has too many headers"))?;
         }
 
-        let reply = self.0.try_send_request(request);
+        let reply = self.sender.try_send_request(request);
         let reply = async move {
             let reply = reply.await.map_err(|mut failure| {
                 let unsent = failure.take_message().is_some();
@@ -98,7 +104,7 @@ impl Connection {
             })?;
             if let Some(reuse) = reuse {
                 tokio::spawn(async move {
-                    if self.0.ready().await.is_ok() {
+                    if self.sender.ready().await.is_ok() && self.is_ready() {
                         reuse(self);
                     }
                 });

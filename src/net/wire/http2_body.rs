@@ -13,6 +13,10 @@ use parking_lot::Mutex;
 use super::Broken;
 use crate::net::budget::{Charge, Need};
 
+/// A stream that holds more than this has a stalled reader. Such streams are the first to break when
+/// their account runs short.
+const BACKLOG: usize = 512 << 10;
+
 /// The reading end. Dropping it discards the rest of the body.
 pub struct Http2Body(Arc<Mutex<Shared>>);
 
@@ -21,7 +25,8 @@ pub struct Http2Body(Arc<Mutex<Shared>>);
 pub struct BodyCollector(Weak<Mutex<Shared>>);
 
 struct Shared {
-    stream: RecvStream,
+    /// It is dropped with a refused charge, so that h2 discards what still arrives.
+    stream: Option<RecvStream>,
     unread: Vec<u8>,
     /// The size of the last chunk. It takes up the window until the reader asks for the next.
     lent: usize,
@@ -34,6 +39,7 @@ struct Shared {
 impl Http2Body {
     /// With a `charge`, the stream pays for what it holds, and breaks if that is refused.
     pub fn new(stream: RecvStream, charge: Option<Charge>) -> (Self, BodyCollector) {
+        let stream = Some(stream);
         let shared =
             Shared { stream, unread: Vec::new(), lent: 0, end: None, reader: None, charge };
         let shared = Arc::new(Mutex::new(shared));
@@ -45,7 +51,7 @@ impl Http2Body {
         let mut shared = self.0.lock();
         if let lent @ 1.. = std::mem::take(&mut shared.lent) {
             // This fails only on a stream that has ended, which `end` reports.
-            let _ = shared.stream.flow_control().release_capacity(lent);
+            let _ = shared.stream.as_mut().map(|open| open.flow_control().release_capacity(lent));
             shared.pay();
         }
         if !shared.unread.is_empty() {
@@ -74,7 +80,8 @@ impl BodyCollector {
         };
         let mut shared = shared.lock();
         while shared.end.is_none()
-            && let Poll::Ready(frame) = shared.stream.poll_data(cx)
+            && let Some(stream) = &mut shared.stream
+            && let Poll::Ready(frame) = stream.poll_data(cx)
         {
             match frame {
                 Some(Ok(data)) => shared.unread.extend_from_slice(&data),
@@ -91,10 +98,12 @@ impl BodyCollector {
 
 impl Shared {
     fn pay(&mut self) {
-        if let Some(charge) = &mut self.charge
-            && charge.resize(self.lent + self.unread.capacity(), Need::OpenConnection).is_err()
-        {
+        let Some(charge) = &mut self.charge else { return };
+        let held = self.lent + self.unread.capacity();
+        let need = if held > BACKLOG { Need::Optional } else { Need::OpenConnection };
+        if charge.resize(held, need).is_err() {
             charge.account().count_drop();
+            self.stream = None;
             self.unread = Vec::new();
             self.end = Some(Err(Broken));
         }

@@ -35,6 +35,8 @@ use proof::Binding;
 /// The time for TLS and the request together.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// A peer that takes nothing for this long is dropped, even if it keeps sending.
+const LONGEST_STALL: Duration = Duration::from_secs(30);
 
 pub struct Agents {
     pub tls: TlsAcceptor,
@@ -79,7 +81,8 @@ impl Agents {
     ) {
         // Each part is boxed, so that a connection holds only the one that it is in.
         let greeted = Box::pin(async {
-            let greeting = async { timeout(HANDSHAKE_TIMEOUT, self.greet(stream, address)).await? };
+            let greeting = self.greet(stream, address, &place);
+            let greeting = async { timeout(HANDSHAKE_TIMEOUT, greeting).await? };
             place.unless_evicted(pin!(greeting)).await
         })
         .await;
@@ -98,8 +101,13 @@ impl Agents {
         &self,
         stream: std::net::TcpStream,
         address: SocketAddr,
+        place: &Arc<Holdings>,
     ) -> io::Result<(WebSocket, Visitor)> {
-        let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
+        let stream = TcpStream::from_std(stream)?;
+        // Only a connection that has begun its handshake gets the longer grace.
+        stream.readable().await?;
+        let _in_handshake = place.begin_review();
+        let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?.give_up_after(LONGEST_STALL)?;
         let stream = self.tls.accept(socket).await?;
         let binding = Binding::of(stream.get_ref().1)?;
         let admit = |headers: &HeaderMap| {

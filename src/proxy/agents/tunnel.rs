@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{debug, info};
@@ -17,8 +18,6 @@ use crate::net::budget::{Charge, Descriptor, Need};
 use crate::net::reverse::{Link, Route, WebSocket};
 use crate::util::text::{excerpt, root_cause};
 
-/// The most tunnels of one cluster to one replica. Two agents need four while they roll.
-const MAX_TUNNELS: usize = 8;
 /// The memory of a tunnel: its TLS session, protocol state and buffers.
 const TUNNEL_COST: usize = 64 << 10;
 
@@ -27,7 +26,7 @@ pub struct Admitted {
     route: Arc<Route>,
     token: TokenHash,
     address: SocketAddr,
-    _held: (Charge, Descriptor),
+    _held: (Charge, Descriptor, OwnedSemaphorePermit),
 }
 
 impl Agents {
@@ -52,26 +51,23 @@ impl Agents {
         };
 
         let account = self.budget.cluster_itself(&cluster.id);
-        let held = account.charge(TUNNEL_COST, Need::OpenConnection);
-        match held.and_then(|charge| Ok((charge, account.open_probe_socket()?))) {
-            Ok(held) if route.status().tunnels < MAX_TUNNELS => {
-                Ok(Admitted { cluster, route, token, address, _held: held })
-            }
-            _ => Err(StatusCode::TOO_MANY_REQUESTS),
-        }
+        let hold = || {
+            let charge = account.charge(TUNNEL_COST, Need::OpenConnection).ok()?;
+            Some((charge, account.open_probe_socket().ok()?, route.reserve_tunnel()?))
+        };
+        let held = hold().ok_or(StatusCode::TOO_MANY_REQUESTS)?;
+        Ok(Admitted { cluster, route, token, address, _held: held })
     }
 
     pub(super) async fn keep_tunnel(&self, socket: WebSocket, agent: Admitted) -> io::Result<()> {
         let (link, connection) = Link::start(socket).await?;
-        let listed = agent.route.add_tunnel(link.clone());
+        let _tunnel = agent.route.add_tunnel(link.clone());
         info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
         let cause = tokio::select! {
             end = connection => end.map_or_else(|error| root_cause(&error), |()| "it closed".into()),
             () = revoked(&agent) => "its token is no longer listed".into(),
             never = self.move_at_shutdown(&link, self.unfinished.token()) => never,
         };
-        drop(listed);
-        agent.route.note_change();
         info!(cluster = %agent.cluster.id, peer = %agent.address, cause, "agent disconnected");
         Ok(())
     }

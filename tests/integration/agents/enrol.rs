@@ -92,7 +92,13 @@ async fn a_rerun_reuses_the_installed_token_or_adds_a_hash() {
     operator.kubectl.run(&edit).await.ok();
     assert_eq!(operator.enrol(&id, "--context a").await.ok().matches(" unchanged\n").count(), 2);
     operator.enrol(&id, "--context a --target 127.0.0.1:6443").await.ok();
+    let bare = format!("agent enrol {id} --context a --agent-namespace {ns} --image image:2");
+    run_beside(&operator.kubectl, &format!("{bare} --server https://127.0.0.1:2")).await.ok();
+    assert_eq!(decoded(&operator.installed("Secret").await, "ca.crt"), operator.proxy.ca().pem);
     let deployment = operator.installed("Deployment").await;
+    assert_eq!(deployment.to_string().matches("--server=").count(), 1);
+    assert_contains(&deployment, "--server=https://127.0.0.1:2");
+    assert_contains(&deployment, "--certificate-authority=");
     assert_contains(&deployment, "--target=127.0.0.1:6443");
     assert_contains(&deployment, "kept");
     assert_eq!(operator.hashes().await, first);

@@ -147,7 +147,7 @@ impl Pool {
                 let free = shard.lock().take(lane);
                 let place = match free {
                     Some(place) => place,
-                    None => self.wait_for_place(shard, lane).await?,
+                    None => self.wait_for_place(shard, lane, account).await?,
                 };
                 self.send_through(place, claim, lane, head, account)
             };
@@ -195,21 +195,23 @@ impl Pool {
         self: &Arc<Self>,
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
+        account: &Arc<Account>,
     ) -> Result<Place, SendError> {
         for _ in 0..MAX_WAITS {
             let outage = self.outage.lock().clone().filter(|(at, _)| at.elapsed() < OUTAGE_MEMORY);
-            let pending_dial = match &outage {
+            let share = match &outage {
                 Some((at, error)) if at.elapsed() < REDIAL_PAUSE => {
                     return Err(error.clone().into());
                 }
                 // During an outage, all requests share one dial, which finds out whether the
                 // cluster is back.
-                Some(_) => self.pending_dial(shard, lane, usize::MAX),
-                None if lane == Lane::Dedicated => self.pending_dial(shard, lane, 1),
-                None => self.pending_dial(shard, lane, self.expected_streams.load(Relaxed)),
+                Some(_) => usize::MAX,
+                None if lane == Lane::Dedicated => 1,
+                None => self.expected_streams.load(Relaxed),
             };
             // Other threads and lanes may hold idle connections that use up the limit.
-            let pending_dial = pending_dial
+            let pending_dial = self
+                .pending_dial(shard, lane, share, account)
                 .inspect_err(|_| self.shards.iter().for_each(|shard| shard.lock().close_idle()))?;
             match outage {
                 Some((_, error)) => {
@@ -232,6 +234,7 @@ impl Pool {
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
         share: usize,
+        account: &Arc<Account>,
     ) -> Result<Arc<PendingDial>, OverBudget> {
         let mut locked = shard.lock();
         if let Some(joined) =
@@ -239,7 +242,7 @@ impl Pool {
         {
             return Ok(joined.clone());
         }
-        let pending_dial = PendingDial::start(self.clone(), shard, lane)?;
+        let pending_dial = PendingDial::start(self.clone(), shard, lane, account)?;
         locked.pending_dials.push(pending_dial.clone());
         Ok(pending_dial)
     }

@@ -11,7 +11,7 @@ use tracing::debug;
 use super::shard::{Place, Shard};
 use super::{Lane, Pool};
 use crate::model::Stage;
-use crate::net::budget::{Charge, Descriptor, Need, OverBudget};
+use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget};
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
 use crate::net::upstream::dial::{self, Dial, DialError, Timeout};
 use crate::net::upstream::{http1, http2};
@@ -36,6 +36,7 @@ impl PendingDial {
         pool: Arc<Pool>,
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
+        requester: &Arc<Account>,
     ) -> Result<Arc<Self>, OverBudget> {
         let descriptor = match lane {
             Lane::Probe => pool.account.open_probe_socket()?,
@@ -44,7 +45,8 @@ impl PendingDial {
         // A request that has a connection to itself pays for it.
         let is_usual = matches!(lane, Lane::Probe | Lane::Dedicated)
             || pool.account.cluster_sockets() <= USUAL_CONNECTIONS;
-        let mut memory = pool.account.empty_charge();
+        let payer = if lane == Lane::Dedicated { requester } else { &pool.account };
+        let mut memory = payer.empty_charge();
         memory.resize(if is_usual { 0 } else { CONNECTION_COST }, Need::NewWork)?;
         let pending_dial = Arc::new(Self {
             began: Instant::now(),
@@ -101,7 +103,7 @@ impl PendingDial {
             Lane::Dedicated => &[ALPN_HTTP1],
             _ => &[ALPN_H2, ALPN_HTTP1],
         };
-        let io = dial.connect_to_cluster(descriptor, &pool.account).await?;
+        let io = dial.connect_to_cluster(descriptor, memory.account()).await?;
         let stream = dial.start_tls(io, alpn).await?;
         let server = &pool.endpoint.server.address;
         let settings = pool.settings.clone();
