@@ -15,5 +15,6 @@ sources:
   kubermatic: {}
   argocd: {}
   secret: [{}] # Secrets labelled fleetgate.dev/cluster=true
+documentCache: {}
 log:
   format: json

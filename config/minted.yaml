@@ -5,6 +5,7 @@ kind: ProxyConfig
 tls: {certFile: /etc/fleetgate/tls/tls.crt, keyFile: /etc/fleetgate/tls/tls.key}
 serveManagementCluster: false
 sources: {capi: {}, sveltos: {}, argocd: {}, secret: [{}]}
+documentCache: {}
 credentials:
   allow:
   - namespaces: [team-a]

@@ -7,6 +7,7 @@ tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key
 serveManagementCluster: false
+documentCache: {}
 sources:
   secret:
   # multicluster-runtime

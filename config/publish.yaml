@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # Gives Argo CD the production clusters of two teams, and Sveltos those of every team.
-# docs/publish.md explains each key.
+# docs/reference/publisher.md explains each key.
 apiVersion: fleetgate.dev/v1
 kind: PublishConfig
 proxy:

@@ -14,7 +14,17 @@ const CHILDREN: [(&str, &[&str]); 4] = [
     ("control", &["source", "renewal", "health", "own_client", "publish", "agent"]),
     (
         "proxy",
-        &["agents", "access", "audit", "forward", "self_review", "pipeline", "fleet", "service"],
+        &[
+            "agents",
+            "access",
+            "audit",
+            "documents",
+            "forward",
+            "self_review",
+            "pipeline",
+            "fleet",
+            "service",
+        ],
     ),
 ];
 /// Imports that the order would allow, and the design does not.

@@ -33,13 +33,14 @@ use crate::control::health::{Monitor, Reporter};
 use crate::control::renewal::{Minter, Renewal};
 use crate::control::{own_client, source};
 use crate::metrics::Metrics;
-use crate::net::budget::{Budget, Capacity};
+use crate::net::budget::{Budget, Capacity, Extras};
 use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
 use crate::net::management::Management;
 use crate::net::tls::{self, ServingCertificate};
 use crate::net::wire::Via;
 use crate::proxy::access::Access;
 use crate::proxy::audit;
+use crate::proxy::documents::Store;
 use crate::proxy::forward::{Forwarder, Streams};
 use crate::proxy::pipeline::Pipeline;
 use crate::proxy::service;
@@ -58,9 +59,7 @@ pub enum Error {
     #[error(transparent)]
     Tls(#[from] tls::Error),
     #[error("{0}")]
-    Publisher(String),
-    #[error("{0}")]
-    Agent(String),
+    Setting(String),
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
     #[error("cannot open audit.path: {0}")]
@@ -138,10 +137,15 @@ impl App {
         }
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
-        let budget = Arc::new(match config.agents {
-            Some(_) => Budget::with_agents(capacity, &config.limits),
-            None => Budget::new(capacity, &config.limits),
-        });
+        let document_bytes = config.document_cache.map(|cache| cache.size_within(capacity.memory));
+        let document_bytes = document_bytes.transpose().map_err(Error::Setting)?;
+        let extras = Extras {
+            has_agents: config.agents.is_some(),
+            document_bytes: document_bytes.unwrap_or(0),
+        };
+        let budget = Arc::new(Budget::with_extras(capacity, &config.limits, extras));
+        let documents =
+            document_bytes.map(|size| Store::new(size, &metrics.registry)).transpose()?;
         let rules = source::Rules::new(&config);
         let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
         let (certificates, reloading) = reload::start(&config, &access)?;
@@ -172,7 +176,7 @@ impl App {
             registry: registry.clone(),
             budget: budget.clone(),
             streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
-            forwarder: Forwarder::new(&config, metrics.clone()),
+            forwarder: Forwarder::new(&config, metrics.clone(), documents),
             metrics: metrics.clone(),
             audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
         });

@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod credentials;
+mod documents;
 mod identity;
 mod load;
 mod publish;
@@ -23,6 +24,7 @@ use access::Authentication;
 pub use access::{Authorization, TokenReview};
 pub use agents::{Agents, PeerAddress};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
+pub use documents::DocumentCache;
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
 pub use load::{AnyConfig, Document};
 pub use publish::{Form, PublishConfig, Target};
@@ -31,7 +33,7 @@ pub use sources::{FileSource, Kubermatic, Scope, Sources};
 pub use tuning::{
     Health, LimitOverride, Limits, Quota, QuotaOverride, Rate, Shutdown, Timeouts, Upstream,
 };
-use units::{Grace, Timeout};
+pub use units::{Grace, Timeout};
 
 use crate::model::Domain;
 
@@ -82,6 +84,9 @@ pub struct Config {
     /// Off unless this is listed.
     #[serde(default, deserialize_with = "sources::listed")]
     pub agents: Option<Agents>,
+    /// Off unless this is listed.
+    #[serde(default, deserialize_with = "sources::listed")]
+    pub document_cache: Option<DocumentCache>,
     #[serde(default, deserialize_with = "section")]
     pub events: Events,
     #[serde(default, deserialize_with = "section")]

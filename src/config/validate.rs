@@ -57,6 +57,9 @@ impl Document for Config {
                 "limits.memoryBudget is under 16Mi; write it with a unit, such as 512Mi".into()
             );
         }
+        if let (Some(cache), Some(budget)) = (self.document_cache, self.limits.memory_budget) {
+            cache.size_within(budget.get())?;
+        }
         if self.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
             return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
         }

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod agents;
 pub mod audit;
+pub mod documents;
 pub mod fleet;
 pub mod forward;
 pub mod pipeline;

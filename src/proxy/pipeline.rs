@@ -63,7 +63,12 @@ pub struct Record {
 }
 
 /// What is left of a cluster's time in a fleet query. Only waiting for the cluster uses it up.
-pub struct TimeBudget(pub Duration);
+#[derive(Clone)]
+pub struct TimeBudget {
+    pub left: Duration,
+    /// What a refusal calls the limit.
+    pub name: &'static str,
+}
 
 impl Pipeline {
     pub fn begin(&self, peer: &Peer, headers: &HeaderMap) -> Record {
@@ -204,17 +209,19 @@ impl Record {
 
 impl TimeBudget {
     pub async fn wait<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+        let name = self.name;
         let late = || {
-            Failure::Unreachable.because("the cluster did not answer in full within timeouts.query")
+            Failure::Unreachable
+                .because(format!("the cluster did not answer in full within {name}"))
         };
         // `timeout` polls the work before the clock, so a cluster that is always ready with another
         // page would never be late without this check.
-        if self.0.is_zero() {
+        if self.left.is_zero() {
             return Err(late());
         }
         let began = Instant::now();
-        let outcome = timeout(self.0, work).await;
-        self.0 = self.0.saturating_sub(began.elapsed());
+        let outcome = timeout(self.left, work).await;
+        self.left = self.left.saturating_sub(began.elapsed());
         outcome.map_err(|_| late())
     }
 }

@@ -16,6 +16,7 @@ mod cluster_sets;
 mod commands;
 mod configuration;
 mod control_plane;
+mod documents;
 mod environment;
 mod errors;
 mod events;

@@ -10,7 +10,7 @@
 //! | admin | 1/32 | Large replies of the admin listener that have not been read |
 //! | shared | 23/32 | Authenticated callers and clusters, by the rule in [`account`] |
 //!
-//! With `agents` on, 1/16 moves from the shared part to that listener's unchecked connections.
+//! The [`Extras`] that are turned on come out of the shared part.
 
 mod account;
 mod sockets;
@@ -61,6 +61,14 @@ pub struct Capacity {
     pub descriptors: usize,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// The listener for agents gets a sixteenth, for connections whose token is not checked yet.
+    pub has_agents: bool,
+    /// The size of the document cache, which is at most a quarter.
+    pub document_bytes: usize,
+}
+
 impl Capacity {
     /// `limits.memoryBudget`, or else half of what the container or the machine has.
     pub fn of_this_process(limits: &Limits) -> Option<Self> {
@@ -90,24 +98,22 @@ fn memory_limit() -> Option<u64> {
 }
 
 impl Budget {
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn new(capacity: Capacity, limits: &Limits) -> Self {
-        Self::divide(capacity, limits, false)
+        Self::with_extras(capacity, limits, Extras::default())
     }
 
-    pub fn with_agents(capacity: Capacity, limits: &Limits) -> Self {
-        Self::divide(capacity, limits, true)
-    }
-
-    fn divide(capacity: Capacity, limits: &Limits, has_agents: bool) -> Self {
+    pub fn with_extras(capacity: Capacity, limits: &Limits, extras: Extras) -> Self {
         let memory = capacity.memory.max(Limits::MIN_MEMORY_BUDGET);
         let overflow = (memory / 32).max(MIN_ANONYMOUS_OVERFLOW);
         let allowances = memory / 32 * 3;
         let token_cache_bytes = memory / 32;
         let decision_cache_bytes = memory / 32 * 3;
         let admin_reply_bytes = memory / 32;
-        let for_agents = if has_agents { memory / 16 } else { 0 };
+        let for_agents = if extras.has_agents { memory / 16 } else { 0 };
         let shared = memory
             - for_agents
+            - extras.document_bytes
             - overflow
             - allowances
             - admin_reply_bytes

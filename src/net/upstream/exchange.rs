@@ -54,6 +54,8 @@ pub struct UpstreamBody(pub(super) BodyKind);
 pub(super) enum BodyKind {
     Http2(http2::Receiver),
     Http1(Box<(Incoming, http1::Claim)>),
+    /// A body that has been read already. It is empty once it has been taken.
+    Whole(Box<Bytes>),
 }
 
 /// Why a request got no reply, and whether the cluster may have acted on it.
@@ -124,19 +126,29 @@ impl Future for Exchange {
 }
 
 impl UpstreamBody {
+    pub fn whole(body: Bytes) -> Self {
+        Self(BodyKind::Whole(body.into()))
+    }
+
     /// The next chunk, which is never empty.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {
             BodyKind::Http2(body) => body.poll_chunk(cx),
             BodyKind::Http1(body) => body.0.poll_chunk(cx),
+            BodyKind::Whole(body) if body.is_empty() => Poll::Ready(None),
+            BodyKind::Whole(body) => Poll::Ready(Some(Ok(std::mem::take(&mut **body)))),
         }
+    }
+
+    pub async fn chunk(&mut self) -> Option<Result<Bytes, Broken>> {
+        poll_fn(|cx| self.poll_chunk(cx)).await
     }
 
     /// Reads to the end, or to the first chunk that reaches `limit`.
     pub async fn read_up_to(&mut self, limit: usize) -> Result<Vec<u8>, Broken> {
         let mut bytes = Vec::new();
         while bytes.len() < limit
-            && let Some(chunk) = poll_fn(|cx| self.poll_chunk(cx)).await
+            && let Some(chunk) = self.chunk().await
         {
             bytes.extend_from_slice(&chunk?);
         }
@@ -147,6 +159,7 @@ impl UpstreamBody {
         match &self.0 {
             BodyKind::Http2(body) => body.is_end(),
             BodyKind::Http1(body) => body.0.is_end(),
+            BodyKind::Whole(body) => body.is_empty(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Sending one request to one cluster: its limits, headers, replays and relayed reply.
 
 mod admission;
+mod cached;
 mod framing;
 mod headers;
 mod redirect;
@@ -12,6 +13,7 @@ mod upload;
 
 use std::sync::Arc;
 
+use futures_util::future::Either;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
 
@@ -26,6 +28,8 @@ use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::Need;
 use crate::net::wire::{Incoming, Order};
 use crate::proxy::audit;
+use crate::proxy::documents::{DocumentRequest, Store};
+use cached::Lookup;
 use framing::{Events, Framing};
 use send::Outbound;
 use upload::BodyLimits;
@@ -38,6 +42,7 @@ pub struct Forwarder {
     metrics: Arc<Metrics>,
     limits: Limits,
     max_reply_head: usize,
+    documents: Option<Store>,
 }
 
 /// A request that is authorized and within its limits.
@@ -53,8 +58,9 @@ pub struct Admitted {
 }
 
 impl Forwarder {
-    pub fn new(config: &Config, metrics: Arc<Metrics>) -> Self {
+    pub fn new(config: &Config, metrics: Arc<Metrics>, documents: Option<Store>) -> Self {
         Self {
+            documents,
             body_limits: Arc::new(BodyLimits::new(&config.limits)),
             metrics,
             limits: config.limits.clone(),
@@ -92,9 +98,14 @@ impl Forwarder {
             impersonates: acts_as.is_some(),
         };
         let mut may_be_applied = false;
+        let sent = match self.lookup(&guard, &outbound).filter(|_| !upload.has_body()) {
+            // Boxed, so that other requests do not carry this future's size.
+            Some(lookup) => Either::Left(Box::pin(lookup.run())),
+            None => Either::Right(self.send(&guard, &outbound, &mut upload, &mut may_be_applied)),
+        };
         let outcome = tokio::select! {
             biased;
-            outcome = self.send(&guard, &outbound, &mut upload, &mut may_be_applied) => outcome,
+            outcome = sent => outcome,
             () = open.interrupt.given(Order::Finish) => Err(open.why_ended()),
         };
         if let Some(entry) = audit {
@@ -167,6 +178,14 @@ impl Forwarder {
             }
             None => Relay::new(body, events, guard),
         }))
+    }
+
+    /// `None` unless the request is for a document that the cache takes.
+    fn lookup<'a>(&'a self, guard: &'a Guard, outbound: &'a Outbound) -> Option<Lookup<'a>> {
+        let store = self.documents.as_ref()?;
+        let Outbound { method, target, headers, .. } = outbound;
+        let wanted = DocumentRequest::of(&guard.open().cluster.id, method, target, headers)?;
+        Some(Lookup { forwarder: self, store, guard, outbound, wanted })
     }
 }
 

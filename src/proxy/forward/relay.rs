@@ -25,8 +25,6 @@ pub struct Relay {
 
 enum State {
     Bytes(UpstreamBody),
-    /// A body that the proxy has written in the cluster's place.
-    Own(Box<Bytes>),
     Watch(UpstreamBody, Box<Watch>),
     /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
     /// not list again.
@@ -52,8 +50,9 @@ impl Relay {
         Self { state, guard: Some(guard) }
     }
 
+    /// A body that the proxy has written in the cluster's place.
     pub fn own(body: Bytes, guard: Guard) -> Self {
-        Self { state: State::Own(body.into()), guard: Some(guard) }
+        Self { state: State::Bytes(UpstreamBody::whole(body)), guard: Some(guard) }
     }
 
     pub(super) fn empty() -> Self {
@@ -72,7 +71,7 @@ impl Relay {
     pub fn is_end(&self) -> bool {
         match &self.state {
             State::Bytes(body) => body.is_end(),
-            State::Own(_) | State::Watch(..) | State::Ending(_) | State::Breaking => false,
+            State::Watch(..) | State::Ending(_) | State::Breaking => false,
             State::Done => true,
         }
     }
@@ -98,11 +97,6 @@ impl State {
                     Some(Err(Broken)) => Self::Breaking,
                     chunk => return Poll::Ready(chunk),
                 },
-                Self::Own(body) => {
-                    let body = std::mem::take(&mut **body);
-                    *self = Self::Done;
-                    return Poll::Ready(Some(Ok(body)));
-                }
                 Self::Watch(body, watch) => {
                     watch.events.release_relayed();
                     let is_at_boundary = watch.events.is_at_boundary();

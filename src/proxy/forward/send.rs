@@ -30,7 +30,11 @@ const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
 const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
 
+/// A reply, and the pool that it came through.
+pub type Answered = (Response<UpstreamBody>, Arc<Pool>);
+
 /// A request without its credential.
+#[derive(Clone)]
 pub struct Outbound {
     pub method: Method,
     pub target: PathAndQuery,
@@ -65,7 +69,7 @@ impl Forwarder {
         outbound: &Outbound,
         upload: &mut Upload,
         may_be_applied: &mut bool,
-    ) -> Result<(Response<UpstreamBody>, Arc<Pool>), Refusal> {
+    ) -> Result<Answered, Refusal> {
         let open = guard.open();
         let api = open.grant.request();
         let cluster = &open.cluster;

@@ -28,6 +28,7 @@ pub struct BodyLimits {
 }
 
 /// A request's body, or `None` if it has none, as most do.
+#[derive(Default)]
 pub struct Upload(Option<Box<Body>>);
 
 struct Body {

@@ -129,8 +129,11 @@ impl ProxyBuilder {
     }
 
     pub fn spawn(self) -> Proxy {
-        let [address, admin_address] =
-            [(); 2].map(|()| SocketAddr::new(self.ip, free_address().port()));
+        let addresses = [(); 2].map(|()| SocketAddr::new(self.ip, free_address().port()));
+        self.spawn_at(addresses)
+    }
+
+    pub fn spawn_at(self, [address, admin_address]: [SocketAddr; 2]) -> Proxy {
         let setup = self.with(&json!({"listen": address, "adminListen": admin_address}));
         Proxy { address, server: Server { admin_address, process: setup.launch() }, setup }
     }

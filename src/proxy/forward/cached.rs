@@ -1,0 +1,162 @@
+//! Sending a request for a document that the cache may have.
+
+use std::time::Duration;
+
+use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use serde_json::Value;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::send::{Answered, Outbound};
+use super::{Forwarder, Guard, Upload};
+use crate::model::{Refusal, names};
+use crate::net::budget::Need;
+use crate::net::upstream::UpstreamBody;
+use crate::proxy::documents::{Claim, Document, DocumentRequest, Store, Stored};
+
+/// A request that has no answer after this many rounds is forwarded as any other. Servers of mixed
+/// versions behind one address can contradict each other for ever.
+const ROUNDS: usize = 3;
+/// The longest that a request waits for another's download.
+const PATIENCE: Duration = Duration::from_secs(30);
+const MAX_API_SERVICE: usize = 64 << 10;
+
+/// One caller's request for a document.
+pub(super) struct Lookup<'a> {
+    pub forwarder: &'a Forwarder,
+    pub store: &'a Store,
+    pub guard: &'a Guard,
+    pub outbound: &'a Outbound,
+    pub wanted: DocumentRequest,
+}
+
+impl Lookup<'_> {
+    pub async fn run(self) -> Result<Answered, Refusal> {
+        for _ in 0..ROUNDS {
+            let answered = match self.store.get(&self.wanted.key) {
+                Some(Stored::Bypass) => break,
+                Some(Stored::Document(document)) => self.revalidate(&document).await?,
+                // A caller with a copy of its own will most likely get a 304, so none waits for it.
+                None if self.outbound.headers.contains_key(IF_NONE_MATCH) => {
+                    self.keep(self.send(self.outbound).await?, None).await?
+                }
+                None => match self.store.claim(&self.wanted.key) {
+                    Ok(claim) => self.keep(self.send(self.outbound).await?, Some(claim)).await?,
+                    Err(download) => wait_for(download).await,
+                },
+            };
+            if let Some(answered) = answered {
+                return Ok(answered);
+            }
+        }
+        self.send(self.outbound).await
+    }
+
+    /// Asks, as the caller, whether `document` is current. Here and below, `None` asks for another
+    /// round.
+    async fn revalidate(&self, document: &Document) -> Result<Option<Answered>, Refusal> {
+        let mut conditional = self.outbound.clone();
+        conditional.headers.insert(IF_NONE_MATCH, document.validator().clone());
+        conditional.headers.remove(IF_MODIFIED_SINCE);
+        let (mut reply, pool) = self.send(&conditional).await?;
+        if reply.status() != StatusCode::NOT_MODIFIED {
+            return self.keep((reply, pool), None).await;
+        }
+        if !document.is_confirmed_by(reply.headers(), &pool) {
+            self.store.remove(&self.wanted.key);
+            return Ok(None);
+        }
+        self.store.hits.inc();
+        let own_copy = self.outbound.headers.get(IF_NONE_MATCH);
+        if !own_copy.is_some_and(|etag| document.has_etag(etag)) {
+            self.store.saved_bytes.inc_by(document.body.len() as u64);
+            *reply.status_mut() = StatusCode::OK;
+            document.describe(reply.headers_mut());
+            *reply.body_mut() = UpstreamBody::whole(document.body.clone());
+        }
+        Ok(Some((reply, pool)))
+    }
+
+    /// Stores the reply if it may be. It is read whole first, so that a caller who reads slowly does
+    /// not hold up those who wait for it.
+    async fn keep(
+        &self,
+        (mut reply, pool): Answered,
+        claim: Option<Claim<'_>>,
+    ) -> Result<Option<Answered>, Refusal> {
+        let (key, namespace) = (&self.wanted.key, self.guard.open().cluster.id.namespace());
+        let Some(document) = Document::of(&reply, &pool) else {
+            return Ok(Some((reply, pool)));
+        };
+        let claim = match claim.map_or_else(|| self.store.claim(key), Ok) {
+            Ok(claim) => claim,
+            Err(download) => {
+                drop(reply);
+                return Ok(wait_for(download).await);
+            }
+        };
+        let is_own = self.is_the_api_servers_own().await;
+        if is_own == Some(false) {
+            self.store.bypass(key, namespace);
+        }
+        if is_own != Some(true) {
+            return Ok(Some((reply, pool)));
+        }
+
+        self.store.misses.inc();
+        let mut body = Vec::new();
+        let mut charge = self.guard.account().empty_charge();
+        while let Some(chunk) = reply.body_mut().chunk().await {
+            let Ok(chunk) = chunk else { return Ok(None) };
+            if body.len() + chunk.len() > self.store.largest_document() {
+                self.store.bypass(key, namespace);
+                return Ok(None);
+            }
+            body.extend_from_slice(&chunk);
+            // A caller that is short of memory gets the document as a stream.
+            if charge.resize(body.capacity(), Need::Optional).is_err() {
+                drop((reply, body, claim));
+                return self.send(self.outbound).await.map(Some);
+            }
+        }
+        let stored = (!body.is_empty()).then(|| self.store.insert(key, namespace, document, &body));
+        let body =
+            stored.flatten().map_or_else(|| charge.attach_to(body), |stored| stored.body.clone());
+        *reply.body_mut() = UpstreamBody::whole(body);
+        Ok(Some((reply, pool)))
+    }
+
+    /// An aggregated API may answer each caller differently under one ETag, so its documents are not
+    /// stored. Nor are those whose APIService the credential may not read. `None` means that the
+    /// cluster gave no clear answer.
+    async fn is_the_api_servers_own(&self) -> Option<bool> {
+        let Some(name) = &self.wanted.api_service else {
+            return Some(true);
+        };
+        let target =
+            format!("/apis/apiregistration.k8s.io/v1/apiservices/{name}").try_into().ok()?;
+        let headers = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static(names::AGENT))]);
+        let question = Outbound { method: Method::GET, target, headers, impersonates: false };
+        let (mut reply, _) = self.send(&question).await.ok()?;
+        let body = reply.body_mut().read_up_to(MAX_API_SERVICE).await.ok()?;
+        let service: Value = serde_json::from_slice(&body).unwrap_or_default();
+        match reply.status() {
+            StatusCode::OK if service["kind"] == "APIService" => {
+                Some(service["spec"]["service"].is_null())
+            }
+            StatusCode::FORBIDDEN => Some(false),
+            _ => None,
+        }
+    }
+
+    async fn send(&self, outbound: &Outbound) -> Result<Answered, Refusal> {
+        self.forwarder.send(self.guard, outbound, &mut Upload::default(), &mut false).await
+    }
+}
+
+/// The waiter then needs a 304 of its own, since the cluster may refuse it.
+async fn wait_for(download: CancellationToken) -> Option<Answered> {
+    let _ = timeout(PATIENCE, download.cancelled()).await;
+    None
+}
