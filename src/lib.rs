@@ -1,7 +1,8 @@
 //! An authenticating reverse proxy for fleets of Kubernetes clusters.
 //!
-//! This library offers no API. It exists for the `fleetgate` binary and its fuzz targets; what is
-//! stable is the binary's routes, flags, configuration, headers, metrics and annotations.
+//! This library offers no API. It exists for the `fleetgate` binary, its fuzz targets and its
+//! benchmarks; what is stable is the binary's routes, flags, configuration, headers, metrics and
+//! annotations.
 //! `ARCHITECTURE.md` is the map.
 
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -22,6 +23,10 @@ mod util;
 
 #[doc(hidden)]
 pub use cli::run;
+#[doc(hidden)]
+pub use control::agent::{Agent, Settings as AgentSettings};
+#[doc(hidden)]
+pub use model::ClusterId;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub use testing::properties;

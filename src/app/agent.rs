@@ -26,7 +26,7 @@ pub async fn run(
     logging::init(log);
     raise_file_limit();
     let mut signals = Signals::new()?;
-    let agent = Agent::new(settings).map_err(Error::Agent)?;
+    let agent = Agent::new(settings).map_err(Error::Setting)?;
     let metrics = Registry::new();
     metrics.register(Box::new(agent.tunnels.clone()))?;
     let socket = admin_listen.map(bind).transpose()?;

@@ -33,5 +33,5 @@ pub async fn forecast(config: PublishConfig) -> Result<Forecast, Error> {
 async fn connect(config: PublishConfig, report: Report) -> Result<Publisher, Error> {
     let management = connect_management(&config.management).await?;
     let management = management.ok_or(own_client::Error::Needed("publishing"))?;
-    Publisher::connect(config, management, report).await.map_err(Error::Publisher)
+    Publisher::connect(config, management, report).await.map_err(Error::Setting)
 }

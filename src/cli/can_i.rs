@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
-use super::clusters::Filter;
 use super::connection::{Client, Connection};
+use super::filter::Filter;
 use super::get::Resource;
 use super::output::{complain, print};
 use super::{Outcome, succeed_with};
@@ -53,9 +53,9 @@ pub struct CanI {
 impl CanI {
     pub async fn run(mut self) -> Outcome {
         let client = self.connection.client().await?;
-        let id = match self.cluster.contains('/') {
-            true => ClusterId::parse(&self.cluster)?.to_string(),
-            false => Filter::default().one(&client, &self.cluster).await?.id,
+        let id = match ClusterId::parse(&self.cluster) {
+            Ok(id) => id.to_string(),
+            Err(_) => Filter::default().one(&client, &self.cluster).await?.id,
         };
         self.resolve_resource(&client, &id).await;
         let query = form_urlencoded::Serializer::new(String::new())

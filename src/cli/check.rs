@@ -24,7 +24,8 @@ Exits 1 if the configuration or any cluster is invalid, or if it finds nothing i
 
 Examples:
   fleetgate check --config fleetgate.yaml
-  fleetgate check ~/.kube/config
+  fleetgate check --all-contexts ~/.kube/config
+  helm template fleetgate deploy/helm/fleetgate -f values.yaml | fleetgate check -
   kubectl -n team-a get clusters,secrets -o yaml | fleetgate check -";
 
 const MAX_INPUT: usize = 256 << 20;
@@ -40,7 +41,10 @@ pub struct Check {
     /// Go online, and try once to obtain each cloud token, plugin credential or registered token.
     #[arg(long)]
     mint: bool,
-    /// Kubeconfigs, or manifests of clusters and their Secrets. `-` is standard input.
+    /// Check each context of a kubeconfig, and not only the current one.
+    #[arg(long)]
+    all_contexts: bool,
+    /// Kubeconfigs, manifests of clusters and their Secrets, or a rendered chart. `-` is standard input.
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 }
@@ -76,14 +80,25 @@ impl Check {
         }
 
         let mut manifests = Manifests::default();
+        manifests.all_contexts = self.all_contexts;
         for path in &self.files {
             let added = read(path).map_err(|error| error.to_string());
             if let Err(cause) = added.and_then(|bytes| manifests.add(name(path), bytes)) {
                 errors.push(format!("{}: {cause}", name(path).display()));
             }
         }
+        for (place, text) in &manifests.configurations {
+            match AnyConfig::parse(place, text) {
+                Ok(_) => complain("ok", &format!("{} is a valid configuration", place.display())),
+                Err(error) => errors.push(error.to_string()),
+            }
+        }
         let mut specs = manifests.specs(&sources, &rules);
-        if specs.is_empty() && errors.is_empty() && !self.files.is_empty() {
+        if specs.is_empty()
+            && manifests.configurations.is_empty()
+            && errors.is_empty()
+            && !self.files.is_empty()
+        {
             errors.push(
                 "the input holds no kubeconfig, and no cluster that a source would serve".into(),
             );

@@ -2,15 +2,15 @@
 
 use std::process::ExitCode;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 
-use super::connection::{Client, Connection};
-use super::output::{Format, complain, table};
-use super::{Fallible, Outcome, describe, succeed_with};
-use crate::model::{ClusterId, Selector, SourceKind, State, Status, StatusList};
-use crate::util::text::yaml;
-use crate::util::text::{excerpt, relative};
+use super::connection::Connection;
+use super::filter::Filter;
+use super::output::{complain, table};
+use super::{Outcome, describe, succeed_with};
+use crate::model::{State, Status, StatusList};
+use crate::util::text::{excerpt, relative, span, yaml};
 
 pub const EXAMPLES: &str = "\
 Lists the clusters that you may use. Through the admin listener, it lists them all.
@@ -19,6 +19,7 @@ Exits 1 if the management cluster or a source is down, since the list may then b
 Examples:
   fleetgate clusters --server https://fleetgate.example:8443 --certificate-authority ca.crt --token \"$TOKEN\"
   fleetgate clusters -n team-a -l env=prod -o wide
+  fleetgate clusters --state unhealthy,invalid
   fleetgate clusters capi/team-a/prod-1
   kubectl -n fleetgate port-forward service/fleetgate-admin 8080 &
   fleetgate clusters --admin http://localhost:8080";
@@ -28,10 +29,13 @@ const SHORT_MESSAGE: usize = 100;
 
 #[derive(Args)]
 pub struct Clusters {
-    /// Show one cluster in full. Its name is enough if no other has it.
+    /// Show one cluster in full. Its name, or that of a context for it, is enough.
     id: Option<String>,
     #[command(flatten)]
     filter: Filter,
+    /// Only the clusters in these states: healthy, unhealthy, invalid or pending.
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state, conflicts_with = "id")]
+    states: Vec<State>,
     /// The default, taken for kubectl's sake.
     #[arg(long, short = 'A', conflicts_with = "namespace")]
     all_namespaces: bool,
@@ -47,31 +51,32 @@ pub struct Clusters {
     connection: Connection,
 }
 
-#[derive(Args, Default)]
-pub struct Filter {
-    /// Only the clusters of this namespace.
-    #[arg(long, short)]
-    pub namespace: Option<String>,
-    /// Only the clusters of this source, such as capi.
-    #[arg(long, value_parser = SourceKind::parse)]
-    pub source: Option<SourceKind>,
-    /// Only the clusters with these labels, such as env=prod,tier!=edge.
-    #[arg(long, short = 'l')]
-    pub selector: Option<Selector>,
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Wide,
+    Json,
+    Yaml,
+    Name,
 }
 
 impl Clusters {
     pub async fn run(self) -> Outcome {
-        let admin = self.admin.as_deref().map(Connection::to_admin);
+        let mut admin = self.admin.as_deref().map(Connection::to_admin);
+        admin.iter_mut().for_each(|admin| admin.request_timeout = self.connection.request_timeout);
         let client = admin.as_ref().unwrap_or(&self.connection).client().await?;
-        let list = match &self.id {
+        let mut list = match &self.id {
             Some(id) => StatusList {
                 items: vec![self.filter.one(&client, id).await?],
                 ..StatusList::default()
             },
             None => self.filter.list(&client).await?,
         };
+        let count = count(&list.items);
+        list.items.retain(|status| self.states.is_empty() || self.states.contains(&status.state));
         let code = self.print(&list)?;
+        if self.id.is_none() && matches!(self.output, None | Some(Format::Wide)) {
+            count.iter().for_each(|count| complain("note", count));
+        }
         // Print the replica's own faults after the table, where they will be seen.
         let faults = list.own_faults();
         faults.iter().for_each(|fault| complain("error", fault));
@@ -101,65 +106,29 @@ impl Clusters {
     }
 }
 
-impl Filter {
-    pub async fn all(&self, client: &Client) -> Fallible<Vec<Status>> {
-        Ok(self.list(client).await?.items)
-    }
-
-    async fn list(&self, client: &Client) -> Fallible<StatusList> {
-        let selector = self.selector.clone().unwrap_or_default();
-        let path = match client.is_admin_listener() {
-            true => "/health".into(),
-            false => format!(
-                "/fleet/v1/clusters?labelSelector={}&source={}&namespace={}",
-                encode(&selector.to_string()),
-                self.source.map_or("", SourceKind::as_str),
-                encode(self.namespace.as_deref().unwrap_or_default()),
-            ),
-        };
-        let mut list = client.get::<StatusList>(&path).await?;
-        if self.selector.is_some() && list.items.iter().any(|status| status.url.is_none()) {
-            return Err(
-                "the admin listener shows labels only through a port-forward, or with adminDetails"
-                    .into(),
-            );
-        }
-        let is_within = |status: &Status| {
-            let part = |index| status.id.split('/').nth(index);
-            self.source.is_none_or(|wanted| part(0) == Some(wanted.as_str()))
-                && self.namespace.as_deref().is_none_or(|wanted| part(1) == Some(wanted))
-        };
-        list.items.retain(|status| is_within(status) && selector.matches(&status.labels));
-        list.sources.retain(|status| status.overlaps(self.source, self.namespace.as_deref()));
-        Ok(list)
-    }
-
-    /// Finds one cluster by its id, or by a name that no other cluster has.
-    pub async fn one(&self, client: &Client, name: &str) -> Fallible<Status> {
-        if name.contains('/') && !client.is_admin_listener() {
-            return client.get(&format!("/fleet/v1/clusters/{}", ClusterId::parse(name)?)).await;
-        }
-        let list = self.list(client).await?;
-        let faults = list.own_faults();
-        let mut items = list.items;
-        items.retain(|status| status.id == name || status.id.rsplit('/').next() == Some(name));
-        match <[Status; 1]>::try_from(items) {
-            Ok([only]) => Ok(only),
-            Err(items) if items.is_empty() && !faults.is_empty() => {
-                Err(format!("cluster {name} is not known, but {}", faults.join("; ")).into())
-            }
-            Err(items) if items.is_empty() => Err(format!("you may use no cluster {name}").into()),
-            Err(items) => {
-                let ids = Vec::from_iter(items.into_iter().take(10).map(|status| status.id));
-                Err(format!("several clusters are named {name}; choose from {}", ids.join(", "))
-                    .into())
-            }
-        }
-    }
+fn state(text: &str) -> Result<State, &'static str> {
+    serde_json::from_value(text.to_lowercase().into())
+        .map_err(|_| "expected healthy, unhealthy, invalid or pending")
 }
 
-pub fn encode(value: &str) -> String {
-    form_urlencoded::byte_serialize(value.as_bytes()).collect()
+/// A line that counts the faults, unless there is no cluster.
+fn count(items: &[Status]) -> Option<String> {
+    let in_state = |state| items.iter().filter(|status| status.state == state).count();
+    let [unhealthy, invalid] = [State::Unhealthy, State::Invalid].map(in_state);
+    let warned = items.iter().filter(|status| !status.warnings.is_empty()).count();
+    let clusters = match items.len() {
+        0 => return None,
+        1 => "1 cluster".into(),
+        all => format!("{all} clusters"),
+    };
+    let advice = if unhealthy + invalid > 0 {
+        "; --state unhealthy,invalid lists only the faults"
+    } else {
+        ""
+    };
+    Some(format!(
+        "{clusters}: {unhealthy} unhealthy, {invalid} invalid, {warned} with warnings{advice}"
+    ))
 }
 
 fn rows(items: &[Status], is_wide: bool, now: Timestamp) -> Vec<Vec<String>> {
@@ -185,12 +154,13 @@ fn rows(items: &[Status], is_wide: bool, now: Timestamp) -> Vec<Vec<String>> {
                 list(labels.collect()),
             ]);
         }
+        cells.push(status.since.map(|since| span(since, now)));
         let cell =
             |cell: Option<String>| cell.filter(|text| !text.is_empty()).unwrap_or("-".into());
         cells.into_iter().map(cell).chain(fault.map(|text| excerpt(text, limit))).collect()
     };
     let wide = if is_wide { "SERVER SECRET KEY LABELS" } else { "" };
-    let heading = format!("CLUSTER STATE STAGE VERSION EXPIRES WARNINGS {wide} MESSAGE");
+    let heading = format!("CLUSTER STATE STAGE VERSION EXPIRES WARNINGS {wide} DURATION MESSAGE");
     let heading = heading.split_whitespace().map(String::from).collect();
     [heading].into_iter().chain(items.iter().map(row)).collect()
 }

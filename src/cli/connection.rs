@@ -1,5 +1,6 @@
 //! Reaching a running proxy, with kubectl's flags or a kubeconfig context that points at it.
 
+use std::collections::HashMap;
 use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,9 +12,11 @@ use http_body_util::{BodyExt, Limited};
 use kube::client::Body;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::Fallible;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
+use crate::config::Grace;
 use crate::control::own_client::Context;
 use crate::model::{ClusterId, names};
 use crate::net::tls::{self, Rejection};
@@ -49,6 +52,9 @@ pub struct Connection {
     /// The default is the current one. With --server, none is read unless one is named.
     #[arg(long, value_name = "NAME")]
     context: Option<String>,
+    /// How long to wait for the proxy, and for each cluster, such as 5s. Zero sets no limit.
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub request_timeout: Option<Duration>,
 }
 
 pub struct Client {
@@ -56,6 +62,9 @@ pub struct Client {
     url: String,
     /// The context's namespace, or else `default`.
     pub namespace: String,
+    /// The kubeconfig's contexts that point at a cluster of this proxy, each with that cluster.
+    pub contexts: HashMap<String, ClusterId>,
+    pub timeout: Option<Duration>,
 }
 
 impl Connection {
@@ -111,8 +120,12 @@ impl Connection {
             return Ok(true);
         }
         let server = self.chosen_context(false)?.profile.server;
-        let id = server.trim_end_matches('/').split_once("/clusters/").map(|(_, id)| id);
-        Ok(id.is_some_and(|id| ClusterId::parse(id).is_ok()))
+        Ok(split_cluster(&server).is_some())
+    }
+
+    /// The file from which the context reads its token.
+    pub fn token_file(&self) -> Option<String> {
+        self.chosen_context(true).ok()?.profile.token_file
     }
 
     /// Whether the flags give a CA, and no server or kubeconfig that it would be for.
@@ -127,17 +140,36 @@ impl Connection {
         let kube = context.client(CONNECT_TIMEOUT).await;
         let url = context.profile.server;
         let kube = kube.map_err(|cause| format!("cannot use the settings for {url}: {cause}"))?;
-        Ok(Client { kube, url, namespace: context.namespace })
+        let contexts = self.contexts_of(&url)?;
+        let timeout = self.request_timeout.filter(|timeout| !timeout.is_zero());
+        Ok(Client { kube, url, namespace: context.namespace, contexts, timeout })
+    }
+
+    fn contexts_of(&self, proxy: &str) -> Fallible<HashMap<String, ClusterId>> {
+        let Some(all) = self.read_kubeconfig()? else {
+            return Ok(HashMap::new());
+        };
+        let cluster_of = |(name, _): (&str, _)| {
+            let (url, id) = split_cluster(all.server(Some(name))?)?;
+            (Server::parse_own(url).ok()?.to_string() == proxy).then(|| (name.to_owned(), id))
+        };
+        Ok(all.contexts().filter_map(cluster_of).collect())
     }
 
     /// `--server` alone gets no credential from the current context, since that credential is for
     /// another server.
-    fn chosen_context(&self, needs_user: bool) -> Fallible<Context> {
+    fn read_kubeconfig(&self) -> Fallible<Option<Kubeconfig>> {
         if self.server.is_some() && self.kubeconfig.is_none() && self.context.is_none() {
-            return Ok(Context { profile: Profile::default(), namespace: "default".into() });
+            return Ok(None);
         }
+        load_kubeconfig(self.kubeconfig.clone()).map(Some)
+    }
+
+    fn chosen_context(&self, needs_user: bool) -> Fallible<Context> {
+        let Some(mut all) = self.read_kubeconfig()? else {
+            return Ok(Context { profile: Profile::default(), namespace: "default".into() });
+        };
         // What is not needed is not read, since it may name a file that only a pod has.
-        let mut all = load_kubeconfig(self.kubeconfig.clone())?;
         if !needs_user {
             all.forget_credentials();
         }
@@ -159,14 +191,17 @@ impl Client {
     }
 
     pub async fn get_as<T: DeserializeOwned>(&self, path: &str, accept: &str) -> Fallible<T> {
-        let body = read(self.open(path, accept).await?).await?;
+        let body = self.read(self.open(path, accept).await?).await?;
         serde_json::from_slice(&body).map_err(|_| self.not_fleetgate().into())
     }
 
     /// Sends a request, and returns once the headers of a successful reply have come.
     pub async fn open(&self, path: &str, accept: &str) -> Fallible<Response<Body>> {
         let request = Request::get(path).header(ACCEPT, accept).body(Body::empty())?;
-        let reply = self.kube.send(request).await.map_err(|error| explain(&self.url, &error))?;
+        let reply = self
+            .wait(self.kube.send(request))
+            .await?
+            .map_err(|error| explain(&self.url, &error))?;
         if path.starts_with("/fleet/") && reply.headers().contains_key(names::CLUSTER_HEADER) {
             return Err(format!(
                 "{} is one cluster's host; give the proxy's own with --server",
@@ -178,13 +213,28 @@ impl Client {
             return Ok(reply);
         }
         if self.is_admin_listener() && reply.status() == StatusCode::FORBIDDEN {
-            return Err(excerpt(String::from_utf8_lossy(&read(reply).await?).trim(), 200).into());
+            return Err(
+                excerpt(String::from_utf8_lossy(&self.read(reply).await?).trim(), 200).into()
+            );
         }
         let is_ours = reply.headers().contains_key(names::ERROR_HEADER);
-        let status: Value = serde_json::from_slice(&read(reply).await?).unwrap_or_default();
+        let status: Value = serde_json::from_slice(&self.read(reply).await?).unwrap_or_default();
         let message =
             status["message"].as_str().filter(|_| is_ours).ok_or_else(|| self.not_fleetgate())?;
         Err(excerpt(message.trim_start_matches("fleetgate: "), 2000).into())
+    }
+
+    /// Waits for the proxy. It gets twice the timeout, so that it can report a cluster that is late.
+    pub async fn wait<T>(&self, work: impl Future<Output = T>) -> Fallible<T> {
+        let outcome = timeout(self.timeout.map_or(Duration::MAX, |span| 2 * span), work).await;
+        Ok(outcome.map_err(|_| format!("{} did not answer within --request-timeout", self.url))?)
+    }
+
+    async fn read(&self, reply: Response<Body>) -> Fallible<bytes::Bytes> {
+        let body = self.wait(Limited::new(reply.into_body(), MAX_REPLY).collect()).await?;
+        let cut_off =
+            |error: tower::BoxError| format!("the reply was cut off: {}", tls::explain(&*error));
+        Ok(body.map_err(cut_off)?.to_bytes())
     }
 
     fn not_fleetgate(&self) -> String {
@@ -221,11 +271,16 @@ pub fn default_kubeconfigs(wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
     files
 }
 
-async fn read(reply: Response<Body>) -> Fallible<bytes::Bytes> {
-    let body = Limited::new(reply.into_body(), MAX_REPLY).collect().await;
-    Ok(body
-        .map_err(|error| format!("the reply was cut off: {}", tls::explain(&*error)))?
-        .to_bytes())
+/// Splits a cluster's URL into the proxy's and the cluster's id.
+fn split_cluster(url: &str) -> Option<(&str, ClusterId)> {
+    let (proxy, id) = url.trim_end_matches('/').split_once("/clusters/")?;
+    Some((proxy, ClusterId::parse(id).ok()?))
+}
+
+/// As in kubectl, a bare number is in seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let unit = if text.parse::<u64>().is_ok() { "s" } else { "" };
+    Grace::try_from(format!("{text}{unit}")).map(Grace::get)
 }
 
 fn explain(url: &str, error: &kube::Error) -> String {

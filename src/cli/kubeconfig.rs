@@ -4,10 +4,10 @@ use clap::{ArgGroup, Args, ValueEnum};
 use http::Uri;
 use serde_json::Value;
 
-use super::clusters::Filter;
 use super::connection::Connection;
+use super::filter::Filter;
 use super::output::complain;
-use super::{Fallible, Outcome, succeed_with};
+use super::{Fallible, Outcome, local, succeed_with};
 use crate::cluster::pointer::{self, Pointer, Reader};
 use crate::config::Form;
 use crate::model::{ClusterId, Domain, Labels, SourceKind, Status, names};
@@ -46,9 +46,10 @@ pub struct Kubeconfig {
     /// The proxy's hostRouting.domain, to save asking it. Implies --by-host.
     #[arg(long, value_name = "DOMAIN", value_parser = |text: &str| Domain::try_from(text.to_owned()))]
     host_domain: Option<Domain>,
-    /// Where the reader finds its token.
-    #[arg(long, value_name = "PATH", default_value = names::POD_TOKEN_FILE)]
-    token_file: String,
+    /// Where the reader finds its token. The default is where a pod has its ServiceAccount's, or
+    /// the token of `serve --local` if that is the proxy.
+    #[arg(long, value_name = "PATH")]
+    token_file: Option<String>,
     /// Where the reader finds the proxy's CA, in place of a copy in the kubeconfig.
     #[arg(long, value_name = "PATH")]
     ca_file: Option<String>,
@@ -146,9 +147,20 @@ impl Kubeconfig {
                 .tls_server_name
                 .filter(|_| self.address.is_none() && !self.is_by_host()),
             ca_file: self.ca_file.clone(),
-            token_file: self.token_file.clone(),
+            token_file: self
+                .token_file
+                .clone()
+                .or_else(|| self.local_token_file())
+                .unwrap_or(names::POD_TOKEN_FILE.into()),
             service_account: self.service_account.clone(),
         })
+    }
+
+    /// `serve --local` knows only its own token, and no pod can reach it.
+    fn local_token_file(&self) -> Option<String> {
+        self.connection
+            .token_file()
+            .filter(|file| self.address.is_none() && local::owns(file.as_ref()))
     }
 
     async fn clusters(&self) -> Fallible<Vec<Status>> {
@@ -157,7 +169,7 @@ impl Kubeconfig {
         let must_ask =
             self.describes_the_cluster() || needs_host || !self.connection.is_surely_a_proxy()?;
         match &self.id {
-            Some(id) if id.contains('/') && !must_ask => {
+            Some(id) if ClusterId::parse(id).is_ok() && !must_ask => {
                 Ok(vec![Status { id: id.clone(), ..Status::default() }])
             }
             Some(id) => Ok(vec![self.filter.one(&self.connection.client().await?, id).await?]),

@@ -17,8 +17,8 @@ use super::output::{print, table};
 use crate::app::Addresses;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config::{Config, Document};
-use crate::util::digest::{hex, random_hex, sha256};
-use crate::util::text;
+use crate::control::source::cluster_names;
+use crate::util::digest::random_hex;
 use crate::util::text::yaml;
 
 const WRITTEN: &str = "kubeconfig";
@@ -187,6 +187,11 @@ impl Context {
     }
 }
 
+/// Whether `serve --local` wrote the file.
+pub fn owns(file: &Path) -> bool {
+    file.with_file_name(MARKER).exists()
+}
+
 fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
     let disk = Disk::new(MAX_OWN_SIZE);
     let current = Kubeconfig::merge(files, &disk)?.current_context().map(String::from);
@@ -198,29 +203,17 @@ fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
         {
             if contexts.iter().all(|known| known.name != name) {
                 let namespace = namespace.map(String::from);
-                let cluster = text::slug(name);
                 contexts.push(Context {
                     name: name.into(),
-                    cluster,
+                    cluster: String::new(),
                     namespace,
                     file: file.clone(),
                 });
             }
         }
     }
-    // Add a unique suffix to a cluster name that several contexts share, or that is too long.
-    let slugs = Vec::from_iter(contexts.iter().map(|context| context.cluster.clone()));
-    for context in contexts
-        .iter_mut()
-        .filter(|context| context.cluster != context.name || context.name.len() > 200)
-    {
-        let is_shared = slugs.iter().filter(|slug| **slug == context.cluster).count() > 1;
-        if is_shared || !(1..=200).contains(&context.cluster.len()) {
-            context.cluster.truncate(200);
-            let suffix = hex(&sha256([context.name.as_bytes()])[..4]);
-            context.cluster = text::slug(&format!("{} {suffix}", context.cluster));
-        }
-    }
+    let names = cluster_names(&Vec::from_iter(contexts.iter().map(|context| &*context.name)));
+    contexts.iter_mut().zip(names).for_each(|(context, name)| context.cluster = name);
     let first = contexts.first().ok_or("found no context; name a kubeconfig after --local")?;
     let current = current.filter(|name| contexts.iter().any(|context| context.name == *name));
     // Default to a context only if it is the only one, since a guess could be a write to the wrong

@@ -1,12 +1,14 @@
 //! The command line.
 
 mod agent;
+mod arguments;
 mod can_i;
 mod check;
 mod clusters;
 mod connection;
 mod contexts;
 mod describe;
+mod filter;
 mod get;
 mod kubeconfig;
 mod local;
@@ -79,6 +81,8 @@ enum Command {
     Agent(agent::Agent),
     /// Print the JSON Schema of the configuration files.
     Schema,
+    /// Print this program's version.
+    Version,
     /// Print a script that completes commands and flags in a shell.
     #[command(
         alias = "completions",
@@ -94,7 +98,8 @@ type Outcome = Fallible<ExitCode>;
 pub fn run() -> ExitCode {
     // kube builds its TLS client from the process's default.
     let _ = rustls::crypto::CryptoProvider::clone(&tls::provider()).install_default();
-    let outcome = match Cli::parse().command {
+    let arguments = arguments::with_command_first(&Cli::command(), std::env::args_os().collect());
+    let outcome = match Cli::parse_from(arguments).command {
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => block_on(check.run()),
         Command::Clusters(clusters) => block_on(clusters.run()),
@@ -108,6 +113,7 @@ pub fn run() -> ExitCode {
         Command::Unregister(unregister) => block_on(unregister.run()),
         Command::Agent(agent) => block_on(agent.run()),
         Command::Schema => succeed_with(&config::schema()),
+        Command::Version => succeed_with(Cli::command().render_version().trim_end()),
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fleetgate", &mut script);

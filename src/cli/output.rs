@@ -2,22 +2,16 @@
 
 use std::io::{self, Write};
 
-use clap::ValueEnum;
-
 use crate::util::text::printable;
-
-/// The output formats of kubectl, apart from its plain table.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Format {
-    Wide,
-    Json,
-    Yaml,
-    Name,
-}
 
 /// Unlike `println!`, does not panic when the reader of a pipe has seen enough.
 pub fn print(text: &str) -> io::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    print_exactly(&format!("{text}\n"))
+}
+
+pub fn print_exactly(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,
     }

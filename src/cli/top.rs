@@ -4,8 +4,8 @@ use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
 
-use super::clusters::Filter;
 use super::connection::Connection;
+use super::filter::Filter;
 use super::output::{complain, print, table};
 use super::{Outcome, succeed_with};
 use crate::model::TrafficReport;

@@ -24,7 +24,7 @@ pub trait Document: DeserializeOwned {
     fn anchor_paths(&mut self, folder: &Path);
 
     fn load(path: &Path) -> Result<Self, Error> {
-        load_with(path, |file| file.parse())
+        parse_with(path, &read(path)?, |file| file.parse())
     }
 }
 
@@ -55,7 +55,12 @@ struct Problem {
 
 impl AnyConfig {
     pub fn load(path: &Path) -> Result<Self, Error> {
-        load_with(path, |file| match file.documents.first() {
+        Self::parse(path, &read(path)?)
+    }
+
+    /// Errors name `path`, and the configuration's own paths are relative to its folder.
+    pub fn parse(path: &Path, text: &str) -> Result<Self, Error> {
+        parse_with(path, text, |file| match file.documents.first() {
             // The second test gives the right advice for a file whose kind is misspelt.
             Some(first)
                 if first["kind"] == PublishConfig::KIND
@@ -79,11 +84,19 @@ impl File<'_> {
     }
 }
 
-fn load_with<T>(path: &Path, parse: impl Fn(&File) -> Result<T, Problem>) -> Result<T, Error> {
+fn read(path: &Path) -> Result<String, Error> {
+    let fault = |message| Error { path: path.into(), problem: Problem::new(message) };
+    let bytes = text::read_file(path, MAX_SIZE)
+        .map_err(|error| fault(format!("cannot read the file: {error}")))?;
+    Ok(text::decode(&bytes).map_err(|error| fault(error.to_string()))?.into())
+}
+
+fn parse_with<T>(
+    path: &Path,
+    text: &str,
+    parse: impl Fn(&File) -> Result<T, Problem>,
+) -> Result<T, Error> {
     let load = || {
-        let bytes = text::read_file(path, MAX_SIZE)
-            .map_err(|error| Problem::new(format!("cannot read the file: {error}")))?;
-        let text = &text::decode(&bytes).map_err(|error| Problem::new(error.to_string()))?;
         yaml::check_structure(text).and_then(|()| yaml::check_values(text))?;
         parse(&File { path, text, documents: documents(text)? })
     };

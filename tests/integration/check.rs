@@ -327,3 +327,29 @@ async fn a_seed_reaches_into_another_namespace_only_where_that_is_allowed() {
         assert_eq!(statuses(&["--config", &config(allowed)], &input).await[0]["state"], state);
     }
 }
+
+#[tokio::test]
+async fn all_contexts_are_checked_on_request_and_otherwise_counted() {
+    let mut config = with_token(SERVER, "t");
+    let good = config["contexts"][0]["context"].clone();
+    let broken = merged(good.clone(), &json!({"cluster": "absent"}));
+    config["current-context"] = "good".into();
+    config["contexts"] = json!([
+        {"name": "good", "context": good},
+        {"name": "Also_Good", "context": good},
+        {"name": "broken", "context": broken},
+    ]);
+    let current = fleetgate(&["check", "-"], config.to_string()).await;
+    assert_eq!(current.code, Some(0));
+    assert_contains(current.stderr, "skipped 2 of its 3 contexts; --all-contexts");
+
+    let all = statuses(&["--all-contexts"], config.to_string()).await;
+    assert_eq!(
+        Vec::from_iter(all.iter().map(|status| [&status["id"], &status["state"]])),
+        [
+            ["file/default/also-good", "pending"],
+            ["file/default/broken", "invalid"],
+            ["file/default/good", "pending"]
+        ]
+    );
+}

@@ -33,7 +33,7 @@ async fn clusters_has_kubectls_habits() {
     let table = words(&table);
     assert_eq!(
         table[0],
-        ["CLUSTER", "STATE", "STAGE", "VERSION", "EXPIRES", "WARNINGS", "MESSAGE"]
+        ["CLUSTER", "STATE", "STAGE", "VERSION", "EXPIRES", "WARNINGS", "DURATION", "MESSAGE"]
     );
     assert_eq!(table[1][..3], [&*bad, "invalid", "resolve"]);
     assert!(table[1].ends_with(&["it", "is", "empty"]), "{table:?}");
@@ -104,4 +104,39 @@ async fn completion_in_bash_offers_commands_and_flags() {
         let bash = std::process::Command::new("bash");
         assert_eq!(lab::run(bash, format!("{script}\n{ask}")).await.ok().trim(), expected);
     }
+}
+
+#[tokio::test]
+async fn faults_are_counted_and_can_be_listed_alone() {
+    let tenant = Tenant::new().await;
+    let proxy = two_clusters(&tenant).await;
+    let user = Kubectl::new(&proxy.operator(&tenant.id("secret", "good")));
+    proxy.healthy("file/default/good").await;
+
+    let faults = run_beside(&user, "clusters --state unhealthy,Invalid --no-headers").await;
+    let [row] = &words(&faults.stdout)[..] else { panic!("{faults:?}") };
+    assert_eq!(row[..2], [&*tenant.id("secret", "bad"), "invalid"]);
+    assert!(row[6].trim_end_matches(['s', 'm']).parse::<u32>().is_ok(), "{row:?}");
+    assert_contains(&faults.stderr, "3 clusters: 0 unhealthy, 1 invalid, ");
+    let healthy = run_beside(&user, "clusters --state healthy --state pending -o name").await;
+    assert_eq!((healthy.stdout.lines().count(), &*healthy.stderr), (2, ""));
+    assert_contains(run_beside(&user, "clusters --state ill").await.stderr, "expected healthy,");
+
+    let absent =
+        run_beside(&user, &format!("clusters absent --admin {}", proxy.admin_address)).await;
+    assert_eq!(absent.failed(), "error: no such cluster absent\n");
+}
+
+#[tokio::test]
+async fn version_is_a_command_too() {
+    let version = fleetgate(&["version"], "").await.ok();
+    assert_eq!(version, format!("fleetgate {}\n", env!("CARGO_PKG_VERSION")));
+}
+
+#[tokio::test]
+async fn request_timeout_ends_the_wait_for_a_proxy_that_does_not_answer() {
+    let silent = Scripted::start(|_| std::future::pending()).await;
+    let user = Kubectl::new(&silent.client());
+    let late = run_beside(&user, "clusters --request-timeout 50ms").await;
+    assert_contains(late.failed(), "did not answer within --request-timeout");
 }

@@ -158,3 +158,116 @@ async fn a_cluster_with_an_odd_answer_is_shown_or_named_and_misleads_no_other() 
     }
     assert_contains(run_beside(&user, "get ns/").await.failed(), "cannot be empty");
 }
+
+#[tokio::test]
+async fn clusters_are_chosen_by_id_or_name_and_a_failure_is_short() {
+    let (tenant, _proxy, user) = setting().await;
+    let [a, b, down] = ["a", "b", "down"].map(|name| tenant.id("secret", name));
+    let get = async |clusters: &str| {
+        run_beside(&user, &format!("-n {} get cm {clusters}", tenant.ns)).await
+    };
+
+    assert_eq!(cells(&get("--cluster b").await.ok())[1..], [format!("{b} in-b 0")]);
+    assert_eq!(get(&format!("--cluster {a} --cluster b")).await.ok().lines().count(), 3);
+    assert_contains(get("--cluster absent").await.failed(), "no such cluster absent");
+
+    let failure = get("--cluster a,down").await.stderr;
+    let [cause, count] = Vec::from_iter(failure.lines())[..] else { panic!("{failure}") };
+    assert!(cause.matches(&down).count() == 1 && !cause.contains("/health"), "{cause}");
+    assert_eq!(
+        count,
+        format!("error: 1 of 2 clusters failed; `fleetgate clusters {down}` says more")
+    );
+}
+
+#[tokio::test]
+async fn request_timeout_fails_only_the_cluster_that_is_late() {
+    let silent = lab::Scripted::start(|_| std::future::pending()).await;
+    let proxy = proxy().file("real", &fleet().await.a.admin().kubeconfig());
+    let proxy = proxy.file("silent", &silent.kubeconfig()).start().await;
+    let user = Kubectl::new(&proxy.operator("file/default/real"));
+    let output = run_beside(&user, "get ns default --request-timeout 3").await;
+    assert_contains(&output.stdout, "file/default/real   default");
+    assert_contains(
+        &output.stderr,
+        "file/default/silent: the cluster did not answer in full within the time",
+    );
+}
+
+/// For one cluster, the output must be kubectl's own, with the cluster in front of a table's rows.
+#[tokio::test]
+async fn resources_formats_and_sorting_are_kubectls() {
+    let (tenant, _proxy, user) = setting().await;
+    let ns = &tenant.ns;
+    tenant.fleet.a.apply(&object("v1", "ServiceAccount", ns, "default")).await;
+    for (name, memory, tier) in
+        [("web-10", "1Gi", "b"), ("web-9", "2Gi", "a"), ("db", "999Mi", "c")]
+    {
+        let container =
+            json!({"name": "c", "image": name, "resources": {"requests": {"memory": memory}}});
+        let pod =
+            merged(object("v1", "Pod", ns, name), &json!({"spec": {"containers": [container]}}));
+        let labels = json!({"app.kubernetes.io/part-of": name, "tier": tier});
+        tenant.fleet.a.apply(&labelled(pod, &labels)).await;
+    }
+    let spec = json!({"spec": {"type": "ExternalName", "externalName": "a.example"}});
+    tenant.fleet.a.apply(&merged(object("v1", "Service", ns, "out"), &spec)).await;
+    let job = json!({"template": {"spec": {"restartPolicy": "Never", "containers": [{"name": "c", "image": "i"}]}}});
+    tenant
+        .fleet
+        .a
+        .apply(&merged(object("batch/v1", "Job", ns, "once"), &json!({"spec": job})))
+        .await;
+
+    let both = async |arguments: &str| {
+        let line = format!("get -n {ns} {arguments}");
+        (run_beside(&user, &format!("{line} --cluster a")).await.ok(), user.run(&line).await.ok())
+    };
+    let is_age = |word: &&str| word.starts_with(char::is_numeric) && word.ends_with(['s', 'm']);
+    let words = |table: &str, skipped| {
+        let row = |line: &str| {
+            Vec::from_iter(line.split_whitespace().skip(skipped).filter(|word| !is_age(word)))
+                .join(" ")
+        };
+        Vec::from_iter(table.lines().map(row))
+    };
+    for arguments in [
+        "pods,svc,deploy",
+        "all",
+        "all -o name",
+        "pods db web-9",
+        "pod/db svc/out",
+        "pods --show-labels -L tier,app.kubernetes.io/part-of -o wide",
+        "pods --sort-by .metadata.name",
+        "pods --sort-by={.spec.containers[0].resources.requests.memory}",
+        "pods --sort-by metadata.labels.tier -o name",
+        r"pods -o custom-columns=N:.metadata.name,Of:metadata.labels.app\.kubernetes\.io/part-of,X:.no",
+        "pods -o custom-columns=IMAGES:.spec.containers[*].image --no-headers",
+    ] {
+        let (ours, kubectls) = both(arguments).await;
+        assert_eq!(words(&ours, 1), words(&kubectls, 0), "{arguments}");
+    }
+    for arguments in [
+        "pods -o jsonpath={.items[*].metadata.name}",
+        "pods -o jsonpath={.items[-1:].kind}:{..image}:{.absent}",
+        r#"pods -o jsonpath={.items[?(@.metadata.labels.tier=="a")].metadata.name}{"}\n"}"#,
+        "pods -o jsonpath={.items[?(@.spec.terminationGracePeriodSeconds>29)].metadata.name}",
+        "pods -o jsonpath={.items[0]['kind','apiVersion']}",
+        r"pod db -o jsonpath={.metadata.labels.app\.kubernetes\.io/part-of}",
+        r"pod db -o jsonpath={.metadata.labels['app\.kubernetes\.io/part-of']}",
+        "pod/db -o jsonpath={.metadata.labels}{.spec.containers[0].resources.*}",
+    ] {
+        let (ours, kubectls) = both(arguments).await;
+        assert_eq!(ours, kubectls, "{arguments}");
+    }
+
+    let rows = r#"jsonpath={range .items[*]}{.metadata.name}{"\t"}{range .spec.containers[*]}[{.name}]{end}{'\n'}{end}"#;
+    let mut command = beside(&user, &format!("get pods -n {ns} --cluster a -o"));
+    command.arg(rows);
+    assert_eq!(lab::run(command, "").await.ok(), "db\t[c]\nweb-10\t[c]\nweb-9\t[c]\n");
+    let each = run_beside(&user, "get ns default --cluster a,b -o jsonpath={.metadata.name}").await;
+    assert_eq!(each.ok(), "default\ndefault");
+    let unsorted =
+        run_beside(&user, &format!("get pods -n {ns} --cluster a --sort-by .absent")).await;
+    assert_contains(unsorted.failed(), "no object has the field");
+}

@@ -136,3 +136,26 @@ async fn the_files_of_kubeconfig_are_merged_as_kubectl_merges_them() {
     let expected = fleet.a.uid().await;
     lab::until("both changes", async || user.run(uid).await.stdout == expected).await;
 }
+
+#[tokio::test]
+async fn commands_take_a_contexts_name_and_print_a_kubeconfig_that_works_here() {
+    let fleet = fleet().await;
+    let mut user = Kubectl::new(&fleet.a.admin());
+    user.home.write("mine", contexts([ARN, "Dev_1"]).await.to_string());
+    let (_process, written) = serve(&user, "serve --local mine --state-dir state").await;
+    user.kubeconfig = written;
+    let uid = "get namespace kube-system -o jsonpath={.metadata.uid}";
+    for (context, cluster) in [(ARN, &fleet.a), ("Dev_1", &fleet.b)] {
+        assert_contains(
+            run_beside(&user, &format!("clusters {context}")).await.ok(),
+            &cluster.admin().url(),
+        );
+        let expected = cluster.uid().await;
+        assert_eq!(run_beside(&user, &format!("{uid} --cluster {context}")).await.ok(), expected);
+        let printed = run_beside(&user, &format!("kubeconfig {context}")).await.ok();
+        let printed = user.home.write("printed", printed);
+        assert_eq!(user.run(&format!("--kubeconfig {printed} {uid}")).await.ok(), expected);
+    }
+    let for_a_pod = run_beside(&user, "kubeconfig dev-1 --address https://proxy.example").await;
+    assert_contains(for_a_pod.ok(), "tokenFile: /var/run/secrets/");
+}

@@ -5,12 +5,14 @@ use std::io::{self, IsTerminal, Write};
 use http_body_util::BodyExt;
 use kube::client::Body;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use crate::cli::Fallible;
 use crate::cli::connection::Client;
 
-pub struct Lines {
+pub struct Lines<'a> {
+    client: &'a Client,
     body: Body,
     unread: Vec<u8>,
     /// How much of `unread` is known to have no line break.
@@ -20,9 +22,18 @@ pub struct Lines {
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub enum Line {
-    Page { cluster: String, result: Value },
-    Failure { cluster: String, error: Problem },
-    End { summary: Summary },
+    Page {
+        cluster: String,
+        result: Value,
+    },
+    Failure {
+        cluster: String,
+        error: Problem,
+    },
+    End {
+        #[serde(rename = "summary")]
+        _summary: IgnoredAny,
+    },
 }
 
 #[derive(Deserialize)]
@@ -30,12 +41,6 @@ pub struct Problem {
     pub code: u16,
     pub message: String,
     pub name: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct Summary {
-    pub succeeded: usize,
-    pub failed: usize,
 }
 
 /// One line of standard error that is rewritten, if that is a terminal, and erased at the end.
@@ -64,10 +69,21 @@ impl Line {
     }
 }
 
-impl Lines {
-    pub async fn ask(client: &Client, target: &str, accept: &str) -> Fallible<Self> {
+impl Problem {
+    /// The message without the cluster's id and the admin listener's path, since the command gives
+    /// the id once and has better advice.
+    pub fn cause_in(&self, cluster: &str) -> String {
+        let message = self.message.split("; see /health/").next().unwrap_or_default();
+        let message = message.trim_start_matches("fleetgate: ");
+        let own = format!("cluster {cluster}");
+        message.trim_start_matches(&format!("{own}: ")).replace(&format!("{own} "), "the cluster ")
+    }
+}
+
+impl<'a> Lines<'a> {
+    pub async fn ask(client: &'a Client, target: &str, accept: &str) -> Fallible<Self> {
         let reply = client.open(&format!("/fleet/v1/query{target}"), accept).await?;
-        Ok(Self { body: reply.into_body(), unread: Vec::new(), searched: 0 })
+        Ok(Self { client, body: reply.into_body(), unread: Vec::new(), searched: 0 })
     }
 
     /// The next line. The last is [`Line::End`]; an answer that stops without it is an error, since
@@ -79,7 +95,7 @@ impl Lines {
                 return Line::parse(self.unread.drain(..=end).as_slice());
             }
             self.searched = self.unread.len();
-            let frame = self.body.frame().await.and_then(Result::ok);
+            let frame = self.client.wait(self.body.frame()).await?.and_then(Result::ok);
             let frame = frame.ok_or("the answer was cut off, so nothing is shown")?;
             self.unread.extend(frame.into_data().unwrap_or_default());
         }

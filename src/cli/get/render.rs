@@ -1,85 +1,254 @@
-//! The clusters' pages as one table, or as one list.
+//! The clusters' pages as tables, or as one list.
 
+use std::io::{self, IsTerminal};
+
+use clap::Args;
 use serde_json::{Value, json};
 
+use super::answers::{Group, Page};
+use super::format::Format;
+use super::jsonpath::{Path, Template};
 use super::resource::{Resource, each, text};
+use super::sort;
+use crate::cli::Fallible;
+use crate::cli::output::table;
 use crate::model::names;
+use crate::util::text::{printable, yaml};
 
-/// Each page, with its cluster's id.
-pub type Pages = [(String, Value)];
+const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
+const NONE: &str = "<none>";
 
-/// Turns a page of objects into a Table of names. An aggregated API may ignore the request for a
+#[derive(Args)]
+pub struct Layout {
+    /// wide, json, yaml, name, jsonpath=TEMPLATE or custom-columns=HEADING:.path,...
+    #[arg(long, short, value_name = "FORMAT")]
+    output: Option<Format>,
+    /// Leave out the table's heading.
+    #[arg(long)]
+    no_headers: bool,
+    /// Sort the objects of all clusters by this field, such as .metadata.name.
+    #[arg(long, value_name = "PATH", value_parser = Path::relaxed)]
+    sort_by: Option<Path>,
+    /// Add a column with each object's labels.
+    #[arg(long)]
+    show_labels: bool,
+    /// Add a column for this label. It can be repeated.
+    #[arg(long, short = 'L', value_name = "LABEL", value_delimiter = ',')]
+    label_columns: Vec<String>,
+}
+
+/// An object, annotated with its cluster.
+struct Item<'a> {
+    resource: &'a Resource,
+    object: Value,
+}
+
+impl Layout {
+    /// The form in which the clusters are asked to answer.
+    pub fn accept(&self) -> &'static str {
+        if self.is_servers_table() { TABLE } else { "application/json" }
+    }
+
+    /// A Table's rows hold only metadata unless more is asked for, and sorting may need more.
+    pub fn included_object(&self) -> Option<&'static str> {
+        (self.is_servers_table() && self.sort_by.is_some()).then_some("Object")
+    }
+
+    fn is_servers_table(&self) -> bool {
+        matches!(self.output, None | Some(Format::Wide))
+    }
+
+    pub fn render(
+        &self,
+        mut groups: Vec<Group>,
+        all_namespaces: bool,
+        is_one_object: bool,
+    ) -> Fallible<String> {
+        let text = match &self.output {
+            None | Some(Format::Wide) => {
+                let shows_kind = groups.len() > 1;
+                groups.retain(|group| !group.is_empty());
+                let tables = groups
+                    .iter_mut()
+                    .map(|group| self.servers_table(group, shows_kind, all_namespaces));
+                tables.collect::<Fallible<Vec<_>>>()?.join("\n\n")
+            }
+            Some(Format::Json) => format!("{:#}", list(self.items(&mut groups)?)),
+            Some(Format::Yaml) => yaml::write(&list(self.items(&mut groups)?))?,
+            Some(Format::Name) => {
+                table(&Vec::from_iter(self.items(&mut groups)?.iter().map(Item::names)))
+            }
+            Some(Format::Columns(columns)) => self.custom_table(columns, &self.items(&mut groups)?),
+            Some(Format::JsonPath(template)) => {
+                return Ok(fill(template, self.items(&mut groups)?, is_one_object));
+            }
+        };
+        Ok(if text.is_empty() { text } else { format!("{}\n", text.trim_end()) })
+    }
+
+    /// Merges the pages' rows. Columns are matched by name, since clusters may differ in them.
+    fn servers_table(
+        &self,
+        group: &mut Group,
+        shows_kind: bool,
+        all_namespaces: bool,
+    ) -> Fallible<String> {
+        group.pages.iter_mut().for_each(|page| tabulate(&mut page.content));
+        let shows_namespace = all_namespaces && group.resource.is_namespaced;
+        let columns = self.columns(&group.pages);
+        let mut rows = Vec::new();
+        for Page { cluster, content } in &group.pages {
+            let place = |name: &&str| {
+                each(&content["columnDefinitions"]).position(|column| column["name"] == *name)
+            };
+            let places = Vec::from_iter(columns.iter().map(place));
+            for row in each(&content["rows"]) {
+                let metadata = &row["object"]["metadata"];
+                let mut cells = vec![cluster.clone()];
+                cells.extend(shows_namespace.then(|| cell(&metadata["namespace"])));
+                for (name, place) in columns.iter().zip(&places) {
+                    let value = cell(place.map_or(&Value::Null, |at| &row["cells"][at]));
+                    cells.push(if shows_kind && *name == "Name" {
+                        group.resource.qualify(&value)
+                    } else {
+                        value
+                    });
+                }
+                cells.extend(
+                    self.label_columns.iter().map(|key| text(&metadata["labels"][key]).into()),
+                );
+                cells.extend(self.show_labels.then(|| all_labels(&metadata["labels"])));
+                rows.push((cells, &row["object"]));
+            }
+        }
+        if let Some(field) = &self.sort_by {
+            rows = sort::by_field(rows, field, |(_, object)| object)?;
+        }
+        let heading = (["CLUSTER"].into_iter().chain(shows_namespace.then_some("NAMESPACE")))
+            .chain(columns)
+            .chain(self.label_columns.iter().filter_map(|key| key.rsplit('/').next()))
+            .chain(self.show_labels.then_some("LABELS"));
+        Ok(self.table(heading.map(str::to_uppercase), rows.into_iter().map(|(cells, _)| cells)))
+    }
+
+    fn columns<'a>(&self, pages: &'a [Page]) -> Vec<&'a str> {
+        let is_wide = self.output.is_some();
+        let mut columns = Vec::new();
+        for column in pages.iter().flat_map(|page| each(&page.content["columnDefinitions"])) {
+            let is_shown = is_wide || column["priority"].as_i64().unwrap_or(0) == 0;
+            if is_shown && !columns.contains(&text(&column["name"])) {
+                columns.push(text(&column["name"]));
+            }
+        }
+        columns
+    }
+
+    fn custom_table(&self, columns: &[(String, Path)], items: &[Item]) -> String {
+        let row = |item: &Item| {
+            let cells = columns.iter().map(|(_, path)| match path.find(&item.object).is_empty() {
+                true => NONE.into(),
+                false => path.show(&item.object, ","),
+            });
+            [item.cluster()].into_iter().chain(cells).collect()
+        };
+        let heading =
+            ["CLUSTER".into()].into_iter().chain(columns.iter().map(|(name, _)| name.clone()));
+        self.table(heading, items.iter().map(row))
+    }
+
+    fn table(
+        &self,
+        heading: impl Iterator<Item = String>,
+        rows: impl Iterator<Item = Vec<String>>,
+    ) -> String {
+        let heading = (!self.no_headers).then(|| heading.collect());
+        table(&Vec::from_iter(heading.into_iter().chain(rows)))
+    }
+
+    /// Takes the objects out of the pages. A list's items lack their kind, and get it here.
+    fn items<'a>(&self, groups: &'a mut [Group]) -> Fallible<Vec<Item<'a>>> {
+        let mut items = Vec::new();
+        for Group { resource, pages } in groups {
+            for Page { cluster, mut content } in pages.drain(..) {
+                let Value::Array(objects) = content["items"].take() else { continue };
+                for mut object in objects.into_iter().filter(|item| item["metadata"].is_object()) {
+                    if !object["metadata"]["annotations"].is_object() {
+                        object["metadata"]["annotations"] = json!({});
+                    }
+                    object["metadata"]["annotations"][names::CLUSTER_ID] = cluster.as_str().into();
+                    object["apiVersion"] = resource.api_version().into();
+                    object["kind"] = resource.kind.as_str().into();
+                    object["metadata"]
+                        .as_object_mut()
+                        .map(|metadata| metadata.remove("managedFields"));
+                    items.push(Item { resource, object });
+                }
+            }
+        }
+        match &self.sort_by {
+            Some(field) => sort::by_field(items, field, |item| &item.object),
+            None => Ok(items),
+        }
+    }
+}
+
+impl Item<'_> {
+    fn cluster(&self) -> String {
+        text(&self.object["metadata"]["annotations"][names::CLUSTER_ID]).into()
+    }
+
+    fn names(&self) -> Vec<String> {
+        vec![self.cluster(), self.resource.qualify(text(&self.object["metadata"]["name"]))]
+    }
+}
+
+fn list(items: Vec<Item>) -> Value {
+    let items = Vec::from_iter(items.into_iter().map(|item| item.object));
+    json!({"apiVersion": "v1", "kind": "List", "items": items})
+}
+
+/// As in kubectl, a template is about the object itself if one was named, and otherwise about a
+/// list. Each cluster that has the object gets a line.
+fn fill(template: &Template, items: Vec<Item>, is_one_object: bool) -> String {
+    let mut filled = String::new();
+    let roots = if is_one_object {
+        items.into_iter().map(|item| item.object).collect()
+    } else {
+        vec![list(items)]
+    };
+    for root in &roots {
+        if !filled.is_empty() && !filled.ends_with('\n') {
+            filled.push('\n');
+        }
+        filled += &template.fill(root);
+    }
+    // A pipe gets the values exactly. A terminal gets no control character but line breaks and tabs.
+    if !io::stdout().is_terminal() {
+        return filled;
+    }
+    let safe_line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    Vec::from_iter(filled.split('\n').map(safe_line)).join("\n")
+}
+
+/// Turns a list of objects into a Table of names. An aggregated API may ignore the request for a
 /// Table.
-pub fn tabulate(page: &mut Value) {
+fn tabulate(page: &mut Value) {
     if page.get("rows").is_none() {
-        let objects = page["items"].as_array().map_or(std::slice::from_ref(&*page), Vec::as_slice);
-        let row = |object: &Value| json!({"cells": [object["metadata"]["name"]], "object": {"metadata": object["metadata"]}});
-        let rows = Vec::from_iter(objects.iter().map(row));
+        let row = |object: &Value| json!({"cells": [object["metadata"]["name"]], "object": object});
+        let rows = Vec::from_iter(each(&page["items"]).map(row));
         *page = json!({"columnDefinitions": [{"name": "Name"}], "rows": rows});
     }
 }
 
-/// Merges the pages' rows. Columns are matched by name, since clusters may differ in them.
-pub fn rows(pages: &Pages, is_wide: bool, shows_namespace: bool) -> Vec<Vec<String>> {
-    let definitions = pages.iter().flat_map(|(_, page)| each(&page["columnDefinitions"]));
-    let mut columns = Vec::new();
-    for column in
-        definitions.filter(|column| is_wide || column["priority"].as_i64().unwrap_or(0) == 0)
-    {
-        if !columns.contains(&text(&column["name"])) {
-            columns.push(text(&column["name"]));
-        }
-    }
-    let own = ["CLUSTER"].into_iter().chain(shows_namespace.then_some("NAMESPACE"));
-    let mut rows = vec![Vec::from_iter(own.chain(columns.iter().copied()).map(str::to_uppercase))];
-    for (cluster, page) in pages {
-        let place = |name: &&str| {
-            each(&page["columnDefinitions"]).position(|column| column["name"] == *name)
-        };
-        let places = Vec::from_iter(columns.iter().map(place));
-        for row in each(&page["rows"]) {
-            let namespace = shows_namespace.then(|| cell(&row["object"]["metadata"]["namespace"]));
-            let cells =
-                places.iter().map(|place| cell(place.map_or(&Value::Null, |at| &row["cells"][at])));
-            rows.push([cluster.clone()].into_iter().chain(namespace).chain(cells).collect());
-        }
-    }
-    rows
-}
-
-/// Each object, annotated with its cluster. A list's items lack their kind, and get it here.
-pub fn objects(pages: Vec<(String, Value)>, resource: &Resource, is_list: bool) -> Vec<Value> {
-    let mut objects = Vec::new();
-    for (cluster, mut page) in pages {
-        let items = match page.get_mut("items").filter(|_| is_list).map(Value::take) {
-            Some(Value::Array(items)) => items,
-            _ if is_list => Vec::new(),
-            _ => vec![page],
-        };
-        for mut item in items.into_iter().filter(|item| item["metadata"].is_object()) {
-            if !item["metadata"]["annotations"].is_object() {
-                item["metadata"]["annotations"] = json!({});
-            }
-            item["metadata"]["annotations"][names::CLUSTER_ID] = cluster.as_str().into();
-            item["apiVersion"] = resource.api_version().into();
-            item["kind"] = resource.kind.as_str().into();
-            item["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
-            objects.push(item);
-        }
-    }
-    objects
-}
-
-pub fn name_row(object: &Value, resource: &Resource) -> Vec<String> {
-    let metadata = &object["metadata"];
-    let kind = format!("{}.{}", resource.kind.to_lowercase(), resource.group);
-    let name = format!("{}/{}", kind.trim_end_matches('.'), text(&metadata["name"]));
-    vec![text(&metadata["annotations"][names::CLUSTER_ID]).into(), name]
+fn all_labels(labels: &Value) -> String {
+    let pairs = labels.as_object().into_iter().flatten();
+    let pairs = Vec::from_iter(pairs.map(|(key, value)| format!("{key}={}", text(value))));
+    if pairs.is_empty() { NONE.into() } else { pairs.join(",") }
 }
 
 fn cell(value: &Value) -> String {
     match value {
-        Value::Null => "<none>".into(),
+        Value::Null => NONE.into(),
         Value::String(text) => text.clone(),
         other => other.to_string(),
     }

@@ -1,84 +1,24 @@
-//! From what the user typed to a resource, by the clusters' own discovery.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! A resource, as a cluster's discovery describes it.
 
 use serde_json::Value;
 
-use super::lines::{Line, Lines};
 use crate::cli::Fallible;
 use crate::cli::connection::Client;
 use crate::model::is_label;
 
-const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
+pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
                           application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
-
-const QUORUM: usize = 3;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Resource {
     pub group: String,
     version: String,
-    plural: String,
+    pub plural: String,
     pub kind: String,
     pub is_namespaced: bool,
 }
 
 impl Resource {
-    /// Resolves `typed` by the clusters' discovery. A few clusters suffice for a built-in resource,
-    /// which is the same everywhere. For any other, all are asked, and the version that most prefer
-    /// is taken.
-    pub async fn find(client: &Client, typed: &str, parameters: &str) -> Fallible<Self> {
-        let typed = typed.to_ascii_lowercase();
-        let mut votes = BTreeMap::<Self, usize>::new();
-        let mut first_error = None;
-        let mut misses = 0;
-        for root in ["/api", "/apis"] {
-            let mut lines = Lines::ask(client, &format!("{root}?{parameters}"), AGGREGATED).await?;
-            while root == "/apis" || misses < QUORUM {
-                match lines.next().await? {
-                    Line::Page { result, .. } => {
-                        let Some(found) = Self::in_discovery(&result, &typed) else {
-                            misses += 1;
-                            continue;
-                        };
-                        let count = votes.entry(found.clone()).or_default();
-                        *count += 1;
-                        if *count == QUORUM && found.is_built_in() {
-                            return Ok(found);
-                        }
-                    }
-                    Line::Failure { cluster, error } => {
-                        first_error.get_or_insert(format!("{cluster}: {}", error.message));
-                    }
-                    Line::End { .. } => break,
-                }
-            }
-            // As in kubectl, the core group comes first.
-            if !votes.is_empty() && misses == 0 {
-                break;
-            }
-        }
-        if votes.keys().any(|found| found.plural == typed) {
-            votes.retain(|found, _| found.plural == typed);
-        }
-        let names = BTreeSet::from_iter(
-            votes.keys().map(|found| format!("{}.{}", found.plural, found.group)),
-        );
-        if names.len() > 1 {
-            let names = Vec::from_iter(names).join(", ");
-            return Err(format!("clusters differ on what {typed} is; choose from {names}").into());
-        }
-        let most = votes.into_iter().max_by_key(|(_, votes)| *votes).map(|(found, _)| found);
-        most.ok_or_else(|| match first_error {
-            Some(error) => {
-                format!("no cluster that answered has a resource {typed}; not all did ({error})")
-                    .into()
-            }
-            None if misses > 0 => format!("no cluster has a resource {typed}").into(),
-            None => "no cluster that you may use matches".into(),
-        })
-    }
-
     /// Resolves `typed` by one cluster's discovery.
     pub async fn find_in(client: &Client, cluster: &str, typed: &str) -> Fallible<Self> {
         for root in ["api", "apis"] {
@@ -96,6 +36,12 @@ impl Resource {
         format!("{}.{}", self.plural, self.group).trim_end_matches('.').into()
     }
 
+    /// An object's name with its kind, such as `deployment.apps/web`.
+    pub fn qualify(&self, name: &str) -> String {
+        let kind = format!("{}.{}", self.kind.to_lowercase(), self.group);
+        format!("{}/{name}", kind.trim_end_matches('.'))
+    }
+
     pub fn api_version(&self) -> String {
         format!("{}/{}", self.group, self.version).trim_start_matches('/').into()
     }
@@ -109,54 +55,61 @@ impl Resource {
 
     /// Whether the resource is part of Kubernetes. Groups such as gateway.networking.k8s.io are
     /// not, since they come from CRDs.
-    fn is_built_in(&self) -> bool {
+    pub(super) fn is_built_in(&self) -> bool {
         let name = self.group.trim_end_matches(".k8s.io");
         !name.contains('.') || self.group == "rbac.authorization.k8s.io"
     }
 
     /// `typed` is `NAME`, `NAME.GROUP` or `NAME.VERSION.GROUP`. As in kubectl, a full name comes
     /// before a short one, and then the server's order decides.
-    fn in_discovery(discovery: &Value, typed: &str) -> Option<Self> {
+    pub(super) fn in_discovery(discovery: &Value, typed: &str) -> Option<Self> {
         let (name, qualifier) = typed.split_once('.').unwrap_or((typed, ""));
-        let mut by_short_name = None;
-        for group in each(&discovery["items"]) {
-            for version in each(&group["versions"]) {
-                let group = text(&group["metadata"]["name"]);
-                let number = text(&version["version"]);
-                let full = format!("{number}.{group}");
-                if !["", group, full.trim_end_matches('.')].contains(&qualifier) {
-                    continue;
-                }
-                for entry in each(&version["resources"]) {
-                    let plural = text(&entry["resource"]);
-                    let kind = text(&entry["responseKind"]["kind"]);
-                    let found = || Self {
-                        group: group.into(),
-                        version: number.into(),
-                        plural: plural.into(),
-                        kind: kind.into(),
-                        is_namespaced: entry["scope"] == "Namespaced",
-                    };
-                    // Validate the names, since they go into a path that every other cluster is
-                    // asked for.
-                    let mut parts =
-                        group.split('.').filter(|_| !group.is_empty()).chain([number, plural]);
-                    if !parts.all(is_label) {
-                        continue;
-                    }
-                    if name == plural
-                        || name == text(&entry["singularResource"])
-                        || name.eq_ignore_ascii_case(kind)
-                    {
-                        return Some(found());
-                    }
-                    if each(&entry["shortNames"]).any(|short| short == name) {
-                        by_short_name.get_or_insert_with(found);
-                    }
-                }
-            }
-        }
-        by_short_name
+        let qualified = || {
+            Self::all_in(discovery).filter(|(found, _)| {
+                let full = format!("{}.{}", found.version, found.group);
+                ["", &found.group, full.trim_end_matches('.')].contains(&qualifier)
+            })
+        };
+        let by_name = qualified().find(|(found, entry)| {
+            name == found.plural
+                || name == text(&entry["singularResource"])
+                || name.eq_ignore_ascii_case(&found.kind)
+        });
+        let by_short_name =
+            || qualified().find(|(_, entry)| each(&entry["shortNames"]).any(|short| short == name));
+        by_name.or_else(by_short_name).map(|(found, _)| found)
+    }
+
+    /// The members of a category. Each group's preferred version comes first.
+    pub(super) fn in_category(discovery: &Value, name: &str) -> impl Iterator<Item = Self> {
+        let is_member =
+            move |entry: &Value| each(&entry["categories"]).any(|category| category == name);
+        Self::all_in(discovery).filter(move |(_, entry)| is_member(entry)).map(|(found, _)| found)
+    }
+
+    /// Each resource of a discovery document, with its entry there.
+    fn all_in(discovery: &Value) -> impl Iterator<Item = (Self, &Value)> {
+        let versions = each(&discovery["items"])
+            .flat_map(|group| each(&group["versions"]).map(move |version| (group, version)));
+        let all = versions.flat_map(|(group, version)| {
+            each(&version["resources"]).map(move |entry| {
+                let resource = Self {
+                    group: text(&group["metadata"]["name"]).into(),
+                    version: text(&version["version"]).into(),
+                    plural: text(&entry["resource"]).into(),
+                    kind: text(&entry["responseKind"]["kind"]).into(),
+                    is_namespaced: entry["scope"] == "Namespaced",
+                };
+                (resource, entry)
+            })
+        });
+        all.filter(|(resource, _)| resource.has_valid_names())
+    }
+
+    /// The names go into a path that every other cluster is asked for.
+    fn has_valid_names(&self) -> bool {
+        let group = self.group.split('.').filter(|_| !self.group.is_empty());
+        group.chain([&*self.version, &*self.plural]).all(is_label)
     }
 }
 

@@ -115,7 +115,14 @@ impl Register {
         let writer = Writer::new("management cluster", self.common.dry_run);
         enrolment.store(&writer, &secrets, Some(&account)).await?;
         if !self.common.dry_run {
-            print(&format!("fleetgate serves it as {id}"))?;
+            print(&format!("registered {id}"))?;
+            let namespace = id.namespace();
+            complain(
+                "note",
+                &format!(
+                    "a proxy serves it if its sources.secret covers the namespace {namespace}; `fleetgate clusters {id}` shows whether one does"
+                ),
+            );
         }
         Ok(ExitCode::SUCCESS)
     }

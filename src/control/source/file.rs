@@ -49,15 +49,20 @@ pub fn resolve_once(source: &FileSource, rules: &Rules) -> ClusterSpec {
     resolve(source, read(&source.path, rules.max_size()), rules).0
 }
 
-/// Resolves a kubeconfig that no configuration lists, under a name made from the file's.
-pub(super) fn resolve_loose(path: &Path, bytes: &[u8], rules: &Rules) -> Option<ClusterSpec> {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+/// Resolves one context of a kubeconfig that no configuration lists.
+pub(super) fn resolve_loose(
+    path: &Path,
+    bytes: &[u8],
+    name: &str,
+    context: Option<&str>,
+    rules: &Rules,
+) -> Option<ClusterSpec> {
     let named = |name: &str| ClusterId::new(SourceKind::File, "default", name).ok();
     let source = FileSource {
-        id: named(&text::slug(&stem)).or_else(|| named("kubeconfig"))?,
+        id: named(name).or_else(|| named("kubeconfig"))?,
         path: path.into(),
         merged_from: Vec::new(),
-        context: None,
+        context: context.map(Into::into),
         labels: Labels::new(),
         expectations: Expectations::default(),
         agent: None,

@@ -5,6 +5,7 @@
 
 mod catalog;
 mod choice;
+mod contexts;
 mod feed;
 mod file;
 mod manager;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
+pub use contexts::cluster_names;
 pub use file::resolve_once as resolve_file;
 pub use manager::CUSTOM_RESOURCES;
 pub use offline::Manifests;

@@ -1,17 +1,19 @@
 //! Manifests and kubeconfigs on disk, put through the same managers as live objects.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::contexts::cluster_names;
+use super::file::resolve_loose;
 use super::manager::generic::Generic;
 use super::manager::{self, CUSTOM_RESOURCES, CustomResource, Enrolment, Object};
 use super::rules::Rules;
 use super::secret::{Secret, SecretRef};
 use crate::cluster::kubeconfig::{self, Kubeconfig, decode_base64};
 use crate::cluster::spec::{ClusterSpec, Fault};
-use crate::config::Sources;
+use crate::config::{Config, Document, PublishConfig, Sources};
 use crate::model::{Labels, WarningReason};
 use crate::util::text::{self, excerpt, yaml};
 
@@ -21,12 +23,18 @@ pub struct Manifests {
     objects: Vec<(&'static CustomResource, Object)>,
     secrets: BTreeMap<SecretRef, (Object, Result<Secret, Fault>)>,
     kubeconfigs: Vec<LooseKubeconfig>,
+    /// fleetgate's own configurations, each with a name for the place where it was found.
+    pub configurations: Vec<(PathBuf, String)>,
+    /// Whether each context of a kubeconfig is a cluster, and not only the current one.
+    pub all_contexts: bool,
+    /// The kinds of the objects that were left out, since they enrol no cluster.
+    other_kinds: BTreeSet<String>,
     /// Messages about input that was left out.
     pub notes: Vec<String>,
 }
 
 struct LooseKubeconfig {
-    path: std::path::PathBuf,
+    path: PathBuf,
     bytes: Vec<u8>,
 }
 
@@ -43,6 +51,10 @@ impl Manifests {
             Some(first) if is_encoded || is_kubeconfig(first) => {
                 documents.next();
                 self.kubeconfigs.push(LooseKubeconfig { path: path.into(), bytes });
+            }
+            Some(first) if is_configuration(first) => {
+                self.configurations.push((path.into(), text.into_owned()));
+                return Ok(());
             }
             Some(first) if !first["kind"].is_string() => {
                 return Err("it is neither a kubeconfig nor a Kubernetes manifest".into());
@@ -78,7 +90,8 @@ impl Manifests {
         for (_, (object, secret)) in
             self.secrets.iter().filter(|(name, _)| !referred.contains(name))
         {
-            let is_telling = self.secrets.len() == 1 || secret.as_ref().is_ok_and(has_kubeconfig);
+            let is_alone = self.secrets.len() == 1 && self.configurations.is_empty();
+            let is_telling = is_alone || secret.as_ref().is_ok_and(has_kubeconfig);
             let is_wanted = self.objects.is_empty() && !object.is_ignored() && is_telling;
             match Generic::default().enrol(object).filter(|_| is_wanted) {
                 Some(enrolment) => {
@@ -92,10 +105,15 @@ impl Manifests {
                 None => notes.push(left_out("Secret", object)),
             }
         }
-        self.notes.extend(notes);
+        // A rendered chart is checked for its configuration, so its other objects need no mention.
+        if self.configurations.is_empty() {
+            let other = |kind| format!("{kind} is not something that enrols a cluster");
+            self.notes.extend(notes.into_iter().chain(self.other_kinds.iter().map(other)));
+        }
 
-        let loose = self.kubeconfigs.iter();
-        specs.extend(loose.filter_map(|k| super::file::resolve_loose(&k.path, &k.bytes, rules)));
+        for kubeconfig in &self.kubeconfigs {
+            specs.extend(kubeconfig.specs(self.all_contexts, rules, &mut self.notes));
+        }
         specs
     }
 
@@ -149,10 +167,66 @@ impl Manifests {
                 )),
             }
         } else {
-            let kind = excerpt(if kind.is_empty() { "a document with no kind" } else { &kind }, 80);
-            self.notes.push(format!("{kind} is not something that enrols a cluster"));
+            if (group, kind.as_str()) == ("", "ConfigMap") {
+                self.add_configurations_of(&object);
+            }
+            let kind = if kind.is_empty() { "a document with no kind" } else { &kind };
+            self.other_kinds.insert(excerpt(kind, 80));
         }
     }
+
+    fn add_configurations_of(&mut self, config_map: &Object) {
+        for (key, text) in strings(&config_map.body["data"]) {
+            // The chart's keys are taken even if their text is too broken to say what it is.
+            let first = yaml::first_document::<Value>(&text).ok().flatten();
+            if matches!(&*key, "fleetgate.yaml" | "publish.yaml")
+                || first.is_some_and(|first| is_configuration(&first))
+            {
+                let place = format!(
+                    "ConfigMap {}, key {}",
+                    excerpt(&config_map.name, 253),
+                    excerpt(&key, 253)
+                );
+                self.configurations.push((place.into(), text));
+            }
+        }
+    }
+}
+
+impl LooseKubeconfig {
+    /// A cluster for each context, named after it, or else one for the current context, named after
+    /// the file.
+    fn specs(
+        &self,
+        all_contexts: bool,
+        rules: &Rules,
+        notes: &mut Vec<String>,
+    ) -> Vec<ClusterSpec> {
+        let resolve =
+            |name: &str, context| resolve_loose(&self.path, &self.bytes, name, context, rules);
+        let parsed = Kubeconfig::parse(&self.bytes).ok();
+        let contexts =
+            Vec::from_iter(parsed.iter().flat_map(Kubeconfig::contexts).map(|(name, _)| name));
+        if all_contexts && !contexts.is_empty() {
+            let named = cluster_names(&contexts).into_iter().zip(contexts);
+            return named.filter_map(|(name, context)| resolve(&name, Some(context))).collect();
+        }
+        let current = parsed.as_ref().and_then(Kubeconfig::current_context);
+        let skipped = contexts.iter().filter(|name| Some(**name) != current).count();
+        if contexts.len() > 1 {
+            notes.push(format!(
+                "{}: skipped {skipped} of its {} contexts; --all-contexts checks each",
+                self.path.display(),
+                contexts.len()
+            ));
+        }
+        let stem = self.path.file_stem().unwrap_or_default().to_string_lossy();
+        Vec::from_iter(resolve(&text::slug(&stem), None))
+    }
+}
+
+fn is_configuration(document: &Value) -> bool {
+    document["kind"] == Config::KIND || document["kind"] == PublishConfig::KIND
 }
 
 fn secret(name: &SecretRef, object: &Object) -> Result<Secret, Fault> {

@@ -137,8 +137,9 @@ impl Fleet {
             }
             Route::Query(target) => {
                 let place = self.requests.take(caller, budget)?;
-                let spec = QuerySpec::new(&target, request.headers())?;
-                let selection = self.selection(parameters, Selection::OF_QUERY)?;
+                let spec = QuerySpec::new(&target, request.headers(), self.timeouts.query.get())?;
+                let selection =
+                    self.selection(parameters, Selection::OF_QUERY)?.with_ids_of(parameters)?;
                 let clusters = self.select(caller, &selection).await?.usable;
                 Produced::reply(JSON_LINES, stall, |output| {
                     place.hold_during(query::run(self, requester, spec, clusters, output))
@@ -230,7 +231,7 @@ impl Fleet {
         selection: &Selection,
     ) -> Result<(), Refusal> {
         let coverage = &self.pipeline.registry.shared.coverage;
-        match coverage.gap(selection.source, selection.namespace.as_deref()) {
+        match selection.scopes().into_iter().find_map(|(source, ns)| coverage.gap(source, ns)) {
             Some(gap) => Err(self.incomplete(caller, &gap).await),
             None => Ok(()),
         }

@@ -89,14 +89,18 @@ pub fn slug(text: &str) -> String {
 
 /// When something expires, as `in 12m` or `3d ago`.
 pub fn relative(at: Timestamp, now: Timestamp) -> String {
-    let seconds = at.duration_since(now).as_secs();
-    let span = match seconds.abs() {
+    let span = span(at, now);
+    if at > now { format!("in {span}") } else { format!("{span} ago") }
+}
+
+/// The time between two instants, as `12m` or `3d`.
+pub fn span(a: Timestamp, b: Timestamp) -> String {
+    match a.duration_since(b).as_secs().abs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),
         seconds => format!("{}d", seconds / 86_400),
-    };
-    if at > now { format!("in {span}") } else { format!("{span} ago") }
+    }
 }
 
 /// The innermost cause, which is the one that says what happened.

@@ -163,7 +163,7 @@ async fn register_does_both_steps_and_its_token_is_renewed_through_the_tunnel() 
         operator.proxy.agents_address()
     );
     let output = run_beside(&operator.kubectl, &register).await;
-    assert_eq!(output.stderr, "");
+    assert!(!output.stderr.contains("warning"), "{output:?}");
     output.ok();
     let secret = async || fleet.management.stored(&object("v1", "Secret", ns, "edge")).await;
     let first = secret().await;

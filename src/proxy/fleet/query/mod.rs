@@ -5,6 +5,7 @@ mod page_budget;
 mod read;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::ACCEPT;
@@ -15,18 +16,22 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::output::Output;
+use super::selection::parameter;
 use super::{Fleet, Selection};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
+use crate::config::Timeout;
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Account, Charge};
 use crate::net::wire::Broken;
 use crate::proxy::access::ApiRequest;
-use crate::proxy::pipeline::Requester;
+use crate::proxy::pipeline::{Requester, TimeBudget};
 use page_budget::{PageBudget, PagePermit};
 
 /// kubectl's page size.
 const DEFAULT_LIMIT: &str = "500";
+/// The parameter that gives each cluster less time than `timeouts.query`.
+const TIMEOUT: &str = "clusterTimeout";
 
 /// The request that a query makes of each cluster.
 pub struct QuerySpec {
@@ -34,6 +39,7 @@ pub struct QuerySpec {
     parameters: Vec<(String, String)>,
     headers: HeaderMap,
     is_list: bool,
+    time: TimeBudget,
 }
 
 struct Query {
@@ -58,20 +64,32 @@ impl AsRef<[u8]> for Line {
 }
 
 impl QuerySpec {
-    pub fn new(target: &PathAndQuery, headers: &HeaderMap) -> Result<Self, Refusal> {
-        let pairs = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
+    pub fn new(
+        target: &PathAndQuery,
+        headers: &HeaderMap,
+        longest: Duration,
+    ) -> Result<Self, Refusal> {
+        let query = target.query().unwrap_or_default();
+        let time = match parameter(query, TIMEOUT, |text| Timeout::try_from(text.to_owned()))? {
+            Some(asked) if asked.get() < longest => {
+                TimeBudget { left: asked.get(), name: "the time that was asked for" }
+            }
+            _ => TimeBudget { left: longest, name: "timeouts.query" },
+        };
+        let is_own = |name: &str| {
+            Selection::OF_QUERY.contains(&name) || matches!(name, Selection::ID | TIMEOUT)
+        };
+        let pairs = form_urlencoded::parse(query.as_bytes());
         let is_passed = |name: &str| {
             matches!(name, "user-agent" | "traceparent") || name.starts_with(Impersonation::PREFIX)
         };
         let passed = headers.iter().filter(|(name, _)| is_passed(name.as_str()));
         let mut this = Self {
             path: target.path().into(),
-            parameters: pairs
-                .into_owned()
-                .filter(|(name, _)| !Selection::OF_QUERY.contains(&name.as_str()))
-                .collect(),
+            parameters: pairs.into_owned().filter(|(name, _)| !is_own(name)).collect(),
             headers: passed.map(|(name, value)| (name.clone(), value.clone())).collect(),
             is_list: false,
+            time,
         };
         this.headers.insert(ACCEPT, only_json(headers));
         let (_, api) = this.page(None)?;

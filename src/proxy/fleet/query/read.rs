@@ -38,7 +38,7 @@ impl Query {
     }
 
     async fn read_pages(&self, cluster: &Arc<Cluster>) -> Result<(), Problem> {
-        let mut time = TimeBudget(self.fleet.timeouts.query.get());
+        let mut time = self.spec.time.clone();
         let mut token = None;
         loop {
             let (head, body) = self.ask(cluster, token.as_deref(), &mut time).await?.into_parts();

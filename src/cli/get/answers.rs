@@ -1,0 +1,129 @@
+//! What the clusters answered, and which of them failed.
+
+use std::collections::{BTreeSet, HashSet};
+
+use serde_json::Value;
+
+use super::discovery::Found;
+use super::lines::{Line, Lines, Progress};
+use super::resource::{Resource, each};
+use crate::cli::Fallible;
+use crate::cli::output::complain;
+
+#[derive(Default)]
+pub struct Answers {
+    pub groups: Vec<Group>,
+    /// The objects that were named, and that no cluster has.
+    pub missing: Vec<String>,
+    /// Each cluster with what went wrong there.
+    failures: BTreeSet<(String, String)>,
+    /// A cluster that the proxy could not ask, and whose status will say more.
+    faulty: Option<String>,
+    heard: HashSet<String>,
+    /// The clusters that were named, if any. An older proxy asks the others too.
+    chosen: Vec<String>,
+}
+
+/// The pages of one resource, sorted by cluster.
+pub struct Group {
+    pub resource: Resource,
+    pub pages: Vec<Page>,
+}
+
+pub struct Page {
+    pub cluster: String,
+    /// A Table, or else a list of objects under `items`.
+    pub content: Value,
+}
+
+impl Answers {
+    pub fn of(chosen: Vec<String>) -> Self {
+        Self { chosen, ..Self::default() }
+    }
+
+    /// Reads the answer to one query, which is for the object `name` or else for a list.
+    pub async fn gather(
+        &mut self,
+        mut lines: Lines<'_>,
+        found: &Found,
+        name: Option<&str>,
+        progress: &Progress,
+    ) -> Fallible<()> {
+        let mut pages = Vec::new();
+        loop {
+            match lines.next().await? {
+                Line::Page { cluster, .. } | Line::Failure { cluster, .. }
+                    if found.left_out.contains(&cluster)
+                        || !(self.chosen.is_empty() || self.chosen.contains(&cluster)) => {}
+                Line::Page { cluster, result } => {
+                    self.heard.insert(cluster.clone());
+                    let is_object = name.is_some() && result.get("rows").is_none();
+                    let content =
+                        if is_object { serde_json::json!({"items": [result]}) } else { result };
+                    pages.push(Page { cluster, content });
+                }
+                Line::Failure { cluster, error } => {
+                    self.heard.insert(cluster.clone());
+                    if error.code >= 500 {
+                        self.faulty.get_or_insert_with(|| cluster.clone());
+                    }
+                    let is_absent = error.code == 404 && name.is_some() && error.name.is_some();
+                    if !is_absent {
+                        let cause = error.cause_in(&cluster);
+                        self.failures.insert((cluster, cause));
+                    }
+                }
+                Line::End { .. } => break,
+            }
+            progress.show(&format!(
+                "Heard from {} clusters, of which {} failed...",
+                self.heard.len(),
+                self.failed()
+            ));
+        }
+        if let Some(name) = name.filter(|_| pages.is_empty()) {
+            self.missing.push(format!("{} {name}", found.resource.kind));
+        }
+        match self.groups.iter_mut().find(|group| group.resource == found.resource) {
+            // A resource that is typed twice, as in `all,pods`, is listed once.
+            Some(_) if name.is_none() => {}
+            Some(group) => group.pages.extend(pages),
+            None => self.groups.push(Group { resource: found.resource.clone(), pages }),
+        }
+        self.groups
+            .iter_mut()
+            .for_each(|group| group.pages.sort_by(|a, b| a.cluster.cmp(&b.cluster)));
+        Ok(())
+    }
+
+    /// Names each failure on standard error, and fails if there is any.
+    pub fn report(&self) -> Fallible<()> {
+        for (cluster, cause) in &self.failures {
+            complain("error", &format!("{cluster}: {cause}"));
+        }
+        let advice =
+            self.faulty.as_ref().map(|id| format!("; `fleetgate clusters {id}` says more"));
+        match self.failed() {
+            0 if self.missing.is_empty() => Ok(()),
+            0 => Err(format!("no cluster has {}", self.missing.join(", ")).into()),
+            failed => Err(format!(
+                "{failed} of {} clusters failed{}",
+                self.heard.len(),
+                advice.unwrap_or_default()
+            )
+            .into()),
+        }
+    }
+
+    fn failed(&self) -> usize {
+        HashSet::<&String>::from_iter(self.failures.iter().map(|(cluster, _)| cluster)).len()
+    }
+}
+
+impl Group {
+    pub fn is_empty(&self) -> bool {
+        let mut contents = self.pages.iter().map(|page| &page.content);
+        contents
+            .all(|content| each(&content["rows"]).chain(each(&content["items"])).next().is_none())
+    }
+}
