@@ -1,10 +1,11 @@
-//! What agents cost, and how soon they are back. Each agent is a process of the real binary.
+//! What agents cost, and how soon they are back.
 
 use std::time::{Duration, Instant};
 
 use lab::fixtures::{annotated, labelled_secret};
-use lab::{Agent, Client, Proxy, Relay, balance, eventually, within};
+use lab::{Agent, Client, Folder, Proxy, Relay, balance, eventually, within};
 use serde_json::Value;
+use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::far_link::FarLink;
@@ -49,7 +50,7 @@ async fn cost(rig: &Rig) {
     let proxy = rig.fleetgate(&ns).with_agents().start().await;
     let far_proxy = FarLink::to(proxy.agents_address(), 1000.0).await;
     let id = |name| format!("secret/{ns}/{name}");
-    let _near = proxy.agent(&id("near"), "near", origin.address).start().await;
+    let near = proxy.agent(&id("near"), "near", origin.address).start().await;
     let _far = proxy.agent(&id("far"), "far", origin.address).via(far_proxy.address).start().await;
     for name in ["near", "far"] {
         proxy.healthy(&id(name)).await;
@@ -80,6 +81,7 @@ async fn cost(rig: &Rig) {
         let [direct, tunnel] = figures;
         println!("| {title} | {direct} | {tunnel} | {} |", tunnel.over(&direct));
     }
+    println!("\nAn agent's process has {:.0} MiB resident.", near.process.resident_kib() / 1024.0);
 }
 
 async fn recovery(rig: &Rig) {
@@ -130,13 +132,16 @@ async fn many(rig: &Rig) {
     // This is the budget that the chart's memory limit gives.
     let budget = serde_json::json!({"limits": {"memoryBudget": "512Mi"}});
     let mut proxy = rig.fleetgate(&ns).with_agents().with(&budget).start().await;
-    let agent = |(id, name): (&String, &String)| {
-        let mut agent = proxy.agent(id, name, rig.origin.address);
-        // With huge pages, this many processes would take 16 GiB of the machine.
-        agent.command.env("MIMALLOC_ALLOW_THP", "0");
-        agent.spawn()
-    };
-    let agents = Vec::from_iter(ids.iter().zip(&names).map(agent));
+    let folder = Folder::new();
+    let agents = ids.iter().zip(&names).map(|(id, name)| fleetgate::AgentSettings {
+        server: format!("https://{}", proxy.agents_address()),
+        tls_server_name: None,
+        ca_file: Some(folder.write("ca.crt", &proxy.ca().pem).into()),
+        cluster: fleetgate::ClusterId::parse(id).unwrap(),
+        token_file: folder.write(name, name).into(),
+        target: rig.origin.address.to_string(),
+    });
+    let _stop = run_on_a_thread(agents.collect());
     all_have(&proxy, "fleetgate_cluster_up").await;
 
     let client = proxy.anonymous().with_token(&rig.token);
@@ -149,10 +154,6 @@ async fn many(rig: &Rig) {
     println!(
         "\n{AGENTS} agents: {each:.0} KiB each with their clusters, and {idle:.1}% of a core when idle."
     );
-    println!(
-        "One agent's process has {:.1} MiB resident.",
-        agents[0].process.resident_kib() / 1024.0
-    );
 
     let began = Instant::now();
     proxy.restart().await;
@@ -163,6 +164,22 @@ async fn many(rig: &Rig) {
     println!(
         "After a restart, all are connected in {connected:.1} s, and healthy in {healthy:.1} s."
     );
+}
+
+/// Runs the product's own agents until the result is dropped. They share this process, because a
+/// process for each would need more memory than a small machine has.
+fn run_on_a_thread(agents: Vec<fleetgate::AgentSettings>) -> oneshot::Sender<()> {
+    let (stop, stopped) = oneshot::channel();
+    let run = async {
+        for settings in agents {
+            let agent = fleetgate::Agent::new(settings).unwrap();
+            tokio::spawn(async move { agent.stay_connected().await });
+        }
+        let _ = stopped.await;
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::spawn(move || runtime.block_on(run));
+    stop
 }
 
 async fn all_have(proxy: &Proxy, metric: &str) {

@@ -6,15 +6,25 @@ use std::process::Command;
 use lab::fixtures::labelled_secret;
 use lab::{Authority, Client, Folder, Process, Proxy, eventually, free_address, tool};
 
+use crate::fleet::create;
 use crate::origin::{SMALL, TOKEN};
 use crate::rig::{ON_THE_PROXYS_CORE, Rig};
 
 /// fleetgate must come first, because the tables and the chart treat the rest as its peers.
 pub const NAMES: [&str; 4] = ["fleetgate", "HAProxy", "nginx", "Traefik"];
-const CLUSTER: &str = "secret/default/prod-1";
+
+/// What a workload needs of the proxies.
+#[derive(Clone, Copy)]
+pub struct Setup {
+    /// Only fleetgate and HAProxy can be given more than one.
+    pub clusters: usize,
+    pub haproxy_buffer: usize,
+}
 
 pub struct Contender {
+    /// A client for the first cluster.
     pub client: Client,
+    pub ids: Vec<String>,
     running: Running,
 }
 
@@ -23,20 +33,26 @@ enum Running {
     Peer { process: Process, _folder: Folder },
 }
 
+impl Setup {
+    /// HAProxy has its default buffers, which suit small replies.
+    pub const USUAL: Self = Self { clusters: 1, haproxy_buffer: 16 << 10 };
+}
+
 impl Contender {
-    pub async fn start(name: &str, rig: &Rig) -> Self {
+    pub async fn start(name: &str, rig: &Rig, setup: Setup) -> Self {
+        let ns = rig.management.namespace("peers").await;
+        // The names are equally long, since HAProxy cuts the prefix off by its length.
+        let names = Vec::from_iter((0..setup.clusters).map(|number| format!("c{number:05}")));
+        let ids = Vec::from_iter(names.iter().map(|name| format!("secret/{ns}/{name}")));
         let contender = match name {
             "fleetgate" => {
-                let secret =
-                    labelled_secret("default", "prod-1", &rig.origin.client().kubeconfig());
-                rig.management.apply(&secret).await;
-                let proxy = rig.fleetgate("default").start().await;
-                Self {
-                    client: proxy.client(&rig.token, CLUSTER),
-                    running: Running::Fleetgate(proxy.into()),
-                }
+                let kubeconfig = rig.origin.client().kubeconfig();
+                create(rig, names.iter().map(|name| labelled_secret(&ns, name, &kubeconfig))).await;
+                let proxy = rig.fleetgate(&ns).start().await;
+                let client = proxy.client(&rig.token, &ids[0]);
+                Self { client, ids, running: Running::Fleetgate(proxy.into()) }
             }
-            peer => Self::peer(peer, rig),
+            peer => Self::peer(peer, rig, ids, setup),
         };
         eventually(name, async || {
             contender.process().assert_running();
@@ -45,6 +61,13 @@ impl Contender {
         })
         .await;
         contender
+    }
+
+    /// Lets fleetgate exit by itself, which is when an instrumented build writes its counts.
+    pub async fn stop(self) {
+        if let Running::Fleetgate(proxy) = self.running {
+            proxy.stop().await;
+        }
     }
 
     pub fn is_peer(&self) -> bool {
@@ -58,12 +81,12 @@ impl Contender {
         }
     }
 
-    fn peer(name: &str, rig: &Rig) -> Self {
+    fn peer(name: &str, rig: &Rig, ids: Vec<String>, setup: Setup) -> Self {
         let folder = Folder::new();
         let ca = Authority::new();
         let address = free_address();
         let serving = ca.server();
-        let prefix = format!("/clusters/{CLUSTER}");
+        let prefix = format!("/clusters/{}", ids[0]);
         folder.write("serving.pem", serving.certificate + &serving.key);
         folder.write("origin-ca.pem", &rig.origin.ca);
         let fill = |template: &str| {
@@ -73,13 +96,14 @@ impl Contender {
                 .replace("@ORIGIN@", &rig.origin.address.to_string())
                 .replace("@PREFIX@", &prefix)
                 .replace("@PREFIX_LENGTH@", &prefix.len().to_string())
+                .replace("@BUFFER@", &setup.haproxy_buffer.to_string())
                 .replace("@TOKEN@", &TOKEN);
             folder.write("config.yaml", text)
         };
         let mut command = Command::new(ON_THE_PROXYS_CORE[0]);
         command.args(&ON_THE_PROXYS_CORE[1..]);
         match name {
-            "HAProxy" => command.args(["haproxy", "-f", &fill(include_str!("haproxy.cfg"))]),
+            "HAProxy" => command.args(["haproxy", "-f", &fill(&haproxy_template(&ids))]),
             "nginx" => command.arg(tool("nginx")).args([
                 "-e",
                 "stderr",
@@ -96,8 +120,16 @@ impl Contender {
         };
         let process = Process::spawn(&mut command, folder.join("log"));
         Self {
-            client: Client::new(address, &ca.pem).with_token(&rig.token).cluster(CLUSTER),
+            client: Client::new(address, &ca.pem).with_token(&rig.token).cluster(&ids[0]),
+            ids,
             running: Running::Peer { process, _folder: folder },
         }
     }
+}
+
+fn haproxy_template(ids: &[String]) -> String {
+    let template = include_str!("haproxy.cfg");
+    let (shared, backend) = template.split_at(template.find("backend @NAME@").unwrap());
+    let backend = |id: &String| backend.replace("@NAME@", id.rsplit('/').next().unwrap());
+    [shared.into()].into_iter().chain(ids.iter().map(backend)).collect()
 }

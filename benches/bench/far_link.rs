@@ -52,7 +52,6 @@ impl FarLink {
         link
     }
 
-    #[allow(dead_code)]
     /// The bytes so far, in both directions.
     pub fn bytes(&self) -> usize {
         self.directions.iter().map(|direction| direction.bytes.load(Relaxed)).sum()

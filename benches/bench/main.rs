@@ -5,6 +5,7 @@ mod agents;
 mod chart;
 mod churn;
 mod client;
+mod cold;
 mod contender;
 mod far_link;
 mod fleet;
@@ -37,7 +38,9 @@ async fn main() {
         println!("\n## {suite}\n");
         match suite {
             "peers" => peers::run(&rig, only).await,
+            "train" => peers::train(&rig).await,
             "agents" => agents::run(&rig, only).await,
+            "cold" => cold::run(&rig).await,
             "memory" => memory::run(&rig).await,
             "fleet" => fleet::run(&rig).await,
             "latency" => latency::run(&rig).await,

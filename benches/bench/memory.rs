@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use crate::contender::{Contender, NAMES};
+use crate::contender::{Contender, NAMES, Setup};
 use crate::origin::{HUGE, QUIET_WATCH};
 use crate::rig::Rig;
 
@@ -20,8 +20,8 @@ pub async fn run(rig: &Rig) {
     );
     println!("|---|---|---|");
     for name in NAMES {
-        let per_watch = per_watch(&Contender::start(name, rig).await).await;
-        let growth = huge_reply(&Contender::start(name, rig).await).await;
+        let per_watch = per_watch(&Contender::start(name, rig, Setup::USUAL).await).await;
+        let growth = huge_reply(&Contender::start(name, rig, Setup::USUAL).await).await;
         println!("| {name} | {per_watch:.1} | {growth:.0} |");
     }
 }

@@ -1,13 +1,14 @@
 //! Compares CPU, throughput and latency with those of general-purpose proxies. Times drift between
 //! runs by more than the proxies differ, so each round measures all of them in turn.
 
-use crate::contender::{Contender, NAMES};
+use crate::contender::{Contender, NAMES, Setup};
 use crate::load::{Load, Outcome};
 use crate::origin::{BUSY_EVENTS, BUSY_WATCH, LIST, SMALL};
 use crate::rig::Rig;
 use crate::samples::Samples;
 
 const ROUNDS: usize = 21;
+const TRAINING_ROUNDS: usize = 3;
 const READS: Load = Load::new(12_800, 16, 8);
 
 struct Workload {
@@ -17,9 +18,19 @@ struct Workload {
     load: Load,
     /// The number of events in each reply of a watch, and 1 for other workloads.
     units: usize,
+    setup: Setup,
 }
 
-const WORKLOADS: [Workload; 7] = [
+const WORKLOADS: [Workload; 8] = [
+    Workload {
+        setup: Setup { clusters: 1000, ..Setup::USUAL },
+        ..Workload::new(
+            "fleet",
+            "2 KiB reads over 1,000 clusters, 1 x 128",
+            SMALL,
+            Load::new(8000, 1, 128),
+        )
+    },
     Workload::new("read", "2 KiB reads, HTTP/2, 16 x 8", SMALL, READS),
     Workload::new("half", "2 KiB reads at half load", SMALL, READS),
     Workload::new(
@@ -35,7 +46,10 @@ const WORKLOADS: [Workload; 7] = [
         Load { write: true, ..Load::new(6400, 16, 8) },
     ),
     Workload::new("single", "2 KiB reads, one at a time", SMALL, Load::new(1500, 1, 1)),
-    Workload::new("list", "1 MiB lists, 4 x 2", LIST, Load::new(120, 4, 2)),
+    Workload {
+        setup: Setup { haproxy_buffer: 256 << 10, ..Setup::USUAL },
+        ..Workload::new("list", "1 MiB lists, 4 x 2", LIST, Load::new(120, 4, 2))
+    },
     Workload {
         units: BUSY_EVENTS,
         ..Workload::new(
@@ -47,10 +61,9 @@ const WORKLOADS: [Workload; 7] = [
     },
 ];
 
-/// One figure for each contender.
-pub type Row = [Samples; NAMES.len()];
+/// One figure for each contender that took part, in the order of [`NAMES`].
+pub type Row = Vec<Samples>;
 
-#[derive(Default)]
 struct Results {
     cpu: Row,
     rate: Row,
@@ -60,15 +73,19 @@ struct Results {
 
 impl Workload {
     const fn new(key: &'static str, title: &'static str, path: &'static str, load: Load) -> Self {
-        Self { key, title, path, load, units: 1 }
+        Self { key, title, path, load, units: 1, setup: Setup::USUAL }
+    }
+
+    async fn start(&self, rig: &Rig) -> Vec<Contender> {
+        let mut contenders = Vec::new();
+        for name in &NAMES[..if self.setup.clusters == 1 { NAMES.len() } else { 2 }] {
+            contenders.push(Contender::start(name, rig, self.setup).await);
+        }
+        contenders
     }
 }
 
 pub async fn run(rig: &Rig, only: &str) {
-    let mut contenders = Vec::new();
-    for name in NAMES {
-        contenders.push(Contender::start(name, rig).await);
-    }
     println!("Median (least–greatest) of {ROUNDS} rounds.\n");
     println!("| Work | Figure | {} | fleetgate / best peer |", NAMES.join(" | "));
     println!("|---|---|---|---|---|---|---|");
@@ -82,6 +99,7 @@ pub async fn run(rig: &Rig, only: &str) {
     assert!(WORKLOADS.iter().any(|workload| wanted(&workload)), "no workload starts with {only}");
     for workload in WORKLOADS.iter().filter(wanted) {
         let rate = full_load.filter(|_| workload.key == "half").map(|full: f64| full / 2.0);
+        let contenders = workload.start(rig).await;
         let results = measure(&contenders, workload, Load { rate, ..workload.load }).await;
         let print = |figure: &str, row: &Row, best| print_row(workload.title, figure, row, best);
         match workload.key {
@@ -108,10 +126,23 @@ pub async fn run(rig: &Rig, only: &str) {
     }
 }
 
+/// Gives each workload to fleetgate alone, for a profile-guided build to learn from.
+pub async fn train(rig: &Rig) {
+    for workload in &WORKLOADS {
+        let contender = Contender::start(NAMES[0], rig, workload.setup).await;
+        for _ in 0..TRAINING_ROUNDS {
+            turn(&contender, workload, workload.load).await;
+        }
+        contender.stop().await;
+    }
+}
+
 async fn measure(contenders: &[Contender], workload: &Workload, load: Load) -> Results {
-    let mut results = Results::default();
+    let row = || vec![Samples::default(); contenders.len()];
+    let mut results = Results { cpu: row(), rate: row(), p50: row(), p99: row() };
     for contender in contenders {
-        let requests = (load.requests / 8).max(load.connections * load.streams);
+        let requests =
+            (load.requests / 8).max(load.connections * load.streams).max(2 * contender.ids.len());
         turn(contender, workload, Load { requests, ..load }).await;
     }
     for round in 0..ROUNDS {
@@ -129,15 +160,16 @@ async fn measure(contenders: &[Contender], workload: &Workload, load: Load) -> R
 /// Runs the load once, and returns its outcome and the proxy's CPU seconds. A peer gets five tries,
 /// because HAProxy sometimes fails a request as it connects to the origin. fleetgate gets one.
 async fn turn(contender: &Contender, workload: &Workload, load: Load) -> (Outcome, f64) {
-    let url = format!("{}{}", contender.client.url(), workload.path);
+    let url = |id: &String| format!("{}{}", contender.client.cluster(id).url(), workload.path);
+    let urls = Vec::from_iter(contender.ids.iter().map(url));
     let mut tries_left = if contender.is_peer() { 5 } else { 1 };
     loop {
         let before = contender.process().cpu_time();
-        match load.try_on_each(&contender.client, std::slice::from_ref(&url)).await {
+        match load.try_on_each(&contender.client, &urls).await {
             Ok(outcome) => return (outcome, contender.process().cpu_time() - before),
             Err(report) => {
                 tries_left -= 1;
-                assert!(tries_left > 0, "{url}: {report}");
+                assert!(tries_left > 0, "{}: {report}", urls[0]);
             }
         }
     }
@@ -149,6 +181,7 @@ fn best_peer(row: &Row, best: fn(f64, f64) -> f64) -> &Samples {
 }
 
 fn print_row(work: &str, figure: &str, row: &Row, best: fn(f64, f64) -> f64) {
-    let cells = row.each_ref().map(Samples::to_string).join(" | ");
+    let cell = |index| row.get(index).map(Samples::to_string).unwrap_or_default();
+    let cells = Vec::from_iter((0..NAMES.len()).map(cell)).join(" | ");
     println!("| {work} | {figure} | {cells} | {} |", row[0].over(best_peer(row, best)));
 }
