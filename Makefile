@@ -6,11 +6,27 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 GO := GOTOOLCHAIN=auto CGO_ENABLED=0 $(CURDIR)/target/tools/bin/go
 GO_MODULES := examples/controller tests/go
 
-.PHONY: build demo test test-go test-node test-browser test-balancers test-k9s test-managers \
+# BINARY names another build for `image` and `release` to take.
+RELEASE_BINARY := $(TARGET)/release/fleetgate
+BINARY ?= $(RELEASE_BINARY)
+ARCHIVE := target/fleetgate.oci.tar
+
+.PHONY: build build-pgo image release licences demo test test-go test-node test-browser test-balancers test-k9s test-managers \
 	test-botocore test-install test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
 
 build:
 	cargo build --locked --release --bin fleetgate
+
+build-pgo:
+	scripts/build-pgo.sh
+
+image: $(if $(filter $(RELEASE_BINARY),$(BINARY)),build)
+	scripts/install-packages.sh umoci
+	scripts/image.sh $(BINARY) $(ARCHIVE)
+
+release: image
+	scripts/install-tools.sh helm syft
+	scripts/release.sh $(BINARY) $(ARCHIVE) target/dist
 
 demo:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
@@ -32,8 +48,11 @@ example-controller:
 	scripts/install-tools.sh go
 	$(GO) -C examples/controller build -o $(CURDIR)/target/go/controller .
 
-# Needs root. Everything runs in namespaces of its own.
+# Needs root. Everything runs in namespaces of its own. Unless BINARY is given, the image has the
+# debug build.
 test-node: example-controller
+	cargo build --locked --bin fleetgate --example demo
+	$(MAKE) image BINARY=$(if $(filter $(RELEASE_BINARY),$(BINARY)),$(TARGET)/debug/fleetgate,$(BINARY))
 	scripts/install-packages.sh containerd runc busybox-static iproute2
 	scripts/install-tools.sh etcd kube-apiserver kubectl kubelet helm
 	scripts/install-python.sh kubernetes==37.0.3
@@ -77,7 +96,7 @@ test-install:
 # docs/performance.md lists the SUITES. PROFILE=quick builds sooner.
 bench:
 	scripts/install-packages.sh haproxy nghttp2-client valgrind
-	scripts/install-tools.sh etcd kube-apiserver kubectl nginx traefik
+	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 
 bench-client:
@@ -105,6 +124,12 @@ lint:
 	scripts/install-python.sh ruff==0.17.8
 	target/tools/python/bin/ruff check --no-cache tests
 	target/tools/python/bin/ruff format --no-cache --check tests
+	scripts/install-tools.sh actionlint
+	target/tools/bin/actionlint .github/workflows/*.yaml
+
+licences:
+	scripts/install-tools.sh cargo-deny
+	target/tools/bin/cargo-deny --locked check licenses
 
 schema:
 	cargo run --locked --quiet -- schema > config/schema.json

@@ -1,13 +1,21 @@
-//! `make demo` runs a real management cluster, two managed clusters and the proxy on loopback.
+//! `make demo` runs a real management cluster, three managed clusters, the proxy, a publisher and
+//! an agent on loopback.
 
 use std::io::IsTerminal;
 
-use lab::fixtures::{capi_cluster, config_map, eks_secret, sveltos_cluster, sveltos_secret};
-use lab::{Client, Cluster, Kubectl, Management, Process, Proxy, ProxyBuilder, until};
+use lab::fixtures::{
+    annotated, capi_cluster, config_map, eks_secret, labelled_secret, object, sveltos_cluster,
+    sveltos_secret,
+};
+use lab::{
+    Agent, Client, Cluster, Kubectl, Management, Process, Proxy, ProxyBuilder, Publisher, Server,
+    until,
+};
 use serde_json::json;
 
 const EKS: &str = "capi/default/prod-eks";
 const EDGE: &str = "sveltos/default/edge";
+const SHOP: &str = "secret/default/shop";
 
 #[tokio::main]
 async fn main() {
@@ -22,9 +30,9 @@ async fn main() {
 }
 
 async fn demo(binary: &str) {
-    step("Starting three kube-apiservers: one management cluster and two managed ones");
-    let (management, eks, edge) =
-        tokio::join!(Management::start(), Cluster::start(), Cluster::start());
+    step("Starting four kube-apiservers: one management cluster and three managed ones");
+    let (management, eks, edge, shop) =
+        tokio::join!(Management::start(), Cluster::start(), Cluster::start(), Cluster::start());
     eks.apply(&config_map("default", "hello-from-prod-eks")).await;
     edge.apply(&config_map("default", "hello-from-edge")).await;
 
@@ -39,10 +47,15 @@ async fn demo(binary: &str) {
     management.apply(&sveltos_cluster("default", "edge", &spec)).await;
     management.apply(&sveltos_secret("default", "edge", &[("kubeconfig", &registered)])).await;
 
-    step("Starting fleetgate, and granting a controller's ServiceAccount both clusters");
-    let sources = json!({"sources": {"capi": {}, "sveltos": {}}, "authentication": null, "authorization": null});
-    let proxy = ProxyBuilder::new(binary).managed_by(&management).with(&sources).start().await;
-    let groups = ["capi.fleetgate.dev", "sveltos.fleetgate.dev"];
+    step("Starting fleetgate, and granting a controller's ServiceAccount the fleet");
+    let sources = json!({"sources": {"capi": {}, "sveltos": {}, "secret": [{}]}, "documentCache": {}, "authentication": null, "authorization": null});
+    let proxy = ProxyBuilder::new(binary)
+        .managed_by(&management)
+        .with(&sources)
+        .with_agents()
+        .start()
+        .await;
+    let groups = ["capi.fleetgate.dev", "sveltos.fleetgate.dev", "secret.fleetgate.dev"];
     let rules = json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["*"]}]);
     let token = management.caller("default", "controller", &rules).await;
 
@@ -81,12 +94,61 @@ async fn demo(binary: &str) {
     drop(watch);
 
     let to_management = Kubectl::new(&management.admin());
+    let _publisher = publish(&proxy, &token, &management).await;
+    let _agent = join_through_an_agent(&proxy, &token, &management, &shop).await;
+    step("The publisher has given Argo CD the new cluster too");
+    show_pointers(&to_management, 3).await;
+
     suggest(binary, &proxy, [&to_eks, &to_edge, &to_management]);
     if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
         println!("Everything stays up until you press Ctrl-C.");
         std::future::pending::<()>().await;
     }
     println!("This is not a terminal, so the demo ends here. On one, it stays up for those.");
+}
+
+async fn publish(proxy: &Proxy, token: &str, management: &Management) -> (Publisher, Server) {
+    step("Starting `fleetgate publish`, which keeps an Argo CD Secret for each cluster");
+    management.apply(&object("v1", "Namespace", "", "argocd")).await;
+    let target = json!({"name": "gitops", "form": "argocd", "intoNamespace": "argocd", "sources": ["*"], "namespaces": ["default"]});
+    let mut publisher = Publisher::new(proxy, token, &management.admin(), "default");
+    let running = publisher.set(&json!({"targets": [target]})).start().await;
+    show_pointers(&Kubectl::new(&management.admin()), 2).await;
+    (publisher, running)
+}
+
+async fn show_pointers(kubectl: &Kubectl, count: usize) {
+    let columns = r"SECRET:.metadata.name,POINTS-AT:.metadata.annotations.fleetgate\.dev/points-at";
+    let list = async || {
+        kubectl.run(&format!("-n argocd get secrets -o custom-columns={columns}")).await.ok()
+    };
+    until("the pointers", async || list().await.lines().count() > count).await;
+    indent(&list().await);
+}
+
+async fn join_through_an_agent(
+    proxy: &Proxy,
+    token: &str,
+    management: &Management,
+    shop: &Cluster,
+) -> Agent {
+    step("Enrolling shop, a new cluster that is reached only through its agent");
+    shop.apply(&config_map("default", "hello-from-shop")).await;
+    let agents_token = format!("{:032x}", fastrand::u128(..));
+    let secret = labelled_secret("default", "shop", &shop.admin().kubeconfig());
+    management.apply(&annotated(secret, "fleetgate.dev/agent", &Agent::hash(&agents_token))).await;
+    indent(&format!(
+        "before the agent starts: {}",
+        proxy.in_state(SHOP, "unhealthy").await["message"]
+    ));
+    let agent = proxy.agent(SHOP, &agents_token, shop.address).start().await;
+    let status = proxy.healthy(SHOP).await;
+    indent(&format!(
+        "once it has dialled out: {}, with {} tunnel\n\n",
+        status["state"], status["agent"]["tunnels"]
+    ));
+    indent(&Kubectl::new(&proxy.client(token, SHOP)).run("get configmaps").await.ok());
+    agent
 }
 
 async fn is_refused(client: &Client) -> bool {

@@ -38,7 +38,7 @@ conda_package() {
     kube-* | kubelet) echo "kubernetes-server=${kubernetes_version%.*}" ;;
     helm) echo kubernetes-helm ;;
     promtool) ;;
-    etcd | go | k9s | nginx | openssl | traefik) echo "$1" ;;
+    actionlint | cargo-deny | etcd | go | k9s | nginx | openssl | syft | traefik) echo "$1" ;;
     *) fail "$1 is not a program that this script knows" ;;
   esac
 }

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs a command in mount, network, PID and cgroup namespaces of its own, next to a containerd that
 # holds one image, localhost/busybox:1. The host is left as it was, and nothing outlives the command.
-# That command can add an image with `--import NAME CONFIG FOLDER`.
+# That command can add an image from files with `--import NAME CONFIG FOLDER`, or from an OCI archive
+# with `--import-archive NAME ARCHIVE`.
 set -euo pipefail
 
 import_image() {
@@ -17,17 +18,23 @@ import_image() {
 }
 JSON
   echo '[{"Config": "config.json", "RepoTags": ["'"$1"'"], "Layers": ["layer.tar"]}]' >"$image/manifest.json"
-  tar -C "$image" -c manifest.json config.json layer.tar |
-    ctr --connect-timeout 60s --namespace k8s.io images import --snapshotter native - >/dev/null
+  tar -C "$image" -c manifest.json config.json layer.tar | load -
 }
 
-if [[ ${1-} == --import ]]; then
+load() {
+  ctr --connect-timeout 60s --namespace k8s.io images import --snapshotter native "$@" >/dev/null
+}
+
+if [[ ${1-} == --import* ]]; then
   # Anywhere else, the image would land in the host's containerd.
   [[ -e /run/containerd.toml ]] || {
     echo "node-sandbox: --import works only inside the sandbox" >&2
     exit 1
   }
-  import_image "${@:2}"
+  case $1 in
+    --import-archive) load --base-name "$2" "$3" ;;
+    *) import_image "${@:2}" ;;
+  esac
   exit
 fi
 

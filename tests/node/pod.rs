@@ -11,32 +11,24 @@ use tokio::sync::OnceCell;
 
 use crate::node::{CLUSTER, Node};
 
-const IMAGE: &str = "localhost/fleetgate:1";
+const IMAGE: &str = concat!("localhost/fleetgate:", env!("CARGO_PKG_VERSION"));
 const EXAMPLE: &str = "cluster-identity";
 
-/// No Docker engine is needed: the Dockerfile's last step lays out the files here.
+/// Imports the archive that `make image` has written.
 async fn import_image() {
-    let dockerfile = std::fs::read_to_string(repository().join("Dockerfile")).unwrap();
-    let step = dockerfile.rsplit_once("\nRUN ").unwrap().1.split("\n\n").next().unwrap();
-    let step = step.replace("/src/target/release/fleetgate", env!("CARGO_BIN_EXE_fleetgate"));
-    let root = Folder::new();
-    let mut shell = Command::new("sh");
-    shell.args(["-c", &format!("{step} && chmod 755 .")]).current_dir(root.path());
-    run(shell, "").await.ok();
-
-    import(IMAGE, &dockerfile, &root).await;
+    let mut import = Command::new(repository().join("scripts/node-sandbox.sh"));
+    import.args(["--import-archive", "localhost/fleetgate"]);
+    import.arg(repository().join("target/fleetgate.oci.tar"));
+    run(import, "").await.ok();
 }
 
 async fn import_example_image(name: &str) {
     let dockerfile = repository().join("examples/controller/Dockerfile");
+    let dockerfile = std::fs::read_to_string(dockerfile).unwrap();
+    let entrypoint = dockerfile.rsplit_once("\nENTRYPOINT ").unwrap().1.trim();
     let root = Folder::new();
     std::fs::copy(repository().join("target/go/controller"), root.join("controller")).unwrap();
     std::fs::set_permissions(root.path(), Permissions::from_mode(0o755)).unwrap();
-    import(name, &std::fs::read_to_string(dockerfile).unwrap(), &root).await;
-}
-
-async fn import(name: &str, dockerfile: &str, root: &Folder) {
-    let entrypoint = dockerfile.rsplit_once("\nENTRYPOINT ").unwrap().1.trim();
     let mut import = Command::new(repository().join("scripts/node-sandbox.sh"));
     import.args(["--import", name, &format!(r#"{{"Entrypoint": {entrypoint}}}"#)]).arg(root.path());
     run(import, "").await.ok();
@@ -68,15 +60,17 @@ async fn replica(cluster: &Management) -> Value {
     pod
 }
 
-/// A pod with the volume that docs/install.md gives to callers.
+/// The pod of the guide's Deployment, with a shell in place of the controller and its kubeconfig.
 fn caller() -> Value {
-    let manual = std::fs::read_to_string(repository().join("docs/install.md")).unwrap();
-    let volumes = manual.split("```yaml").find(|block| block.starts_with("\nvolumes:")).unwrap();
-    let volumes: Value = serde_saphyr::from_str(volumes.split("```").next().unwrap()).unwrap();
-    let mount = json!({"name": "fleetgate", "mountPath": "/fleetgate"});
-    let container =
-        json!({"name": "main", "image": "localhost/busybox:1", "volumeMounts": [mount]});
-    let spec = merged(volumes, &json!({"serviceAccountName": "reader", "containers": [container]}));
+    let guide = std::fs::read_to_string(repository().join("docs/guides/controller.md")).unwrap();
+    let block =
+        guide.split("```yaml").find(|block| block.starts_with("\n# deployment.yaml")).unwrap();
+    let mut deployment: Value = serde_saphyr::from_str(block.split("```").next().unwrap()).unwrap();
+    let mut spec = deployment["spec"]["template"]["spec"].take();
+    spec["serviceAccountName"] = "reader".into();
+    spec["containers"][0]["image"] = "localhost/busybox:1".into();
+    spec["containers"][0]["args"].take();
+    spec["volumes"][0]["projected"]["sources"].as_array_mut().unwrap().truncate(2);
     merged(object("v1", "Pod", "callers", "reader"), &json!({"spec": spec}))
 }
 
@@ -93,9 +87,8 @@ async fn install_chart() -> &'static Node {
         cluster.apply(&object("v1", "Namespace", "", namespace)).await;
     }
     let tools = Kubectl::new(&cluster.admin());
-    let (image, tag) = IMAGE.split_once(':').unwrap();
     let values = json!({
-        "image": {"repository": image, "tag": tag, "pullPolicy": "Never"},
+        "image": {"repository": "localhost/fleetgate", "pullPolicy": "Never"},
         "caBundle": {"namespaces": ["callers", EXAMPLE]},
         "config": {"upstream": {"allowLoopback": true}},
         "agents": {"enabled": true},
@@ -132,7 +125,7 @@ async fn the_charts_pod_serves_a_caller_with_a_projected_token() {
     node.run(caller()).await;
 
     let read = async |file| {
-        tools.run(&format!("-n callers exec reader -- cat /fleetgate/{file}")).await.ok()
+        tools.run(&format!("-n callers exec reader -- cat /var/run/fleetgate/{file}")).await.ok()
     };
     let proxy = Client::new(([127, 0, 0, 1], 8443).into(), &read("ca.crt").await);
     let client = proxy.with_token(&read("token").await).cluster(CLUSTER);

@@ -9,11 +9,13 @@ imagePullSecrets: []
 
 # The start of every object's name. The default is the release's name, with "-fleetgate" if it lacks that.
 fullnameOverride: ""
+# Added to every object and pod of the chart.
+commonLabels: {}
 
 # Confines every source, and fleetgate's own RBAC, to these namespaces. Empty means all.
 namespaces: []
 
-# Each takes `namespaces` and `labelSelector`, as in docs/configuration.md.
+# Each takes `namespaces` and `labelSelector`, as in docs/reference/configuration.md.
 sources:
   capi:
     enabled: true
@@ -47,6 +49,8 @@ agents:
     type: LoadBalancer
     port: 8444
     annotations: {}
+    loadBalancerSourceRanges: []
+    loadBalancerClass: ""
 
 events:
   # Events on each cluster's object when its state changes.
@@ -64,7 +68,7 @@ config:
 
 tls:
   # generated, certManager or existingSecret. `generated` reads the cluster to keep its CA, which
-  # `helm template` and Argo CD cannot do.
+  # `helm template` and Argo CD cannot do. docs/guides/install.md has the values for those.
   mode: generated
   # The chart's own CAs, by number, and the one that signs. There are two only while one replaces the other.
   authorities: [1]
@@ -111,7 +115,7 @@ managers:
   flux:
     enabled: false
 
-# A Deployment that keeps a pointer for each cluster, as in docs/publish.md. It shares the proxy's image,
+# A Deployment that keeps a pointer for each cluster, as in docs/guides/publish.md. It shares the proxy's image,
 # security contexts and placement, and not its `podLabels`, `podAnnotations` or `extra` values.
 publish:
   enabled: false
@@ -168,6 +172,9 @@ service:
   type: ClusterIP
   port: 8443
   annotations: {}
+  # These two apply to the type LoadBalancer.
+  loadBalancerSourceRanges: []
+  loadBalancerClass: ""
 # "::" for pods with IPv6 addresses.
 listenAddress: 0.0.0.0
 clusterDomain: cluster.local
@@ -224,11 +231,16 @@ securityContext:
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
+# Such as one that copies an exec plugin into one of extraVolumes.
+initContainers: []
+# More objects for the release, each as YAML or as a string. Both may use templates.
+extraObjects: []
 
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+dnsConfig: {}
 # The chart adds the selector.
 topologySpreadConstraints:
 - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}

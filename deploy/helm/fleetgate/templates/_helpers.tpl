@@ -10,6 +10,10 @@ app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{- end }}
 
 {{- define "fleetgate.labels" -}}
+{{- merge (include "fleetgate.ownLabels" . | fromYaml) (.Values.commonLabels | default dict) | toYaml }}
+{{- end }}
+
+{{- define "fleetgate.ownLabels" -}}
 {{ include "fleetgate.selector" . }}
 app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
@@ -41,8 +45,21 @@ imagePullPolicy: {{ .pullPolicy }}
 
 {{/* The fields of a pod that come from values of the same names. */}}
 {{- define "fleetgate.placement" -}}
-{{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+{{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "dnsConfig" }}
 {{- with index $.Values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a Service's values, and gives its type with the settings of a load balancer. */}}
+{{- define "fleetgate.serviceType" -}}
+type: {{ .type }}
+{{- range $key := list "loadBalancerSourceRanges" "loadBalancerClass" }}
+{{- with index $ $key }}
+{{- if ne $.type "LoadBalancer" }}
+  {{- fail (printf "%s needs a Service of the type LoadBalancer" $key) }}
+{{- end }}
 {{ dict $key . | toYaml }}
 {{- end }}
 {{- end }}

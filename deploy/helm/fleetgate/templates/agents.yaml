@@ -9,7 +9,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  type: {{ $service.type | default "LoadBalancer" }}
+  {{- include "fleetgate.serviceType" (merge (dict) $service (dict "type" "LoadBalancer")) | nindent 2 }}
   selector:
     {{- include "fleetgate.selector" . | nindent 4 }}
   ports:

@@ -18,7 +18,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "fleetgate.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+        {{- merge (include "fleetgate.ownLabels" . | fromYaml) .Values.podLabels (.Values.commonLabels | default dict) | toYaml | nindent 8 }}
       annotations:
         {{- /* The configuration is read only at start. */}}
         checksum/config: {{ include "fleetgate.config" . | sha256sum | quote }}
@@ -33,6 +33,10 @@ spec:
       terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.timeoutSeconds 2 3 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- with .Values.initContainers }}
+      initContainers:
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
       containers:
       - name: fleetgate
         {{- include "fleetgate.image" . | nindent 8 }}

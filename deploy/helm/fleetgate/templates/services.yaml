@@ -7,7 +7,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  type: {{ .Values.service.type }}
+  {{- include "fleetgate.serviceType" .Values.service | nindent 2 }}
   selector:
     {{- include "fleetgate.selector" . | nindent 4 }}
   ports:
