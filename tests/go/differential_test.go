@@ -169,7 +169,7 @@ func (o *observations) add(agreed reply, excused []string) {
 
 // documentedDifferences returns the headers in the first column of the manual's table.
 func documentedDifferences(t *testing.T) []string {
-	manual, err := os.ReadFile(lab.Repository("docs/requests.md"))
+	manual, err := os.ReadFile(lab.Repository("docs/reference/requests.md"))
 	require.NoError(t, err)
 	_, section, _ := strings.Cut(string(manual), "## Differences from a direct connection")
 	section, _, _ = strings.Cut(section, "\n## ")

@@ -15,11 +15,11 @@ import (
 // links to last before it.
 func TestTheManualsSnippetsComeFromTestedFiles(t *testing.T) {
 	words := func(text string) string { return strings.Join(strings.Fields(text), " ") }
-	manual, err := os.ReadFile(lab.Repository("docs/clients.md"))
+	manual, err := os.ReadFile(lab.Repository("docs/guides/controller.md"))
 	require.NoError(t, err)
 	var languages []string
 	for _, at := range regexp.MustCompile("(?s)```(go|rust|python)\n(.*?)```").FindAllSubmatchIndex(manual, -1) {
-		links := regexp.MustCompile(`\]\(\.\./(.*?)\)`).FindAllSubmatch(manual[:at[0]], -1)
+		links := regexp.MustCompile(`\]\(\.\./\.\./(.*?)\)`).FindAllSubmatch(manual[:at[0]], -1)
 		require.NotEmpty(t, links)
 		path := string(links[len(links)-1][1])
 		source, err := os.ReadFile(lab.Repository(path))

@@ -214,7 +214,7 @@ func withoutNames(message string) string {
 
 // documentedRefusals returns the words in the second column of the manual's table.
 func documentedRefusals(t *testing.T) []string {
-	manual, err := os.ReadFile(lab.Repository("docs/security.md"))
+	manual, err := os.ReadFile(lab.Repository("docs/reference/security.md"))
 	require.NoError(t, err)
 	_, section, _ := strings.Cut(string(manual), "### Kubeconfigs and certificates")
 	section, _, _ = strings.Cut(section, "\n#")

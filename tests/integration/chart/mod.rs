@@ -1,29 +1,35 @@
 //! The Helm chart on a real API server. No pod runs here: `tests/node/pod.rs` covers that.
 
 mod agents;
+mod guides;
 mod proxy;
 mod publish;
+mod released;
+mod values;
 
 use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lab::fixtures::merged;
-use lab::{Kubectl, Management, Output, Proxy, eventually, repository};
+use lab::{Kubectl, Management, Output, Proxy, ProxyBuilder, Publisher, eventually, repository};
 use serde_json::{Value, json};
 
 use crate::support::{Tenant, config_maps, proxy};
 
 /// A release named after its namespace, so that its ClusterRoles are its own.
-struct Release {
-    management: &'static Management,
+struct Release<'a> {
+    management: &'a Management,
     name: String,
     tools: Kubectl,
 }
 
-impl Release {
+impl<'a> Release<'a> {
     async fn new(tenant: &Tenant) -> Self {
         let management = &tenant.fleet.management;
-        let name = management.namespace("fleetgate").await;
+        Self::named(management, management.namespace("fleetgate").await)
+    }
+
+    fn named(management: &'a Management, name: String) -> Self {
         let tools = Kubectl::new(&management.admin());
         std::os::unix::fs::symlink(repository().join("deploy"), tools.home.join("deploy")).unwrap();
         Self { management, name, tools }
@@ -91,6 +97,10 @@ impl Release {
 
     /// Runs the binary on the pod's files and ServiceAccount. Only ports and folders differ.
     async fn serve(&self) -> Proxy {
+        self.configured().await.start().await
+    }
+
+    async fn configured(&self) -> ProxyBuilder {
         let spec = self.pod().await["spec"].take();
         let builder = proxy();
         let mut config = Value::Null;
@@ -108,7 +118,25 @@ impl Release {
             "threads": null, "authentication": null, "authorization": null, "upstream": null,
             "management": {"kubeconfig": "own"},
         });
-        builder.with(&outside_a_pod).with(&config).start().await
+        builder.with(&outside_a_pod).with(&config)
+    }
+
+    /// The publisher with its pod's file, tokens and CA.
+    async fn publisher(&self, proxy: &Proxy) -> Publisher {
+        let account = format!("{}-publish", self.name);
+        let deployment = self.get("/apis/apps/v1", "deployments", &account).await;
+        let source =
+            &deployment["spec"]["template"]["spec"]["volumes"][2]["projected"]["sources"][0];
+        let audiences = json!({"audiences": [source["serviceAccountToken"]["audience"]]});
+        let for_proxy = self.management.token(&self.name, &account, &audiences).await;
+        let for_management = self.management.token(&self.name, &account, &json!({})).await;
+        let management = self.management.anonymous().with_token(&for_management);
+        let mut publisher = Publisher::new(proxy, &for_proxy, &management, "unused");
+        publisher.folder.write("ca.crt", self.bundle(&self.name).await);
+        let file = self.get("/api/v1", "configmaps", &account).await["data"]["publish.yaml"].take();
+        publisher
+            .set(&merged(serde_saphyr::from_str(text(&file)).unwrap(), &json!({"proxy": null})));
+        publisher
     }
 
     /// Binds one of the chart's ClusterRoles to a caller in the tenant's namespace, and returns the

@@ -184,12 +184,15 @@ async fn the_documented_replacement_of_the_ca_cuts_off_no_caller() {
     let hasty = json!({"tls": {"authorities": [1, 2], "signer": 2}});
     assert_contains(release.chart("upgrade", &hasty).await.failed(), "do not trust CA 2 yet");
 
-    let manual = std::fs::read_to_string(repository().join("docs/install.md")).unwrap();
-    let section = manual.split_once("### Replacing the CA").unwrap().1.split("```").nth(1).unwrap();
-    let steps = section.lines().filter_map(|line| line.strip_prefix("helm upgrade fleetgate "));
+    let guide = std::fs::read_to_string(repository().join("docs/guides/operate.md")).unwrap();
+    let section =
+        guide.split("\n## ").find(|section| section.starts_with("Replace the CA")).unwrap();
     let mut bundle = first.clone();
-    for step in steps {
-        release.helm("upgrade", &step.replace(" -n fleetgate", "").replace('\'', "")).await.ok();
+    for step in guides::page::blocks(section).iter().filter(|block| block.language == "yaml") {
+        release
+            .chart("upgrade --reuse-values", &serde_saphyr::from_str(&step.text).unwrap())
+            .await
+            .ok();
         // Replicas and callers pick up each step in any order, so try every mix of old and new.
         let new_proxy = release.serve().await;
         let new_bundle = release.bundle(&tenant.ns).await;

@@ -1,7 +1,7 @@
 //! The publisher's objects, and the bindings for managers.
 
+use lab::Authority;
 use lab::fixtures::{capi_cluster, cluster_profile_crd, eks_secret, object};
-use lab::{Authority, Publisher};
 
 use super::*;
 use crate::support::{assert_contains, labelled};
@@ -31,21 +31,8 @@ async fn with_its_own_file_and_rights_the_publisher_keeps_every_form_and_can_rea
     let proxy = release.serve().await;
     let pod =
         release.get("/apis/apps/v1", "deployments", &account).await["spec"]["template"].take();
-    let audience =
-        &pod["spec"]["volumes"][2]["projected"]["sources"][0]["serviceAccountToken"]["audience"];
-    let for_proxy =
-        management.token(&release.name, &account, &json!({"audiences": [audience]})).await;
-    let for_management = management.token(&release.name, &account, &json!({})).await;
-    let mut publisher = Publisher::new(
-        &proxy,
-        &for_proxy,
-        &management.anonymous().with_token(&for_management),
-        "unused",
-    );
-    publisher.folder.write("ca.crt", release.bundle(&release.name).await);
-    let file = release.get("/api/v1", "configmaps", &account).await["data"]["publish.yaml"].take();
-    let config = merged(serde_saphyr::from_str(text(&file)).unwrap(), &json!({"proxy": null}));
-    let replica = publisher.set(&config).start().await;
+    let publisher = release.publisher(&proxy).await;
+    let replica = publisher.start().await;
 
     let written = async |action: &str, at_least: f64| {
         let series = format!("fleetgate_publish_writes_total{{action=\"{action}\"");
