@@ -1,6 +1,7 @@
 //! A TCP socket tuned for TLS.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -16,6 +17,13 @@ use crate::net::budget::Descriptor;
 const READ_AHEAD: usize = 32 << 10;
 const EAGER_READ_AHEAD: usize = 128 << 10;
 
+thread_local! {
+    /// One empty buffer of each size. The allocator would otherwise set up and tear down a page for
+    /// every read.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    static EAGER_SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
 /// A socket, or a connection that runs inside another.
 pub trait Io: Any + AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
@@ -26,7 +34,7 @@ pub struct Socket {
     stream: TcpStream,
     ahead: Vec<u8>,
     taken: usize,
-    read_ahead: usize,
+    is_eager: bool,
     _descriptor: Option<Descriptor>,
 }
 
@@ -40,7 +48,7 @@ impl Socket {
             TcpKeepalive::new().with_time(quiet).with_interval(interval).with_retries(3);
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
         stream.set_nodelay(true)?;
-        Ok(Self { stream, ahead: Vec::new(), taken: 0, read_ahead: READ_AHEAD, _descriptor: None })
+        Ok(Self { stream, ahead: Vec::new(), taken: 0, is_eager: false, _descriptor: None })
     }
 
     /// Keeps `descriptor` for as long as the socket is open, whoever comes to own it.
@@ -50,7 +58,7 @@ impl Socket {
 
     /// Reads more at a time, for a reader that never pauses.
     pub fn read_eagerly(&mut self) {
-        self.read_ahead = EAGER_READ_AHEAD;
+        self.is_eager = true;
     }
 
     /// Has the kernel close the connection once the peer has accepted nothing for this long.
@@ -70,9 +78,13 @@ impl AsyncRead for Socket {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
+        let (spare, size) =
+            if this.is_eager { (&EAGER_SPARE, EAGER_READ_AHEAD) } else { (&SPARE, READ_AHEAD) };
         if this.ahead.is_empty() {
             ready!(this.stream.poll_read_ready(cx))?;
-            let mut ahead = Vec::with_capacity(this.read_ahead);
+            let mut ahead = spare.take();
+            ahead.clear();
+            ahead.reserve_exact(size);
             ready!(tokio_util::io::poll_read_buf(Pin::new(&mut this.stream), cx, &mut ahead))?;
             this.ahead = ahead;
             this.taken = 0;
@@ -82,7 +94,7 @@ impl AsyncRead for Socket {
         buf.put_slice(&unread[..count]);
         this.taken += count;
         if this.taken == this.ahead.len() {
-            this.ahead = Vec::new();
+            spare.set(std::mem::take(&mut this.ahead));
         }
         Poll::Ready(Ok(()))
     }

@@ -66,10 +66,11 @@ impl Encoder {
         // credential, which no caller can send, and values that are no secret go into it.
         let repeats = matches!(*name, header::AUTHORIZATION | header::USER_AGENT | header::ACCEPT);
         let prefix = if repeats && size(name, value) <= self.capacity {
-            if let Some(at) = self.table.iter().position(|(n, v)| n == name && v == value) {
+            if let Some(at) = self.table.iter().position(|(n, v)| n == name && is_same(v, value)) {
                 return integer(INDEXED, FIRST_DYNAMIC + at, out);
             }
-            self.table.push_front((name.clone(), detached(value)));
+            let kept = if name == header::AUTHORIZATION { value.clone() } else { detached(value) };
+            self.table.push_front((name.clone(), kept));
             self.evict();
             REMEMBERED
         } else {
@@ -88,6 +89,12 @@ impl Encoder {
         };
         self.table.truncate(self.table.iter().take_while(fits).count());
     }
+}
+
+/// Compares addresses first. The table shares the credential's bytes, and across a fleet it would
+/// cost many cache misses to read them.
+fn is_same(kept: &HeaderValue, value: &HeaderValue) -> bool {
+    std::ptr::eq(kept.as_bytes(), value.as_bytes()) || kept == value
 }
 
 /// Copies a value. A caller's is a slice, which would keep the whole buffer that it was read into.
