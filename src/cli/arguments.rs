@@ -18,6 +18,12 @@ pub fn with_command_first(root: &Command, mut arguments: Vec<OsString>) -> Vec<O
         } else if word.starts_with('-') && !matches!(word, "--" | "-V" | "--version") {
             at += 1 + usize::from(takes_value(command, word));
         } else {
+            // With no command anywhere, this word is a mistyped one, which clap names if it is first.
+            if front == 1
+                && !arguments[at..].iter().any(|word| root.find_subcommand(word).is_some())
+            {
+                arguments[front..=at].rotate_right(1);
+            }
             break;
         }
     }
@@ -53,6 +59,7 @@ mod tests {
             ("agent --cluster enrol", "agent --cluster enrol"),
             ("get -n web get", "get -n web get"),
             ("-n web nonsense get", "-n web nonsense get"),
+            ("-n web gte pods", "gte -n web pods"),
             ("--version get", "--version get"),
             ("-n", "-n"),
         ] {

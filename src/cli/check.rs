@@ -121,7 +121,12 @@ impl Check {
 
         let is_bad =
             |item: &Status| item.state != State::Pending || item.credential.renewal_error.is_some();
-        let failed = !errors.is_empty() || items.iter().any(is_bad);
+        let bad = Vec::from_iter(items.iter().filter(|item| is_bad(item)).map(|item| &*item.id));
+        if items.len() > 1 && !bad.is_empty() {
+            let (count, all, ids) = (bad.len(), items.len(), text::excerpt(&bad.join(", "), 400));
+            errors.push(format!("{count} of {all} clusters cannot be used: {ids}"));
+        }
+        let failed = !errors.is_empty() || !bad.is_empty();
         match self.output {
             Format::Json => print(&serde_json::to_string_pretty(&StatusList {
                 items,

@@ -19,7 +19,7 @@ Exits 1 if the management cluster or a source is down, since the list may then b
 Examples:
   fleetgate clusters --server https://fleetgate.example:8443 --certificate-authority ca.crt --token \"$TOKEN\"
   fleetgate clusters -n team-a -l env=prod -o wide
-  fleetgate clusters --state unhealthy,invalid
+  fleetgate clusters --state unhealthy,invalid,warning
   fleetgate clusters capi/team-a/prod-1
   kubectl -n fleetgate port-forward service/fleetgate-admin 8080 &
   fleetgate clusters --admin http://localhost:8080";
@@ -33,9 +33,10 @@ pub struct Clusters {
     id: Option<String>,
     #[command(flatten)]
     filter: Filter,
-    /// Only the clusters in these states: healthy, unhealthy, invalid or pending.
+    /// Only the clusters in these states: healthy, unhealthy, invalid or pending. `warning` adds
+    /// those that have a warning, in any state.
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state, conflicts_with = "id")]
-    states: Vec<State>,
+    states: Vec<Wanted>,
     /// The default, taken for kubectl's sake.
     #[arg(long, short = 'A', conflicts_with = "namespace")]
     all_namespaces: bool,
@@ -59,6 +60,13 @@ enum Format {
     Name,
 }
 
+/// A value of `--state`.
+#[derive(Clone, Copy)]
+enum Wanted {
+    State(State),
+    Warning,
+}
+
 impl Clusters {
     pub async fn run(self) -> Outcome {
         let mut admin = self.admin.as_deref().map(Connection::to_admin);
@@ -71,8 +79,8 @@ impl Clusters {
             },
             None => self.filter.list(&client).await?,
         };
-        let count = count(&list.items);
-        list.items.retain(|status| self.states.is_empty() || self.states.contains(&status.state));
+        let count = count(&list.items, self.states.is_empty());
+        list.items.retain(|status| self.wants(status));
         let code = self.print(&list)?;
         if self.id.is_none() && matches!(self.output, None | Some(Format::Wide)) {
             count.iter().for_each(|count| complain("note", count));
@@ -81,6 +89,14 @@ impl Clusters {
         let faults = list.own_faults();
         faults.iter().for_each(|fault| complain("error", fault));
         Ok(if faults.is_empty() { code } else { ExitCode::FAILURE })
+    }
+
+    fn wants(&self, status: &Status) -> bool {
+        let matches = |wanted: &Wanted| match wanted {
+            Wanted::State(state) => status.state == *state,
+            Wanted::Warning => !status.warnings.is_empty(),
+        };
+        self.states.is_empty() || self.states.iter().any(matches)
     }
 
     fn print(&self, list: &StatusList) -> Outcome {
@@ -106,13 +122,17 @@ impl Clusters {
     }
 }
 
-fn state(text: &str) -> Result<State, &'static str> {
-    serde_json::from_value(text.to_lowercase().into())
-        .map_err(|_| "expected healthy, unhealthy, invalid or pending")
+fn state(text: &str) -> Result<Wanted, &'static str> {
+    match &*text.to_lowercase() {
+        "warning" | "warnings" => Ok(Wanted::Warning),
+        state => serde_json::from_value(state.into())
+            .map(Wanted::State)
+            .map_err(|_| "expected healthy, unhealthy, invalid, pending or warning"),
+    }
 }
 
 /// A line that counts the faults, unless there is no cluster.
-fn count(items: &[Status]) -> Option<String> {
+fn count(items: &[Status], is_unfiltered: bool) -> Option<String> {
     let in_state = |state| items.iter().filter(|status| status.state == state).count();
     let [unhealthy, invalid] = [State::Unhealthy, State::Invalid].map(in_state);
     let warned = items.iter().filter(|status| !status.warnings.is_empty()).count();
@@ -121,8 +141,8 @@ fn count(items: &[Status]) -> Option<String> {
         1 => "1 cluster".into(),
         all => format!("{all} clusters"),
     };
-    let advice = if unhealthy + invalid > 0 {
-        "; --state unhealthy,invalid lists only the faults"
+    let advice = if is_unfiltered && unhealthy + invalid + warned > 0 {
+        "; --state unhealthy,invalid,warning lists only those"
     } else {
         ""
     };
@@ -136,6 +156,7 @@ fn rows(items: &[Status], is_wide: bool, now: Timestamp) -> Vec<Vec<String>> {
         let credential = &status.credential;
         let list = |items: Vec<String>| Some(items.join(","));
         let fault = Some(&status.message).filter(|_| status.state != State::Healthy);
+        let fault = fault.or(status.warnings.first().map(|warning| &warning.message));
         let limit = if is_wide { usize::MAX } else { SHORT_MESSAGE };
         let mut cells = vec![
             Some(status.id.clone()),

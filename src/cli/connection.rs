@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::env;
+use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -51,7 +52,7 @@ pub struct Connection {
     kubeconfig: Option<PathBuf>,
     /// The default is the current one. With --server, none is read unless one is named.
     #[arg(long, value_name = "NAME")]
-    context: Option<String>,
+    pub context: Option<String>,
     /// How long to wait for the proxy, and for each cluster, such as 5s. Zero sets no limit.
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub request_timeout: Option<Duration>,
@@ -283,11 +284,19 @@ fn duration(text: &str) -> Result<Duration, String> {
     Grace::try_from(format!("{text}{unit}")).map(Grace::get)
 }
 
+fn is_not_http(error: &(dyn Error + 'static)) -> bool {
+    error.downcast_ref().is_some_and(hyper::Error::is_parse)
+        || error.source().is_some_and(is_not_http)
+}
+
 fn explain(url: &str, error: &kube::Error) -> String {
     match error {
         // An auth-provider's error quotes its output, which may hold a credential.
         kube::Error::Auth(_) => {
             "cannot get the kubeconfig's credential; see whether kubectl can".into()
+        }
+        error if url.starts_with("http://") && is_not_http(error) => {
+            format!("{url} is not an admin listener; it may be the proxy's own port, which has TLS")
         }
         error => match tls::explain(error) {
             cause if cause.ends_with(&Rejection::NoAuthority.to_string()) => {

@@ -38,7 +38,7 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
     }
     field("renewal", credential.renewal_error.as_deref().unwrap_or_default());
     if let Some(at) = credential.rotated_at {
-        field("rotated", &format!("{at} ({})", relative(at, now)));
+        field("rotated", &format!("{at:.0} ({})", relative(at, now)));
     }
     for key in &status.keys {
         let place = match Some(&key.secret) == credential.secret.as_ref() {

@@ -81,6 +81,8 @@ async fn the_proxy_is_reached_by_flags_or_its_admin_listener_and_mistakes_are_na
     // The current context's token belongs to another server, so the command must not send it.
     assert_contains(run(&trusting).await.failed(), "the request has no bearer token");
     assert_contains(run(&server).await.failed(), "--certificate-authority");
+    let wrong_port = run(&format!("--admin {}", proxy.address)).await;
+    assert_contains(wrong_port.failed(), "is not an admin listener");
     assert_contains(run("-A").await.failed(), "is not fleetgate");
     assert_contains(run(&format!("--token {token}")).await.failed(), "it gets no token");
     assert_contains(run_beside(&user, "kubeconfig capi/a/b").await.failed(), "is not fleetgate");
@@ -128,6 +130,24 @@ async fn faults_are_counted_and_can_be_listed_alone() {
 }
 
 #[tokio::test]
+async fn a_healthy_cluster_whose_secret_has_broken_is_found_by_its_warning() {
+    let tenant = Tenant::new().await;
+    let proxy = two_clusters(&tenant).await;
+    let good = tenant.id("secret", "good");
+    let user = Kubectl::new(&proxy.operator(&good));
+    tenant.enrol("good", &json!("garbage")).await;
+
+    lab::until("the warning", async || {
+        let table = run_beside(&user, "clusters --state warning --no-headers").await.ok();
+        let row = words(&table).pop().unwrap_or_default().join(" ");
+        table.lines().count() == 1
+            && row.starts_with(&format!("{good} healthy"))
+            && row.contains("good: ")
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn version_is_a_command_too() {
     let version = fleetgate(&["version"], "").await.ok();
     assert_eq!(version, format!("fleetgate {}\n", env!("CARGO_PKG_VERSION")));
@@ -135,8 +155,8 @@ async fn version_is_a_command_too() {
 
 #[tokio::test]
 async fn request_timeout_ends_the_wait_for_a_proxy_that_does_not_answer() {
-    let silent = Scripted::start(|_| std::future::pending()).await;
-    let user = Kubectl::new(&silent.client());
-    let late = run_beside(&user, "clusters --request-timeout 50ms").await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap().to_string();
+    let late = fleetgate(&["clusters", "--request-timeout", "50ms", "--admin", &address], "").await;
     assert_contains(late.failed(), "did not answer within --request-timeout");
 }

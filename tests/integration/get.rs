@@ -76,6 +76,10 @@ async fn get_shows_the_servers_columns_behind_the_cluster_and_names_those_that_f
         (none.code, &*none.stdout, &*none.stderr),
         (Some(0), "", "note: no resources found\n")
     );
+    let refused = get("deploy -l !!").await.failed();
+    assert!(refused.starts_with("error: "), "{refused}");
+    assert_contains(get("deploy -w").await.failed(), "cannot watch");
+    assert_contains(run_beside(&user, "get ns --context lab").await.stderr, "--cluster picks");
 }
 
 #[tokio::test]

@@ -155,6 +155,17 @@ async fn the_example_leaves_out_hypershifts_inner_secret_and_takes_k0smotrons_tu
 }
 
 #[tokio::test]
+async fn a_cluster_whose_uid_cannot_be_checked_is_refused_with_the_cause() {
+    let tenant = Tenant::new().await;
+    let closed = tenant.fleet.a.admin().via(lab::free_address()).kubeconfig();
+    let id = tenant.enrol("closed", &closed).await;
+    let proxy = tenant.proxy().with(&json!({"serveManagementCluster": false})).start().await;
+
+    let refusal = proxy.operator(&id).get("/api").await;
+    assert_contains(refusal.refused(503, "Unreachable"), "Connection refused");
+}
+
+#[tokio::test]
 async fn with_the_setting_off_no_request_reaches_the_management_cluster() {
     let tenant = Tenant::new().await;
     let management = &tenant.fleet.management;

@@ -62,20 +62,17 @@ impl Enrol {
     pub async fn run(self) -> Outcome {
         let Self { id, context, flags, contexts, dry_run } = self;
         let installation = Installation::new(&id, flags)?;
-        let object = ClusterObject::find(&id, contexts.management().await?.1).await?;
+        let (_, management) = contexts.management().await?;
+        let object = ClusterObject::find(&id, management.clone()).await?;
         // Try a write first, so that a refusal comes before any change in the managed cluster.
         let annotations = object.annotate(&TokenHash::of("a trial"), true).await?;
 
         let token = match &context {
             Some(context) => {
                 let (_, client) = contexts.connect(Some(context)).await?;
-                if let Some(expected) = Expectations::annotated(&annotations).uid
-                    && expected != cluster_uid(&client).await?
-                {
-                    return Err(format!(
-                        "context {context} is not the cluster that {id} stands for"
-                    )
-                    .into());
+                let expected = Expectations::annotated(&annotations).uid;
+                if let Some(flaw) = mistaken_cluster(expected, &client, &management).await? {
+                    return Err(format!("context {context} {flaw}").into());
                 }
                 installation.install(&client, dry_run).await?
             }
@@ -100,8 +97,35 @@ impl Enrol {
                 ),
             ),
         }
+        if !dry_run {
+            let advice = format!(
+                "it is unreachable until an agent connects, which `fleetgate clusters {id}` shows; \
+                 to go back, remove the annotation {}",
+                names::AGENT_TOKENS
+            );
+            complain("note", &advice);
+        }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Says why `managed` cannot be the cluster that is being enrolled. An agent in another cluster would
+/// take that one offline.
+async fn mistaken_cluster(
+    expected_uid: Option<String>,
+    managed: &kube::Client,
+    management: &kube::Client,
+) -> Fallible<Option<&'static str>> {
+    if let Some(expected) = expected_uid {
+        let is_other = !expected.eq_ignore_ascii_case(&cluster_uid(managed).await?);
+        return Ok(is_other.then_some("is not the cluster that fleetgate.dev/expected-uid names"));
+    }
+    // A user who may not read the UIDs can still enrol.
+    let uids = (cluster_uid(managed).await, cluster_uid(management).await);
+    Ok(matches!(uids, (Ok(one), Ok(other)) if one == other).then_some(
+        "is the management cluster; if that is meant, first give the cluster's object the \
+         annotation fleetgate.dev/expected-uid",
+    ))
 }
 
 pub fn add_hash(annotations: &mut Labels, token: &TokenHash) -> Fallible<()> {

@@ -14,12 +14,12 @@ use crate::cli::output::complain;
 pub struct Answers {
     pub groups: Vec<Group>,
     /// The objects that were named, and that no cluster has.
-    pub missing: Vec<String>,
+    missing: Vec<String>,
     /// Each cluster with what went wrong there.
     failures: BTreeSet<(String, String)>,
     /// A cluster that the proxy could not ask, and whose status will say more.
     faulty: Option<String>,
-    heard: HashSet<String>,
+    pub heard: HashSet<String>,
     /// The clusters that were named, if any. An older proxy asks the others too.
     chosen: Vec<String>,
 }
@@ -94,6 +94,10 @@ impl Answers {
             .iter_mut()
             .for_each(|group| group.pages.sort_by(|a, b| a.cluster.cmp(&b.cluster)));
         Ok(())
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.missing.is_empty() && self.failures.is_empty()
     }
 
     /// Names each failure on standard error, and fails if there is any.

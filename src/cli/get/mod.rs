@@ -58,6 +58,9 @@ pub struct Get {
     /// Only the clusters with these labels.
     #[arg(long, value_name = "SELECTOR")]
     cluster_selector: Option<Selector>,
+    /// Taken only to say what to do instead.
+    #[arg(long, short, hide = true)]
+    watch: bool,
     #[command(flatten)]
     layout: Layout,
     #[command(flatten)]
@@ -72,6 +75,9 @@ struct Wanted<'a> {
 
 impl Get {
     pub async fn run(self) -> Outcome {
+        if self.watch {
+            return Err("get cannot watch; use kubectl on one cluster's URL at the proxy".into());
+        }
         let wanted = self.wanted()?;
         let client = self.connection.client().await?;
         let progress = Progress;
@@ -98,10 +104,14 @@ impl Get {
         let is_empty = answers.groups.iter().all(|group| group.is_empty());
         let groups = std::mem::take(&mut answers.groups);
         match self.layout.render(groups, self.all_namespaces, is_one_object)? {
-            text if text.is_empty() && is_empty && answers.missing.is_empty() => {
+            text if text.is_empty() && is_empty && answers.is_whole() => {
                 complain("note", "no resources found")
             }
             text => print_exactly(&text)?,
+        }
+        let is_unnarrowed = self.clusters.is_empty() && self.cluster_selector.is_none();
+        if self.connection.context.is_some() && is_unnarrowed && answers.heard.len() > 1 {
+            complain("note", "--context only leads to the proxy; --cluster picks one cluster");
         }
         answers.report().map(|()| ExitCode::SUCCESS)
     }

@@ -216,7 +216,8 @@ impl Cluster {
                 Selection::Refuse(refusal) => return Err(refusal),
                 Selection::AwaitUidCheck => {
                     self.health.request_uid_check();
-                    timeout_at(ready_by, changed).await.map_err(|_| view.unconfirmed())?;
+                    let late = |_| view.unconfirmed("it has not answered the check of its UID");
+                    timeout_at(ready_by, changed).await.map_err(late)?;
                     continue;
                 }
                 Selection::Exhausted if view.latest.is_minting() && !self.closed.is_cancelled() => {

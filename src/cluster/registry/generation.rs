@@ -33,7 +33,7 @@ pub struct Generation {
 impl Generation {
     /// Whether the cluster has answered a question for its UID, with the UID or with a refusal.
     pub fn has_uid_check(&self) -> bool {
-        !matches!(**self.uid_check.load(), UidCheck::Pending | UidCheck::Unanswered)
+        !matches!(**self.uid_check.load(), UidCheck::Pending | UidCheck::Unanswered(_))
     }
 
     /// `sibling` is a generation with the same endpoint, if there is one.

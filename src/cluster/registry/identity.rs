@@ -9,7 +9,8 @@ pub enum UidCheck {
     /// No probe has checked the UID yet.
     #[default]
     Pending,
-    Unanswered,
+    /// The cluster could not be asked, for this reason.
+    Unanswered(String),
     /// The credential may not read the UID.
     Unreadable,
     Uid(String),
@@ -21,8 +22,8 @@ impl UidCheck {
     /// Whether this should replace `earlier`. A check that tells less never undoes one that told more.
     pub(super) fn supersedes(&self, earlier: &Self) -> bool {
         match (earlier, self) {
-            (Self::Uid(_) | Self::Management, Self::Unreadable | Self::Unanswered) => false,
-            (Self::Unreadable, Self::Unanswered) => false,
+            (Self::Uid(_) | Self::Management, Self::Unreadable | Self::Unanswered(_)) => false,
+            (Self::Unreadable, Self::Unanswered(_)) => false,
             _ => earlier != self,
         }
     }
@@ -37,7 +38,7 @@ impl View {
         let id = &self.latest.id;
         Some(match (&**generation.uid_check.load(), self.mismatch(generation)) {
             (UidCheck::Pending, _) => return None,
-            (UidCheck::Unanswered, _) => Err(self.unconfirmed()),
+            (UidCheck::Unanswered(cause), _) => Err(self.unconfirmed(cause)),
             (_, Some(why)) => Err(Failure::WrongCluster.because(format!("cluster {id}: {why}"))),
             (_, None) => Ok(()),
         })
@@ -61,11 +62,10 @@ impl View {
         }
     }
 
-    pub fn unconfirmed(&self) -> Refusal {
+    pub fn unconfirmed(&self, cause: &str) -> Refusal {
         let id = &self.latest.id;
         Failure::Unreachable.because(format!(
-            "cluster {id} has not answered the check of its UID; see /health/{id} on \
-             fleetgate's admin listener"
+            "cluster {id} is unreachable: {cause}; see /health/{id} on fleetgate's admin listener"
         ))
     }
 }

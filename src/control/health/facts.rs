@@ -28,9 +28,9 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
             // Leave a 401 to the credential's verification, after which another credential may be
             // tried.
             401 => return,
-            _ => UidCheck::Unanswered,
+            code => UidCheck::Unanswered(format!("it answered {code} to the check of its UID")),
         },
-        Err(_) => UidCheck::Unanswered,
+        Err((_, cause)) => UidCheck::Unanswered(cause),
     };
     cluster.record_uid_check(call.generation, uid_check).await;
 }

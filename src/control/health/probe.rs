@@ -77,7 +77,7 @@ impl Monitor {
         // Give up the turn after the dial, which is the costly part. A slow cluster then delays
         // only itself.
         drop(turn);
-        let has_answered = answer.is_ok();
+        let silence = answer.as_ref().err().map(|(_, cause)| cause.clone());
         let outcome = match answer {
             Ok(answer) if answer.code == StatusCode::UNAUTHORIZED => {
                 cluster.report_401(generation);
@@ -95,10 +95,10 @@ impl Monitor {
         let may_have_lost_access = cluster.health.take_need_for_access_check();
         let is_uid_due =
             expected.uid.is_some() || (spec.refuses_management && !generation.has_uid_check());
-        if are_facts_due || (has_answered && (is_uid_due || may_have_lost_access)) {
+        if are_facts_due || (silence.is_none() && (is_uid_due || may_have_lost_access)) {
             facts::read_identity(cluster, &call).await;
-        } else if !has_answered {
-            cluster.record_uid_check(generation, UidCheck::Unanswered).await;
+        } else if let Some(cause) = silence {
+            cluster.record_uid_check(generation, UidCheck::Unanswered(cause)).await;
         }
         if are_facts_due {
             *facts_due = Instant::now() + jitter(FACTS_LAST);

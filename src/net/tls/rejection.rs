@@ -16,8 +16,8 @@ use crate::util::text::excerpt;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Rejection {
     #[error(
-        "the CA in the kubeconfig did not issue the server's certificate, so update the CA, or have \
-         the server send its intermediate certificates"
+        "the given CA did not issue the server's certificate, so update the CA, or have the \
+         server send its intermediate certificates"
     )]
     UnknownIssuer,
     #[error(

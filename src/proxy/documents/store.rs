@@ -154,17 +154,8 @@ impl Store {
             body
         });
         let document = Arc::new(document.with_body(Bytes::from_owner(SharedBody(shared))));
-        let stored = Stored::Document(document.clone());
-        entries.insert(
-            *key,
-            Entry {
-                stored,
-                namespace: namespace.into(),
-                used_at: 0,
-                weight,
-                _room: self.take(cost),
-            },
-        );
+        entries
+            .insert(*key, self.entry(Stored::Document(document.clone()), namespace, weight, cost));
         Some(document)
     }
 
@@ -173,18 +164,13 @@ impl Store {
         let mut entries = self.entries.lock();
         entries.remove(key);
         if self.make_room(&mut entries, ENTRY_COST).is_some() {
-            let (stored, weight) = (Stored::Bypass, ENTRY_COST);
-            entries.insert(
-                *key,
-                Entry {
-                    stored,
-                    namespace: namespace.into(),
-                    used_at: 0,
-                    weight,
-                    _room: self.take(weight),
-                },
-            );
+            entries.insert(*key, self.entry(Stored::Bypass, namespace, ENTRY_COST, ENTRY_COST));
         }
+    }
+
+    /// `weight` counts against the namespace. `cost` leaves out the body, which takes its own room.
+    fn entry(&self, stored: Stored, namespace: &str, weight: usize, cost: usize) -> Entry {
+        Entry { stored, namespace: namespace.into(), used_at: 0, weight, _room: self.take(cost) }
     }
 
     fn make_room(&self, entries: &mut Entries, bytes: usize) -> Option<()> {

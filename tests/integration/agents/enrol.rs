@@ -132,6 +132,10 @@ async fn a_failure_in_either_cluster_leaves_the_other_as_it_was() {
     assert_contains(operator.enrol(ONLY, "--context a").await.failed(), "sources.file");
 
     let id = operator.capi().await;
+    assert_contains(
+        operator.enrol(&id, "--context lab").await.failed(),
+        "is the management cluster",
+    );
     let expected = annotated(
         capi_cluster(&tenant.ns, "edge"),
         "fleetgate.dev/expected-uid",
