@@ -197,6 +197,36 @@ async fn misses_at_once_make_one_download_and_each_waiter_needs_its_own_304() {
 }
 
 #[tokio::test]
+async fn a_download_that_never_ends_does_not_keep_the_others_from_theirs() {
+    let (_feed, body) = streamed();
+    let stuck = Arc::new(Mutex::new(Some(body)));
+    let server = Scripted::start(move |_| {
+        let mut answer = reply(200, "document").map(|whole| stuck.lock().take().unwrap_or(whole));
+        answer.headers_mut().insert("etag", "\"1\"".parse().unwrap());
+        std::future::ready(Ok(answer))
+    })
+    .await;
+    let (proxy, client) = proxy_for(&server, cache()).await;
+    let _first = tokio::spawn(client.get(V2).into_future());
+    proxy.metric_when("fleetgate_document_cache_misses_total", |misses| misses == 1.0).await;
+    assert_eq!(client.get(V2).await.ok().text(), "document");
+}
+
+#[tokio::test]
+async fn a_group_whose_api_service_the_credential_may_not_read_is_passed_on() {
+    let tenant = Tenant::new().await;
+    let cluster = &tenant.fleet.a;
+    let token = cluster.token("default", &tenant.ns, &json!({})).await;
+    let unprivileged = cluster.anonymous().with_token(&token).kubeconfig();
+    let proxy = proxy().file("only", &unprivileged).with(&cache()).start().await;
+    for group in ["rbac.authorization.k8s.io", "apps"].repeat(2) {
+        let path = format!("/openapi/v3/apis/{group}/v1");
+        assert_contains(proxy.operator(ONLY).get(&path).await.ok().text(), group);
+    }
+    assert_eq!(counts(&proxy).await, [1.0, 1.0]);
+}
+
+#[tokio::test]
 async fn what_could_differ_under_one_etag_bypasses_it() {
     let server = claiming("\"1\"", r#"{"kind": "APIService", "spec": {"service": {}}}"#).await;
     let (proxy, client) = proxy_for(&server, cache()).await;
@@ -207,6 +237,7 @@ async fn what_could_differ_under_one_etag_bypasses_it() {
     for _ in 0..2 {
         for call in [
             client.get("/openapi/v3/apis/metrics.k8s.io/v1beta1"),
+            client.get("/openapi/v3/apis/undotted/v1"),
             client.get("/apis/metrics.k8s.io/v1beta1"),
             client.get("/apis"),
             client.get("/openapi/v2?pretty=true"),
@@ -220,13 +251,13 @@ async fn what_could_differ_under_one_etag_bypasses_it() {
             call.await.ok();
         }
     }
-    assert_eq!(validators(&server), [""; 20]);
+    assert_eq!(validators(&server), [""; 22]);
     assert_eq!(counts(&proxy).await, [0.0, 2.0]);
 
     let (_off, client) = proxy_for(&server, json!({})).await;
     client.get(V2).await.ok();
     client.get(V2).await.ok();
-    assert_eq!(validators(&server), [""; 22]);
+    assert_eq!(validators(&server), [""; 24]);
 }
 
 #[tokio::test]

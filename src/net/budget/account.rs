@@ -65,8 +65,8 @@ pub struct Charge {
     bytes: usize,
 }
 
-struct Charged {
-    buffer: Vec<u8>,
+struct Charged<B> {
+    buffer: B,
     _charge: Charge,
 }
 
@@ -241,7 +241,7 @@ impl Charge {
     }
 
     /// Keeps the charge until the last slice of `buffer` has been dropped.
-    pub fn attach_to(self, buffer: Vec<u8>) -> Bytes {
+    pub fn attach_to(self, buffer: impl AsRef<[u8]> + Send + 'static) -> Bytes {
         Bytes::from_owner(Charged { buffer, _charge: self })
     }
 
@@ -259,9 +259,9 @@ impl Drop for Charge {
     }
 }
 
-impl AsRef<[u8]> for Charged {
+impl<B: AsRef<[u8]>> AsRef<[u8]> for Charged<B> {
     fn as_ref(&self) -> &[u8] {
-        &self.buffer
+        self.buffer.as_ref()
     }
 }
 

@@ -125,6 +125,10 @@ impl Future for Exchange {
     }
 }
 
+/// A whole body is given out in chunks, since a caller's progress is seen only between two chunks,
+/// and one that shows none is cut off as stalled.
+const WHOLE_BODY_CHUNK: usize = 64 << 10;
+
 impl UpstreamBody {
     pub fn whole(body: Bytes) -> Self {
         Self(BodyKind::Whole(body.into()))
@@ -136,7 +140,10 @@ impl UpstreamBody {
             BodyKind::Http2(body) => body.poll_chunk(cx),
             BodyKind::Http1(body) => body.0.poll_chunk(cx),
             BodyKind::Whole(body) if body.is_empty() => Poll::Ready(None),
-            BodyKind::Whole(body) => Poll::Ready(Some(Ok(std::mem::take(&mut **body)))),
+            BodyKind::Whole(body) => {
+                let length = body.len().min(WHOLE_BODY_CHUNK);
+                Poll::Ready(Some(Ok(body.split_to(length))))
+            }
         }
     }
 
@@ -183,5 +190,21 @@ impl Sink {
             SinkKind::Http2(sender) => poll_fn(|cx| sender.poll_closed(cx)).await,
             SinkKind::Http1(sender) => sender.closed().await,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_whole_body_comes_in_chunks() {
+        let whole = Bytes::from_iter((0..200_000).map(|index| (index % 251) as u8));
+        let mut body = UpstreamBody::whole(whole.clone());
+        let mut chunks = Vec::new();
+        while let Some(chunk) = body.chunk().await {
+            chunks.push(chunk.unwrap());
+        }
+        assert_eq!((chunks.len(), chunks.concat()), (4, whole.to_vec()));
     }
 }

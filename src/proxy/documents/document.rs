@@ -11,7 +11,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use crate::net::upstream::Pool;
 
-/// The headers that describe the body. A 304 lacks most of them, and has all the others afresh.
+/// The headers that describe the body, most of which a 304 lacks. Any other header, such as
+/// `Audit-Id`, is taken from the 304.
 const KEPT: [HeaderName; 6] =
     [ETAG, CONTENT_TYPE, CONTENT_ENCODING, VARY, LAST_MODIFIED, ACCEPT_RANGES];
 

@@ -9,6 +9,8 @@ use crate::util::digest::{Digest, sha256};
 
 /// The API server indents its reply for these, under the ETag of the plain one.
 const INDENTED_FOR: [&[u8]; 3] = [b"curl", b"Wget", b"Mozilla"];
+/// Groups that the API server always serves itself, so that their APIServices need not be read.
+const BUILT_IN_GROUPS: [&str; 4] = ["apps", "autoscaling", "batch", "policy"];
 
 pub struct DocumentRequest {
     /// One ETag covers every form of a document, so this has all that picks the form.
@@ -33,8 +35,7 @@ impl DocumentRequest {
                 if !group.split('.').chain([version]).all(is_label) {
                     return None;
                 }
-                // A group with no dot, such as `apps`, is Kubernetes' own.
-                group.contains('.').then(|| format!("{version}.{group}"))
+                (!BUILT_IN_GROUPS.contains(&group)).then(|| format!("{version}.{group}"))
             }
         };
         let mut parameters = target.query().into_iter().flat_map(|query| query.split('&'));

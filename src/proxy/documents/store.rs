@@ -1,41 +1,47 @@
 //! The stored documents. Equal bodies are held once, by a digest of the bytes that were received.
 //!
-//! A body takes room until the last reply that uses it has ended, so `maxSize` bounds all of them.
-//! Room is made in the namespace that has brought in the most, so one tenant's documents cannot push
-//! out those of the others.
+//! Room is made in the namespace that holds the most, so one tenant's documents cannot push out those
+//! of the others. A body that outlives its entry is held only by replies, whose callers pay for it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prometheus::{IntCounter, IntGauge, Registry};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Document;
 use crate::util::digest::{Digest, sha256};
 
 /// The memory of an entry, apart from its headers and its body.
-const ENTRY_COST: usize = 1 << 10;
+const ENTRY_OVERHEAD: usize = 1 << 10;
 const MAX_DOCUMENT: usize = 32 << 20;
+/// How long a document is passed on before the cache tries it again. The reason may have gone, as
+/// when the credential has been given more rights.
+const BYPASS: Duration = Duration::from_mins(5);
 
 pub struct Store {
     max_size: usize,
     entries: Mutex<Entries>,
-    bodies: Arc<Bodies>,
     /// The documents that are being downloaded. Each token is cancelled when its download ends.
     downloads: Mutex<HashMap<Digest, CancellationToken>>,
     pub hits: IntCounter,
     pub misses: IntCounter,
     pub saved_bytes: IntCounter,
     evictions: IntCounter,
+    size: IntGauge,
 }
 
 #[derive(Clone)]
 pub enum Stored {
     Document(Arc<Document>),
     /// The document is too large, or may be an aggregated API's.
-    Bypass,
+    Bypass {
+        until: Instant,
+    },
 }
 
 /// The right to download one document. Others wait until it is dropped.
@@ -47,41 +53,34 @@ pub struct Claim<'a> {
 #[derive(Default)]
 struct Entries {
     by_key: HashMap<Digest, Entry>,
+    total: Holdings,
     shares: HashMap<Arc<str>, Share>,
     clock: u64,
 }
 
 struct Entry {
     stored: Stored,
+    /// The digest of the document's body, or of nothing for a bypass.
+    digest: Digest,
     namespace: Arc<str>,
     used_at: u64,
-    /// What it added to the cache: its own cost, and its body unless that was there already.
-    weight: usize,
-    _room: Room,
 }
 
+/// One namespace's part of the cache. A body that others have too counts here in full.
 #[derive(Default)]
 struct Share {
-    weight: usize,
+    holdings: Holdings,
     /// Its keys, the least recently used first.
     by_age: BTreeMap<u64, Digest>,
 }
 
-struct Bodies {
-    by_digest: Mutex<HashMap<Digest, Weak<Body>>>,
-    used: IntGauge,
+/// The memory of some entries, in which each distinct body counts once.
+#[derive(Default)]
+struct Holdings {
+    bytes: usize,
+    /// Each body, with the number of entries that have it.
+    bodies: HashMap<Digest, (Bytes, usize)>,
 }
-
-struct Body {
-    bytes: Box<[u8]>,
-    digest: Digest,
-    room: Room,
-}
-
-struct SharedBody(Arc<Body>);
-
-/// Bytes that count against `maxSize` until this is dropped.
-struct Room(Arc<Bodies>, usize);
 
 impl Store {
     pub fn new(max_size: usize, metrics: &Registry) -> prometheus::Result<Self> {
@@ -90,12 +89,11 @@ impl Store {
             let counter = IntCounter::new(name(suffix), help)?;
             metrics.register(Box::new(counter.clone())).map(|()| counter)
         };
-        let used = IntGauge::new(name("bytes"), "What the document cache holds.")?;
-        metrics.register(Box::new(used.clone()))?;
+        let size = IntGauge::new(name("bytes"), "What the document cache holds.")?;
+        metrics.register(Box::new(size.clone()))?;
         Ok(Self {
             max_size,
             entries: Mutex::default(),
-            bodies: Arc::new(Bodies { by_digest: Mutex::default(), used }),
             downloads: Mutex::default(),
             hits: counter("hits_total", "Stored documents that a cluster confirmed.")?,
             misses: counter("misses_total", "Documents that were downloaded to be stored.")?,
@@ -104,6 +102,7 @@ impl Store {
                 "The bodies that were served from the cache.",
             )?,
             evictions: counter("evictions_total", "Entries that were dropped to make room.")?,
+            size,
         })
     }
 
@@ -112,15 +111,14 @@ impl Store {
     }
 
     pub fn get(&self, key: &Digest) -> Option<Stored> {
-        let mut entries = self.entries.lock();
-        let entry = entries.remove(key)?;
-        let stored = entry.stored.clone();
-        entries.insert(*key, entry);
-        Some(stored)
+        let is_over = |stored: &Stored| matches!(stored, Stored::Bypass { until } if *until <= Instant::now());
+        self.entries.lock().mark_used(key).filter(|stored| !is_over(stored))
     }
 
     pub fn remove(&self, key: &Digest) {
-        self.entries.lock().remove(key);
+        let mut entries = self.entries.lock();
+        entries.remove(key);
+        self.size.set(entries.total.bytes as i64);
     }
 
     /// Claims a download, or returns the token of the one that is under way.
@@ -133,80 +131,103 @@ impl Store {
         Ok(Claim { store: self, key: *key })
     }
 
-    /// Stores `document` with `body`. Returns it, or `None` if open replies leave no room.
-    pub fn insert(
-        &self,
-        key: &Digest,
-        namespace: &str,
-        document: Document,
-        body: &[u8],
-    ) -> Option<Arc<Document>> {
+    /// Stores `document` with `body`, and returns the cache's copy of the body.
+    pub fn insert(&self, key: &Digest, namespace: &str, document: Document, body: &[u8]) -> Bytes {
         let digest = sha256([body]);
-        let cost = ENTRY_COST + document.headers_size();
         let mut entries = self.entries.lock();
-        let known = self.bodies.by_digest.lock().get(&digest).and_then(Weak::upgrade);
-        let weight = cost + if known.is_some() { 0 } else { body.len() };
-        entries.remove(key);
-        self.make_room(&mut entries, weight)?;
-        let shared = known.unwrap_or_else(|| {
-            let body = Arc::new(Body { bytes: body.into(), digest, room: self.take(body.len()) });
-            self.bodies.by_digest.lock().insert(digest, Arc::downgrade(&body));
-            body
-        });
-        let document = Arc::new(document.with_body(Bytes::from_owner(SharedBody(shared))));
-        entries
-            .insert(*key, self.entry(Stored::Document(document.clone()), namespace, weight, cost));
-        Some(document)
+        let known = entries.total.bodies.get(&digest).map(|(body, _)| body.clone());
+        let body = known.unwrap_or_else(|| Bytes::copy_from_slice(body));
+        let document = Stored::Document(document.with_body(body.clone()).into());
+        entries.insert(key, namespace, document, digest);
+        self.evict(&mut entries);
+        body
     }
 
-    /// Notes that requests with this key are to be forwarded as any other.
+    /// Notes that requests with this key are to be forwarded as any other, for a while.
     pub fn bypass(&self, key: &Digest, namespace: &str) {
+        let bypass = Stored::Bypass { until: Instant::now() + BYPASS };
         let mut entries = self.entries.lock();
-        entries.remove(key);
-        if self.make_room(&mut entries, ENTRY_COST).is_some() {
-            entries.insert(*key, self.entry(Stored::Bypass, namespace, ENTRY_COST, ENTRY_COST));
-        }
+        entries.insert(key, namespace, bypass, sha256([&[][..]]));
+        self.evict(&mut entries);
     }
 
-    /// `weight` counts against the namespace. `cost` leaves out the body, which takes its own room.
-    fn entry(&self, stored: Stored, namespace: &str, weight: usize, cost: usize) -> Entry {
-        Entry { stored, namespace: namespace.into(), used_at: 0, weight, _room: self.take(cost) }
-    }
-
-    fn make_room(&self, entries: &mut Entries, bytes: usize) -> Option<()> {
-        while self.bodies.used.get() as usize + bytes > self.max_size {
-            let heaviest = entries.shares.values().max_by_key(|share| share.weight)?;
-            let oldest = *heaviest.by_age.values().next()?;
+    fn evict(&self, entries: &mut Entries) {
+        while entries.total.bytes > self.max_size
+            && let Some(largest) = entries.shares.values().max_by_key(|share| share.holdings.bytes)
+            && let Some(&oldest) = largest.by_age.values().next()
+        {
             entries.remove(&oldest);
             self.evictions.inc();
         }
-        Some(())
-    }
-
-    fn take(&self, bytes: usize) -> Room {
-        self.bodies.used.add(bytes as i64);
-        Room(self.bodies.clone(), bytes)
+        self.size.set(entries.total.bytes as i64);
     }
 }
 
 impl Entries {
-    fn insert(&mut self, key: Digest, entry: Entry) {
+    fn insert(&mut self, key: &Digest, namespace: &str, stored: Stored, digest: Digest) {
+        self.remove(key);
         self.clock += 1;
+        let entry = Entry { stored, digest, namespace: namespace.into(), used_at: self.clock };
         let share = self.shares.entry(entry.namespace.clone()).or_default();
-        share.weight += entry.weight;
-        share.by_age.insert(self.clock, key);
-        self.by_key.insert(key, Entry { used_at: self.clock, ..entry });
+        share.by_age.insert(entry.used_at, *key);
+        share.holdings.add(&entry);
+        self.total.add(&entry);
+        self.by_key.insert(*key, entry);
     }
 
-    fn remove(&mut self, key: &Digest) -> Option<Entry> {
-        let entry = self.by_key.remove(key)?;
-        let share = self.shares.get_mut(&entry.namespace)?;
-        share.weight -= entry.weight;
-        share.by_age.remove(&entry.used_at);
-        if share.by_age.is_empty() {
-            self.shares.remove(&entry.namespace);
+    fn mark_used(&mut self, key: &Digest) -> Option<Stored> {
+        let entry = self.by_key.get_mut(key)?;
+        let by_age = &mut self.shares.get_mut(&entry.namespace)?.by_age;
+        self.clock += 1;
+        by_age.remove(&std::mem::replace(&mut entry.used_at, self.clock));
+        by_age.insert(self.clock, *key);
+        Some(entry.stored.clone())
+    }
+
+    fn remove(&mut self, key: &Digest) {
+        if let Some(entry) = self.by_key.remove(key)
+            && let Some(share) = self.shares.get_mut(&entry.namespace)
+        {
+            self.total.remove(&entry);
+            share.holdings.remove(&entry);
+            share.by_age.remove(&entry.used_at);
+            if share.by_age.is_empty() {
+                self.shares.remove(&entry.namespace);
+            }
         }
-        Some(entry)
+    }
+}
+
+impl Entry {
+    /// Its memory apart from the body, and its body.
+    fn parts(&self) -> (usize, Bytes) {
+        match &self.stored {
+            Stored::Document(document) => {
+                (ENTRY_OVERHEAD + document.headers_size(), document.body.clone())
+            }
+            Stored::Bypass { .. } => (ENTRY_OVERHEAD, Bytes::new()),
+        }
+    }
+}
+
+impl Holdings {
+    fn add(&mut self, entry: &Entry) {
+        let (overhead, body) = entry.parts();
+        let (body, users) = self.bodies.entry(entry.digest).or_insert((body, 0));
+        self.bytes += overhead + if *users == 0 { body.len() } else { 0 };
+        *users += 1;
+    }
+
+    fn remove(&mut self, entry: &Entry) {
+        let (overhead, body) = entry.parts();
+        self.bytes -= overhead;
+        match self.bodies.get_mut(&entry.digest) {
+            Some((_, users)) if *users > 1 => *users -= 1,
+            _ => {
+                self.bodies.remove(&entry.digest);
+                self.bytes -= body.len();
+            }
+        }
     }
 }
 
@@ -215,28 +236,6 @@ impl Drop for Claim<'_> {
         if let Some(download) = self.store.downloads.lock().remove(&self.key) {
             download.cancel();
         }
-    }
-}
-
-impl Drop for Body {
-    fn drop(&mut self) {
-        let mut by_digest = self.room.0.by_digest.lock();
-        // An equal body may have been stored since this one's last user let go of it.
-        if by_digest.get(&self.digest).is_some_and(|body| body.strong_count() == 0) {
-            by_digest.remove(&self.digest);
-        }
-    }
-}
-
-impl Drop for Room {
-    fn drop(&mut self) {
-        self.0.used.sub(self.1 as i64);
-    }
-}
-
-impl AsRef<[u8]> for SharedBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.0.bytes
     }
 }
 
@@ -250,7 +249,7 @@ mod tests {
 
     const BODY: usize = 100 << 10;
 
-    fn insert(store: &Store, key: u8, namespace: &str, content: u8) -> Option<Arc<Document>> {
+    fn insert(store: &Store, key: u8, namespace: &str, content: u8) -> Bytes {
         let spec = fixtures::spec(&[fixtures::kubeconfig_of("https://127.0.0.1:1", "token")]);
         let cluster = fixtures::cluster(&fixtures::config(&json!({})), spec);
         let reply = Response::builder().header("etag", "\"tag\"").body(()).unwrap();
@@ -272,10 +271,10 @@ mod tests {
         let store = store();
         (0..100).for_each(|key| drop(insert(&store, key, &format!("tenant-{key}"), 0)));
         assert_eq!(kept(&store).len(), 100);
-        assert!(store.bodies.used.get() < (BODY + 100 * 1200) as i64);
+        assert!(store.size.get() < (BODY + 100 * 1200) as i64);
 
         (0..100).for_each(|key| store.remove(&[key; 32]));
-        assert_eq!((store.bodies.used.get(), store.bodies.by_digest.lock().len()), (0, 0));
+        assert_eq!((store.size.get(), store.entries.lock().total.bodies.len()), (0, 0));
     }
 
     #[test]
@@ -290,12 +289,33 @@ mod tests {
     }
 
     #[test]
-    fn a_body_that_a_reply_still_holds_outlives_its_entry_and_keeps_its_room() {
+    fn a_body_counts_against_a_namespace_however_often_and_by_whomever_it_was_stored() {
         let store = store();
-        let held = Vec::from_iter((0..3).map(|key| insert(&store, key, "a", key).unwrap()));
-        assert!(insert(&store, 3, "a", 3).is_none());
-        assert_eq!(held[1].body, [1; BODY][..]);
-        drop(held);
-        assert!(insert(&store, 3, "a", 3).is_some());
+        insert(&store, 0, "quiet", 0);
+        for key in 1..20 {
+            insert(&store, 100, "first", key);
+            insert(&store, key, "flooding", key);
+            insert(&store, key, "flooding", key);
+            store.remove(&[100; 32]);
+        }
+        assert_eq!(kept(&store), [0, 18, 19]);
+    }
+
+    #[test]
+    fn replies_that_nobody_reads_keep_their_bodies_and_push_out_no_other_namespace() {
+        let store = store();
+        insert(&store, 0, "quiet", 0);
+        let unread = Vec::from_iter((1..20).map(|key| insert(&store, key, "flooding", key)));
+        assert_eq!(kept(&store), [0, 18, 19]);
+        assert_eq!(unread[0], [1; BODY][..]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_document_that_was_passed_on_is_tried_again_later() {
+        let store = store();
+        store.bypass(&[0; 32], "a");
+        assert!(matches!(store.get(&[0; 32]), Some(Stored::Bypass { .. })));
+        tokio::time::advance(BYPASS).await;
+        assert!(store.get(&[0; 32]).is_none());
     }
 }

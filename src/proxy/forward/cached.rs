@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::send::{Answered, Outbound};
@@ -18,8 +19,9 @@ use crate::proxy::documents::{Claim, Document, DocumentRequest, Store, Stored};
 /// A request that has no answer after this many rounds is forwarded as any other. Servers of mixed
 /// versions behind one address can contradict each other for ever.
 const ROUNDS: usize = 3;
-/// The longest that a request waits for another's download.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest that a request waits for others' downloads, in all its rounds. kubectl gives up after
+/// 32 seconds, and must then still have time for a download of its own.
+const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_API_SERVICE: usize = 64 << 10;
 
 /// One caller's request for a document.
@@ -29,13 +31,14 @@ pub(super) struct Lookup<'a> {
     pub guard: &'a Guard,
     pub outbound: &'a Outbound,
     pub wanted: DocumentRequest,
+    pub began: Instant,
 }
 
 impl Lookup<'_> {
     pub async fn run(self) -> Result<Answered, Refusal> {
         for _ in 0..ROUNDS {
             let answered = match self.store.get(&self.wanted.key) {
-                Some(Stored::Bypass) => break,
+                Some(Stored::Bypass { .. }) => break,
                 Some(Stored::Document(document)) => self.revalidate(&document).await?,
                 // A caller with a copy of its own will most likely get a 304, so none waits for it.
                 None if self.outbound.headers.contains_key(IF_NONE_MATCH) => {
@@ -43,7 +46,7 @@ impl Lookup<'_> {
                 }
                 None => match self.store.claim(&self.wanted.key) {
                     Ok(claim) => self.keep(self.send(self.outbound).await?, Some(claim)).await?,
-                    Err(download) => wait_for(download).await,
+                    Err(download) => self.wait_for(download).await,
                 },
             };
             if let Some(answered) = answered {
@@ -67,14 +70,19 @@ impl Lookup<'_> {
             self.store.remove(&self.wanted.key);
             return Ok(None);
         }
-        self.store.hits.inc();
         let own_copy = self.outbound.headers.get(IF_NONE_MATCH);
         if !own_copy.is_some_and(|etag| document.has_etag(etag)) {
+            // The reply may hold the body after it has been evicted, so the caller is charged for it.
+            let Ok(charge) = self.guard.account().charge(document.body.len(), Need::Optional)
+            else {
+                return self.send(self.outbound).await.map(Some);
+            };
             self.store.saved_bytes.inc_by(document.body.len() as u64);
             *reply.status_mut() = StatusCode::OK;
             document.describe(reply.headers_mut());
-            *reply.body_mut() = UpstreamBody::whole(document.body.clone());
+            *reply.body_mut() = UpstreamBody::whole(charge.attach_to(document.body.clone()));
         }
+        self.store.hits.inc();
         Ok(Some((reply, pool)))
     }
 
@@ -91,9 +99,10 @@ impl Lookup<'_> {
         };
         let claim = match claim.map_or_else(|| self.store.claim(key), Ok) {
             Ok(claim) => claim,
+            Err(_) if self.began.elapsed() >= PATIENCE => return Ok(Some((reply, pool))),
             Err(download) => {
                 drop(reply);
-                return Ok(wait_for(download).await);
+                return Ok(self.wait_for(download).await);
             }
         };
         let is_own = self.is_the_api_servers_own().await;
@@ -120,10 +129,12 @@ impl Lookup<'_> {
                 return self.send(self.outbound).await.map(Some);
             }
         }
-        let stored = (!body.is_empty()).then(|| self.store.insert(key, namespace, document, &body));
-        let body =
-            stored.flatten().map_or_else(|| charge.attach_to(body), |stored| stored.body.clone());
-        *reply.body_mut() = UpstreamBody::whole(body);
+        let body = match body.is_empty() {
+            true => Bytes::new(),
+            false => self.store.insert(key, namespace, document, &body),
+        };
+        charge.shrink_to(body.len());
+        *reply.body_mut() = UpstreamBody::whole(charge.attach_to(body));
         Ok(Some((reply, pool)))
     }
 
@@ -153,10 +164,10 @@ impl Lookup<'_> {
     async fn send(&self, outbound: &Outbound) -> Result<Answered, Refusal> {
         self.forwarder.send(self.guard, outbound, &mut Upload::default(), &mut false).await
     }
-}
 
-/// The waiter then needs a 304 of its own, since the cluster may refuse it.
-async fn wait_for(download: CancellationToken) -> Option<Answered> {
-    let _ = timeout(PATIENCE, download.cancelled()).await;
-    None
+    /// The waiter then needs a 304 of its own, since the cluster may refuse it.
+    async fn wait_for(&self, download: CancellationToken) -> Option<Answered> {
+        let _ = timeout_at(self.began + PATIENCE, download.cancelled()).await;
+        None
+    }
 }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use futures_util::future::Either;
 use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
+use tokio::time::Instant;
 
 pub use relay::Relay;
 pub use streams::{Guard, InFlight, Streams};
@@ -185,7 +186,7 @@ impl Forwarder {
         let store = self.documents.as_ref()?;
         let Outbound { method, target, headers, .. } = outbound;
         let wanted = DocumentRequest::of(&guard.open().cluster.id, method, target, headers)?;
-        Some(Lookup { forwarder: self, store, guard, outbound, wanted })
+        Some(Lookup { forwarder: self, store, guard, outbound, wanted, began: Instant::now() })
     }
 }
 
