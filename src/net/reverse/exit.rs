@@ -107,7 +107,8 @@ impl<O: Outlet> Shared<O> {
         self.questions.lock().remove(&id);
     }
 
-    /// A question about a connection that has ended is dropped, which answers it too.
+    /// Hands a `GET /draining` to the connection that it is about. If that has ended, the request is
+    /// reset, and the asker takes the reset as notice to drain.
     fn pass_on(&self, headers: &HeaderMap, responder: Responder) {
         let id = headers.get(STREAM_HEADER).and_then(|id| id.to_str().ok()?.parse().ok());
         if let Some(connection) = id.and_then(|id| self.questions.lock().remove(&id)) {

@@ -10,8 +10,8 @@ use http::{Request, StatusCode};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, REPLY_WINDOW, SEND_BUFFER, SMALL_FRAMES,
-    STREAM_HEADER, Stream, WebSocket,
+    CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, REPLY_WINDOW, ROTATION_HEADER, SEND_BUFFER,
+    SMALL_FRAMES, STREAM_HEADER, Stream, WebSocket,
 };
 use crate::model::{ClusterId, names};
 use crate::net::budget::Account;
@@ -53,13 +53,16 @@ impl Link {
     pub(super) async fn open(
         self: Arc<Self>,
         cluster: &ClusterId,
+        rotation: usize,
         account: &Arc<Account>,
     ) -> Result<Stream, OpenError> {
         // h2 would queue requests without end for an exit that allows no streams.
         if self.draining.is_cancelled() || self.sender.current_max_send_streams() < 2 {
             return Err(OpenError::Absent);
         }
-        let connect = Request::connect(AUTHORITY).header(names::CLUSTER_HEADER, cluster.as_str());
+        let connect = Request::connect(AUTHORITY)
+            .header(names::CLUSTER_HEADER, cluster.as_str())
+            .header(ROTATION_HEADER, rotation);
         let (reply, output) = self.send(connect, false).ok_or(OpenError::Absent)?;
         let reply = reply.await.map_err(|_| OpenError::Absent)?;
         if reply.status() != StatusCode::OK {

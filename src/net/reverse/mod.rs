@@ -37,6 +37,8 @@ const DRAINING: &str = "/draining";
 const MOVE: &str = "/move";
 /// The stream that a `GET /draining` is about.
 const STREAM_HEADER: HeaderName = HeaderName::from_static("fleetgate-stream");
+/// How many of its newest tunnels the replica at the end of a hop is to try last.
+const ROTATION_HEADER: HeaderName = HeaderName::from_static("fleetgate-rotation");
 
 /// The window for replies. It is well above a reply's own window inside the tunnel, so the tunnel
 /// is not what slows a large list.

@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use dashmap::DashMap;
+use http::HeaderMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
 
-use super::{Link, OpenError, Stream};
+use super::{Link, OpenError, ROTATION_HEADER, Stream};
 use crate::model::{AgentStatus, ClusterId};
 use crate::net::budget::Account;
 use crate::util::race::first_success;
@@ -35,8 +36,8 @@ pub struct Route {
     routes: Arc<Routes>,
     tunnels: Links,
     places: Arc<Semaphore>,
-    /// How many of the newest links are tried last.
-    passed_over: AtomicUsize,
+    /// The TLS failures since the last new tunnel. Each one rotates the order of the links.
+    rotation: AtomicUsize,
     presence: Mutex<Presence>,
     changed: Notify,
 }
@@ -80,7 +81,7 @@ impl Routes {
                 routes: self.clone(),
                 tunnels: Links::default(),
                 places: Arc::new(Semaphore::new(MAX_TUNNELS)),
-                passed_over: AtomicUsize::new(0),
+                rotation: AtomicUsize::new(0),
                 presence: Mutex::new(Presence { is_absent: true, last_seen: Timestamp::now() }),
                 changed: Notify::new(),
             });
@@ -106,7 +107,7 @@ impl Route {
 
     pub fn add_tunnel(self: &Arc<Self>, link: Arc<Link>) -> Tunnel {
         let listed = Some(self.tunnels.add(link));
-        self.passed_over.store(0, Relaxed);
+        self.rotation.store(0, Relaxed);
         self.set_absent(false);
         Tunnel { listed, seen: Seen(self.clone()) }
     }
@@ -114,7 +115,7 @@ impl Route {
     /// Has the next connection start with another link. One agent that leads to the wrong server
     /// then does not hide a second that leads to the right one.
     pub fn prefer_another(&self) {
-        self.passed_over.fetch_add(1, Relaxed);
+        self.rotation.fetch_add(1, Relaxed);
     }
 
     /// Opens a connection through a tunnel of this replica, or else through one of another.
@@ -122,10 +123,8 @@ impl Route {
         if self.status().tunnels == 0 {
             self.routes.has_tried_peers.wait().await;
         }
-        let mut links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
-        let passed_over = self.passed_over.load(Relaxed).checked_rem(links.len());
-        links.rotate_left(passed_over.unwrap_or(0));
-        let outcome = self.open_through(links, account).await;
+        let links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
+        let outcome = self.open_through(links, self.rotation.load(Relaxed), account).await;
         self.set_absent(matches!(outcome, Err(OpenError::Absent)));
         match outcome {
             Ok(stream) => Ok(stream.keeping(Seen(self.clone()))),
@@ -137,9 +136,15 @@ impl Route {
         }
     }
 
-    /// Opens a connection for another replica. It never takes a second hop.
-    pub async fn open_here(&self, account: &Arc<Account>) -> Result<Stream, OpenError> {
-        self.open_through(self.tunnels.newest_first(), account).await
+    /// Opens a connection for another replica. It never takes a second hop. That replica chooses the
+    /// rotation, since only it sees whether TLS fails.
+    pub async fn open_here(
+        &self,
+        request: &HeaderMap,
+        account: &Arc<Account>,
+    ) -> Result<Stream, OpenError> {
+        let rotation = request.get(ROTATION_HEADER).and_then(|n| n.to_str().ok()?.parse().ok());
+        self.open_through(self.tunnels.newest_first(), rotation.unwrap_or(0), account).await
     }
 
     pub fn status(&self) -> AgentStatus {
@@ -156,11 +161,17 @@ impl Route {
 
     async fn open_through(
         &self,
-        links: Vec<Arc<Link>>,
+        mut links: Vec<Arc<Link>>,
+        rotation: usize,
         account: &Arc<Account>,
     ) -> Result<Stream, OpenError> {
-        let attempts: Vec<_> =
-            links.into_iter().map(|link| link.open(&self.cluster, account)).collect();
+        // Each full turn of these links rotates the tunnels behind a hop by one.
+        let count = links.len().max(1);
+        links.rotate_left(rotation % count);
+        let attempts: Vec<_> = links
+            .into_iter()
+            .map(|link| link.open(&self.cluster, rotation / count, account))
+            .collect();
         first_success(attempts.into_iter(), HEAD_START).await.map_err(|failures| {
             let mut telling = failures.into_iter().filter(|failure| *failure != OpenError::Absent);
             telling.next().unwrap_or(OpenError::Absent)

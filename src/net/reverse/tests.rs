@@ -57,7 +57,7 @@ impl Tunnel {
     }
 
     async fn open(&mut self, account: &Arc<Account>) -> (Stream, DuplexStream) {
-        let stream = self.link.clone().open(&id(), account).await.unwrap();
+        let stream = self.link.clone().open(&id(), 0, account).await.unwrap();
         (stream, self.far_ends.recv().await.unwrap())
     }
 }

@@ -59,7 +59,7 @@ impl Outlet for OwnTunnels {
         let route = id.and_then(|id| self.registry.get(id)?.spec().route.clone());
         let route = route.ok_or(OpenError::Absent)?;
         let account = self.budget.cluster_itself(&route.cluster);
-        let stream = route.open_here(&account).await?;
+        let stream = route.open_here(request, &account).await?;
         let charge = account.charge(CONNECTION_COST, Need::OpenConnection).map_err(|_| {
             OpenError::Failed("the replica with the tunnel is short of limits.memoryBudget".into())
         })?;

@@ -35,7 +35,7 @@ impl Agents {
         headers: &HeaderMap,
         address: SocketAddr,
     ) -> Result<Admitted, StatusCode> {
-        // Until then a right token could not be told from a wrong one, so nobody gets an answer.
+        // Before the clusters have been read, a right token looks like a wrong one, so all get 503.
         if !self.registry.is_synced() {
             return Err(StatusCode::SERVICE_UNAVAILABLE);
         }

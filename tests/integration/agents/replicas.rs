@@ -30,6 +30,18 @@ async fn a_replica_with_no_tunnel_goes_through_one_that_has_it() {
 }
 
 #[tokio::test]
+async fn an_agent_that_leads_elsewhere_does_not_hide_a_right_one_from_another_replica() {
+    let fleet = fleet().await;
+    let [holder, mut other] = behind_agent(&fleet.a.admin()).start_two_with_agents().await;
+    let _right = holder.agent(ONLY, TOKEN, fleet.a.address).start().await;
+    holder.healthy(ONLY).await;
+    let _astray = holder.agent(ONLY, TOKEN, fleet.b.address).start().await;
+    has_tunnels(&holder, ONLY, 2).await;
+    other.restart().await;
+    comes_back(&other.operator(ONLY)).await;
+}
+
+#[tokio::test]
 async fn replicas_link_while_they_share_the_current_or_the_previous_key() {
     let a = &fleet().await.a;
     let [holder, mut other] = behind_agent(&a.admin()).start_two_with_agents().await;
