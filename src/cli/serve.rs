@@ -35,6 +35,9 @@ pub struct Serve {
     /// Overrides adminListen. With --local, the default is a free port.
     #[arg(long, value_name = "ADDRESS")]
     admin_listen: Option<SocketAddr>,
+    /// Overrides installationId.
+    #[arg(long, env = "FLEETGATE_INSTALLATION_ID", value_name = "NAME")]
+    installation_id: Option<String>,
     /// Overrides log.level.
     #[arg(long, env = "FLEETGATE_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<LogLevel>,
@@ -60,6 +63,7 @@ impl Serve {
     fn overriding(&self, mut config: Config) -> Config {
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
+        config.installation_id = self.installation_id.clone().or(config.installation_id);
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
         config

@@ -112,13 +112,12 @@ async fn a_request_that_comes_back_to_any_replica_is_refused_as_a_loop() {
 #[tokio::test]
 async fn the_installation_id_and_not_the_certificate_says_what_is_a_loop() {
     let server = Scripted::plain().await;
-    let start = async |id: &str, kubeconfig: serde_json::Value| {
-        proxy().file("only", &kubeconfig).with(&json!({"installationId": id})).start().await
-    };
     // These two proxies share an id but not a certificate, like replicas that started before and
     // after a certificate's renewal.
-    let inner = start("eu", server.kubeconfig()).await;
-    let same = start("eu", inner.operator(ONLY).kubeconfig()).await;
+    let inner = proxy().file("only", &server.kubeconfig());
+    let inner = inner.with(&json!({"installationId": "eu"})).start().await;
+    let same = proxy().file("only", &inner.operator(ONLY).kubeconfig());
+    let same = same.env("FLEETGATE_INSTALLATION_ID", "eu").start().await;
     same.operator(ONLY).get("/api").await.refused(502, "Loop");
 
     // This proxy has another id but shares the inner one's certificate, as installations with one

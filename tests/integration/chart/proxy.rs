@@ -271,12 +271,12 @@ async fn cert_manager_is_asked_for_a_certificate_under_a_separate_ca() {
 
 #[tokio::test]
 async fn each_release_has_an_installation_id_unless_its_values_give_one() {
+    let variable = json!([{"name": "FLEETGATE_INSTALLATION_ID", "value": "proxies/fleetgate"}]);
     for (config, expected) in
-        [(json!({}), "proxies/fleetgate"), (json!({"installationId": "eu"}), "eu")]
+        [(json!({}), variable), (json!({"installationId": "eu"}), Value::Null)]
     {
         let objects = rendered(&json!({"config": config})).await;
-        let file = &find(&objects, "ConfigMap", "fleetgate")["data"]["fleetgate.yaml"];
-        let config: Value = serde_saphyr::from_str(text(file)).unwrap();
-        assert_eq!(config["installationId"], expected);
+        let pod = &find(&objects, "Deployment", "fleetgate")["spec"]["template"]["spec"];
+        assert_eq!(pod["containers"][0]["env"], expected);
     }
 }

@@ -102,11 +102,26 @@ async fn an_upgrade_keeps_the_ca_and_serves_every_cluster() {
     }
 }
 
+/// During a roll, an old pod that restarts reads the new configuration, and it refuses any key that
+/// it does not know.
+#[tokio::test]
+async fn unchanged_values_give_the_configuration_that_the_released_chart_gave() {
+    let values = json!({"namespaces": ["a"], "hostRouting": {"domain": "fleet.example"}});
+    let chart = fixture("fleetgate-0.1.0.tgz");
+    let released = offline_on(chart.to_str().unwrap(), "template fleetgate", &values).await.ok();
+    let configuration =
+        |objects: Vec<Value>| find(&objects, "ConfigMap", "fleetgate")["data"].clone();
+    assert_eq!(
+        configuration(rendered(&values).await),
+        configuration(serde_saphyr::from_str_multiple(&released).unwrap())
+    );
+}
+
 #[tokio::test]
 async fn the_released_configurations_are_still_valid() {
     for name in ["fleetgate", "minted", "other-managers", "standalone"] {
         let file = fixture(&format!("config/{name}.yaml"));
-        let checked = fleetgate(&["check", file.to_str().unwrap()], "").await;
+        let checked = fleetgate(&["check", "-"], std::fs::read(file).unwrap()).await;
         assert_contains(&checked.stderr, "is a valid configuration");
         checked.ok();
     }

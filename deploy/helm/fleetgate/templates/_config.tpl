@@ -48,9 +48,6 @@ kind: ProxyConfig
 listen: "{{ $address }}:8443"
 adminListen: "{{ $address }}:8080"
 threads: {{ .Values.threads }}
-{{- if not (hasKey .Values.config "installationId") }}
-installationId: "{{ .Release.Namespace }}/{{ include "fleetgate.name" . }}"
-{{- end }}
 tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key

@@ -41,7 +41,9 @@ spec:
       - name: fleetgate
         {{- include "fleetgate.image" . | nindent 8 }}
         args: [serve, --config, /etc/fleetgate/config/fleetgate.yaml]
-        {{- with .Values.extraEnv }}
+        {{- /* The id is a variable and not a key, so that older images can still read the configuration. */}}
+        {{- $id := list (dict "name" "FLEETGATE_INSTALLATION_ID" "value" (print .Release.Namespace "/" (include "fleetgate.name" .))) }}
+        {{- with concat (hasKey .Values.config "installationId" | ternary list $id) (.Values.extraEnv | default list) }}
         env:
           {{- toYaml . | nindent 8 }}
         {{- end }}
