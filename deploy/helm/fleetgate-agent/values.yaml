@@ -34,6 +34,8 @@ extraEnv: []
 # "::" for pods with IPv6 addresses. Only the readiness probe and the metrics are served.
 listenAddress: 0.0.0.0
 
+# Added to every object and pod of the chart.
+commonLabels: {}
 podLabels: {}
 podAnnotations: {}
 podSecurityContext:
@@ -52,3 +54,6 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+dnsPolicy: ""
+dnsConfig: {}
+hostAliases: []

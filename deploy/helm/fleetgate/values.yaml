@@ -51,6 +51,7 @@ agents:
     annotations: {}
     loadBalancerSourceRanges: []
     loadBalancerClass: ""
+    externalTrafficPolicy: ""
 
 events:
   # Events on each cluster's object when its state changes.
@@ -175,6 +176,8 @@ service:
   # These two apply to the type LoadBalancer.
   loadBalancerSourceRanges: []
   loadBalancerClass: ""
+  # Cluster or Local, for the types LoadBalancer and NodePort.
+  externalTrafficPolicy: ""
 # "::" for pods with IPv6 addresses.
 listenAddress: 0.0.0.0
 clusterDomain: cluster.local
@@ -240,7 +243,9 @@ priorityClassName: ""
 nodeSelector: {}
 tolerations: []
 affinity: {}
+dnsPolicy: ""
 dnsConfig: {}
+hostAliases: []
 # The chart adds the selector.
 topologySpreadConstraints:
 - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}

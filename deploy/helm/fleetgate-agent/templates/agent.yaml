@@ -1,6 +1,6 @@
 {{- $name := contains "fleetgate-agent" .Release.Name | ternary .Release.Name (print .Release.Name "-fleetgate-agent") | trunc 63 | trimSuffix "-" }}
 {{- $selector := dict "app.kubernetes.io/name" "fleetgate-agent" "app.kubernetes.io/instance" .Release.Name }}
-{{- $labels := merge (dict "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service) $selector }}
+{{- $labels := merge (dict "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service) $selector .Values.commonLabels }}
 {{- $metadata := dict "name" $name "namespace" .Release.Namespace "labels" $labels | toYaml | indent 2 }}
 {{- if eq (empty .Values.token) (empty .Values.existingSecret) }}
   {{- fail "set either token or existingSecret" }}
@@ -102,7 +102,7 @@ spec:
         labelSelector:
           matchLabels:
             {{- toYaml $selector | nindent 12 }}
-      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "dnsPolicy" "dnsConfig" "hostAliases" }}
       {{- with index $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}

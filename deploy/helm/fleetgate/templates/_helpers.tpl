@@ -45,7 +45,7 @@ imagePullPolicy: {{ .pullPolicy }}
 
 {{/* The fields of a pod that come from values of the same names. */}}
 {{- define "fleetgate.placement" -}}
-{{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "dnsConfig" }}
+{{- range $key := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "dnsPolicy" "dnsConfig" "hostAliases" }}
 {{- with index $.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
@@ -55,6 +55,9 @@ imagePullPolicy: {{ .pullPolicy }}
 {{/* Takes a Service's values, and gives its type with the settings of a load balancer. */}}
 {{- define "fleetgate.serviceType" -}}
 type: {{ .type }}
+{{- with .externalTrafficPolicy }}
+externalTrafficPolicy: {{ . }}
+{{- end }}
 {{- range $key := list "loadBalancerSourceRanges" "loadBalancerClass" }}
 {{- with index $ $key }}
 {{- if ne $.type "LoadBalancer" }}
