@@ -2,6 +2,8 @@
 # Collects a release's files in FOLDER: the binary, the image, the charts, an SBOM and checksums.
 #
 #   scripts/release.sh BINARY IMAGE_ARCHIVE FOLDER
+#
+# IMAGE_REPOSITORY says where the image will be pushed, and becomes the charts' default.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PWD/target/tools/bin:$PATH
@@ -12,11 +14,15 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir -p "$3"
 
-cp "$1" LICENSE "$scratch"
-tar -C "$scratch" -czf "$3/$name.tar.gz" fleetgate LICENSE
+install -D -t "$scratch/binary" "$1"
+cp LICENSE "$scratch/binary"
+tar -C "$scratch/binary" -czf "$3/$name.tar.gz" fleetgate LICENSE
 cp "$2" "$3/$name.oci.tar"
 
 for chart in deploy/helm/*; do
+  cp -R "$chart" "$scratch"
+  chart=$scratch/${chart##*/}
+  sed -i "s|^  repository: fleetgate$|  repository: ${IMAGE_REPOSITORY:-fleetgate}|" "$chart/values.yaml"
   helm package "$chart" --version "$version" --app-version "$version" --destination "$3"
 done
 

@@ -24,7 +24,7 @@ jobs:
       run: test "v$(cargo pkgid | sed 's/.*[#@]//')" = "$GITHUB_REF_NAME"
     - run: make licences test
     - run: make build-pgo
-    - run: make release BINARY=target/pgo/fleetgate
+    - run: IMAGE_REPOSITORY="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}/fleetgate" make release BINARY=target/pgo/fleetgate
     - uses: actions/upload-artifact@v4
       with:
         name: ${{ matrix.runner }}
