@@ -29,6 +29,8 @@ Examples:
   kubectl -n team-a get clusters,secrets -o yaml | fleetgate check -";
 
 const MAX_INPUT: usize = 256 << 20;
+/// The name that messages give to `-`.
+const STDIN: &str = "stdin";
 
 #[derive(Args)]
 pub struct Check {
@@ -55,6 +57,14 @@ enum Format {
     Json,
 }
 
+/// The configurations that were checked.
+#[derive(Default)]
+struct Configurations {
+    /// The first of these judges the other inputs.
+    proxies: Vec<Config>,
+    errors: Vec<String>,
+}
+
 impl Check {
     pub async fn run(mut self) -> Outcome {
         if self.config.is_none() && self.files.is_empty() {
@@ -65,48 +75,42 @@ impl Check {
             }
             self.files.push("-".into());
         }
-        let (config, mut errors) = match self.config.as_deref().map(AnyConfig::load).transpose()? {
-            None => (None, Vec::new()),
-            Some(AnyConfig::Proxy(config)) => {
-                let errors = check_proxy_files(&config);
-                (Some(*config), errors)
-            }
-            Some(AnyConfig::Publish(config)) => (None, check_publisher_files(&config)),
-        };
-        let rules = config.as_ref().map(Rules::new).unwrap_or_default();
-        let sources = config.as_ref().map_or_else(Sources::all, |config| config.sources.clone());
-        if let (Some(path), true) = (&self.config, errors.is_empty()) {
-            complain("ok", &format!("{} is a valid configuration", path.display()));
+        let mut configurations = Configurations::default();
+        if let Some(path) = &self.config {
+            configurations.add_file(path, AnyConfig::load(path)?);
         }
-
         let mut manifests = Manifests::default();
         manifests.all_contexts = self.all_contexts;
+        let mut unreadable = Vec::new();
         for path in &self.files {
             let added = read(path).map_err(|error| error.to_string());
             if let Err(cause) = added.and_then(|bytes| manifests.add(name(path), bytes)) {
-                errors.push(format!("{}: {cause}", name(path).display()));
+                unreadable.push(format!("{}: {cause}", name(path).display()));
             }
         }
-        for (place, text) in &manifests.configurations {
-            match AnyConfig::parse(place, text) {
-                Ok(_) => complain("ok", &format!("{} is a valid configuration", place.display())),
-                Err(error) => errors.push(error.to_string()),
-            }
-        }
+        configurations.add_those_of(&manifests);
+        let Configurations { proxies, mut errors } = configurations;
+        errors.extend(unreadable);
+
+        let rules = proxies.first().map(Rules::new).unwrap_or_default();
+        let sources = proxies.first().map_or_else(Sources::all, |config| config.sources.clone());
         let mut specs = manifests.specs(&sources, &rules);
         if specs.is_empty()
-            && manifests.configurations.is_empty()
+            && manifests.in_config_maps.is_empty()
             && errors.is_empty()
-            && !self.files.is_empty()
+            && self.files.len() > manifests.configurations.len()
         {
             errors.push(
                 "the input holds no kubeconfig, and no cluster that a source would serve".into(),
             );
         }
-        specs.extend(sources.file.iter().map(|file| source::resolve_file(file, &rules)));
+        for config in &proxies {
+            let rules = Rules::new(config);
+            specs.extend(config.sources.file.iter().map(|file| source::resolve_file(file, &rules)));
+        }
         if self.mint {
             let (settings, upstream) =
-                config.map(|c| (c.credentials, c.upstream)).unwrap_or_default();
+                proxies.into_iter().next().map(|c| (c.credentials, c.upstream)).unwrap_or_default();
             let minter = Minter::new(&settings, upstream, None);
             specs = join_all(specs.iter().map(|spec| mint_once(&minter, spec))).await;
         } else if specs.iter().flat_map(|spec| spec.candidates()).any(|c| c.mint.is_some()) {
@@ -149,6 +153,37 @@ impl Check {
     }
 }
 
+impl Configurations {
+    /// Checks the files that the configuration names too.
+    fn add_file(&mut self, path: &Path, config: AnyConfig) {
+        let errors = match &config {
+            AnyConfig::Proxy(config) => check_proxy_files(config),
+            AnyConfig::Publish(config) => check_publisher_files(config),
+        };
+        if errors.is_empty() {
+            note_valid(path);
+        }
+        self.errors.extend(errors);
+        if let AnyConfig::Proxy(config) = config {
+            self.proxies.push(*config);
+        }
+    }
+
+    /// One from a ConfigMap or from standard input is only parsed, since its files are elsewhere.
+    fn add_those_of(&mut self, manifests: &Manifests) {
+        let files =
+            manifests.configurations.iter().map(|found| (found, found.0 != Path::new(STDIN)));
+        let embedded = manifests.in_config_maps.iter().map(|found| (found, false));
+        for ((place, text), is_file) in files.chain(embedded) {
+            match AnyConfig::parse(place, text) {
+                Ok(config) if is_file => self.add_file(place, config),
+                Ok(_) => note_valid(place),
+                Err(error) => self.errors.push(error.to_string()),
+            }
+        }
+    }
+}
+
 fn check_proxy_files(config: &Config) -> Vec<String> {
     let (faults, missing) = app::check_files(config);
     missing.iter().for_each(|path| note_missing(path));
@@ -174,6 +209,10 @@ fn is_here(path: &Path) -> bool {
     path.exists()
 }
 
+fn note_valid(place: &Path) {
+    complain("ok", &format!("{} is a valid configuration", place.display()));
+}
+
 fn note_missing(path: &Path) {
     complain("note", &format!("{} is not here to check; it is needed at start", path.display()));
 }
@@ -186,5 +225,5 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn name(path: &Path) -> &Path {
-    if path == Path::new("-") { Path::new("stdin") } else { path }
+    if path == Path::new("-") { Path::new(STDIN) } else { path }
 }

@@ -6,7 +6,7 @@ use lab::fixtures::*;
 use lab::{Authority, Folder, repository};
 use serde_json::{Value, json};
 
-use crate::support::{assert_contains, fleetgate};
+use crate::support::{assert_contains, fleetgate, labelled};
 
 const SERVER: &str = "https://api.example";
 
@@ -352,4 +352,37 @@ async fn all_contexts_are_checked_on_request_and_otherwise_counted() {
             ["file/default/good", "pending"]
         ]
     );
+}
+
+#[tokio::test]
+async fn another_programs_config_map_is_not_taken_for_a_configuration() {
+    let data = json!({"data": {"publish.yaml": "topic: [", "fleetgate.yaml": "url: x"}});
+    let other = merged(object("v1", "ConfigMap", "a", "other"), &data);
+    let cluster = labelled_secret("a", "edge", &with_token(SERVER, "t"));
+    fleetgate(&["check", "-"], list(&[other.clone(), cluster.clone()])).await.ok();
+
+    let own = labelled(other, &json!({"app.kubernetes.io/name": "fleetgate-publish"}));
+    let checked = fleetgate(&["check", "-"], list(&[own, cluster])).await;
+    assert_contains(checked.stderr, "error: ConfigMap other, key publish.yaml");
+}
+
+#[tokio::test]
+async fn a_configuration_is_judged_the_same_with_and_without_its_flag() {
+    let folder = Folder::new();
+    let standalone = std::fs::read(repository().join("config/standalone.yaml")).unwrap();
+    let config = folder.write("fleetgate.yaml", standalone);
+    for file in ["tls.crt", "tls.key", "clusters/prod.kubeconfig"] {
+        folder.write(file, "damaged");
+    }
+    let other = folder.write("other.json", object("apps/v1", "Deployment", "a", "b").to_string());
+    for rest in [&[][..], &[&*other]] {
+        let flagged = fleetgate(&[&["check", "--config", &config], rest].concat(), "").await;
+        let plain = fleetgate(&[&["check", &config], rest].concat(), "").await;
+        assert_contains(&flagged.stderr, "tls.crt");
+        assert_eq!(flagged.code, Some(1));
+        assert_eq!(
+            (plain.code, plain.stdout, plain.stderr),
+            (flagged.code, flagged.stdout, flagged.stderr)
+        );
+    }
 }

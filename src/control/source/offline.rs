@@ -23,8 +23,10 @@ pub struct Manifests {
     objects: Vec<(&'static CustomResource, Object)>,
     secrets: BTreeMap<SecretRef, (Object, Result<Secret, Fault>)>,
     kubeconfigs: Vec<LooseKubeconfig>,
-    /// fleetgate's own configurations, each with a name for the place where it was found.
+    /// The inputs that are fleetgate's own configurations, each with its path.
     pub configurations: Vec<(PathBuf, String)>,
+    /// The configurations in a rendered chart, each with a name for its ConfigMap and key.
+    pub in_config_maps: Vec<(PathBuf, String)>,
     /// Whether each context of a kubeconfig is a cluster, and not only the current one.
     pub all_contexts: bool,
     /// The kinds of the objects that were left out, since they enrol no cluster.
@@ -90,7 +92,7 @@ impl Manifests {
         for (_, (object, secret)) in
             self.secrets.iter().filter(|(name, _)| !referred.contains(name))
         {
-            let is_alone = self.secrets.len() == 1 && self.configurations.is_empty();
+            let is_alone = self.secrets.len() == 1 && self.in_config_maps.is_empty();
             let is_telling = is_alone || secret.as_ref().is_ok_and(has_kubeconfig);
             let is_wanted = self.objects.is_empty() && !object.is_ignored() && is_telling;
             match Generic::default().enrol(object).filter(|_| is_wanted) {
@@ -106,7 +108,7 @@ impl Manifests {
             }
         }
         // A rendered chart is checked for its configuration, so its other objects need no mention.
-        if self.configurations.is_empty() {
+        if self.in_config_maps.is_empty() {
             let other = |kind| format!("{kind} is not something that enrols a cluster");
             self.notes.extend(notes.into_iter().chain(self.other_kinds.iter().map(other)));
         }
@@ -176,10 +178,12 @@ impl Manifests {
     }
 
     fn add_configurations_of(&mut self, config_map: &Object) {
+        let name = config_map.labels.get("app.kubernetes.io/name");
+        let is_the_charts = name.is_some_and(|name| name.starts_with("fleetgate"));
         for (key, text) in strings(&config_map.body["data"]) {
             // The chart's keys are taken even if their text is too broken to say what it is.
             let first = yaml::first_document::<Value>(&text).ok().flatten();
-            if matches!(&*key, "fleetgate.yaml" | "publish.yaml")
+            if (is_the_charts && matches!(&*key, "fleetgate.yaml" | "publish.yaml"))
                 || first.is_some_and(|first| is_configuration(&first))
             {
                 let place = format!(
@@ -187,7 +191,7 @@ impl Manifests {
                     excerpt(&config_map.name, 253),
                     excerpt(&key, 253)
                 );
-                self.configurations.push((place.into(), text));
+                self.in_config_maps.push((place.into(), text));
             }
         }
     }
