@@ -53,7 +53,8 @@ pub struct Connection {
     /// The default is the current one. With --server, none is read unless one is named.
     #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
-    /// How long to wait for the proxy, and for each cluster, such as 5s. Zero sets no limit.
+    /// How long to wait for the proxy, and for each cluster, such as 5s. Zero sets no limit here, but
+    /// the proxy never gives a cluster longer than its own timeouts.query.
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub request_timeout: Option<Duration>,
 }

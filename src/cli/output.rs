@@ -1,6 +1,6 @@
 //! Writing for a terminal or a pipe.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use crate::util::text::printable;
 
@@ -9,8 +9,14 @@ pub fn print(text: &str) -> io::Result<()> {
     print_exactly(&format!("{text}\n"))
 }
 
+/// Adds no line break. A pipe gets the text as it is, and a terminal gets no control character but
+/// line breaks and tabs.
 pub fn print_exactly(text: &str) -> io::Result<()> {
     let mut stdout = io::stdout();
+    let safe_line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    let safe =
+        stdout.is_terminal().then(|| Vec::from_iter(text.split('\n').map(safe_line)).join("\n"));
+    let text = safe.as_deref().unwrap_or(text);
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,

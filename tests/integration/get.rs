@@ -30,6 +30,13 @@ fn cells(table: &str) -> Vec<String> {
     table.lines().map(row).collect()
 }
 
+async fn on_a_terminal(user: &Kubectl, arguments: &str) -> String {
+    let mut terminal = std::process::Command::new("script");
+    let line = format!("{BINARY} {arguments} --kubeconfig {}", user.kubeconfig);
+    terminal.args(["--quiet", "--return", "--command", &line, "/dev/null"]);
+    lab::run(terminal, "").await.ok()
+}
+
 #[tokio::test]
 async fn get_shows_the_servers_columns_behind_the_cluster_and_names_those_that_failed() {
     let (tenant, _proxy, user) = setting().await;
@@ -121,12 +128,24 @@ async fn a_custom_resource_is_found_wherever_it_is_and_an_ambiguous_name_is_refu
 #[tokio::test]
 async fn progress_is_shown_on_a_terminal_and_then_erased() {
     let (_tenant, _proxy, user) = setting().await;
-    let mut terminal = std::process::Command::new("script");
-    let line =
-        format!("{BINARY} get ns default --cluster-selector up --kubeconfig {}", user.kubeconfig);
-    terminal.args(["--quiet", "--return", "--command", &line, "/dev/null"]);
-    let screen = lab::run(terminal, "").await.ok();
+    let screen = on_a_terminal(&user, "get ns default --cluster-selector up").await;
     assert_contains(screen, "Heard from 2 clusters, of which 0 failed...\r\x1b[KCLUSTER");
+}
+
+#[tokio::test]
+async fn an_objects_text_cannot_steer_a_terminal_and_reaches_a_pipe_exactly() {
+    let (tenant, _proxy, user) = setting().await;
+    let hostile = "a\x1b]0;title\x07\u{9b}2J\u{202e}z";
+    let map = object("v1", "ConfigMap", &tenant.ns, "hostile");
+    let map = merged(map, &json!({"data": {"k": hostile}}));
+    tenant.fleet.a.create(&tenant.fleet.a.admin(), &map).await;
+    let get = |format| format!("get cm hostile -n {} --cluster a -o {format}", tenant.ns);
+    for format in ["json", "yaml", "jsonpath={.data.k}", "custom-columns=K:.data.k"] {
+        let screen = on_a_terminal(&user, &get(format)).await;
+        assert_contains(&screen, "title");
+        assert!(!screen.contains(['\x07', '\u{9b}', '\u{202e}']), "{format}: {screen:?}");
+    }
+    assert_eq!(run_beside(&user, &get("jsonpath={.data.k}")).await.ok(), hostile);
 }
 
 #[tokio::test]
@@ -174,6 +193,8 @@ async fn clusters_are_chosen_by_id_or_name_and_a_failure_is_short() {
     assert_eq!(cells(&get("--cluster b").await.ok())[1..], [format!("{b} in-b 0")]);
     assert_eq!(get(&format!("--cluster {a} --cluster b")).await.ok().lines().count(), 3);
     assert_contains(get("--cluster absent").await.failed(), "no such cluster absent");
+
+    assert_contains(get("in-a typo --cluster a,down").await.stderr, "has ConfigMap typo");
 
     let failure = get("--cluster a,down").await.stderr;
     let [cause, count] = Vec::from_iter(failure.lines())[..] else { panic!("{failure}") };
@@ -223,6 +244,10 @@ async fn resources_formats_and_sorting_are_kubectls() {
         .apply(&merged(object("batch/v1", "Job", ns, "once"), &json!({"spec": job})))
         .await;
 
+    let columns = user
+        .home
+        .write("columns.txt", "\u{feff}NAME  TIER\r\nmetadata.name  metadata.labels.tier\r\n");
+    let template = user.home.write("template.txt", "{range .items[*]}{.metadata.name}\n{end}");
     let both = async |arguments: &str| {
         let line = format!("get -n {ns} {arguments}");
         (run_beside(&user, &format!("{line} --cluster a")).await.ok(), user.run(&line).await.ok())
@@ -251,8 +276,16 @@ async fn resources_formats_and_sorting_are_kubectls() {
         let (ours, kubectls) = both(arguments).await;
         assert_eq!(words(&ours, 1), words(&kubectls, 0), "{arguments}");
     }
+    let (from_file, _) = both(&format!("pod db -o custom-columns-file={columns}")).await;
+    assert_eq!(words(&from_file, 1), ["NAME TIER", "db c"]);
     for arguments in [
         "pods -o jsonpath={.items[*].metadata.name}",
+        &format!("pods -o jsonpath-file={template}"),
+        "pods -o jsonpath={.items[*]['metadata.name','metadata.labels.tier']}",
+        "pods -o jsonpath={.items[2,0].spec.containers[].image}",
+        "pods -o jsonpath={range.items[*]}{.metadata.name},{end}",
+        r#"all -o jsonpath={.items[?(@.metadata.labels.tier!="a")].metadata.name}"#,
+        r#"all -o jsonpath={.items[?(@.spec['containers'][0].image!="d,b")].metadata.name}"#,
         "pods -o jsonpath={.items[-1:].kind}:{..image}:{.absent}",
         r#"pods -o jsonpath={.items[?(@.metadata.labels.tier=="a")].metadata.name}{"}\n"}"#,
         "pods -o jsonpath={.items[?(@.spec.terminationGracePeriodSeconds>29)].metadata.name}",
@@ -264,6 +297,9 @@ async fn resources_formats_and_sorting_are_kubectls() {
         let (ours, kubectls) = both(arguments).await;
         assert_eq!(ours, kubectls, "{arguments}");
     }
+
+    let (ours, kubectls) = both("pods -o jsonpath-as-json={.items[*].metadata.labels}").await;
+    assert_eq!(words(&ours, 0), words(&kubectls, 0));
 
     let rows = r#"jsonpath={range .items[*]}{.metadata.name}{"\t"}{range .spec.containers[*]}[{.name}]{end}{'\n'}{end}"#;
     let mut command = beside(&user, &format!("get pods -n {ns} --cluster a -o"));

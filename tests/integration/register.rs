@@ -83,6 +83,8 @@ async fn register_again_changes_only_what_differs_and_leaves_a_working_cluster()
     assert!(operator.secret().await["code"] == 404 && !operator.account_exists().await);
     assert_eq!(operator.register("--label env=prod,tier=edge").await, ["created"; 5]);
     let first = operator.secret().await;
+    let unpromised = operator.run("register", "--context a").await.stderr;
+    assert_contains(unpromised, "a proxy serves it if its sources.secret covers the namespace");
     assert_eq!(operator.register("--label env=prod").await, ["unchanged"; 5]);
     assert_eq!(operator.secret().await, first);
 

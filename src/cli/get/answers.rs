@@ -105,6 +105,9 @@ impl Answers {
         for (cluster, cause) in &self.failures {
             complain("error", &format!("{cluster}: {cause}"));
         }
+        if self.failed() > 0 && !self.missing.is_empty() {
+            complain("error", &format!("no cluster that answered has {}", self.missing.join(", ")));
+        }
         let advice =
             self.faulty.as_ref().map(|id| format!("; `fleetgate clusters {id}` says more"));
         match self.failed() {

@@ -1,5 +1,5 @@
 //! kubectl's JSONPath. A library evaluates the standard's paths, and this adds what kubectl has
-//! besides: templates, `range`, and names with dashes or escaped dots.
+//! besides: templates, `range`, names with dashes or escaped dots, and unions of whole paths.
 
 use std::str::{Chars, FromStr};
 
@@ -11,9 +11,12 @@ use serde_json::Value;
 /// Parsing recurses, so the input is bounded.
 const MAX_LENGTH: usize = 4096;
 const MAX_BRACKETS: usize = 8;
+/// Unions multiply, so the paths that they stand for are bounded too.
+const MAX_ALTERNATIVES: usize = 64;
 
+/// A query for each alternative of the path's unions.
 #[derive(Clone)]
-pub struct Path(JpQuery);
+pub struct Path(Vec<JpQuery>);
 
 #[derive(Clone)]
 pub struct Template(Vec<Part>);
@@ -22,6 +25,7 @@ pub struct Template(Vec<Part>);
 enum Part {
     Text(String),
     Values(Path),
+    JsonArray(Path),
     Range(Path, Template),
 }
 
@@ -36,12 +40,14 @@ impl Path {
         let path = text.trim().trim_start_matches(['$', '@']);
         let dot = if path.starts_with(['.', '[']) { "" } else { "." };
         let standard = to_standard(&format!("{dot}{path}")).filter(|_| text.len() <= MAX_LENGTH);
-        let query = standard.and_then(|standard| parse_json_path(&standard).ok());
-        query.map(Self).ok_or_else(|| format!("{text:?} is not a JSONPath"))
+        let queries = standard
+            .and_then(|paths| paths.iter().map(|path| parse_json_path(path).ok()).collect());
+        queries.map(Self).ok_or_else(|| format!("{text:?} is not a JSONPath"))
     }
 
     pub fn find<'a>(&self, root: &'a Value) -> Vec<&'a Value> {
-        js_path_process(&self.0, root).into_iter().flatten().map(|found| found.val()).collect()
+        let found = self.0.iter().flat_map(|query| js_path_process(query, root)).flatten();
+        found.map(|found| found.val()).collect()
     }
 
     /// The values as kubectl shows them: a string bare, and anything else as JSON.
@@ -52,10 +58,21 @@ impl Path {
 }
 
 impl Template {
+    /// Has each path show its values as one JSON array.
+    pub fn with_json_values(self) -> Self {
+        let convert = |part| match part {
+            Part::Values(path) => Part::JsonArray(path),
+            Part::Range(path, body) => Part::Range(path, body.with_json_values()),
+            other => other,
+        };
+        Self(self.0.into_iter().map(convert).collect())
+    }
+
     pub fn fill(&self, root: &Value) -> String {
         let fill = |part: &Part| match part {
             Part::Text(text) => text.clone(),
             Part::Values(path) => path.show(root, " "),
+            Part::JsonArray(path) => format!("{:#}\n", serde_json::json!(path.find(root))),
             Part::Range(path, body) => {
                 path.find(root).into_iter().map(|item| body.fill(item)).collect()
             }
@@ -74,7 +91,10 @@ impl Template {
                 "end" if is_in_range => return Ok(Self(parts)),
                 "end" => return Err("an {end} has no {range}".into()),
                 action if action.starts_with(['"', '\'']) => Part::Text(unquote(action)?),
-                action => match action.strip_prefix("range ") {
+                action => match action
+                    .strip_prefix("range")
+                    .filter(|path| path.starts_with([' ', '.', '[', '$', '@']))
+                {
                     Some(path) => Part::Range(Path::parse(path)?, Self::parse(rest, true)?),
                     None => Part::Values(Path::parse(action)?),
                 },
@@ -133,29 +153,51 @@ fn quoted(quote: char, chars: &mut Chars) -> Option<String> {
     }
 }
 
-/// Quotes every name, so that `.labels.app\.kubernetes\.io/name` becomes
-/// `$["labels"]["app.kubernetes.io/name"]`.
-fn to_standard(path: &str) -> Option<String> {
-    let is_in_name = |c: char| !c.is_whitespace() && !".,[]()$@*=!<>&|".contains(c);
-    let mut standard = String::from("$");
+/// The standard's paths that together mean what `path` means to kubectl. Every name is quoted, so
+/// `.labels.app\.kubernetes\.io/name` becomes `$["labels"]["app.kubernetes.io/name"]`.
+fn to_standard(path: &str) -> Option<Vec<String>> {
+    // Each result is one of `heads`, which differ in their unions, followed by `tail`.
+    let mut heads = vec![String::from("$")];
+    let mut tail = String::new();
+    // Where the path starts in `tail` that a filter's comparison has on its left.
+    let mut operand = None;
     let mut depth = 0_usize;
     let mut chars = path.chars();
     while let Some(c) = chars.next() {
-        let is_in_number = standard.ends_with(|c: char| c.is_ascii_digit());
+        let rest = chars.as_str();
+        let is_in_number = tail.ends_with(|c: char| c.is_ascii_digit());
         match c {
-            '"' | '\'' => standard += &Value::from(quoted(c, &mut chars)?).to_string(),
-            '.' if chars.as_str().starts_with(is_in_name) && !is_in_number => {
-                let mut name = String::new();
-                while chars.as_str().starts_with(is_in_name) {
-                    name.push(chars.next().filter(|c| *c != '\\').or_else(|| chars.next())?);
+            '[' if !rest.trim_start().starts_with('?') => {
+                let (union, after) = rest.split_once(']')?;
+                chars = after.chars();
+                match &union.split(',').map(subscript).collect::<Option<Vec<_>>>()?[..] {
+                    [only] => tail += only,
+                    several if several.len() * heads.len() <= MAX_ALTERNATIVES && depth == 0 => {
+                        let tail = &std::mem::take(&mut tail);
+                        let after_each =
+                            |last| heads.iter().map(move |head| format!("{head}{tail}{last}"));
+                        heads = several.iter().flat_map(after_each).collect();
+                        operand = None;
+                    }
+                    _ => return None,
                 }
-                let descent = if standard.ends_with('.') { "." } else { "" };
-                standard += &format!("{descent}[{}]", Value::from(name));
+                continue;
+            }
+            '"' | '\'' => tail += &Value::from(quoted(c, &mut chars)?).to_string(),
+            '.' if rest.starts_with(is_in_name) && !is_in_number => {
+                let descent = if tail.ends_with('.') { "." } else { "" };
+                tail += &format!("{descent}{}", name(&mut chars, is_in_name)?);
             }
             // A dot with no name after it stands for the value itself.
-            '.' if !standard.ends_with('.')
-                && (chars.as_str().is_empty() || chars.as_str().starts_with('[')) => {}
-            _ => standard.push(c),
+            '.' if !tail.ends_with('.') && (rest.is_empty() || rest.starts_with('[')) => {}
+            // To the standard a missing field differs from everything, while kubectl skips its object.
+            '!' if let Some(start) = operand.take().filter(|_| rest.starts_with('=')) => {
+                tail += &format!(" && {}!", &tail[start..]);
+            }
+            _ => {
+                operand = if c == '@' { Some(tail.len()) } else { operand.filter(|_| c == ' ') };
+                tail.push(c);
+            }
         }
         depth = depth
             .saturating_add_signed(isize::from("[(".contains(c)) - isize::from("])".contains(c)));
@@ -163,7 +205,35 @@ fn to_standard(path: &str) -> Option<String> {
             return None;
         }
     }
-    Some(standard)
+    Some(heads.into_iter().map(|head| head + &tail).collect())
+}
+
+/// One member of a union. To kubectl, `['a.b']` is the path `.a.b`, and `[]` is `[0]`.
+fn subscript(member: &str) -> Option<String> {
+    let member = member.trim();
+    let in_quotes = |quote| member.strip_prefix(quote)?.strip_suffix(quote);
+    let Some(path) = in_quotes('\'').or_else(|| in_quotes('"')) else {
+        return Some(format!("[{}]", if member.is_empty() { "0" } else { member }));
+    };
+    let mut chars = path.chars();
+    let mut names = name(&mut chars, |c| c != '.')?;
+    while chars.next().is_some() {
+        names += &name(&mut chars, |c| c != '.')?;
+    }
+    Some(names)
+}
+
+/// Reads a name, in which a backslash escapes the next character, and quotes it in brackets.
+fn name(chars: &mut Chars, is_in_name: fn(char) -> bool) -> Option<String> {
+    let mut name = String::new();
+    while chars.as_str().starts_with(is_in_name) {
+        name.push(chars.next().filter(|c| *c != '\\').or_else(|| chars.next())?);
+    }
+    Some(format!("[{}]", Value::from(name)))
+}
+
+fn is_in_name(c: char) -> bool {
+    !c.is_whitespace() && !".,[]()$@*=!<>&|".contains(c)
 }
 
 #[cfg(test)]
@@ -182,6 +252,7 @@ mod tests {
             ("{.a\\}", "is not a JSONPath"),
             ("{'a' 'b'}", "is not one string"),
             (&nested, "is not a JSONPath"),
+            (&format!("{{{}}}", "[0,1]".repeat(100)), "is not a JSONPath"),
             (&"{range .a}".repeat(100_000), "longer than"),
         ] {
             let error = template.parse::<Template>().err().unwrap();

@@ -1,7 +1,5 @@
 //! The clusters' pages as tables, or as one list.
 
-use std::io::{self, IsTerminal};
-
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -13,14 +11,15 @@ use super::sort;
 use crate::cli::Fallible;
 use crate::cli::output::table;
 use crate::model::names;
-use crate::util::text::{printable, yaml};
+use crate::util::text::yaml;
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 const NONE: &str = "<none>";
 
 #[derive(Args)]
 pub struct Layout {
-    /// wide, json, yaml, name, jsonpath=TEMPLATE or custom-columns=HEADING:.path,...
+    /// wide, json, yaml, name, jsonpath=TEMPLATE or custom-columns=HEADING:.path,..., and also
+    /// jsonpath-as-json=TEMPLATE, jsonpath-file=FILE or custom-columns-file=FILE.
     #[arg(long, short, value_name = "FORMAT")]
     output: Option<Format>,
     /// Leave out the table's heading.
@@ -222,12 +221,7 @@ fn fill(template: &Template, items: Vec<Item>, is_one_object: bool) -> String {
         }
         filled += &template.fill(root);
     }
-    // A pipe gets the values exactly. A terminal gets no control character but line breaks and tabs.
-    if !io::stdout().is_terminal() {
-        return filled;
-    }
-    let safe_line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
-    Vec::from_iter(filled.split('\n').map(safe_line)).join("\n")
+    filled
 }
 
 /// Turns a list of objects into a Table of names. An aggregated API may ignore the request for a
