@@ -93,7 +93,7 @@ test-install:
 	scripts/install-tools.sh etcd kube-apiserver kubectl
 	scripts/test-install.sh
 
-# docs/performance.md lists the SUITES. PROFILE=quick builds sooner.
+# benches/README.md lists the SUITES. PROFILE=quick builds sooner.
 bench:
 	scripts/install-packages.sh haproxy nghttp2-client valgrind
 	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik

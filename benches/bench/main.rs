@@ -1,4 +1,4 @@
-//! The benchmarks that `make bench` runs. docs/performance.md describes the method.
+//! The benchmarks that `make bench` runs. benches/README.md describes the method.
 
 mod abuse;
 mod agents;
@@ -52,7 +52,7 @@ async fn main() {
             "client" => client::run(&rig).await,
             "abuse" => abuse::run(&rig, only).await,
             "instructions" => instructions::run(&rig).await,
-            other => panic!("there is no suite {other}; docs/performance.md lists them"),
+            other => panic!("there is no suite {other}; benches/README.md lists them"),
         }
     }
 }
