@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::Response;
+use tokio_util::sync::CancellationToken;
 
 use super::{Window, driver, handles};
 use crate::config::Upstream;
@@ -65,6 +66,13 @@ impl Connection {
         match self {
             Ours(connection) => connection.lease().map(Ours),
             H2(connection) => connection.lease().map(H2),
+        }
+    }
+
+    /// The comparison uses no tunnel, so `h2`'s connections need not follow one that drains.
+    pub fn retire_when(&self, draining: CancellationToken, cuts: bool) {
+        if let Ours(connection) = self {
+            connection.retire_when(draining, cuts);
         }
     }
 
