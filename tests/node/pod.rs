@@ -154,7 +154,7 @@ async fn the_example_controller_runs_as_its_deployments_pod() {
 }
 
 #[tokio::test]
-async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
+async fn the_pod_that_enrol_describes_connects_to_the_charts_pod() {
     let node = node_with_chart().await;
     let cluster = &node.cluster;
     cluster.apply(&object("v1", "Namespace", "", "edge")).await;
@@ -165,7 +165,7 @@ async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
     let ca = bundle["data"]["ca.crt"].as_str().unwrap();
     let tools = Kubectl::new(&cluster.admin());
     let mut enrol = Command::new(env!("CARGO_BIN_EXE_fleetgate"));
-    enrol.args(["agent", "enrol", "secret/edge/edge", "--context=lab", "--agent-namespace=edge"]);
+    enrol.args(["agent", "enrol", "secret/edge/edge", "--agent-namespace=edge"]);
     enrol.args([
         "--server=https://localhost:8444",
         "--image",
@@ -175,7 +175,8 @@ async fn the_pod_that_enrol_installs_connects_to_the_charts_pod() {
     ]);
     enrol.args(["--certificate-authority", &tools.home.write("ca.crt", ca)]);
     enrol.arg(format!("--target={}", edge.address));
-    run(enrol, "").await.ok();
+    // Only the management cluster has a node, and `--context` refuses to install an agent there.
+    tools.feed("apply -f -", run(enrol, "").await.ok()).await.ok();
 
     // Both pods are on the host's network, where the proxy has taken that port.
     let pod = pod_of(cluster, "edge", "fleetgate-agent").await.to_string().replace("8080", "8081");
