@@ -7,9 +7,10 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::client::Client;
-use crate::fixtures::{merged, object};
+use crate::etcd::Etcd;
+use crate::fixtures::{config_map, merged, object};
 use crate::pki::Authority;
-use crate::process::{Folder, Process, free_address, run};
+use crate::process::{Folder, Process, free_address};
 use crate::tools::tool;
 use crate::wait::eventually;
 
@@ -30,14 +31,9 @@ pub struct Cluster {
     pub process: Process,
     admin_token: String,
     flags: Vec<String>,
+    /// `None` if it shares the etcd of this process.
+    own_etcd: Option<Etcd>,
     pub folder: Folder,
-}
-
-/// One etcd serves every API server of this process, each under its own prefix.
-struct Etcd {
-    url: String,
-    _process: Process,
-    _folder: Folder,
 }
 
 impl Cluster {
@@ -46,8 +42,19 @@ impl Cluster {
     }
 
     pub async fn start_with(extra_flags: &[&str]) -> Self {
+        // One etcd serves many API servers, each under its own prefix.
         static ETCD: tokio::sync::OnceCell<Etcd> = tokio::sync::OnceCell::const_new();
-        let etcd = ETCD.get_or_init(Etcd::start).await;
+        Self::start_on(ETCD.get_or_init(Etcd::start).await, extra_flags).await
+    }
+
+    /// Starts a cluster with an etcd of its own, and so with versions of its own.
+    pub async fn start_alone() -> Self {
+        let etcd = Etcd::start().await;
+        let cluster = Self::start_on(&etcd, &[]).await;
+        Self { own_etcd: Some(etcd), ..cluster }
+    }
+
+    async fn start_on(etcd: &Etcd, extra_flags: &[&str]) -> Self {
         let folder = Folder::new();
         let ca = Authority::new();
         let address = free_address();
@@ -79,7 +86,7 @@ impl Cluster {
         ];
         flags.extend(fixed.iter().chain(extra_flags).map(ToString::to_string));
         let process = spawn(&flags, &folder);
-        let cluster = Self { address, ca, process, admin_token, flags, folder };
+        let cluster = Self { address, ca, process, admin_token, flags, own_etcd: None, folder };
         cluster.ready().await;
         cluster
     }
@@ -90,6 +97,42 @@ impl Cluster {
         self.process.kill();
         self.process = spawn(&self.flags, &self.folder);
         self.ready().await;
+    }
+
+    /// A copy of the data of a cluster from [`Self::start_alone`].
+    pub async fn snapshot(&mut self) -> Folder {
+        self.process.kill();
+        let snapshot = self.own_etcd.as_mut().unwrap().snapshot().await;
+        self.restart().await;
+        snapshot
+    }
+
+    /// Goes back to a snapshot, whose revision is not bumped. An empty folder gives a new cluster
+    /// with the same address, CA and credentials.
+    pub async fn restore(&mut self, snapshot: &Folder) {
+        self.process.kill();
+        self.own_etcd.as_mut().unwrap().restore(snapshot).await;
+        self.restart().await;
+    }
+
+    /// Writes until the cluster's revision is over `version`.
+    pub async fn pass(&self, version: u64) {
+        let filler = config_map("kube-system", "filler");
+        loop {
+            let changed =
+                merged(filler.clone(), &json!({"data": {"n": fastrand::u64(..).to_string()}}));
+            let stored = self.apply(&changed).await;
+            if stored["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap()
+                > version
+            {
+                return;
+            }
+        }
+    }
+
+    pub async fn revision(&self) -> u64 {
+        let list = self.admin().get("/api/v1/namespaces?limit=1").await.ok().json();
+        list["metadata"]["resourceVersion"].as_str().unwrap().parse().unwrap()
     }
 
     pub fn anonymous(&self) -> Client {
@@ -235,33 +278,6 @@ impl Cluster {
             })
             .await;
         }
-    }
-}
-
-impl Etcd {
-    async fn start() -> Self {
-        let mut help = Command::new(tool("etcd"));
-        help.arg("--help");
-        let help = run(help, "").await;
-        // Without progress notifications, a watch with no resourceVersion dies after three seconds.
-        let progress =
-            match (help.stdout + &help.stderr).contains(" --watch-progress-notify-interval") {
-                true => "--watch-progress-notify-interval=1s",
-                false => "--experimental-watch-progress-notify-interval=1s",
-            };
-        let folder = Folder::new();
-        let [url, peer] = [(); 2].map(|()| format!("http://{}", free_address()));
-        let mut command = Command::new(tool("etcd"));
-        command.args(["--unsafe-no-fsync", progress, "--listen-peer-urls", &peer]);
-        command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-        command.arg("--data-dir").arg(folder.join("data"));
-        let process = Process::spawn(&mut command, folder.join("etcd.log"));
-        eventually("etcd to start", async || {
-            process.assert_running();
-            tokio::net::TcpStream::connect(url.trim_start_matches("http://")).await
-        })
-        .await;
-        Self { url, _process: process, _folder: folder }
     }
 }
 

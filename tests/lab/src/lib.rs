@@ -9,6 +9,7 @@ mod balancer;
 mod client;
 mod clouds;
 mod cluster;
+mod etcd;
 pub mod fixtures;
 mod flooding;
 mod forward_proxy;

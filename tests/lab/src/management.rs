@@ -25,7 +25,10 @@ impl Management {
     }
 
     pub async fn without_crds() -> Self {
-        let cluster = Cluster::start().await;
+        Self::in_cluster(Cluster::start().await).await
+    }
+
+    pub async fn in_cluster(cluster: Cluster) -> Self {
         let rbac = std::fs::read(repository().join("config/rbac.yaml")).unwrap();
         Kubectl::new(&cluster.admin()).feed("create --validate=false -f -", rbac).await.ok();
         let review =

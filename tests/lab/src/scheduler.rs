@@ -40,6 +40,7 @@ impl<'a> Scheduler<'a> {
         let ended = self.cluster.audited(|event| {
             event["verb"] == verb
                 && event["user"]["username"] == Self::USER
+                && event["userAgent"].as_str().is_some_and(|it| it.starts_with("kube-scheduler"))
                 && event["stage"] != "ResponseStarted"
         });
         ended.len()
