@@ -21,6 +21,7 @@ const CHILDREN: [(&str, &[&str]); 4] = [
             "documents",
             "forward",
             "self_review",
+            "write_checks",
             "pipeline",
             "fleet",
             "service",

@@ -4,6 +4,8 @@ use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::wrap_protobuf;
+
 /// A [`Failure`] and the sentence that tells the caller its cause and remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -25,6 +27,9 @@ pub enum Failure {
     Forbidden,
     MissingClusterPrefix,
     BadRequest,
+    UnsupportedMediaType,
+    /// The request names a `resourceVersion` that is not, or may not be, this cluster's.
+    ForeignVersion,
     /// The cluster's source is on and synced, and does not have it.
     UnknownCluster,
     /// The cluster's source is off in its namespace, so nothing is known of it.
@@ -40,7 +45,20 @@ pub enum Failure {
     Loop,
     TooManyRequests,
     BodyTooLarge,
+    UrlTooLong,
     HeadersTooLarge,
+}
+
+#[derive(prost::Message)]
+struct ProtobufStatus {
+    #[prost(string, tag = "2")]
+    status: String,
+    #[prost(string, tag = "3")]
+    message: String,
+    #[prost(string, tag = "4")]
+    reason: String,
+    #[prost(int32, tag = "6")]
+    code: i32,
 }
 
 impl Refusal {
@@ -77,6 +95,22 @@ impl Refusal {
         })
     }
 
+    /// The refusal as the line with which a watch in JSON ends.
+    pub fn to_event(&self) -> String {
+        format!("{{\"type\":\"ERROR\",\"object\":{}}}\n", self.to_status(self.failure.code()))
+    }
+
+    pub fn to_protobuf_status(&self) -> Vec<u8> {
+        let code = self.failure.code();
+        let status = ProtobufStatus {
+            status: "Failure".into(),
+            message: self.message_for_caller(),
+            reason: status_reason(code).into(),
+            code: code.as_u16().into(),
+        };
+        wrap_protobuf("v1", "Status", &status)
+    }
+
     /// The message with a prefix, so that it does not pass for the cluster's.
     pub fn message_for_caller(&self) -> String {
         format!("fleetgate: {}", self.message)
@@ -84,11 +118,13 @@ impl Refusal {
 }
 
 impl Failure {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 21] = [
         Self::Unauthenticated,
         Self::Forbidden,
         Self::MissingClusterPrefix,
         Self::BadRequest,
+        Self::UnsupportedMediaType,
+        Self::ForeignVersion,
         Self::UnknownCluster,
         Self::SourceOff,
         Self::InvalidCluster,
@@ -102,6 +138,7 @@ impl Failure {
         Self::Loop,
         Self::TooManyRequests,
         Self::BodyTooLarge,
+        Self::UrlTooLong,
         Self::HeadersTooLarge,
     ];
 
@@ -138,6 +175,8 @@ impl Failure {
             Self::Forbidden => ("Forbidden", Code::FORBIDDEN),
             Self::MissingClusterPrefix => ("MissingClusterPrefix", Code::BAD_REQUEST),
             Self::BadRequest => ("BadRequest", Code::BAD_REQUEST),
+            Self::UnsupportedMediaType => ("BadRequest", Code::UNSUPPORTED_MEDIA_TYPE),
+            Self::ForeignVersion => ("ForeignVersion", Code::GONE),
             Self::UnknownCluster | Self::SourceOff => ("UnknownCluster", Code::SERVICE_UNAVAILABLE),
             Self::InvalidCluster => ("InvalidCluster", Code::SERVICE_UNAVAILABLE),
             Self::WrongCluster => ("WrongCluster", Code::SERVICE_UNAVAILABLE),
@@ -151,6 +190,7 @@ impl Failure {
             Self::Loop => ("Loop", Code::BAD_GATEWAY),
             Self::TooManyRequests => ("TooManyRequests", Code::TOO_MANY_REQUESTS),
             Self::BodyTooLarge => ("TooLarge", Code::PAYLOAD_TOO_LARGE),
+            Self::UrlTooLong => ("TooLarge", Code::URI_TOO_LONG),
             Self::HeadersTooLarge => ("TooLarge", Code::REQUEST_HEADER_FIELDS_TOO_LARGE),
         }
     }
@@ -161,7 +201,9 @@ fn status_reason(code: StatusCode) -> &'static str {
     match code {
         StatusCode::UNAUTHORIZED => "Unauthorized",
         StatusCode::FORBIDDEN => "Forbidden",
+        StatusCode::GONE => "Expired",
         StatusCode::PAYLOAD_TOO_LARGE => "RequestEntityTooLarge",
+        StatusCode::UNSUPPORTED_MEDIA_TYPE => "UnsupportedMediaType",
         StatusCode::TOO_MANY_REQUESTS => "TooManyRequests",
         StatusCode::SERVICE_UNAVAILABLE => "ServiceUnavailable",
         code if code.is_client_error() => "BadRequest",

@@ -2,6 +2,7 @@
 
 mod agent;
 mod domain;
+mod encoding;
 mod expectations;
 mod failure;
 mod health;
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 
 pub use agent::{AgentStatus, AgentTokens, TokenHash};
 pub use domain::Domain;
+pub use encoding::{Encoding, wrap_protobuf, wrapped_in_protobuf};
 pub use expectations::{Api, Expectations};
 pub use failure::{AccessVerdict, Failure, Refusal};
 pub use health::{ManagementStatus, SourceStatus};

@@ -45,10 +45,23 @@ pub const FIELDS: &str = "fleetgate.dev/fields";
 /// As a cluster's label with the value `true`, it says that managers no longer act on the original.
 /// As a pointer's annotation, it says that the pointer has its labels for that reason.
 pub const HANDED_OVER: &str = "fleetgate.dev/handed-over";
+/// The annotation of a published SveltosCluster that has the UID of the cluster it was made for.
+pub const CLUSTER_UID: &str = "fleetgate.dev/cluster-uid";
+/// The annotation of the publisher's Lease that lists every place where it has published.
+pub const PUBLISHED_INTO: &str = "fleetgate.dev/published-into";
 /// The annotation of the publisher's Lease that holds the times at which it last pruned.
 pub const PRUNED_AT: &str = "fleetgate.dev/pruned-at";
 
 /// Sveltos's annotation that gives a cluster to one shard of its controllers.
 pub const SVELTOS_SHARD: &str = "sharding.projectsveltos.io/key";
+/// Sveltos's annotations that name a ConfigMap of patches for the agents in one cluster.
+pub const SVELTOS_AGENT_OVERRIDE: &str = "sveltosagent.projectsveltos.io/config-override-ref";
+pub const SVELTOS_DRIFT_OVERRIDE: &str = "driftdetection.projectsveltos.io/config-override-ref";
+/// Argo CD's annotation that pauses every Application of a cluster.
+pub const ARGOCD_SKIP_RECONCILE: &str = "argocd.argoproj.io/skip-reconcile";
+/// The managers' annotations that a pointer repeats from its original.
+pub const REPEATED: [&str; 4] =
+    [SVELTOS_SHARD, SVELTOS_AGENT_OVERRIDE, SVELTOS_DRIFT_OVERRIDE, ARGOCD_SKIP_RECONCILE];
+
 /// Where a pod finds its ServiceAccount's token.
 pub const POD_TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";

@@ -12,11 +12,16 @@ const MAX_DEPTH: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Restrictions {
-    /// From a Cluster or a SveltosCluster, as are the next five.
+    /// From a Cluster or a SveltosCluster, as are the next seven.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sharding_key: Option<String>,
+    /// The ConfigMaps that patch Sveltos's two agents, each as `namespace/name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent_override: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drift_detection_override: Option<String>,
     #[serde(skip_serializing_if = "Value::is_null")]
     pub active_window: Value,
     #[serde(skip_serializing_if = "Value::is_null")]
@@ -25,7 +30,9 @@ pub struct Restrictions {
     pub liveness_checks: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub consecutive_failure_threshold: Option<i64>,
-    /// From an Argo CD Secret, as are the rest. Each is the text of its key.
+    /// From an Argo CD Secret, as are the rest, each of which is the text of its key.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skip_reconcile: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

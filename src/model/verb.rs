@@ -22,11 +22,17 @@ pub enum Verb {
     Impersonate,
     Escalate,
     Bind,
+    Approve,
+    Sign,
+    Attest,
+    UnsafeDelete,
+    UpdateFromAnyNode,
+    PatchFromAnyNode,
     Every,
 }
 
 impl Verb {
-    pub const ALL: [Self; 18] = {
+    pub const ALL: [Self; Self::COUNT] = {
         use Verb::*;
         [
             Get,
@@ -46,6 +52,12 @@ impl Verb {
             Impersonate,
             Escalate,
             Bind,
+            Approve,
+            Sign,
+            Attest,
+            UnsafeDelete,
+            UpdateFromAnyNode,
+            PatchFromAnyNode,
             Every,
         ]
     };
@@ -76,6 +88,12 @@ impl Verb {
             Self::Impersonate => "impersonate",
             Self::Escalate => "escalate",
             Self::Bind => "bind",
+            Self::Approve => "approve",
+            Self::Sign => "sign",
+            Self::Attest => "attest",
+            Self::UnsafeDelete => "unsafe-delete-ignore-read-errors",
+            Self::UpdateFromAnyNode => "arbitrary-node:update",
+            Self::PatchFromAnyNode => "arbitrary-node:patch",
             Self::Every => "*",
         }
     }

@@ -2,5 +2,6 @@
 
 pub mod backoff;
 pub mod digest;
+pub mod protobuf;
 pub mod race;
 pub mod text;
