@@ -27,11 +27,22 @@ pub fn in_background() -> impl Future<Output = Option<String>> {
 #[cfg(test)]
 mod tests {
     use std::num::NonZeroUsize;
+    use std::process::Command;
 
     use super::*;
     use crate::net::listener::Workers;
 
+    /// The hook is for the whole process, so it would hear of any other test's panic.
+    #[test]
+    fn the_hook_is_tested_in_a_process_of_its_own() {
+        let mut alone = Command::new(std::env::current_exe().unwrap());
+        let output = alone.args(["--ignored", "a_panic_in_a_detached_task"]).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+
     #[tokio::test]
+    #[ignore = "the test above runs it"]
     async fn a_panic_in_a_detached_task_is_noticed_unless_it_is_a_requests() {
         let noticed = in_background();
         let start = |name| Workers::start(name, NonZeroUsize::MIN).unwrap();

@@ -163,7 +163,10 @@ impl<T> Watched<T> {
 
     fn changed(&mut self) -> Option<T> {
         let outcome = match self.read() {
-            Ok((_, digest)) if Some(digest) == self.loaded => return None,
+            Ok((_, digest)) if Some(digest) == self.loaded => {
+                self.last_error = None;
+                return None;
+            }
             Ok((contents, digest)) => {
                 // Pause and read again. A file that is being rewritten in place is cut short for a
                 // moment, and a short token file would still be valid.
@@ -232,18 +235,34 @@ mod tests {
         }
         std::fs::hard_link(&pipes[0], &path).unwrap();
         let mut file = Watched::new("test", &[&path], |files| Ok(files[0].clone()));
-        std::thread::spawn(move || {
+        let live = path.clone();
+        let writer = std::thread::spawn(move || {
             for (index, version) in ["whole", "whole", "cut"].into_iter().enumerate() {
                 let mut pipe = std::fs::File::create(&pipes[index]).unwrap();
                 pipe.write_all(version.as_bytes()).unwrap();
                 // Put the next pipe in place before this read can end, so that the next read finds
                 // it.
                 if let Some(next) = pipes.get(index + 1) {
-                    std::fs::hard_link(next, path.with_extension("next")).unwrap();
-                    std::fs::rename(path.with_extension("next"), &path).unwrap();
+                    std::fs::hard_link(next, live.with_extension("next")).unwrap();
+                    std::fs::rename(live.with_extension("next"), &live).unwrap();
                 }
             }
         });
         assert_eq!(file.changed().unwrap(), b"whole");
+        // The writer needs the folder until its last version has been read.
+        assert_eq!(std::fs::read(&path).unwrap(), b"cut");
+        writer.join().unwrap();
+    }
+
+    #[test]
+    fn a_fault_is_news_again_once_the_file_has_been_restored() {
+        let folder = lab::Folder::new();
+        let path = PathBuf::from(folder.write("tokens", "good"));
+        let mut file = Watched::new("test", &[&path], |_| Ok(()));
+        file.load().unwrap();
+        std::fs::remove_file(&path).unwrap();
+        assert!(file.changed().is_none() && file.last_error.is_some());
+        folder.write("tokens", "good");
+        assert!(file.changed().is_none() && file.last_error.is_none());
     }
 }
