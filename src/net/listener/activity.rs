@@ -1,5 +1,6 @@
 //! When a caller's connection should close.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub struct Activity {
     open: Gauge,
     began: AtomicBool,
     was_idle: AtomicBool,
+    is_ageless: AtomicBool,
 }
 
 impl Activity {
@@ -34,11 +36,23 @@ impl Activity {
 
     /// Resolves when the connection should take no more requests.
     pub async fn expired(&self, timeouts: &Timeouts, draining: &CancellationToken) {
-        let life = timeout(jitter(timeouts.max_connection_age.get()), self.idle(timeouts));
+        let life = async {
+            let mut idle = pin!(self.idle(timeouts));
+            match timeout(jitter(timeouts.max_connection_age.get()), &mut idle).await {
+                Err(_) if self.is_ageless.load(Relaxed) => idle.await,
+                outcome => return outcome,
+            }
+            Ok(())
+        };
         // Wait on a child token, which has its own lock, since every connection polls this at each
         // wake-up.
         let end = draining.child_token().run_until_cancelled(life).await;
         self.was_idle.store(matches!(end, Some(Ok(()))), Relaxed);
+    }
+
+    /// Exempts the connection from `timeouts.maxConnectionAge`.
+    pub fn never_age(&self) {
+        self.is_ageless.store(true, Relaxed);
     }
 
     pub fn was_idle(&self) -> bool {

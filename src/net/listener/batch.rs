@@ -18,6 +18,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::frames::FrameTracker;
 use super::holdings::Holdings;
+use super::unreadable::Http2Refusals;
 use crate::net::budget::Need;
 use crate::net::wire::Socket;
 
@@ -40,6 +41,7 @@ struct Shared {
     unsent_records: usize,
     holdings: Arc<Holdings>,
     frames: FrameTracker,
+    refusals: Http2Refusals,
     /// What may still be read in this turn.
     read_left: usize,
     requests_since_write: usize,
@@ -52,10 +54,16 @@ pub struct Backlog {
     pub unfinished_block: usize,
     /// Requests that have come since the socket last took all that there was to write.
     pub requests_since_write: usize,
+    /// A reply has been written that h2 does not know of.
+    pub has_own_reply: bool,
 }
 
 impl Batched {
-    pub fn new(mut tls: TlsStream<Socket>, holdings: Arc<Holdings>) -> (Self, Flusher) {
+    pub fn new(
+        mut tls: TlsStream<Socket>,
+        holdings: Arc<Holdings>,
+        refusals: Http2Refusals,
+    ) -> (Self, Flusher) {
         // Turn off rustls's own buffer limit, since `unsent_records` bounds it.
         tls.get_mut().1.set_buffer_limit(None);
         let shared = Arc::new(Mutex::new(Shared {
@@ -64,6 +72,7 @@ impl Batched {
             unsent_records: 0,
             holdings,
             frames: FrameTracker::new(),
+            refusals,
             read_left: READ_PER_TURN,
             requests_since_write: 0,
         }));
@@ -85,6 +94,10 @@ impl Flusher {
         .await
     }
 
+    pub fn note_accepted(&self, stream: h2::StreamId) {
+        self.0.lock().refusals.last_accepted = stream.as_u32();
+    }
+
     pub fn end_turn(&self, cx: &mut Context<'_>) -> io::Result<Backlog> {
         let mut shared = self.0.lock();
         if std::mem::replace(&mut shared.read_left, READ_PER_TURN) == 0 {
@@ -99,6 +112,7 @@ impl Flusher {
             unwritten: shared.unsent_records * RECORD,
             unfinished_block: shared.frames.unfinished_block(),
             requests_since_write: shared.requests_since_write,
+            has_own_reply: shared.refusals.last_answered > 0,
         })
     }
 }
@@ -139,7 +153,8 @@ impl Shared {
         }
         let mut taken = 0;
         for buf in bufs {
-            let mut rest = &buf[..];
+            let replaced = self.refusals.replace_in(buf);
+            let mut rest = replaced.as_deref().unwrap_or(buf);
             // Encrypt whole records straight from the caller's buffer, without a copy.
             while let Some((filling, after)) = rest.split_at_checked(RECORD - self.partial.len()) {
                 self.encrypt(filling)?;

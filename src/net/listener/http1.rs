@@ -16,21 +16,27 @@ use hyper::body::{Body, Frame};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
 use super::activity::Activity;
-use super::meter::Metered;
+use super::meter::{Exchange, Meter, Metered};
 use super::outbox::{Outbox, Piece, Turn};
-use super::{Handler, Inbound, InterruptibleBody, Listener, Peer};
+use super::{Handler, Inbound, InterruptibleBody, Listener, Peer, unreadable};
 use crate::metrics::Counted;
-use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket};
+use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket, most_fields};
 
 /// hyper refuses a smaller buffer.
 const MIN_BUFFER: usize = 8 << 10;
 /// HTTP/1.1 has no GOAWAY, and closing between two requests may lose the second. So for this long
 /// a connection stays open, and a reply announces that it is the last.
 const LAST_CALL: Duration = Duration::from_secs(2);
+/// The limits on reading a request that has been answered already: in all, between two reads, and
+/// in bytes. An API server takes no body over 3 MiB.
+const LONGEST_LINGER: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MAX_DISCARDED: u64 = 32 << 20;
 
 pub async fn serve<H: Handler>(
     listener: &Listener<H>,
@@ -51,13 +57,17 @@ pub async fn serve<H: Handler>(
         let current = &current;
         let is_last_call = &is_last_call;
         let outbox = outbox.clone();
+        let meter = meter.clone();
+        meter.set_exchange(Exchange::Open);
         *current.lock() = None;
         has_begun.store(true, Relaxed);
         let reply = handler
             .lock()
             .call(Inbound { request: request.map(Incoming::Http1), peer: peer.clone() });
         reply.map_ok(move |mut reply| {
-            if is_last_call.load(Relaxed) && reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
+                meter.set_exchange(Exchange::Switched);
+            } else if is_last_call.load(Relaxed) {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             *current.lock() = reply.body().interrupt().cloned();
@@ -66,18 +76,20 @@ pub async fn serve<H: Handler>(
                 held: Bytes::new(),
                 outbox,
                 turn: Turn::default(),
+                meter,
                 _counted: counted,
             })
         })
     });
-    let connection = hyper::server::conn::http1::Builder::new()
+    let max_header_size = listener.limits.max_header_size.get();
+    let mut connection = hyper::server::conn::http1::Builder::new()
         // `Activity` enforces the header deadline, since it can tell a new connection from an idle
         // one.
         .header_read_timeout(None)
         .max_buf_size(listener.max_header_bytes().max(MIN_BUFFER))
+        .max_headers(most_fields(max_header_size))
         .serve_connection(TokioIo::new(stream), service)
         .with_upgrades();
-    let mut connection = pin!(connection);
     let expired = async {
         activity.expired(&listener.timeouts, &listener.draining).await;
         is_last_call.store(true, Relaxed);
@@ -90,14 +102,17 @@ pub async fn serve<H: Handler>(
     let mut closing = false;
     let mut head = 0;
     let mut largest_head = 0;
-    poll_fn(|cx| {
+    // Whether the caller may still be sending a request that has been answered.
+    let mut may_be_sending = true;
+    let end = poll_fn(|cx| {
         let awaits_request = activity.open() == 0;
         if expired.as_mut().poll(cx).is_ready() {
-            connection.as_mut().graceful_shutdown();
+            Pin::new(&mut connection).graceful_shutdown();
+            may_be_sending = !awaits_request;
             closing = true;
         }
-        if let Poll::Ready(end) = connection.as_mut().poll(cx) {
-            return Poll::Ready(end.map_err(io::Error::other));
+        if let Poll::Ready(end) = connection.poll_unpin(cx) {
+            return Poll::Ready(io::Result::Ok(Some(end)));
         }
         // hyper's buffer doubles until it holds a request's head, and then keeps that size.
         // One poll can finish a reply and go on to read the head of a pipelined request.
@@ -116,11 +131,34 @@ pub async fn serve<H: Handler>(
 
         let aborted = current.lock().as_ref().is_some_and(|i| i.poll(Order::Abort, cx).is_ready());
         match aborted || (closing && abandoned.as_mut().poll(cx).is_ready()) {
-            true => Poll::Ready(Ok(())),
+            true => Poll::Ready(Ok(None)),
             false => Poll::Pending,
         }
-    })
-    .await
+    });
+    let (Some(end), Some(parts)) = (end.await?, connection.into_parts()) else {
+        return Ok(());
+    };
+    let (mut stream, unasked) = parts.io.into_inner().into_parts();
+    drop(parts.read_buf);
+    let farewell = async {
+        if !unasked.is_empty() {
+            stream.write_all(&unreadable::over_http1(&unasked, max_header_size)).await?;
+            stream.shutdown().await?;
+        } else if end.is_err() || !may_be_sending {
+            return end.map_err(io::Error::other);
+        }
+        discard_the_rest(stream.into_inner().0).await
+    };
+    Box::pin(timeout(LONGEST_LINGER, farewell)).await?
+}
+
+/// Reads what the caller still sends. Closing would answer that with a reset, and a client that
+/// writes its whole request before it reads would never see the reply.
+async fn discard_the_rest(socket: Socket) -> io::Result<()> {
+    let mut rest = socket.take(MAX_DISCARDED);
+    let mut scrap = vec![0; MIN_BUFFER];
+    while timeout(LONGEST_PAUSE, rest.read(&mut scrap)).await?? > 0 {}
+    Ok(())
 }
 
 /// Gives hyper a reply as the outbox has room, and keeps the connection busy until it has it all.
@@ -130,7 +168,14 @@ struct PacedBody<B> {
     held: Bytes,
     outbox: Arc<Outbox>,
     turn: Turn,
+    meter: Arc<Meter>,
     _counted: Counted,
+}
+
+impl<B> Drop for PacedBody<B> {
+    fn drop(&mut self) {
+        self.meter.set_exchange(Exchange::Answered);
+    }
 }
 
 impl<B: InterruptibleBody> Body for PacedBody<B> {

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_util::FutureExt;
+use http::HeaderMap;
+use http::header::USER_AGENT;
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
 
@@ -14,6 +16,7 @@ use super::activity::Activity;
 use super::batch::Batched;
 use super::outbox::{Outbox, Piece};
 use super::stream::Answer;
+use super::unreadable::Http2Refusals;
 use super::{Handler, Inbound, Listener, Peer};
 use crate::net::wire::{Http2Body, Incoming, Socket};
 
@@ -37,7 +40,8 @@ pub async fn serve<H: Handler>(
     stream: TlsStream<Socket>,
     peer: Arc<Peer>,
 ) -> io::Result<()> {
-    let (io, flusher) = Batched::new(stream, peer.holdings.clone());
+    let refusals = Http2Refusals::new(listener.limits.max_header_size.get());
+    let (io, flusher) = Batched::new(stream, peer.holdings.clone(), refusals);
     let max_streams = listener.limits.max_streams_per_connection.get();
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -57,8 +61,13 @@ pub async fn serve<H: Handler>(
     let max_block = listener.max_header_bytes().saturating_mul(HEADER_MAP_FACTOR);
     let mut closing = false;
     let mut peak_streams = 0;
+    let mut is_first_request = true;
     let mut accept = |connection: &mut h2::server::Connection<_, _>, cx: &mut Context<'_>| {
         while let Some((request, respond)) = ready!(connection.poll_accept(cx)).transpose()? {
+            flusher.note_accepted(respond.stream_id());
+            if std::mem::take(&mut is_first_request) && !survives_goaway(request.headers()) {
+                activity.never_age();
+            }
             let mut collector = None;
             let request = request.map(|body| {
                 if body.is_end_stream() {
@@ -85,6 +94,11 @@ pub async fn serve<H: Handler>(
             return Poll::Ready(end.map_err(io::Error::other));
         }
         let backlog = flusher.end_turn(cx)?;
+        // That reply's bytes are missing from h2's count of the caller's window.
+        if backlog.has_own_reply && !std::mem::replace(&mut closing, true) {
+            connection.graceful_shutdown();
+            cx.waker().wake_by_ref();
+        }
         let block = backlog.unfinished_block.saturating_mul(HEADER_EXPANSION).min(max_block);
         // h2 also keeps each stream whose reset it has yet to write.
         peak_streams = peak_streams.max(activity.open()).max(backlog.requests_since_write);
@@ -93,4 +107,12 @@ pub async fn serve<H: Handler>(
         Poll::Pending
     })
     .await
+}
+
+/// Whether the client goes on with its open streams after a GOAWAY, as Go's does. The JDK's and
+/// Python's `h2` fail them, and both always send a `User-Agent`.
+fn survives_goaway(headers: &HeaderMap) -> bool {
+    let agent = headers.get(USER_AGENT).and_then(|agent| agent.to_str().ok());
+    agent
+        .is_none_or(|agent| agent.contains(") kubernetes/") || agent.starts_with("Go-http-client/"))
 }

@@ -1,4 +1,5 @@
-//! A caller's HTTP/1.1 connection, measured. hyper does not say how much it holds.
+//! A caller's HTTP/1.1 connection, under hyper. hyper does not say how much it holds, and has no way
+//! to hold back its own reply to a request that it cannot read.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
@@ -17,15 +19,39 @@ const TLS_SEND_BUFFER: usize = 64 << 10;
 pub struct Metered {
     tls: TlsStream<Socket>,
     meter: Arc<Meter>,
+    /// What hyper has written while no reply was owed.
+    unasked: Vec<u8>,
+    is_session: bool,
 }
 
 #[derive(Default)]
 pub struct Meter {
     read: AtomicUsize,
     is_blocked: AtomicBool,
+    exchange: Mutex<Exchange>,
+}
+
+/// How far the latest request has come.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Exchange {
+    /// Every reply has been written.
+    #[default]
+    Over,
+    Open,
+    /// hyper has the whole reply, and may not have written it yet.
+    Answered,
+    /// The reply is a 101, so the connection is a session's from now on.
+    Switched,
 }
 
 impl Meter {
+    pub fn set_exchange(&self, next: Exchange) {
+        let mut exchange = self.exchange.lock();
+        if *exchange != Exchange::Switched {
+            *exchange = next;
+        }
+    }
+
     /// The bytes read since the last call.
     pub fn take_read(&self) -> usize {
         self.read.swap(0, Relaxed)
@@ -39,7 +65,12 @@ impl Meter {
 impl Metered {
     pub fn new(tls: TlsStream<Socket>) -> (Self, Arc<Meter>) {
         let meter = Arc::<Meter>::default();
-        (Self { tls, meter: meter.clone() }, meter)
+        (Self { tls, meter: meter.clone(), unasked: Vec::new(), is_session: false }, meter)
+    }
+
+    /// The connection, and hyper's own reply if one was held back.
+    pub fn into_parts(self) -> (TlsStream<Socket>, Vec<u8>) {
+        (self.tls, self.unasked)
     }
 
     fn note_blocked<T>(&self, outcome: T) -> T {
@@ -66,12 +97,11 @@ impl AsyncRead for Metered {
 
 impl AsyncWrite for Metered {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let outcome = Pin::new(&mut self.tls).poll_write(cx, buf);
-        self.note_blocked(outcome)
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -79,6 +109,10 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if *self.meter.exchange.lock() == Exchange::Over {
+            self.unasked.extend(bufs.iter().flat_map(|buf| buf.iter()));
+            return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
+        }
         let outcome = Pin::new(&mut self.tls).poll_write_vectored(cx, bufs);
         self.note_blocked(outcome)
     }
@@ -88,11 +122,23 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // hyper flushes only once it has written all that it holds.
+        let exchange = *self.meter.exchange.lock();
+        if exchange == Exchange::Answered {
+            self.meter.set_exchange(Exchange::Over);
+        }
+        // A session whose reader pauses, as a pager does, must not be cut without a word.
+        if exchange == Exchange::Switched && !std::mem::replace(&mut self.is_session, true) {
+            self.tls.get_ref().0.give_up_after(None)?;
+        }
         let outcome = Pin::new(&mut self.tls).poll_flush(cx);
         self.note_blocked(outcome)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.unasked.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
         Pin::new(&mut self.tls).poll_shutdown(cx)
     }
 }

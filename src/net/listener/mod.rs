@@ -10,6 +10,7 @@ mod http2;
 mod meter;
 mod outbox;
 mod stream;
+mod unreadable;
 mod workers;
 
 use std::convert::Infallible;
@@ -211,7 +212,7 @@ impl<H: Handler> Listener<H> {
         holdings: Arc<Holdings>,
     ) -> io::Result<()> {
         let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
-        let socket = socket.give_up_after(self.timeouts.stall.get())?;
+        socket.give_up_after(Some(self.timeouts.stall.get()))?;
         let handshake = Box::pin(TlsAcceptor::from(self.tls.clone()).accept(socket));
         let stream = timeout(self.timeouts.handshake.get(), handshake).await??;
         let session = stream.get_ref().1;

@@ -22,7 +22,8 @@ pub enum Rejection {
     UnknownIssuer,
     #[error(
         "no CA is given, and none that this system trusts issued the server's certificate; add the \
-         server's CA to the kubeconfig as certificate-authority, or to the system's roots"
+         server's CA to the kubeconfig as certificate-authority, to a Secret of plain keys as ca.crt, \
+         or to the system's roots"
     )]
     NoAuthority,
     #[error("no CA of tls.clientCAFile issued it")]

@@ -30,6 +30,8 @@ pub enum Trust<'a> {
 pub struct Verifier {
     /// `None` accepts anything.
     roots: Option<Arc<Roots>>,
+    /// The server's name was given with a final dot, which the name for TLS lacks.
+    has_final_dot: bool,
     last_flaw: Mutex<Option<Flaw>>,
 }
 
@@ -45,6 +47,7 @@ struct Presented<'a> {
     leaf: &'a CertificateDer<'a>,
     intermediates: &'a [CertificateDer<'a>],
     name: &'a ServerName<'a>,
+    has_final_dot: bool,
     now: UnixTime,
 }
 
@@ -52,7 +55,8 @@ struct Presented<'a> {
 struct ServerAuthOrAny;
 
 impl Verifier {
-    pub fn new(trust: Trust<'_>) -> Result<Arc<Self>, Error> {
+    /// `name` is the server's, as the kubeconfig spells it.
+    pub fn new(trust: Trust<'_>, name: &str) -> Result<Arc<Self>, Error> {
         static SYSTEM: LazyLock<Option<Arc<Roots>>> =
             LazyLock::new(|| Roots::new(rustls_native_certs::load_native_certs().certs, true).ok());
         let roots = match trust {
@@ -60,7 +64,11 @@ impl Verifier {
             Trust::System => Some(SYSTEM.clone().ok_or(Error::NoSystemRoots)?),
             Trust::Anything => None,
         };
-        Ok(Arc::new(Self { roots, last_flaw: Mutex::default() }))
+        Ok(Arc::new(Self {
+            roots,
+            has_final_dot: name.ends_with('.'),
+            last_flaw: Mutex::default(),
+        }))
     }
 
     /// Why kubectl would refuse the last chain that was accepted, if it would.
@@ -79,7 +87,9 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if let Some(roots) = &self.roots {
-            *self.last_flaw.lock() = roots.verify(&Presented { leaf, intermediates, name, now })?;
+            let has_final_dot = self.has_final_dot;
+            let server = Presented { leaf, intermediates, name, has_final_dot, now };
+            *self.last_flaw.lock() = roots.verify(&server)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -189,13 +199,15 @@ fn verify_pinned(server: &Presented<'_>) -> Result<Option<Flaw>, Rejection> {
     }
 }
 
-/// Unlike webpki, Go lets a wildcard stand before a single label, as in a Service's `*.team-a`.
+/// Unlike webpki, Go lets a wildcard stand before a single label, as in a Service's `*.team-a`. It
+/// also takes a name that ends in a dot, if the kubeconfig spells it so too.
 fn verify_name_as_go(server: &Presented<'_>) -> Result<(), Rejection> {
     let leaf = x509(server.leaf).ok_or(Rejection::Encoding)?;
     let listed = leaf.subject_alternative_name().map_err(|_| Rejection::Encoding)?;
     let wanted = server.name.to_str();
     let is_host = matches!(server.name, ServerName::DnsName(_));
     let wildcard = wanted.split_once('.').map(|(_, parent)| format!("*.{parent}"));
+    let dotted = server.has_final_dot.then(|| format!("{wanted}."));
     let mut names = Vec::new();
     for name in listed.iter().flat_map(|listed| &listed.value.general_names) {
         let (name, is_comparable) = match *name {
@@ -205,7 +217,8 @@ fn verify_name_as_go(server: &Presented<'_>) -> Result<(), Rejection> {
             }
             _ => continue,
         };
-        let mut patterns = [&*wanted].into_iter().chain(wildcard.as_deref());
+        let mut patterns =
+            [&*wanted].into_iter().chain(wildcard.as_deref()).chain(dotted.as_deref());
         if is_comparable && patterns.any(|pattern| pattern.eq_ignore_ascii_case(&name)) {
             return Ok(());
         }

@@ -37,6 +37,8 @@ pub struct Endpoint {
     /// If there is one, nothing is dialled, and the server's URL only names it.
     pub(super) route: Option<Arc<Route>>,
     verifier: Arc<Verifier>,
+    /// A digest of the CAs that it trusts.
+    pub authority: Digest,
     /// A digest of what went into `tls`, which cannot be compared itself.
     tls_digest: Digest,
 }
@@ -145,7 +147,8 @@ impl Endpoint {
             })?;
         }
         // A server with no TLS must work on a system with no root certificates.
-        let verifier = Verifier::new(if server.has_tls { parts.trust } else { Trust::Anything })?;
+        let trust = if server.has_tls { parts.trust } else { Trust::Anything };
+        let verifier = Verifier::new(trust, parts.tls_server_name.unwrap_or(&server.address.host))?;
         let tls_name = match parts.tls_server_name {
             Some(name) => tls_name(name).ok_or(Error::Name("tls-server-name")),
             None => tls_name(&server.address.host).ok_or(Error::Name("server's host")),
@@ -156,6 +159,7 @@ impl Endpoint {
             ignored_variable,
             fallback_host: None,
             route: None,
+            authority: authority_digest(parts.trust),
             tls_digest: digest(parts),
             server,
             tls_name,
@@ -312,9 +316,13 @@ impl Proxy {
         let uri: Uri = url.parse().map_err(|_| Error::Url(field))?;
         let (protocol, default_port) = match uri.scheme_str() {
             Some("http") => (ProxyProtocol::Http, 80),
-            Some("https") => {
-                (ProxyProtocol::Https(tls::client_config(Verifier::new(trust)?, None)?), 443)
-            }
+            Some("https") => (
+                ProxyProtocol::Https(tls::client_config(
+                    Verifier::new(trust, uri.host().unwrap_or_default())?,
+                    None,
+                )?),
+                443,
+            ),
             Some("socks5" | "socks5h") => (ProxyProtocol::Socks5, 1080),
             _ => return Err(Error::ProxyScheme(field)),
         };
@@ -363,12 +371,17 @@ pub(super) fn tls_name(host: &str) -> Option<ServerName<'static>> {
     host.trim_end_matches('.').to_owned().try_into().ok()
 }
 
-fn digest(parts: &Parts<'_>) -> Digest {
-    let trust: [&[u8]; 2] = match parts.trust {
+fn authority_digest(trust: Trust<'_>) -> Digest {
+    let parts: [&[u8]; 2] = match trust {
         Trust::Bundle(pem) => [b"bundle", pem],
         Trust::System => [b"system", b""],
         Trust::Anything => [b"anything", b""],
     };
-    let chain = parts.certificate.map_or(&[][..], KeyPair::chain);
-    sha256(trust.into_iter().chain(chain.iter().map(AsRef::as_ref)))
+    sha256(parts)
+}
+
+fn digest(parts: &Parts<'_>) -> Digest {
+    let name = parts.tls_server_name.unwrap_or_default().as_bytes();
+    let chain = parts.certificate.map_or(&[][..], KeyPair::chain).iter().map(AsRef::as_ref);
+    sha256([&authority_digest(parts.trust)[..], name].into_iter().chain(chain))
 }

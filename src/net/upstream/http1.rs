@@ -21,7 +21,7 @@ use super::exchange::{
 };
 use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
 use crate::net::tls;
-use crate::net::wire::{Broken, Incoming};
+use crate::net::wire::{Broken, Incoming, most_fields};
 
 /// The size of hyper's buffer, unless a reply's headers may be larger.
 const BUFFER: usize = 64 << 10;
@@ -50,8 +50,8 @@ pub async fn handshake(
 ) -> io::Result<(Connection, impl Future<Output = ()>)> {
     let draining = dial::draining(&stream);
     let mut builder = hyper::client::conn::http1::Builder::new();
-    let handshake =
-        builder.max_buf_size(BUFFER.max(max_head)).handshake(TokioIo::new(stream)).await;
+    builder.max_buf_size(BUFFER.max(max_head)).max_headers(most_fields(max_head));
+    let handshake = builder.handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
     // Ignore the connection's error, since the request in flight gets it too.
     Ok((Connection { sender, draining }, async { drop(io.with_upgrades().await) }))
@@ -98,6 +98,9 @@ impl Connection {
                 let error = failure.into_error();
                 match tls::explain(&error) {
                     cause if unsent => SendError::Unprocessed(cause),
+                    _ if error.is_parse_too_large() => SendError::Malformed(
+                        "its headers are over upstream.maxReplyHeaderSize".into(),
+                    ),
                     cause if error.is_parse() => SendError::Malformed(cause),
                     cause => SendError::Lost(cause),
                 }

@@ -8,3 +8,8 @@ const FIELD_OVERHEAD: usize = 32;
 pub fn headers_size(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum()
 }
+
+/// The most fields that headers of this size can have, within what a `HeaderMap` can hold.
+pub fn most_fields(size: usize) -> usize {
+    (size / FIELD_OVERHEAD).clamp(100, 16 << 10)
+}

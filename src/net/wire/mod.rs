@@ -4,14 +4,16 @@ mod body;
 mod head;
 mod http2_body;
 mod interrupt;
+mod own_reply;
 mod socket;
 mod upgrade;
 mod via;
 
 pub use body::{Broken, Incoming};
-pub use head::headers_size;
+pub use head::{headers_size, most_fields};
 pub use http2_body::{BodyCollector, Http2Body};
 pub use interrupt::{Interrupt, Order};
+pub use own_reply::own_reply;
 pub use socket::{Io, Socket};
 pub use upgrade::{NotUpgraded, request_upgrade};
 pub use via::Via;

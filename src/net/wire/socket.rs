@@ -61,13 +61,14 @@ impl Socket {
         self.is_eager = true;
     }
 
-    /// Has the kernel close the connection once the peer has accepted nothing for this long.
+    /// Has the kernel close the connection once the peer has accepted nothing for this long. With
+    /// `None`, a peer that is alive may pause for ever.
     #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
-    pub fn give_up_after(self, stall: Duration) -> io::Result<Self> {
+    pub fn give_up_after(&self, stall: Option<Duration>) -> io::Result<()> {
         #[cfg(target_os = "linux")]
         SockRef::from(&self.stream)
-            .set_tcp_user_timeout(Some(stall.min(Duration::from_hours(24))))?;
-        Ok(self)
+            .set_tcp_user_timeout(stall.map(|stall| stall.min(Duration::from_hours(24))))?;
+        Ok(())
     }
 }
 

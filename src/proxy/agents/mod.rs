@@ -107,7 +107,8 @@ impl Agents {
         // Only a connection that has begun its handshake gets the longer grace.
         stream.readable().await?;
         let _in_handshake = place.begin_review();
-        let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?.give_up_after(LONGEST_STALL)?;
+        let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?;
+        socket.give_up_after(Some(LONGEST_STALL))?;
         let stream = self.tls.accept(socket).await?;
         let binding = Binding::of(stream.get_ref().1)?;
         let admit = |headers: &HeaderMap| {

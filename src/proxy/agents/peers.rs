@@ -59,7 +59,7 @@ impl Peers {
             names,
             routes,
             certificate,
-            tls: tls::client_config(Verifier::new(Trust::Anything)?, None)?.into(),
+            tls: tls::client_config(Verifier::new(Trust::Anything, "")?, None)?.into(),
             instance: fastrand::u64(..).into(),
             port,
             newcomers: Mutex::default(),

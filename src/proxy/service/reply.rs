@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, WARNING, X_CONTENT_TYPE_OPTIONS};
+use http::header::RETRY_AFTER;
 use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Body, Frame};
 use tokio::time::{Sleep, sleep};
@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep};
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal, names};
 use crate::net::listener::InterruptibleBody;
-use crate::net::wire::{Broken, Interrupt, Order};
+use crate::net::wire::{Broken, Interrupt, Order, own_reply};
 use crate::proxy::fleet::Produced;
 use crate::proxy::forward::Relay;
 
@@ -32,37 +32,24 @@ pub fn refusal(
     let failure = refusal.failure;
     // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
     // else gets Retry-After: client-go would try ten more times before it reported the fault.
-    let code = match is_resumed_watch && failure.is_outage() {
-        true => StatusCode::TOO_MANY_REQUESTS,
-        false => failure.code(),
+    let status = |code| (code, format!("{}\n", refusal.to_status(code)));
+    let (code, body) = match failure {
+        _ if is_resumed_watch && failure.is_outage() => status(StatusCode::TOO_MANY_REQUESTS),
+        // An API server says this in an event, and kube-rs lists again only for that.
+        Failure::ForeignVersion if is_resumed_watch => (StatusCode::OK, refusal.to_event()),
+        _ => status(failure.code()),
     };
-    let body = Bytes::from(format!("{}\n", refusal.to_status(code)));
-
-    let mut reply = Response::new(body.clone());
-    *reply.status_mut() = code;
+    let mut reply = own_reply(refusal, code, body.into());
     let headers = reply.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    headers.insert(CONTENT_LENGTH, body.len().into());
-    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    headers.insert(names::ERROR_HEADER, HeaderValue::from_static(failure.reason()));
-    // kubectl and Helm drop the body during discovery, but always print a warning.
-    headers.extend(warning(&refusal.message_for_caller()).map(|warning| (WARNING, warning)));
     headers.extend(cluster.map(|cluster| (names::CLUSTER_HEADER, cluster.header.clone())));
     if code == StatusCode::TOO_MANY_REQUESTS {
         headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
-    if failure == Failure::MissingClusterPrefix {
-        // Flux asks the host's root for this header, and throttles itself if it is missing.
+    if matches!(failure, Failure::MissingClusterPrefix | Failure::Forbidden) {
+        // Flux asks the host's `/livez/ping` for this header, and throttles itself if it is missing.
         headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));
     }
     reply
-}
-
-fn warning(message: &str) -> Option<HeaderValue> {
-    let plain = |c: char| if c.is_ascii() && !c.is_ascii_control() { c } else { '?' };
-    let text: String = message.chars().take(2048).map(plain).collect();
-    let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
-    format!("299 - \"{quoted}\"").try_into().ok()
 }
 
 impl Reply {

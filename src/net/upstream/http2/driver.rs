@@ -206,6 +206,14 @@ impl Upkeep {
     }
 }
 
+/// A driver that has panicked leaves its session in the pool, where requests would wait for ever.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let why = SendError::Lost("the connection's task has stopped".into());
+        self.session.lock().end(Reason::INTERNAL_ERROR, &why);
+    }
+}
+
 impl End {
     fn explain(self) -> (Reason, SendError) {
         match self {

@@ -123,3 +123,20 @@ async fn at_the_limit_a_request_waits_a_second_and_an_idle_connection_makes_way(
     advance(LIMIT_RETRY).await;
     served.await.unwrap();
 }
+
+#[test]
+fn a_connection_whose_task_has_died_takes_no_more_requests() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (first, second) = (runtime(), runtime());
+    let rig = first.block_on(Rig::new(100));
+    // The first runtime runs the server, and the second the connection's task.
+    std::thread::scope(|scope| {
+        let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+        scope.spawn(|| first.block_on(stopped));
+        let mut watch = second.block_on(rig.send(Lane::Watch)).unwrap();
+        drop(second);
+        assert!(matches!(watch.chunk().now_or_never(), Some(Some(Err(_)))));
+        assert!(rig.pool.shards.get_or_default().lock().lease(Lane::Watch).is_none());
+        drop(stop);
+    });
+}
