@@ -149,7 +149,8 @@ impl FleetCollector {
             let counters = &cluster.counters;
             let id = ("cluster", cluster.id.as_str());
             for ((verb, code), count) in counters.requests() {
-                requests.add(&[id, ("code", code.as_str()), ("verb", verb.as_str())], count as f64);
+                requests
+                    .add(&[id, ("code", &code.to_string()), ("verb", verb.as_str())], count as f64);
             }
             rotations.add(&[id], counters.rotations.load(Relaxed) as f64);
             up.add(&[id], (status.state == State::Healthy).into());

@@ -3,6 +3,7 @@
 mod traffic;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -61,7 +62,15 @@ pub struct ClusterCounters {
     requests: ThreadLocal<Mutex<Vec<(Series, u64)>>>,
 }
 
-type Series = (Verb, StatusCode);
+type Series = (Verb, Code);
+
+/// A reply's status as a label. A cluster chooses it, so one that HTTP does not define counts only
+/// by its class, and cannot multiply the series.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Code {
+    Defined(StatusCode),
+    Class(u16),
+}
 
 /// A count of things that exist, each of which holds a [`Counted`].
 #[derive(Clone, Default)]
@@ -168,6 +177,10 @@ impl ReplayCause {
 
 impl ClusterCounters {
     pub fn count_request(&self, verb: Verb, code: StatusCode) {
+        let code = match code.canonical_reason() {
+            Some(_) => Code::Defined(code),
+            None => Code::Class(code.as_u16() / 100),
+        };
         let mut counts = self.requests.get_or_default().lock();
         match counts.iter_mut().find(|(key, _)| *key == (verb, code)) {
             Some((_, count)) => *count += 1,
@@ -183,6 +196,15 @@ impl ClusterCounters {
             }
         }
         totals
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Defined(code) => f.write_str(code.as_str()),
+            Self::Class(class) => write!(f, "{class}xx"),
+        }
     }
 }
 
