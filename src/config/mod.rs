@@ -27,7 +27,7 @@ pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use documents::DocumentCache;
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
 pub use load::{AnyConfig, Document};
-pub use publish::{Form, PublishConfig, Target};
+pub use publish::{Form, Placement, PublishConfig, Target};
 pub use schema::schema;
 pub use sources::{FileSource, Kubermatic, Scope, Sources};
 pub use tuning::{

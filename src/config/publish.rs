@@ -87,6 +87,15 @@ pub struct Target {
     pub originals_ignored: bool,
 }
 
+/// Where a target's pointers go. The Lease remembers these, since a pointer outlives its target.
+#[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Placement {
+    pub target: String,
+    pub form: Form,
+    into_namespace: String,
+}
+
 /// The kind of controller that reads a pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -172,6 +181,12 @@ impl Proxy {
     }
 }
 
+impl Placement {
+    pub fn pointer_namespace(&self, namespace: &str) -> String {
+        self.into_namespace.replace(OWN_NAMESPACE, namespace)
+    }
+}
+
 impl Target {
     pub fn sources(&self) -> impl Iterator<Item = SourceKind> {
         SourceKind::ALL.into_iter().filter(|source| lists(&self.sources, source.as_str()))
@@ -191,7 +206,12 @@ impl Target {
 
     /// Where the pointers at the clusters of `namespace` go.
     pub fn pointer_namespace(&self, namespace: &str) -> String {
-        self.into_namespace.replace(OWN_NAMESPACE, namespace)
+        self.placement().pointer_namespace(namespace)
+    }
+
+    pub fn placement(&self) -> Placement {
+        let into_namespace = self.into_namespace.clone();
+        Placement { target: self.name.clone(), form: self.form, into_namespace }
     }
 
     /// Every namespace that its pointers can be in. `None` stands for all.

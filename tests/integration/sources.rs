@@ -4,7 +4,7 @@ use lab::fixtures::*;
 use lab::{Management, Relay, Scripted, eventually, until};
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, assert_contains, proxy};
+use crate::support::{Tenant, assert_contains, labelled, proxy};
 
 #[tokio::test]
 async fn the_three_key_eks_secret_works_on_every_start() {
@@ -305,4 +305,24 @@ async fn a_namespace_that_cannot_be_listed_holds_up_no_other() {
     proxy.answers(&format!("/health/{id}")).await;
     assert_eq!(proxy.admin("/readyz").await.code, 503);
     assert_contains(proxy.process.log(), &format!("in the namespace \\\"{}\\\"", denied.ns));
+}
+
+#[tokio::test]
+async fn karmadas_secret_and_a_certificate_whose_name_ends_in_a_dot_are_served() {
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    server.present(server.ca.server_named(&["api.example.com."]));
+    let keys =
+        secret(&tenant.ns, "c", &[("caBundle", &server.ca.pem), ("token", &Scripted::TOKEN)]);
+    let karmada = annotated(
+        labelled(keys, &json!({"fleetgate.dev/cluster": "true"})),
+        "fleetgate.dev/server",
+        &server.client().url(),
+    );
+    let proxy = tenant.proxy().start().await;
+    // As for kubectl, the name must be spelt as the certificate has it.
+    for (name, state) in [("api.example.com", "unhealthy"), ("api.example.com.", "healthy")] {
+        tenant.apply(&annotated(karmada.clone(), "fleetgate.dev/tls-server-name", name)).await;
+        proxy.in_state(&tenant.id("secret", "c"), state).await;
+    }
 }

@@ -125,9 +125,11 @@ fn sveltos_cluster(Pointer { name, restrictions, .. }: &Pointer) -> Value {
         "livenessChecks": restrictions.liveness_checks,
         "consecutiveFailureThreshold": restrictions.consecutive_failure_threshold,
     }))});
-    if let Some(key) = &restrictions.sharding_key {
-        cluster["metadata"]["annotations"][names::SVELTOS_SHARD] = key.clone().into();
-    }
+    cluster["metadata"]["annotations"] = without_nulls(json!({
+        names::SVELTOS_SHARD: restrictions.sharding_key,
+        names::SVELTOS_AGENT_OVERRIDE: restrictions.agent_override,
+        names::SVELTOS_DRIFT_OVERRIDE: restrictions.drift_detection_override,
+    }));
     cluster
 }
 
@@ -153,7 +155,9 @@ fn argocd(reader: &Reader, Pointer { name, server, restrictions, .. }: &Pointer)
             "args": ["-c", PRINT_TOKEN, reader.token_file],
         },
     });
-    json!({"stringData": without_nulls(json!({
+    let pause =
+        json!({names::ARGOCD_SKIP_RECONCILE: restrictions.skip_reconcile.then_some("true")});
+    json!({"metadata": {"annotations": without_nulls(pause)}, "stringData": without_nulls(json!({
         "name": name,
         "server": server,
         "config": format!("{config:#}\n"),

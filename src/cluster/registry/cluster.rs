@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use http::HeaderValue;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -15,6 +16,7 @@ use super::generation::Generation;
 use super::generations::{Generations, MakeGeneration, Selection};
 use super::health_state::{HealthState, Outcome};
 use super::identity::UidCheck;
+use super::lineage::Lineage;
 use super::status::{self, Snapshot};
 use crate::cluster::spec::{ClusterSpec, FaultKind};
 use crate::config::IdentityMode;
@@ -31,6 +33,7 @@ pub struct Cluster {
     /// Cancelled when the cluster is removed.
     pub closed: CancellationToken,
     generations: Generations,
+    lineage: Mutex<Lineage>,
     shared: Arc<Shared>,
 }
 
@@ -45,6 +48,7 @@ impl Cluster {
             health: HealthState::new(Timestamp::now()),
             closed: CancellationToken::new(),
             generations: Generations::new(spec.clone()),
+            lineage: shared.removed.remove(&spec.id).map(|(_, it)| it).unwrap_or_default().into(),
             shared,
         };
         log_fault(&spec);
@@ -80,6 +84,12 @@ impl Cluster {
 
     pub fn generations(&self) -> Vec<Arc<Generation>> {
         self.generations.view().generations.clone()
+    }
+
+    /// The generation that new requests get, unless the cluster rejects them all.
+    pub fn active_generation(&self) -> Option<Arc<Generation>> {
+        let view = self.generations.view();
+        Some(view.generations[view.active()?].clone())
     }
 
     pub fn status(&self) -> Status {
@@ -135,8 +145,12 @@ impl Cluster {
 
     /// Records what a probe through `generation` found out about the cluster's UID.
     pub async fn record_uid_check(&self, generation: &Generation, mut check: UidCheck) {
+        // A late answer from an endpoint that has been replaced says nothing about this id.
+        if generation.pool.retired_at().is_some() {
+            return;
+        }
         if let UidCheck::Uid(uid) = &check {
-            self.health.note_uid(uid, Instant::now());
+            self.note_identity(generation, Some(uid));
             if self.spec().refuses_management
                 && self.shared.management_uid.wait().await.as_ref() == Some(uid)
             {
@@ -147,6 +161,19 @@ impl Cluster {
             generation.uid_check.store(Arc::new(check));
             self.announce();
         }
+    }
+
+    /// Records that the credential may not read the cluster's UID.
+    pub async fn record_uid_forbidden(&self, generation: &Generation) {
+        if generation.pool.retired_at().is_none() {
+            self.note_identity(generation, None);
+        }
+        self.record_uid_check(generation, UidCheck::Unreadable).await;
+    }
+
+    /// When this replica last found that the id leads to another cluster than before.
+    pub fn replaced_at(&self) -> Option<Instant> {
+        self.lineage.lock().replaced_at
     }
 
     /// The refusal for a request that can get no generation.
@@ -194,6 +221,7 @@ impl Cluster {
     pub(super) fn close(&self) {
         info!(cluster = %self.id, "cluster removed");
         self.closed.cancel();
+        self.shared.removed.insert(self.id.clone(), self.lineage.lock().clone());
         self.generations.clear();
         self.announce();
     }
@@ -231,6 +259,14 @@ impl Cluster {
                 },
             };
             timeout_at(deadline, changed).await.map_err(|_| self.refusal())?;
+        }
+    }
+
+    fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
+        let now = Instant::now();
+        self.health.note_uid(uid, now);
+        if self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now) {
+            warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
@@ -20,6 +21,17 @@ pub struct HealthState {
     met_403: AtomicBool,
     reported_401: Notify,
     uid_check_wanted: Notify,
+    reading: Mutex<Option<Reading>>,
+    reading_wanted: Notify,
+    reading_made: Notify,
+}
+
+/// A look at the cluster's UID and revision, made because a watch has resumed.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub began: Instant,
+    /// The cluster's newest `resourceVersion`, unless it did not say.
+    pub revision: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -63,6 +75,9 @@ impl HealthState {
             met_403: AtomicBool::new(false),
             reported_401: Notify::new(),
             uid_check_wanted: Notify::new(),
+            reading: Mutex::default(),
+            reading_wanted: Notify::new(),
+            reading_made: Notify::new(),
         }
     }
 
@@ -94,6 +109,37 @@ impl HealthState {
         self.uid_check_wanted.notified().await;
     }
 
+    pub fn last_reading(&self) -> Option<Reading> {
+        *self.reading.lock()
+    }
+
+    pub fn request_reading(&self) {
+        self.reading_wanted.notify_one();
+    }
+
+    /// Waits for a reading that began no sooner than `since`. All who wait share one.
+    pub async fn reading_since(&self, since: Instant) -> Reading {
+        loop {
+            let made = self.reading_made.notified();
+            if let Some(reading) = self.last_reading().filter(|reading| reading.began >= since) {
+                return reading;
+            }
+            self.request_reading();
+            made.await;
+        }
+    }
+
+    pub async fn reading_requested(&self) {
+        self.reading_wanted.notified().await;
+    }
+
+    pub fn record_reading(&self, reading: Reading) {
+        *self.reading.lock() = Some(reading);
+        // Each waiter that this reading does not satisfy asks again, so no earlier request is owed one.
+        self.reading_wanted.notified().now_or_never();
+        self.reading_made.notify_waiters();
+    }
+
     pub fn set_version(&self, version: Option<String>) {
         self.findings.lock().version = version;
     }
@@ -110,15 +156,11 @@ impl HealthState {
         self.findings.lock().impersonation_refusal = refusal;
     }
 
-    /// Notes a 403 for `kube-system`. That is a loss of access only if its UID was read before.
-    pub fn note_uid_forbidden(&self) {
+    /// `uid` is `None` after a 403, which is a loss of access only if a UID was read before.
+    pub(super) fn note_uid(&self, uid: Option<&str>, now: Instant) {
         let mut findings = self.findings.lock();
-        findings.has_lost_access = findings.uid.is_some();
-    }
-
-    pub(super) fn note_uid(&self, uid: &str, now: Instant) {
-        let mut findings = self.findings.lock();
-        findings.has_lost_access = false;
+        findings.has_lost_access = uid.is_none() && findings.uid.is_some();
+        let Some(uid) = uid else { return };
         if let Some(former) = findings.uid.replace(uid.into())
             && former != uid
         {

@@ -7,6 +7,7 @@ mod generations;
 mod health_state;
 mod history;
 mod identity;
+mod lineage;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,7 @@ use tracing::info;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
 pub use generation::Generation;
-pub use health_state::Outcome;
+pub use health_state::{Outcome, Reading};
 pub use identity::UidCheck;
 
 use crate::cluster::spec::{ScopeState, Update};
@@ -33,11 +34,14 @@ use crate::config::Upstream;
 use crate::model::{ClusterId, Failure, Refusal, StatusList};
 use crate::net::budget::Budget;
 use crate::net::wire::Via;
+use lineage::Lineage;
 
 /// How long a request waits for a cluster that a new replica may be about to read.
 const SYNC_PATIENCE: Duration = Duration::from_secs(5);
 /// How many changes a subscriber may fall behind before it must look at every cluster again.
 const CHANGE_BACKLOG: usize = 1024;
+/// How many removed ids are remembered, in case they come back as other clusters.
+const MAX_REMOVED: usize = 20_000;
 
 pub struct Registry {
     clusters: DashMap<ClusterId, Arc<Cluster>>,
@@ -58,6 +62,7 @@ pub struct Shared {
     /// It is `None` if there is no management cluster, and unset until its UID has been read.
     pub management_uid: SetOnce<Option<String>>,
     changes: broadcast::Sender<ClusterId>,
+    removed: quick_cache::sync::Cache<ClusterId, Lineage>,
 }
 
 impl Registry {
@@ -75,6 +80,7 @@ impl Registry {
                 coverage,
                 management_uid,
                 changes: broadcast::Sender::new(CHANGE_BACKLOG),
+                removed: quick_cache::sync::Cache::new(MAX_REMOVED),
             }),
         }
     }
@@ -84,8 +90,18 @@ impl Registry {
     }
 
     pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<Cluster>, Refusal> {
+        self.check_served(id, self.get_when_synced(id).await?)
+    }
+
+    /// Turns what [`Self::get_when_synced`] has found into the cluster, or the reason for its
+    /// absence.
+    pub fn check_served(
+        &self,
+        id: &ClusterId,
+        found: Option<Arc<Cluster>>,
+    ) -> Result<Arc<Cluster>, Refusal> {
         let coverage = &self.shared.coverage;
-        match self.get_when_synced(id).await? {
+        match found {
             Some(cluster) => coverage.check_served(id).map(|()| cluster),
             None => Err(match coverage.down_scope(id) {
                 Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(

@@ -58,7 +58,9 @@ pub fn of(snapshot: Snapshot<'_>) -> Status {
     status.since = Some(snapshot.findings.history.since);
     status.previous_fault = snapshot.findings.history.previous_fault.map(|fault| *fault);
     status.version = snapshot.findings.version;
-    status.uid = snapshot.findings.uid;
+    // The last UID may be another cluster's, until an endpoint that is now in use has been asked.
+    let is_checked = view.generations.iter().any(|generation| generation.has_uid_check());
+    status.uid = snapshot.findings.uid.filter(|_| is_checked);
     status
 }
 

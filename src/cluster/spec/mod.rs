@@ -16,6 +16,7 @@ use crate::model::{
     AgentTokens, ClusterId, CredentialKind, Expectations, KeyVerdict, Labels, Restrictions, Stage,
     State, Warning,
 };
+use crate::net::management::Origin;
 use crate::net::reverse::Route;
 use crate::net::upstream::Endpoint;
 
@@ -35,6 +36,8 @@ pub struct ClusterSpec {
     /// The kind of the first credential that is minted or renewed, and why its last renewal failed.
     pub renewal: Option<(CredentialKind, Option<String>)>,
     pub notes: Vec<Warning>,
+    /// The object and the Secrets that it was made from. A file has none.
+    pub origins: Vec<Origin>,
 }
 
 /// What a cluster's object says of it, apart from where its Secret is.

@@ -1,4 +1,4 @@
-//! Reads a cluster's version, UID and APIs. A credential that may not read them is not a fault.
+//! Reads a cluster's version, UID, revision and APIs. A credential that may not read them is not a fault.
 
 use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
@@ -20,10 +20,7 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
     let uid_check = match call.get("/api/v1/namespaces/kube-system").await {
         Ok(answer) => match answer.code.as_u16() {
             200 => answer.text("/metadata/uid", 64).map_or(UidCheck::Unreadable, UidCheck::Uid),
-            403 => {
-                cluster.health.note_uid_forbidden();
-                UidCheck::Unreadable
-            }
+            403 => return cluster.record_uid_forbidden(call.generation).await,
             404 => UidCheck::Unreadable,
             // Leave a 401 to the credential's verification, after which another credential may be
             // tried.
@@ -33,6 +30,12 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
         Err((_, cause)) => UidCheck::Unanswered(cause),
     };
     cluster.record_uid_check(call.generation, uid_check).await;
+}
+
+/// Only a list gives the cluster's revision, so this asks for one that reads a single key.
+pub async fn read_revision(call: &Call<'_>) -> Option<u64> {
+    let answer = call.get("/api/v1/namespaces?fieldSelector=metadata.name%3Dkube-system").await;
+    answer.ok()?.text("/metadata/resourceVersion", 32)?.parse().ok()
 }
 
 /// `required` is sorted, so each group and version is asked for once.

@@ -3,6 +3,7 @@
 mod call;
 mod facts;
 mod probe;
+mod reading;
 mod reporter;
 mod verify;
 
@@ -54,6 +55,7 @@ impl Monitor {
                 () = cluster.closed.cancelled() => {}
                 () = monitor.probe_forever(&cluster) => {}
                 () = monitor.verify_forever(&cluster) => {}
+                () = monitor.read_on_request(&cluster) => {}
                 Some(()) = OptionFuture::from(reporter.map(|to| to.report_forever(&cluster))) => {}
             }
         };

@@ -32,7 +32,7 @@ impl Monitor {
         let mut retests = Backoff::new(interval, LONGEST_RETEST);
         let mut retest_due = Instant::now();
         loop {
-            let probed = active(cluster);
+            let probed = cluster.active_generation();
             let spec = cluster.spec();
             let is_ready = match &probed {
                 Some(generation) => Box::pin(self.probe(cluster, generation, &mut facts_due)).await,
@@ -127,17 +127,13 @@ impl Monitor {
             match self.is_accepted(&generation).await {
                 Some(true) => cluster.set_accepted(&generation, true),
                 // Force a renewal again, since the last one may have returned the same token.
-                Some(false) if active(cluster).is_none() => {
+                Some(false) if cluster.active_generation().is_none() => {
                     self.force_renewal(cluster, &generation)
                 }
                 _ => {}
             }
         }
     }
-}
-
-fn active(cluster: &Cluster) -> Option<Arc<Generation>> {
-    cluster.generations().into_iter().find(|generation| generation.rejected_at().is_none())
 }
 
 /// Waits first, so that an agent that comes and goes cannot keep the probes' thread busy.
@@ -150,7 +146,7 @@ async fn agent_changed(route: &Route) {
 async fn replaced(cluster: &Cluster, probed: Option<&Arc<Generation>>, expected: &Expectations) {
     loop {
         let changed = cluster.changed();
-        if active(cluster).as_ref().map(Arc::as_ptr) != probed.map(Arc::as_ptr)
+        if cluster.active_generation().as_ref().map(Arc::as_ptr) != probed.map(Arc::as_ptr)
             || cluster.spec().meta.expectations != *expected
         {
             return;

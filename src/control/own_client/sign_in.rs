@@ -4,7 +4,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use secrecy::{ExposeSecret, SecretString};
+use tracing::warn;
 
 use crate::cluster::credential::{Plugin, authorization};
 use crate::cluster::kubeconfig::{CredentialRequest, MAX_OWN_SIZE, Profile};
@@ -21,8 +23,8 @@ pub enum SignIn {
     /// The connection's client certificate is all that there is, if there is one.
     Nothing,
     Fixed(&'static str, SecretString),
-    /// The token stands in while the file cannot be read.
-    File(String, SecretString),
+    /// A path, and the last token that it held, which stands in while the file cannot be read.
+    File(String, Mutex<SecretString>),
     Plugin(Plugin),
     /// A plugin beside a client certificate. client-go would not run it, so its failure is no fault.
     /// It is run because a gateway may take the certificate, and leave the token for the API server.
@@ -45,7 +47,7 @@ impl SignIn {
             return Self::Fixed("Basic", STANDARD.encode(format!("{user}:{password}")).into());
         }
         match (&profile.token, &profile.token_file, &profile.credential_request) {
-            (Some(token), Some(file), _) => Self::File(file.clone(), token.clone()),
+            (Some(token), Some(file), _) => Self::File(file.clone(), token.clone().into()),
             (Some(token), None, _) => Self::Fixed("Bearer", token.clone()),
             (None, _, Some(CredentialRequest::Exec(config))) => {
                 let plugin = Plugin::own(config, profile, config.may_read_input);
@@ -63,11 +65,12 @@ impl SignIn {
         match self {
             Self::Nothing => Ok(Proof::default()),
             Self::Fixed(scheme, secret) => Proof::header(scheme, secret.expose_secret()),
-            Self::File(path, first) => {
-                let bytes = text::read_file(path.as_ref(), MAX_OWN_SIZE).unwrap_or_default();
-                let content = text::decode(&bytes).unwrap_or_default();
-                let token = Some(content.trim()).filter(|token| !token.is_empty());
-                let proof = Proof::header("Bearer", token.unwrap_or(first.expose_secret()))?;
+            Self::File(path, last_good) => {
+                match text::read_token(path.as_ref(), MAX_OWN_SIZE) {
+                    Ok(token) => *last_good.lock() = token.into(),
+                    Err(error) => warn!(error, "cannot read a token; keeping the last good one"),
+                }
+                let proof = Proof::header("Bearer", last_good.lock().expose_secret())?;
                 Ok(Proof {
                     expires_at: Timestamp::now().checked_add(TOKEN_FILE_LASTS).ok(),
                     ..proof
@@ -96,5 +99,23 @@ impl Proof {
 
     pub fn is_fresh(&self) -> bool {
         self.expires_at.is_none_or(|at| Timestamp::now() < at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_last_good_token_stands_in_for_a_file_that_is_empty_or_gone() {
+        let folder = lab::Folder::new();
+        let path = folder.write("token", "rotated\n");
+        let sign_in = SignIn::File(path.clone(), Mutex::new("from-start-up".into()));
+        let sent = async || sign_in.proof().await.unwrap().authorization.unwrap();
+        assert_eq!(sent().await, "Bearer rotated");
+        folder.write("token", "");
+        assert_eq!(sent().await, "Bearer rotated");
+        std::fs::remove_file(path).unwrap();
+        assert_eq!(sent().await, "Bearer rotated");
     }
 }

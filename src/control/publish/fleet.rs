@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::{AsyncBufReadExt, TryStreamExt};
 use serde::Deserialize;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::config::PublishConfig;
@@ -24,8 +25,13 @@ const WATCH_LASTS: Duration = Duration::from_mins(1);
 const TIMEOUT: Timeout = Timeout { duration: Duration::from_secs(15), name: "15 seconds" };
 /// The proxy allows a caller 64 watches by default, and a new leader's may overlap the old one's.
 const MAX_WATCHES: usize = 32;
+/// The proxy allows a caller 16 at once by default.
+const MAX_LOOK_UPS: usize = 12;
 
-pub struct Fleet(kube::Client);
+pub struct Fleet {
+    client: kube::Client,
+    look_ups: Semaphore,
+}
 
 /// The clusters of one watch. A source that is down fails only the watches that cover it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,21 +73,24 @@ impl Fleet {
         let connected = mounted.connect(TIMEOUT).await;
         let (_, client) =
             connected.map_err(|cause| format!("cannot use the settings under proxy: {cause}"))?;
-        Ok(Self(client))
+        Ok(Self { client, look_ups: Semaphore::new(MAX_LOOK_UPS) })
     }
 
-    /// Returns `None` only if the cluster's source is on and synced, and does not have it.
+    /// A status that the management cluster has just confirmed. Returns `None` only if the cluster's
+    /// source is on and synced, and does not have it.
     pub async fn look_up(&self, id: &ClusterId) -> Result<Option<Status>, String> {
         let is_gone = |status: &kube::core::Status| {
             let mut causes = status.details.iter().flat_map(|details| &details.causes);
             causes.any(|cause| cause.reason == Refusal::SOURCE_SYNCED)
         };
         let call = async {
-            match self.0.request(get(&format!("/fleet/v1/clusters/{id}"))?).await {
+            match self.client.request(get(&format!("/fleet/v1/clusters/{id}?confirm=true"))?).await
+            {
                 Err(kube::Error::Api(status)) if is_gone(&status) => Ok(None),
                 outcome => outcome.map(Some),
             }
         };
+        let _turn = self.look_ups.acquire().await;
         within(TIMEOUT.duration, call).await.map_err(|error| error.to_string())
     }
 
@@ -104,7 +113,7 @@ impl Fleet {
             scope.source,
             scope.namespace.as_deref().unwrap_or_default(),
         ));
-        let open = self.0.request_stream(request.map_err(|error| describe(&error))?);
+        let open = self.client.request_stream(request.map_err(|error| describe(&error))?);
         let stream = within(TIMEOUT.duration, open).await.map_err(|error| error.to_string())?;
         let mut lines = pin!(stream.lines());
         let mut first_events = Some(Vec::new());

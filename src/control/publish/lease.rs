@@ -1,7 +1,7 @@
 //! The Lease that picks one replica to write.
 //!
 //! It also holds the times of the last hour's deletions, so that neither a restart nor a new leader
-//! gets a fresh budget.
+//! gets a fresh budget, and the places where pointers have been published.
 
 use std::time::Duration;
 
@@ -10,17 +10,20 @@ use k8s_openapi::api::coordination::v1 as coordination;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
 use kube::api::{Api, PostParams};
+use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use super::Report;
-use crate::config::PublishConfig;
+use crate::config::{Placement, PublishConfig, Target};
 use crate::model::names;
 use crate::net::management::{CallError, Management};
 use crate::util::text::host_name;
 
 const HOUR: i64 = 3600;
+/// The most placements that are remembered, which is five times the most targets.
+const MAX_PLACEMENTS: usize = 500;
 
 pub struct Lease {
     management: Management,
@@ -29,6 +32,9 @@ pub struct Lease {
     identity: String,
     duration: Duration,
     max_per_hour: usize,
+    configured: Vec<Placement>,
+    /// The placements that the Lease had when it was last read.
+    recorded: parking_lot::Mutex<Vec<Placement>>,
     /// Renewals and spending take turns, or each would make the other's write conflict.
     turn: Mutex<()>,
     /// Spenders queue here first, so that a renewal waits for one at most.
@@ -53,6 +59,8 @@ impl Lease {
             identity: format!("{}_{:08x}", host_name(), fastrand::u32(..)),
             duration: config.lease.duration.get(),
             max_per_hour: config.prune.max_per_hour,
+            configured: config.targets.iter().map(Target::placement).collect(),
+            recorded: parking_lot::Mutex::default(),
             turn: Mutex::default(),
             spenders: Mutex::default(),
         }
@@ -101,6 +109,17 @@ impl Lease {
         if let Err(error) = released.await {
             warn!(error = error.to_string(), "cannot release the Lease");
         }
+    }
+
+    /// Every place where this publisher may have pointers, whether or not it still publishes there.
+    pub fn placements(&self) -> Vec<Placement> {
+        self.recorded.lock().clone()
+    }
+
+    /// The command that empties [`Self::placements`] of all but the present ones.
+    pub fn command_to_forget_placements(&self) -> String {
+        let namespace = self.api.namespace().unwrap_or_default();
+        format!("kubectl -n {namespace} annotate lease {} {}-", self.name, names::PUBLISHED_INTO)
     }
 
     /// How many more changes the budget allows now.
@@ -158,6 +177,12 @@ impl Lease {
     }
 
     fn hold(&self, lease: &mut coordination::Lease) {
+        let mut all = placements(lease);
+        all.retain(|placement| !self.configured.contains(placement));
+        all.extend(self.configured.iter().cloned());
+        let newest = json!(all[all.len().saturating_sub(MAX_PLACEMENTS)..]).to_string();
+        lease.annotations_mut().insert(names::PUBLISHED_INTO.into(), newest);
+
         let now = Some(MicroTime(Timestamp::now()));
         let spec = lease.spec.get_or_insert_default();
         if spec.holder_identity.replace(self.identity.clone()).as_ref() != Some(&self.identity) {
@@ -168,7 +193,9 @@ impl Lease {
     }
 
     async fn read(&self) -> Result<Option<coordination::Lease>, CallError> {
-        self.management.call(self.api.get_opt(&self.name)).await
+        let lease = self.management.call(self.api.get_opt(&self.name)).await?;
+        *self.recorded.lock() = lease.as_ref().map(placements).unwrap_or_default();
+        Ok(lease)
     }
 
     async fn write(&self, lease: &coordination::Lease) -> Result<(), CallError> {
@@ -181,6 +208,11 @@ impl Lease {
 
 fn holder(lease: &coordination::Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}
+
+fn placements(lease: &coordination::Lease) -> Vec<Placement> {
+    let listed = lease.annotations().get(names::PUBLISHED_INTO);
+    listed.and_then(|listed| serde_json::from_str(listed).ok()).unwrap_or_default()
 }
 
 /// The Unix times of the changes in the last hour.

@@ -8,10 +8,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
-use kube::api::{
-    Api, ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, PostParams,
-    Preconditions,
-};
+use kube::api::{Api, DeleteParams, DynamicObject, ObjectMeta, PostParams, Preconditions};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -64,8 +61,7 @@ impl Collection {
         management: &Management,
         report: impl Fn(Progress<DynamicObject>) -> F,
     ) -> Infallible {
-        let api =
-            &api(management, self.kind.api_version, self.kind.kind, self.namespace.as_deref());
+        let api = &management.api(self.kind.api_version, self.kind.kind, self.namespace.as_deref());
         let selector = &format!("{}={}", names::TARGET, self.target.name);
         loop {
             let not_served = Watch { management, api, selector, report: &report }.run().await;
@@ -165,8 +161,8 @@ pub fn describe(object: &Value) -> String {
 }
 
 /// The cluster that an object points at, if it says that it was published for `target`.
-pub fn published_for(target: &Target, metadata: &ObjectMeta) -> Option<ClusterId> {
-    let is_labelled = metadata.labels.as_ref()?.get(names::TARGET)? == &target.name;
+pub fn published_for(target: &str, metadata: &ObjectMeta) -> Option<ClusterId> {
+    let is_labelled = metadata.labels.as_ref()?.get(names::TARGET)? == target;
     ClusterId::parse(metadata.annotations.as_ref()?.get(names::POINTS_AT)?)
         .ok()
         .filter(|_| is_labelled)
@@ -185,24 +181,9 @@ fn locate<'a>(management: &Management, object: &'a Value) -> (Api<DynamicObject>
     let metadata = &object["metadata"];
     let namespace = Some(text(&metadata["namespace"]));
     (
-        api(management, text(&object["apiVersion"]), text(&object["kind"]), namespace),
+        management.api(text(&object["apiVersion"]), text(&object["kind"]), namespace),
         text(&metadata["name"]),
     )
-}
-
-fn api(
-    management: &Management,
-    api_version: &str,
-    kind: &str,
-    namespace: Option<&str>,
-) -> Api<DynamicObject> {
-    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-    let resource = &ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-    let client = management.client.clone();
-    match namespace {
-        Some(namespace) => Api::namespaced_with(client, namespace, resource),
-        None => Api::all_with(client, resource),
-    }
 }
 
 fn text(value: &Value) -> &str {

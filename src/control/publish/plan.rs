@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::objects::Write;
+use super::rebuild::{SveltosPointer, served_uid};
 use super::{fields, profile};
 use crate::cluster::pointer::{self, Pointer, Reader};
 use crate::config::{Form, Target};
@@ -62,17 +63,26 @@ impl Plan<'_> {
         let are_restrictions_unknown = self.target.form.sees_originals_of(self.id.source())
             && self.status.restrictions.is_none();
         let stays = |section: &str, key: &str| {
-            are_restrictions_unknown
-                && (matches!(section, "spec" | "data") || key == names::SVELTOS_SHARD)
+            let is_restriction =
+                matches!(section, "spec" | "data") || names::REPEATED.contains(&key);
+            key == names::CLUSTER_UID || (are_restrictions_unknown && is_restriction)
         };
+        let sveltos = self.sveltos_pointer();
         let mut writes = Vec::new();
         for (old, mut wanted) in self.objects.iter().zip(self.wanted(held)?) {
-            let base = old.as_deref().unwrap_or(&wanted).clone();
+            let base = match (old, sveltos.and_then(|pointer| pointer.kept())) {
+                (Some(old), _) => Value::clone(old),
+                (None, Some(kept)) => restored(&kept, &wanted),
+                (None, None) => wanted.clone(),
+            };
             // Under a window Sveltos itself pauses the cluster, so only the first value is ours.
             if wanted["spec"].get("activeWindow").is_some() {
                 wanted["spec"]["paused"] = Value::Null;
             }
             let mut new = fields::merge(&base, &wanted, stays);
+            if sveltos.is_some_and(|it| it.cluster.is_some() && !it.is_outdated(self.status)) {
+                SveltosPointer::forget_copy(&mut new);
+            }
             if let Some(provider) = wanted.pointer("/status/accessProviders/0") {
                 new["status"] = profile::status(&base["status"], provider, self.status, now);
             }
@@ -86,6 +96,15 @@ impl Plan<'_> {
             }
         }
         Ok(writes)
+    }
+
+    pub fn sveltos_pointer(&self) -> Option<SveltosPointer<'_>> {
+        match (self.target.form, self.objects) {
+            (Form::Sveltos, [secret, cluster]) => {
+                Some(SveltosPointer { secret: secret.as_ref(), cluster: cluster.as_ref() })
+            }
+            _ => None,
+        }
     }
 
     fn needs_hand_over(&self) -> bool {
@@ -122,8 +141,13 @@ impl Plan<'_> {
             (Form::Flux, [map]) => {
                 map["metadata"]["labels"]["reconcile.fluxcd.io/watch"] = "Enabled".into()
             }
-            (Form::Sveltos, [secret, _]) => {
-                secret["type"] = "addons.projectsveltos.io/cluster-profile".into()
+            (Form::Sveltos, [secret, cluster]) => {
+                secret["type"] = "addons.projectsveltos.io/cluster-profile".into();
+                // An outdated one keeps its UID, which shows that it has yet to be made again.
+                let is_outdated = self.sveltos_pointer().is_some_and(|it| it.is_outdated(status));
+                if let Some(uid) = served_uid(status).filter(|_| !is_outdated) {
+                    cluster["metadata"]["annotations"][names::CLUSTER_UID] = uid.into();
+                }
             }
             _ => {}
         }
@@ -146,6 +170,17 @@ pub fn pointer_name(form: Form, id: &ClusterId) -> String {
         id,
         if id.name().len() > LONGEST_WHOLE_NAME { 32 } else { pointer::USUAL_DIGITS },
     )
+}
+
+/// `wanted` with the labels, annotations and spec of a copy. Whoever can write the pointer's Secret
+/// can write that copy, so it does not choose the object's kind or place.
+fn restored(kept: &Value, wanted: &Value) -> Value {
+    let mut object = wanted.clone();
+    object["spec"] = kept["spec"].clone();
+    for part in ["labels", "annotations"] {
+        object["metadata"][part] = kept["metadata"][part].clone();
+    }
+    object
 }
 
 fn is_terminating(object: &Value) -> bool {

@@ -1,6 +1,7 @@
 //! One round for one cluster: makes each target's pointer match the view.
 
 use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,6 +11,7 @@ use tracing::{info, warn};
 use super::evidence::{Evidence, check_interval};
 use super::objects::{Write, describe, namesake, published_for};
 use super::plan::Plan;
+use super::rebuild::{ABSENCE, served_uid};
 use super::report::{Counted, State};
 use super::view::{Snapshot, TargetView, is_current};
 use super::writer::{Mode, Writer};
@@ -39,6 +41,10 @@ struct Record {
     evidence: Evidence,
     /// The state that the last look at the evidence gave, if the pointer is not selected.
     pruning: Option<Outcome>,
+    /// The last status that the pointer is known not to be newer than.
+    confirmed: Option<Rc<Status>>,
+    /// When the SveltosCluster of a rebuilt cluster was first seen to be gone.
+    absent_since: Option<Instant>,
     backoff: Backoff,
     retry_at: Option<Instant>,
     reported: Option<(Outcome, Counted)>,
@@ -89,7 +95,8 @@ impl<'a> Round<'a> {
             let line = |text: &str| format!("{}: {}: {text}", view.target.name, self.id);
             forecast.lines.extend(self.writer.done.drain(..).map(|write| line(&write)));
             match result {
-                Ok((State::Current | State::Pruning, _)) | Err(Stop::Outdated) => {}
+                Ok((State::Current | State::Pruning | State::Rebuilding, _))
+                | Err(Stop::Outdated) => {}
                 Ok((_, reason)) => forecast.lines.push(line(&reason)),
                 Err(Stop::Fault((_, reason))) => forecast.faults.push(line(&reason)),
             }
@@ -114,7 +121,7 @@ impl<'a> Round<'a> {
                 }
             };
         }
-        let updated = match status.as_deref().filter(|_| view.target.trusts(self.id)) {
+        let updated = match status.as_ref().filter(|_| view.target.trusts(self.id)) {
             Some(status) => self.update(view, status, record).await?,
             None => (State::Stale, "it stays as it is, since the fleet cannot be watched".into()),
         };
@@ -154,7 +161,7 @@ impl<'a> Round<'a> {
         if !has_lasted {
             return Ok(Some((State::Pruning, reason)));
         }
-        if view.existing().any(|object| object["metadata"].get("finalizers").is_some()) {
+        if view.has_finalizer() {
             return Ok(Some(held(HAS_FINALIZER)));
         }
         let deletions = view
@@ -173,29 +180,43 @@ impl<'a> Round<'a> {
     async fn update(
         &mut self,
         view: &TargetView<'_>,
-        status: &Status,
+        status: &Rc<Status>,
         record: &mut Record,
     ) -> Result<Outcome, Stop> {
         let target = view.target;
         let objects = view.objects.as_deref().ok_or(Stop::Outdated)?;
-        if target.form == Form::Sveltos && !view.has_pointer() {
-            self.refuse_second_sveltos_pointer(target)?;
+        if !view.has_pointer() {
+            self.refuse_second_pointer(target).await?;
+            // A restore may have taken the pointer, and the cluster with it.
+            record.confirmed = None;
         }
         let plan = Plan { target, reader: &self.reader(target), id: self.id, status, objects };
+        let held = match self.rebuild(view, &plan, status, record).await? {
+            Some(outcome @ (State::Rebuilding, _)) => return Ok(outcome),
+            held => held,
+        };
         let writes = self.writes(view, &plan, &BTreeSet::new()).await?;
+        if !writes.is_empty() {
+            self.confirm(status, record).await?;
+        } else if held.is_none() && record.confirmed.is_none() {
+            // The pointers were listed in this term, so this one is no newer than the status.
+            record.confirmed = Some(status.clone());
+        }
         let dropped = plan.labels_dropped_by_configuration();
         if dropped.is_empty() {
             self.writer.write(target, &writes).await?;
         } else if !self.writer.write_within_budget(target, &writes).await? {
             let writes = self.writes(view, &plan, &dropped).await?;
             self.writer.write(target, &writes).await?;
-            record.retry_at =
-                Some(Instant::now() + check_interval(self.publisher.config.prune.after.get()));
+            self.look_again_later(record);
             let labels = Vec::from_iter(dropped).join(", ");
             return Ok((
                 State::LabelsHeld,
                 format!("it keeps the labels {labels}, since {OVER_BUDGET}"),
             ));
+        }
+        if let Some(held) = held {
+            return Ok(held);
         }
         if plan.withholds_labels() {
             let label = names::HANDED_OVER;
@@ -205,6 +226,71 @@ impl<'a> Round<'a> {
             ));
         }
         Ok((State::Current, String::new()))
+    }
+
+    /// Fails unless the status is the newest. The watch may be on a replica that lags behind the one
+    /// whose status the pointer has.
+    async fn confirm(&self, status: &Rc<Status>, record: &mut Record) -> Result<(), Stop> {
+        let is_same = |other: &Status| {
+            (&other.labels, &other.restrictions, served_uid(other))
+                == (&status.labels, &status.restrictions, served_uid(status))
+        };
+        if record.confirmed.as_deref().is_some_and(is_same) {
+            return Ok(());
+        }
+        match self.publisher.fleet.look_up(self.id).await {
+            Ok(Some(newest)) if is_same(&newest) => record.confirmed = Some(status.clone()),
+            Ok(_) => return Err(Stop::Outdated),
+            Err(cause) => {
+                return Err(Stop::Fault((State::Stale, format!("it stays as it is: {cause}"))));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the next step in making a rebuilt cluster's SveltosCluster anew, if one is to be taken
+    /// before the usual writes.
+    async fn rebuild(
+        &mut self,
+        view: &TargetView<'_>,
+        plan: &Plan<'_>,
+        status: &Rc<Status>,
+        record: &mut Record,
+    ) -> Result<Option<Outcome>, Stop> {
+        let Some(pointer) = plan.sveltos_pointer().filter(|_| view.is_selected) else {
+            return Ok(None);
+        };
+        let rebuilding = (State::Rebuilding, "its cluster has been rebuilt".to_owned());
+        if pointer.cluster.is_none() && pointer.kept().is_some() {
+            let due = *record.absent_since.get_or_insert_with(Instant::now) + ABSENCE;
+            record.retry_at = Some(due).filter(|due| Instant::now() < *due);
+            return Ok(record.retry_at.map(|_| rebuilding));
+        }
+        record.absent_since = None;
+        let Some(removal) = pointer.is_outdated(status).then(|| pointer.removal()).flatten() else {
+            return Ok(None);
+        };
+        self.confirm(status, record).await?;
+        let cause = if view.has_finalizer() {
+            HAS_FINALIZER
+        } else if pointer.kept().is_some() {
+            // A removal that was cut short has been counted already.
+            self.writer.write(view.target, &removal).await?;
+            return Ok(Some(rebuilding));
+        } else if self.writer.write_within_budget(view.target, &removal).await? {
+            return Ok(Some(rebuilding));
+        } else {
+            OVER_BUDGET
+        };
+        self.look_again_later(record);
+        let reason =
+            format!("its cluster has been rebuilt, and it is not made again, since {cause}");
+        Ok(Some((State::DeletionHeld, reason)))
+    }
+
+    fn look_again_later(&self, record: &mut Record) {
+        let pause = check_interval(self.publisher.config.prune.after.get());
+        record.retry_at = Some(Instant::now() + pause);
     }
 
     /// The plan's writes, if each name that they need is free. Every name is checked before any is
@@ -221,7 +307,7 @@ impl<'a> Round<'a> {
         for write in &writes {
             let Write::Create(new) = write else { continue };
             let Some(found) = namesake(&self.publisher.management, new).await? else { continue };
-            return Err(match published_for(view.target, &found).as_ref() == Some(self.id) {
+            return Err(match published_for(&view.target.name, &found).as_ref() == Some(self.id) {
                 true => Stop::Outdated,
                 false => Stop::conflict(format!(
                     "{} exists, and was not published for it",
@@ -230,6 +316,14 @@ impl<'a> Round<'a> {
             });
         }
         Ok(writes)
+    }
+
+    async fn refuse_second_pointer(&self, target: &Target) -> Result<(), Stop> {
+        if target.form == Form::Sveltos {
+            self.refuse_second_sveltos_pointer(target)?;
+        }
+        let in_the_way = self.publisher.leftover_in_the_way(target, self.id).await?;
+        in_the_way.map_or(Ok(()), |why| Err(Stop::conflict(why)))
     }
 
     /// One Sveltos sees all namespaces, so two pointers would make it deploy twice. The target that
@@ -268,7 +362,7 @@ impl<'a> Round<'a> {
             State::Current => {}
             // The failed watch has been logged, once for all its clusters.
             State::Stale if self.snapshot.is_blind => {}
-            State::Withheld | State::Pruning => {
+            State::Withheld | State::Pruning | State::Rebuilding => {
                 info!(target = target.name, cluster = %self.id, reason, "a pointer is {name}")
             }
             _ => {
@@ -295,6 +389,8 @@ impl Default for Record {
         Self {
             evidence: Evidence::default(),
             pruning: None,
+            confirmed: None,
+            absent_since: None,
             backoff: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
             retry_at: None,
             reported: None,

@@ -28,9 +28,11 @@ pub enum State {
     Stale,
     /// It will be deleted if the evidence lasts.
     Pruning,
+    /// Its SveltosCluster has been deleted, and is about to be made again.
+    Rebuilding,
     DeletionHeld,
     LabelsHeld,
-    /// Another object has its name, or Sveltos has the cluster through another target.
+    /// Another object has its name, or the manager has the cluster through another pointer.
     Conflict,
     Failed,
 }
@@ -114,11 +116,12 @@ impl Report {
 }
 
 impl State {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Current,
         Self::Withheld,
         Self::Stale,
         Self::Pruning,
+        Self::Rebuilding,
         Self::DeletionHeld,
         Self::LabelsHeld,
         Self::Conflict,
@@ -132,6 +135,7 @@ impl State {
             Self::Withheld => ("withheld", None),
             Self::Stale => ("stale", None),
             Self::Pruning => ("pruning", None),
+            Self::Rebuilding => ("rebuilding", None),
             Self::DeletionHeld => ("held", Some("deletion")),
             Self::LabelsHeld => ("held", Some("labels")),
             Self::Conflict => ("conflict", None),

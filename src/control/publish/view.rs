@@ -210,7 +210,7 @@ impl View {
             metadata.name.clone().unwrap_or_default(),
         );
         // A copy under another name has the same label and annotation, and is somebody else's.
-        let id = published_for(&collection.target, metadata)
+        let id = published_for(&collection.target.name, metadata)
             .filter(|id| exists && collection.name_for(id) == key);
         // The items of a list do not say their kind.
         let mut object = json!(object);
@@ -229,6 +229,10 @@ impl View {
 impl TargetView<'_> {
     pub fn existing(&self) -> impl DoubleEndedIterator<Item = &Rc<Value>> {
         self.objects.iter().flatten().flatten()
+    }
+
+    pub fn has_finalizer(&self) -> bool {
+        self.existing().any(|object| object["metadata"].get("finalizers").is_some())
     }
 
     pub fn has_pointer(&self) -> bool {

@@ -109,6 +109,7 @@ impl Rules {
             None => resolve(&validator),
         };
         ClusterSpec {
+            origins: Vec::new(),
             id: id.clone(),
             route,
             sets: self.authorization.sets_of(&meta.labels),

@@ -64,15 +64,22 @@ impl Default for Heartbeat {
 }
 
 impl Management {
+    /// Fails unless the management cluster answers now.
+    pub async fn ping(&self) -> Result<(), CallError> {
+        let mut request = http::Request::new(Vec::new());
+        *request.uri_mut() = http::Uri::from_static("/version");
+        match self.call(self.client.request_text(request)).await {
+            // A 403, 404 or 429 counts as an answer, since the server is there and knows who is
+            // asking.
+            Err(error) if !matches!(error.code, Some(403 | 404 | 429)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Asks for `/version` for ever, and records whether it is answered.
     pub async fn keep_heartbeat(self) {
         loop {
-            let mut request = http::Request::new(Vec::new());
-            *request.uri_mut() = http::Uri::from_static("/version");
-            let outcome = self.call(self.client.request_text(request)).await;
-            // A 403, 404 or 429 counts as an answer, since the server is there and knows who is
-            // asking.
-            let fault = outcome.err().filter(|error| !matches!(error.code, Some(403 | 404 | 429)));
+            let fault = self.ping().await.err();
             let pause = if fault.is_none() { WHILE_UP } else { WHILE_DOWN };
             self.heartbeat.record(fault);
             sleep(jitter(pause)).await;

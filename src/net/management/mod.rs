@@ -1,6 +1,7 @@
 //! The client for the management cluster.
 
 mod heartbeat;
+mod origin;
 mod watch;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 pub use heartbeat::Heartbeat;
+pub use origin::{Origin, version_of};
 pub use watch::{Progress, Watch};
 
 use crate::config;

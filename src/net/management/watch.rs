@@ -2,6 +2,10 @@
 //!
 //! kube's watcher has none for lists, takes five minutes to notice a silent connection, and does not
 //! say when a watch works again.
+//!
+//! A watch is resumed only if it ran for its whole time. After any other end, everything is listed
+//! again, since the cluster may have been restored meanwhile. Its versions then count up a second
+//! time, and once they have passed ours nothing shows that the history is another.
 
 use std::fmt::Debug;
 use std::pin::pin;
@@ -60,8 +64,8 @@ where
         let mut silences = 0;
         loop {
             let began = Instant::now();
-            let outcome = match &mut version {
-                Some(version) => self.watch(version, &mut silences).await,
+            let outcome = match version.take() {
+                Some(from) => self.watch(from, &mut silences).await,
                 None => match self.list(page_timeout).await {
                     Ok(listed_at) => {
                         version = Some(listed_at);
@@ -76,25 +80,19 @@ where
                 },
             };
             match outcome {
-                Ok(()) if began.elapsed() >= TRIAL => {
+                Ok(resumable_from) if began.elapsed() >= TRIAL => {
+                    version = resumable_from;
                     backoff.reset();
                     continue;
                 }
-                Ok(()) => {
-                    // List again, since watches that end at once may never show a change.
-                    version = None;
+                Ok(_) => {
                     let error = CallError::unanswered("the watch ended as soon as it began");
                     (self.report)(Progress::Failed(error)).await;
                 }
                 Err(error) if error.code == Some(404) => return error,
                 // The version has expired, which is normal and needs only a new list.
-                Err(error) if error.code == Some(410) => version = None,
-                Err(error) => {
-                    // After a 504, list again. The server may never reach this version, as after a
-                    // restore.
-                    version.take_if(|_| error.code == Some(504));
-                    (self.report)(Progress::Failed(error)).await;
-                }
+                Err(error) if error.code == Some(410) => {}
+                Err(error) => (self.report)(Progress::Failed(error)).await,
             }
             backoff.wait().await;
         }
@@ -117,13 +115,15 @@ where
         }
     }
 
-    /// One watch, until the server ends it. `version` follows what has been seen, and
+    /// One watch, until the server ends it. Returns the version to go on from, if it is safe to.
     /// `silences` counts the watches in a row that opened and then said nothing.
-    async fn watch(&self, version: &mut String, silences: &mut u32) -> Result<(), CallError> {
+    async fn watch(&self, from: String, silences: &mut u32) -> Result<Option<String>, CallError> {
         let management = self.management;
         let seconds = management.watch_timeout.as_secs().clamp(1, LONGEST_WATCH_SECONDS);
         let parameters = WatchParams::default().labels(self.selector).timeout(seconds as u32);
-        let from = version.clone();
+        let mut seen = None;
+        // The server's clock starts later than this one, and may run a little faster.
+        let due = Instant::now() + Duration::from_secs(seconds).mul_f32(0.99);
         let events = management.call(self.api.watch(&parameters, &from)).await?;
         let mut events = pin!(events);
         let mut trial = pin!(sleep(TRIAL));
@@ -150,16 +150,24 @@ where
                     (object.resource_version(), Progress::Deleted(object))
                 }
                 Some(WatchEvent::Bookmark(bookmark)) => {
-                    *version = bookmark.metadata.resource_version;
+                    seen = Some(bookmark.metadata.resource_version);
                     continue;
                 }
                 Some(WatchEvent::Error(status)) => return Err((&kube::Error::Api(status)).into()),
-                None => return Ok(()),
+                None if Instant::now() < due => return Ok(None),
+                None if seen.is_some() => return Ok(seen),
+                None => return Ok(self.has_reached(&from).await?.then(|| from.clone())),
             };
-            if let Some(newer) = newer {
-                *version = newer;
-            }
+            seen = newer.or(seen);
             (self.report)(progress).await;
         }
+    }
+
+    /// A server takes a watch from its own future, and says nothing on it, not even a bookmark.
+    async fn has_reached(&self, version: &str) -> Result<bool, CallError> {
+        let first = ListParams::default().limit(1);
+        let list = self.management.call(self.api.list_metadata(&first)).await?;
+        let number = |version: &str| version.parse::<u64>().ok();
+        Ok(list.metadata.resource_version.as_deref().and_then(number) >= number(version))
     }
 }

@@ -1,6 +1,7 @@
 //! No cluster is deployed to twice.
 
 use lab::fixtures::*;
+use lab::{Kubectl, Relay};
 
 use super::*;
 
@@ -118,4 +119,74 @@ async fn no_sveltos_pointer_is_made_while_another_targets_cannot_be_listed() {
     let id = setting.cluster("c", json!({"env": "new"})).await;
     setting.pointer_when("flux", &id, |it| it["metadata"]["labels"]["env"] == "new").await;
     assert_eq!(setting.pointers("sveltos").await, [] as [Value; 0]);
+}
+
+#[tokio::test]
+async fn a_replica_that_lags_in_silence_takes_no_label_back_and_deletes_no_pointer() {
+    let mut setting = Setting::new("sveltos").await;
+    let id = setting.cluster("c", json!({"env": "prod"})).await;
+    let link = Relay::to(setting.management.address).await;
+    // It would not notice the silence by itself within this test.
+    let patient = json!({"management": {"watchTimeout": "290s"}, "authorization": {"cacheAllowedFor": "1h", "cacheDeniedFor": "1h"}});
+    let lagging = setting.proxy.twin().with(&patient);
+    let through_link = setting.management.admin().via(link.address).kubeconfig();
+    lagging.folder.write("management", through_link.to_string());
+    let lagging = lagging.start().await;
+    let to_lagging = lagging.address;
+    let at = |port: u16| json!({"proxy": {"server": format!("https://localhost:{port}")}});
+    // The lagging replica must know the publisher before it is cut off.
+    let replica = setting.publisher.set(&at(to_lagging.port())).start().await;
+    in_state(&replica, "withheld", 1).await;
+    replica.stop().await;
+
+    link.freeze();
+    let replica = setting.publisher.set(&at(setting.proxy.address.port())).start().await;
+    let handed_over = json!({"env": "prod", "fleetgate.dev/handed-over": "true"});
+    setting.cluster("c", handed_over.clone()).await;
+    let unseen = setting.cluster("unseen", handed_over).await;
+    for id in [&id, &unseen] {
+        setting.has_labels("sveltos", id, json!({"env": "prod"})).await;
+    }
+    replica.stop().await;
+
+    let replica = setting.publisher.set(&at(to_lagging.port())).start().await;
+    in_state(&replica, "stale", 2).await;
+    assert_eq!(writes(&replica).await, 0.0);
+    link.mend();
+    in_state(&replica, "current", 2).await;
+    for id in [&id, &unseen] {
+        assert_eq!(copied(&setting.pointer("sveltos", id).await), json!({"env": "prod"}));
+    }
+}
+
+#[tokio::test]
+async fn a_changed_into_namespace_gives_no_second_pointer_while_the_first_may_exist() {
+    for form in ["sveltos", "argocd"] {
+        let mut setting = Setting::new(form).await;
+        let former = setting.management.namespace("pointers").await;
+        setting.retarget(form, &json!({"intoNamespace": former}));
+        let id =
+            setting.cluster("c", json!({"env": "prod", "fleetgate.dev/handed-over": "true"})).await;
+        let replica = setting.publisher.start().await;
+        in_state(&replica, "current", 1).await;
+        replica.stop().await;
+
+        setting.retarget(form, &json!({}));
+        let replica = setting.publisher.start().await;
+        replica.logs(&format!("{former}/c-")).await;
+        in_state(&replica, "conflict", 1).await;
+        replica.stop().await;
+
+        // The chart takes the rights in the former namespace away.
+        setting.confine_publisher(&everything()).await;
+        let replica = setting.publisher.start().await;
+        let forget = format!(
+            "-n {} annotate lease fleetgate-publish-{form} fleetgate.dev/published-into-",
+            setting.into
+        );
+        replica.logs(&forget).await;
+        assert_eq!(setting.pointers(form).await, [] as [Value; 0]);
+        Kubectl::new(&setting.management.admin()).run(&forget).await.ok();
+        setting.has_labels(form, &id, json!({"env": "prod"})).await;
+    }
 }

@@ -5,6 +5,7 @@ mod labels;
 mod ownership;
 mod pointers;
 mod pruning;
+mod rebuilding;
 mod replicas;
 
 use lab::fixtures::{capi_cluster, eks_secret, merged};

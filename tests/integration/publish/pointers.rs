@@ -175,6 +175,35 @@ async fn a_pause_follows_the_original_unless_sveltos_keeps_a_window() {
 }
 
 #[tokio::test]
+async fn argo_cds_pause_and_the_overrides_of_sveltoss_agents_follow_the_original() {
+    let mut setting = Setting::new("argocd").await;
+    let targets = ["argocd", "sveltos"].map(|form| setting.target(form, &json!({})));
+    let _replica = setting.publisher.set(&json!({"targets": targets})).start().await;
+    let ns = &setting.tenant.ns;
+    let argo =
+        ("argocd", argocd_secret(ns, "c", "https://api.invalid", &json!({"bearerToken": "t"})));
+    let (capi, sveltos) =
+        (("capi", capi_cluster(ns, "c")), ("sveltos", sveltos_cluster(ns, "c", &json!({}))));
+    let pause = "argocd.argoproj.io/skip-reconcile";
+    let [agent, drift] = ["sveltosagent", "driftdetection"]
+        .map(|it| format!("{it}.projectsveltos.io/config-override-ref"));
+    for ((source, original), key, value, expected) in [
+        (&argo, pause, "True", json!("true")),
+        (&argo, pause, "yes", Value::Null),
+        (&argo, pause, "1", json!("true")),
+        (&capi, &agent, "mirror", json!(format!("{ns}/mirror"))),
+        (&capi, &agent, "", Value::Null),
+        (&sveltos, &drift, "/mirror", json!(format!("{ns}/mirror"))),
+        (&sveltos, &drift, "platform/mirror", json!("platform/mirror")),
+    ] {
+        setting.tenant.apply(&annotated(original.clone(), key, value)).await;
+        let form = if *source == "argocd" { "argocd" } else { "sveltos" };
+        let repeats = |it: &Value| it.is_object() && it["metadata"]["annotations"][key] == expected;
+        setting.pointer_when(form, &setting.tenant.id(source, "c"), repeats).await;
+    }
+}
+
+#[tokio::test]
 async fn a_target_that_cannot_be_written_harms_no_other_and_recovers() {
     let mut setting = Setting::new("secret").await;
     let missing = format!("{}-later", setting.into);

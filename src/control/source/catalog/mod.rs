@@ -26,7 +26,7 @@ use crate::model::{ClusterId, WarningReason};
 use crate::net::management::Management;
 use backlog::Backlog;
 use scopes::Scopes;
-use store::{Content, Store};
+use store::Store;
 
 /// Clusters resolved in one blocking task, so that a large start is not spent on switching threads.
 const BATCH: usize = 8;
@@ -219,31 +219,24 @@ impl<R: Fn(Update)> Catalog<R> {
 
     /// The work of resolving the next few clusters. One with an unread Secret comes back later.
     fn next_batch(&mut self) -> Option<impl FnOnce() -> Vec<ClusterSpec> + use<R>> {
-        let inputs = std::iter::from_fn(|| self.backlog.pop()).filter_map(|id| {
+        let jobs = std::iter::from_fn(|| self.backlog.pop()).filter_map(|id| {
             let cluster = self.clusters.get(&id)?.clone();
             let secret = |name: &SecretRef| Some((name.clone(), self.store.get(name)?));
             let secrets = cluster.secrets.iter().map(secret).collect::<Option<HashMap<_, _>>>()?;
             let outdated = cluster.secrets.iter().find_map(|name| self.store.why_outdated(name));
-            Some((secrets, cluster, outdated))
-        });
-        let batch = Vec::from_iter(inputs.take(BATCH));
-        if batch.is_empty() {
-            return None;
-        }
-        let rules = self.rules.clone();
-        Some(move || {
-            let resolve = |(secrets, cluster, outdated): (
-                HashMap<_, Content>,
-                Arc<Enrolment>,
-                Option<String>,
-            )| {
+            let of_secrets = cluster.secrets.iter().filter_map(|name| self.store.origin(name));
+            let mut origins = Vec::from_iter(cluster.origin.iter().cloned().chain(of_secrets));
+            origins.dedup();
+            let rules = self.rules.clone();
+            Some(move || {
                 let mut spec =
                     cluster.resolve(&rules, |name| secrets[name].as_deref().map_err(Clone::clone));
                 spec.notes.extend(outdated.map(|why| WarningReason::SourceDown.because(why)));
-                spec
-            };
-            batch.into_iter().map(resolve).collect()
-        })
+                ClusterSpec { origins, ..spec }
+            })
+        });
+        let batch = Vec::from_iter(jobs.take(BATCH));
+        (!batch.is_empty()).then_some(move || batch.into_iter().map(|job| job()).collect())
     }
 
     fn publish(&mut self, spec: ClusterSpec) {

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use super::manager::{self, CustomResource, Enrolment, Object};
 use crate::config::Sources;
-use crate::net::management::{CallError, Management, Progress, Watch};
+use crate::net::management::{CallError, Management, Origin, Progress, Watch, version_of};
 use crate::util::backoff::Backoff;
 use discovery::discover;
 
@@ -199,6 +199,14 @@ impl ObjectUpdate {
         exists: bool,
         enrol: impl Fn(&Object) -> Vec<Enrolment>,
     ) -> Self {
+        let version = version_of(&meta).filter(|_| exists);
+        let origin = version.clone().map(|version| Origin {
+            api_version: kind.api_version.clone(),
+            kind: kind.kind.clone(),
+            namespace: meta.namespace.clone(),
+            name: meta.name.clone().unwrap_or_default(),
+            version,
+        });
         let object = Object {
             reference: ObjectReference {
                 api_version: Some(kind.api_version.clone()),
@@ -214,11 +222,8 @@ impl ObjectUpdate {
             annotations: meta.annotations.unwrap_or_default(),
             body,
         };
-        Self {
-            enrolments: if exists { enrol(&object) } else { Vec::new() },
-            version: meta.resource_version.filter(|_| exists),
-            namespace: object.namespace,
-            name: object.name,
-        }
+        let mut enrolments = if exists { enrol(&object) } else { Vec::new() };
+        enrolments.iter_mut().for_each(|enrolment| enrolment.origin.clone_from(&origin));
+        Self { enrolments, version, namespace: object.namespace, name: object.name }
     }
 }

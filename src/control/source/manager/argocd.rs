@@ -12,13 +12,14 @@ use crate::config::Sources;
 use crate::control::source::choice::single;
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Overrides, Secret};
-use crate::model::{Restrictions, SourceKind, WarningReason};
+use crate::model::{Restrictions, SourceKind, WarningReason, names};
 use crate::util::text::{self, yaml};
 
 const IN_CLUSTER: &str = "https://kubernetes.default.svc";
 
 struct Argo {
     allows_server_annotations: bool,
+    is_paused: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -70,7 +71,12 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
     }
     // Its restrictions are among the Secret's data, so they are not known until that is read.
     let enrolment = Enrolment::new(SourceKind::Argocd, &secret.namespace, secret)?.restricted(None);
-    let reader = Argo { allows_server_annotations: settings.allow_server_annotations };
+    // These are the words that Go's `ParseBool` takes for true.
+    let is_true = |value: &String| matches!(&**value, "1" | "t" | "T" | "true" | "True" | "TRUE");
+    let reader = Argo {
+        allows_server_annotations: settings.allow_server_annotations,
+        is_paused: secret.annotations.get(names::ARGOCD_SKIP_RECONCILE).is_some_and(is_true),
+    };
     Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], reader))
 }
 
@@ -99,6 +105,7 @@ impl SecretReader for Argo {
         let key = |key| secret.get(key).map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         // A Secret that has been emptied must not look like one whose restrictions were lifted.
         secret.has("server").then(|| Restrictions {
+            skip_reconcile: self.is_paused,
             project: key("project"),
             namespaces: key("namespaces"),
             cluster_resources: key("clusterResources"),

@@ -112,7 +112,8 @@ fn plain(secret: &Secret, overrides: &Overrides, validator: &Validator) -> Resol
         Ok(Profile {
             server: line("server")?.unwrap_or_default(),
             token: line("token")?.map(Into::into),
-            ca: bytes("ca.crt")?,
+            // Karmada calls its CA `caBundle`.
+            ca: bytes(if secret.has("ca.crt") { "ca.crt" } else { "caBundle" })?,
             certificate: bytes("tls.crt")?,
             key: bytes("tls.key")?.map(Into::into),
             ..Profile::default()

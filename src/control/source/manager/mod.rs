@@ -22,6 +22,7 @@ use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
 use crate::config::{Allowance, Scope, Sources};
 use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Restrictions, SourceKind, names};
+use crate::net::management::Origin;
 
 pub static CUSTOM_RESOURCES: [&CustomResource; 4] =
     [&capi::CLUSTER, &sveltos::CLUSTER, &kubermatic::CLUSTER, &kubermatic::SEED];
@@ -55,6 +56,8 @@ pub struct Object {
 pub struct Enrolment {
     pub id: ClusterId,
     meta: ClusterMeta,
+    /// The object that it was made from, if that came from a watch.
+    pub origin: Option<Origin>,
     /// The Secrets to read, best first.
     pub secrets: Vec<SecretRef>,
     standbys: Vec<Standby>,
@@ -105,7 +108,23 @@ impl Object {
     /// The restrictions that Sveltos reads from any kind of cluster.
     fn restrictions(&self, paused: bool) -> Restrictions {
         let sharding_key = self.annotations.get(names::SVELTOS_SHARD).cloned();
-        Restrictions { paused, sharding_key, ..Restrictions::default() }
+        // Sveltos looks for a ConfigMap with no namespace beside the cluster, which a pointer is not.
+        let config_map = |annotation| {
+            let named = self.annotations.get(annotation).filter(|named| !named.is_empty())?;
+            let name = named.strip_prefix('/').unwrap_or(named);
+            Some(if name.contains('/') {
+                named.clone()
+            } else {
+                format!("{}/{name}", self.namespace)
+            })
+        };
+        Restrictions {
+            paused,
+            sharding_key,
+            agent_override: config_map(names::SVELTOS_AGENT_OVERRIDE),
+            drift_detection_override: config_map(names::SVELTOS_DRIFT_OVERRIDE),
+            ..Restrictions::default()
+        }
     }
 
     pub fn is_ignored(&self) -> bool {
@@ -126,6 +145,7 @@ impl Enrolment {
                 restrictions: Some(Arc::default()),
                 object: Some(object.reference.clone()),
             },
+            origin: None,
             secrets: Vec::new(),
             standbys: Vec::new(),
             reader: Err(no_secret()),

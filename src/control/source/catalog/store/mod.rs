@@ -13,7 +13,7 @@ use tracing::{debug, warn};
 use crate::cluster::spec::{Fault, FaultKind};
 use crate::control::source::secret::{Secret, SecretRef};
 use crate::model::ClusterId;
-use crate::net::management::Management;
+use crate::net::management::{Management, Origin, version_of};
 use crate::util::backoff::Backoff;
 
 /// Reads in a row that may fail before a Secret's clusters are told.
@@ -165,6 +165,17 @@ impl Store {
         self.held.get(name)?.content.clone()
     }
 
+    /// The Secret in the version that [`Self::get`] gives, if it exists.
+    pub fn origin(&self, name: &SecretRef) -> Option<Origin> {
+        Some(Origin {
+            api_version: "v1".into(),
+            kind: "Secret".into(),
+            namespace: Some(name.namespace.clone()),
+            name: name.name.clone(),
+            version: self.held.get(name)?.version.clone()?,
+        })
+    }
+
     /// The error of the latest reads, if they keep failing and the content is an earlier version.
     pub fn why_outdated(&self, name: &SecretRef) -> Option<String> {
         let held = self.held.get(name).filter(|held| matches!(held.content, Some(Ok(_))))?;
@@ -285,6 +296,7 @@ pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outco
     let api = Api::<core::Secret>::namespaced(management.client.clone(), &name.namespace);
     let outcome = match management.call(api.get(&name.name)).await {
         Ok(secret) => {
+            let read_version = version_of(&secret.metadata);
             let data = secret.data.into_iter().flatten().map(|(key, value)| (key, value.0));
             let annotations = secret.metadata.annotations.unwrap_or_default();
             let version = secret.metadata.resource_version.as_deref().unwrap_or_default();
@@ -295,7 +307,7 @@ pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outco
                 version,
                 &annotations,
             );
-            Outcome::Found(Box::new(content), secret.metadata.resource_version)
+            Outcome::Found(Box::new(content), read_version)
         }
         Err(error) => match error.code {
             Some(404) => Outcome::Absent,
