@@ -33,6 +33,7 @@ use crate::control::health::{Monitor, Reporter};
 use crate::control::renewal::{Minter, Renewal};
 use crate::control::{own_client, source};
 use crate::metrics::Metrics;
+use crate::model::Failure;
 use crate::net::budget::{Budget, Capacity, Extras};
 use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
 use crate::net::management::Management;
@@ -47,6 +48,8 @@ use crate::proxy::service;
 use crate::util::digest::sha256;
 use signals::Signals;
 
+/// How long the sessions that a shutdown cuts have to read why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 /// How long a slow audit sink may hold up the exit.
 const AUDIT_FLUSH: Duration = Duration::from_secs(2);
 
@@ -176,7 +179,7 @@ impl App {
             registry: registry.clone(),
             budget: budget.clone(),
             streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
-            forwarder: Forwarder::new(&config, metrics.clone(), documents),
+            forwarder: Forwarder::new(&config, metrics.clone(), documents).into(),
             metrics: metrics.clone(),
             audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
         });
@@ -198,7 +201,7 @@ impl App {
         }
 
         let listener = Listener {
-            handler: service::new(&config, &pipeline),
+            handler: service::new(&config, &pipeline, management.clone()),
             tls: Arc::new(certificate.config(config.tls.client_ca_file.is_some())?),
             budget: budget.clone(),
             limits: config.limits.clone(),
@@ -293,6 +296,8 @@ impl App {
         };
         if timeout(settings.timeout.get(), drained).await.is_err() {
             warn!(open = streams.count(), "shutdown.timeout is over; cutting what is still open");
+            streams.end_all(&Failure::NotReady.because("fleetgate is shutting down"));
+            let _ = timeout(LAST_WORDS, streams.all_ended()).await;
         }
         if let Some(audit) = &self.pipeline.audit {
             let _ = timeout(AUDIT_FLUSH, audit.flushed()).await;

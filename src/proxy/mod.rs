@@ -9,3 +9,4 @@ pub mod forward;
 pub mod pipeline;
 mod self_review;
 pub mod service;
+mod write_checks;

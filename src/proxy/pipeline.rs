@@ -11,6 +11,7 @@ use tracing::debug;
 
 use super::access::{Access, ApiRequest, Caller, Target};
 use super::forward::{Admitted, Forwarder, InFlight, Relay, Streams};
+use super::write_checks::{Write, WriteCheck};
 use super::{audit, self_review};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::{Cluster, Registry};
@@ -26,7 +27,7 @@ pub struct Pipeline {
     pub registry: Arc<Registry>,
     pub budget: Arc<Budget>,
     pub streams: Streams,
-    pub forwarder: Forwarder,
+    pub forwarder: Arc<Forwarder>,
     pub metrics: Arc<Metrics>,
     pub audit: Option<Arc<audit::Log>>,
 }
@@ -87,10 +88,11 @@ impl Pipeline {
     ) -> Result<Response<Relay>, Refusal> {
         let ClusterRequest { cluster, api, mut request, target, by_host, charge } = request;
         record.asked_for = Some(cluster.clone());
-        let wanted = self.target(cluster, &requester.caller).await?;
+        let found = self.registry.get_when_synced(&cluster).await?;
+        let wanted = self.target_of(cluster, found.as_deref(), &requester.caller).await?;
         let grant = self.access.authorize(requester.caller, wanted, api).await?;
 
-        let cluster = self.registry.look_up(grant.cluster()).await?;
+        let cluster = self.registry.check_served(grant.cluster(), found)?;
         record.counted_as = Some((cluster.clone(), grant.request().verb));
 
         let mut guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
@@ -98,14 +100,28 @@ impl Pipeline {
         let acts_as = acts_as(guard.open())?.cloned();
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 
-        if let Some(review) = guard.open().grant.request().self_review() {
-            let answer = self_review::answer(&self.access, review, guard.open(), &mut request);
-            if let Some(reply) = Box::pin(answer).await? {
-                record.note(|entry| entry.set_reply(&reply));
-                record.count(reply.status());
-                guard.log_at_end(record.audit.take());
-                return Ok(reply.map(|body| Relay::own(body, guard)));
+        let api = guard.open().grant.request();
+        let sees_a_user =
+            guard.open().mode == IdentityMode::Impersonate || api.names_another_user();
+        let own_reply = match (api.self_review(), WriteCheck::of(api, &request)) {
+            (Some(review), _) => {
+                let answer = self_review::answer(&self.access, review, guard.open(), &mut request);
+                guard.open().unless_ended(Box::pin(answer).as_mut()).await?
             }
+            (None, Some(check)) if !sees_a_user => {
+                let Self { access, forwarder, .. } = self;
+                let request = &mut request;
+                let check =
+                    check.run(Write { access, forwarder, guard: &guard, request, target: &target });
+                guard.open().unless_ended(Box::pin(check).as_mut()).await?
+            }
+            _ => None,
+        };
+        if let Some(reply) = own_reply {
+            record.note(|entry| entry.set_reply(&reply));
+            record.count(reply.status());
+            guard.log_at_end(record.audit.take());
+            return Ok(Relay::own(reply, guard));
         }
 
         let forwarded_for = requester.peer.forwarded_for.clone();
@@ -120,14 +136,20 @@ impl Pipeline {
         Ok(reply)
     }
 
-    /// The cluster as grants see it. It is looked up only if a grant can depend on its labels.
+    /// The cluster as grants see it.
     pub async fn target(&self, id: ClusterId, caller: &Arc<Caller>) -> Result<Target, Refusal> {
+        let found = self.registry.get_when_synced(&id).await?;
+        self.target_of(id, found.as_deref(), caller).await
+    }
+
+    async fn target_of(
+        &self,
+        id: ClusterId,
+        found: Option<&Cluster>,
+        caller: &Arc<Caller>,
+    ) -> Result<Target, Refusal> {
         let settings = self.access.settings();
-        if settings.cluster_sets.is_empty() && !settings.managed_namespaces {
-            return Ok(Target { id, spec: None });
-        }
-        let spec = self.registry.get_when_synced(&id).await?.map(|cluster| cluster.spec());
-        let target = Target { id, spec };
+        let target = Target { id, spec: found.map(Cluster::spec) };
         let coverage = &self.registry.shared.coverage;
         // A cluster that could not be read is in no set, which must not look like a lost grant. One
         // that was read gets the same answer, or the difference would show that it exists.

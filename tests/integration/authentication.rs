@@ -1,8 +1,8 @@
 //! How callers authenticate, with tokens and with client certificates.
 
 use futures_util::future::join_all;
-use lab::fixtures::base64url;
-use lab::{Authority, Client, Scripted, eventually, until};
+use lab::fixtures::{base64url, merged};
+use lab::{Action, Authority, Client, Interceptor, Scripted, eventually, until};
 use serde_json::json;
 
 use crate::support::{ONLY, Tenant, assert_contains, everything, proxy, proxy_for};
@@ -206,5 +206,38 @@ async fn invented_tokens_and_clusters_cannot_grow_the_caches() {
                 .await
                 > 150.0
         );
+    }
+}
+
+#[tokio::test]
+async fn the_same_authorization_header_may_come_twice() {
+    let (_proxy, client) = proxy_for(&Scripted::plain().await, json!({})).await;
+    let again = format!("Bearer {}", lab::Proxy::OPERATOR_TOKEN);
+    client.get("/api").header("authorization", &again).await.ok();
+}
+
+/// The API server's OIDC authenticator is skipped in a review that names another audience than its
+/// own, and the interceptor does the same.
+#[tokio::test]
+async fn an_oidc_token_may_have_the_audience_fleetgate() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("c", &Scripted::plain().await.kubeconfig()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    management.set(|call| match &call.body["spec"] {
+        spec if spec["token"].is_string() && spec["audiences"].is_null() => {
+            let user = json!({"username": "ann", "groups": ["operators"]});
+            let status = json!({"status": {"authenticated": true, "user": user}});
+            Action::Reply(merged(call.body.clone(), &status))
+        }
+        _ => Action::Pass,
+    });
+    let proxy = tenant.proxy().through(&management).start().await;
+    for audience in [json!("fleetgate"), json!(["kubernetes", "fleetgate"])] {
+        let claims = json!({"iss": "https://sso.example", "sub": "ann", "aud": audience});
+        proxy
+            .client(&format!("e30.{}.c2ln", base64url(claims.to_string())), &id)
+            .get("/api")
+            .await
+            .ok();
     }
 }

@@ -135,3 +135,20 @@ async fn the_example_role_gives_what_its_comment_says() {
     assert_eq!(code(&client, "PATCH /apis/apps/v1/namespaces/a/deployments/d/scale").await, 200);
     assert_eq!(code(&client, "PATCH /apis/apps/v1/namespaces/a/deployments/d").await, 403);
 }
+
+#[tokio::test]
+async fn a_grant_for_one_file_cluster_is_none_for_its_namesake_in_another_namespace() {
+    let tenant = Tenant::new().await;
+    let files = ["dev", "prod"].map(|it| json!({"name": "main", "namespace": it, "path": "f"}));
+    let builder = tenant.proxy().with(&json!({"sources": {"file": files}}));
+    builder.folder.write("f", Scripted::plain().await.kubeconfig().to_string());
+    let proxy = builder.start().await;
+    let token = tenant.caller("developer", &json!([])).await;
+    let names = ["main", "main:dev"];
+    let rules = json!([{"apiGroups": ["file.fleetgate.dev"], "resources": ["clusters"], "resourceNames": names, "verbs": ["use"]}]);
+    tenant.fleet.management.grant("", &tenant.user("developer"), &rules).await;
+
+    proxy.client(&token, "file/dev/main").get("/api").await.ok();
+    let refusal = proxy.client(&token, "file/prod/main").get("/api").await;
+    assert_contains(refusal.refused(403, "Forbidden"), "resourceNames: [main:prod]");
+}

@@ -153,3 +153,31 @@ async fn a_set_that_is_written_wrongly_is_refused_with_the_cause() {
         assert_contains(fleetgate(&["check", "--config", &file], "").await.failed(), cause);
     }
 }
+
+#[tokio::test]
+async fn a_stream_follows_its_grant_from_a_set_to_the_clusters_own_name() {
+    let tenant = Tenant::new().await;
+    let (server, mut feeds) = Scripted::streaming().await;
+    let id = tenant.enrol_in("prod", "c", &server.kubeconfig()).await;
+    let soon = json!({"authorization": {"cacheAllowedFor": "100ms", "cacheDeniedFor": 0, "recheckInterval": "100ms"}});
+    let proxy = tenant.proxy().with(&finer_grants()).with(&soon).start().await;
+    let (management, user) = (&tenant.fleet.management, &tenant.user("app"));
+    let client = proxy.client(&tenant.caller("app", &json!([may_use(&["c"])])).await, &id);
+    let by_set = management
+        .grant(&tenant.ns, user, &json!([rule(&["pods"], &["watch"], &["set:prod"])]))
+        .await;
+    let mut watch = client.get(WATCH).open().await.ok();
+
+    management.grant(&tenant.ns, user, &json!([rule(&["pods"], &["watch"], &["c"])])).await;
+    tenant.delete(&by_set).await;
+    let reviews = async |more| {
+        let before = proxy.metric(REVIEWS).await;
+        proxy.metric_when(REVIEWS, |count| count > before + more).await;
+    };
+    reviews(20.0).await;
+    tenant.enrol_in("dev", "c", &server.kubeconfig()).await;
+    proxy.status_when(&id, |status| status["sets"].is_null()).await;
+    reviews(20.0).await;
+    feeds.recv().await.unwrap().send("{}\n").await;
+    assert_eq!(watch.event().await, Some(json!({})));
+}

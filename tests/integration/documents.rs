@@ -295,6 +295,26 @@ async fn only_a_whole_reply_with_an_etag_that_fits_is_stored() {
 }
 
 #[tokio::test]
+async fn a_document_that_a_gateway_has_cut_and_ended_cleanly_is_not_kept() {
+    let bodies = Mutex::new([r#"{"paths": {"/ap"#, r#"{"paths": {}}"#].into_iter());
+    let server = Scripted::start(move |request| {
+        let mut answer = match request.headers().contains_key("if-none-match") {
+            true => reply(304, ""),
+            false => reply(200, bodies.lock().next().unwrap()),
+        };
+        answer.headers_mut().insert("etag", "\"1\"".parse().unwrap());
+        std::future::ready(Ok(answer))
+    })
+    .await;
+    let (proxy, client) = proxy_for(&server, cache()).await;
+    client.get(V2).await.ok();
+    for _ in 0..2 {
+        assert_eq!(client.get(V2).await.ok().json(), json!({"paths": {}}));
+    }
+    assert_eq!(counts(&proxy).await, [1.0, 2.0]);
+}
+
+#[tokio::test]
 async fn servers_of_mixed_versions_each_give_their_own_document() {
     let turn = Arc::new(Mutex::new(0));
     let server = Scripted::start(move |request| {

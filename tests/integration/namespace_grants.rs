@@ -126,7 +126,7 @@ async fn a_namespace_can_be_named_for_one_cluster_or_for_all_and_only_with_the_s
 }
 
 #[tokio::test]
-async fn writing_roles_or_bindings_under_a_namespaces_grant_needs_escalate_or_bind() {
+async fn writing_roles_or_bindings_needs_escalate_or_bind() {
     let tenant = Tenant::new().await;
     let cluster = &tenant.fleet.a;
     let web = &cluster.namespace("web").await;
@@ -156,7 +156,8 @@ async fn writing_roles_or_bindings_under_a_namespaces_grant_needs_escalate_or_bi
     write(&binder, "RoleBinding").await.ok();
     write(&binder, "Role").await.refused(403, "Forbidden");
     write(&caller("escalator", in_web, &["create", "escalate"]).await, "Role").await.ok();
-    write(&caller("whole-cluster", "c", &["create"]).await, "RoleBinding").await.ok();
+    let everywhere = caller("whole-cluster", "c", &["create"]).await;
+    write(&everywhere, "RoleBinding").await.refused(403, "Forbidden");
 
     // In `impersonate` mode the cluster's own guard sees the caller, and so decides.
     let impersonated = caller("impersonated", in_web, &["create"]).await;

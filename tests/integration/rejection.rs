@@ -95,9 +95,11 @@ async fn a_401_from_an_aggregated_api_or_a_workload_does_not_take_the_cluster_do
 
     let aggregated = client.get("/apis/metrics.k8s.io/v1beta1/nodes").await;
     assert_contains(aggregated.refused(502, "CredentialRejected"), "aggregated API");
+    let log = client.get("/api/v1/namespaces/a/pods/p/log").await;
+    assert_contains(log.refused(502, "CredentialRejected"), "kubelet answered 401");
     let workload = client.get("/api/v1/namespaces/a/services/s/proxy/login").await;
     assert_eq!((workload.code, workload.text()), (401, "theirs".into()));
-    assert_eq!(server.requests().len(), 2, "the same credential was tried twice");
+    assert_eq!(server.requests().len(), 3, "the same credential was tried twice");
 
     until("the inquiry", async || {
         server.received().iter().any(|r| r.is_probe && r.target == "/api")

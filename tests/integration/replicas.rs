@@ -87,6 +87,20 @@ async fn old_connections_move_to_a_new_replica_and_their_watches_live_on() {
 }
 
 #[tokio::test]
+async fn a_client_that_would_fail_its_streams_on_a_goaway_gets_none_for_its_age() {
+    let settings = json!({"timeouts": {"maxConnectionAge": "200ms"}});
+    let (proxy, client) = proxy_for(&Scripted::plain().await, settings).await;
+    let (jdk, go) = (client.apart(), client.apart());
+    jdk.get("/api").header("user-agent", "Java-http-client/17.0.15").await.ok();
+    // Each of these connections is younger than the JDK's, and closes once it is sent away.
+    for agent in ["manager/v0.0.0 (linux/amd64) kubernetes/$Format", "Go-http-client/2.0"] {
+        go.get("/api").header("user-agent", agent).await.ok();
+        let left = proxy.metric_when("fleetgate_caller_connections", |open| open <= 1.0).await;
+        assert_eq!(left, 1.0);
+    }
+}
+
+#[tokio::test]
 async fn a_busy_http1_connection_is_told_before_it_is_closed() {
     let settings = json!({"timeouts": {"maxConnectionAge": "300ms"}});
     let (_proxy, client) = proxy_for(&Scripted::plain().await, settings).await;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use lab::fixtures::merged;
@@ -147,4 +147,27 @@ async fn a_review_that_is_turned_away_is_sent_once_and_reports_its_status() {
     let answer = proxy.client("any", &tenant.id("secret", "c")).get("/api").await;
     assert_contains(answer.refused(503, "AuthUnavailable"), "429 spoilt");
     assert_eq!(management.count("tokenreviews"), 1);
+}
+
+#[tokio::test]
+async fn a_review_that_failed_long_ago_lets_no_expired_answer_stand_in() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("c", &Scripted::plain().await.kubeconfig()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let timeout = Duration::from_secs(3);
+    let settings =
+        json!({"management": {"timeout": "3s"}, "authorization": {"cacheAllowedFor": "1s"}});
+    let proxy = tenant.proxy().through(&management).with(&settings).start().await;
+    let client = proxy.client(&tenant.caller("quiet", &everything()).await, &id);
+    client.get("/api").await.ok();
+    management.set(|call| if call.asks().is_null() { Action::Pass } else { Action::Fail(500) });
+    client.get("/api/v1/pods").await.refused(503, "AuthUnavailable");
+
+    let failed_at = Instant::now();
+    management.set(|call| match call.asks() {
+        Value::Null => Action::Pass,
+        _ => review_with(call, &json!({"allowed": false})),
+    });
+    until("the failure to be old", async || failed_at.elapsed() > timeout).await;
+    client.get("/api").await.refused(403, "Forbidden");
 }

@@ -1,11 +1,13 @@
 //! Open streams end once the grant, the caller or the cluster is gone, and not before.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use lab::fixtures::{capi_cluster, eks_secret, object};
-use lab::{Management, Scripted, eventually, within};
+use lab::{Action, Interceptor, Management, Scripted, eventually, within};
 use serde_json::{Value, json};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::{ONLY, Tenant, WATCH, everything, proxy, proxy_for};
 use crate::upgrades::{EXEC, shell, switched, upgrade};
@@ -140,6 +142,40 @@ async fn known_callers_go_on_working_while_the_management_cluster_is_down() {
         code.is_success().then_some(()).ok_or(code)
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_session_outlives_its_tokens_expiry_and_still_ends_with_its_grant() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("shell", &shell().await.kubeconfig()).await;
+    // The stand-in for the reviewer decides when this token is over.
+    let token = lab::fixtures::jwt("ann", jiff::Timestamp::now().as_second());
+    let user = tenant.user("ann");
+    let binding = tenant.fleet.management.grant(&tenant.ns, &user, &everything()).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let has_expired = Arc::new(AtomicBool::new(false));
+    let is_over = has_expired.clone();
+    management.set(move |call| match call.body["spec"]["token"] {
+        Value::Null => Action::Pass,
+        _ => {
+            let status =
+                json!({"authenticated": !is_over.load(Relaxed), "user": {"username": user}});
+            Action::Reply(lab::fixtures::merged(call.body.clone(), &json!({"status": status})))
+        }
+    });
+    let proxy = tenant.proxy().through(&management).with(&short_memory()).start().await;
+    let client = proxy.client(&token, &id);
+    let mut session = switched(upgrade(&client, "POST", EXEC, "SPDY/3.1")).await;
+
+    has_expired.store(true, Relaxed);
+    lab::until("the refusal of new requests", async || client.get("/api").await.code == 401).await;
+    let reviews = management.count("subjectaccessreviews");
+    lab::until("rechecks", async || management.count("subjectaccessreviews") > reviews + 10).await;
+    session.write_all(b"!").await.unwrap();
+    assert_eq!(within("the echo", session.read_u8()).await.unwrap(), b'!');
+
+    tenant.delete(&binding).await;
+    let _ = within("the session to end", session.read_to_end(&mut Vec::new())).await;
 }
 
 /// A real API server issues no token for less than ten minutes, so a scripted one reviews these.

@@ -91,6 +91,11 @@ async fn a_review_in_json_needs_only_use_and_its_no_names_the_missing_rule() {
             "JSON or protobuf",
         );
     }
+    let in_type = |kind| client.call("POST", REVIEWS).header("content-type", kind);
+    in_type("application/cbor").body(&b"\xa0"[..]).await.refused(415, "BadRequest");
+    let in_yaml =
+        in_type("application/yaml").body("spec: {nonResourceAttributes: {verb: get, path: /logs}}");
+    assert_eq!(in_yaml.await.ok().json()["status"]["allowed"], false);
     let large = json!({"spec": about("list"), "padding": "x".repeat(70_000)});
     client.post(REVIEWS, &large).await.refused(413, "TooLarge");
 

@@ -4,7 +4,7 @@ use lab::fixtures::{annotated, argocd_secret, base64, kubermatic_seed, labelled_
 use lab::{Folder, Scripted};
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, assert_contains, everything};
+use crate::support::{ONLY, Tenant, assert_contains, everything, proxy_for};
 
 const MARK: &str = "MARKED-s3cr3t";
 
@@ -168,4 +168,20 @@ async fn a_secret_may_not_name_loopback_by_default() {
             .iter()
             .all(|request| request.values("authorization") == ["Bearer operator's"])
     );
+}
+
+#[tokio::test]
+async fn a_cluster_cannot_multiply_its_series_with_invented_status_codes() {
+    let server = Scripted::start(async |request| {
+        Ok(lab::reply(request.uri().query().unwrap().parse().unwrap(), ""))
+    })
+    .await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
+    for code in (460..500).chain(600..700).chain([404]) {
+        assert_eq!(client.get(&format!("/api?{code}")).await.code, code);
+    }
+    for (code, count) in [("404", 1.0), ("4xx", 40.0), ("6xx", 100.0)] {
+        let series = format!("fleetgate_requests_total{{cluster=\"{ONLY}\",code=\"{code}\"");
+        assert_eq!(proxy.metric(&series).await, count);
+    }
 }

@@ -23,6 +23,13 @@ pub fn upgrade(client: &Client, method: &str, path: &str, protocol: &str) -> Cal
         .header("upgrade", protocol)
 }
 
+fn websocket(client: &Client, path: &str) -> Call {
+    upgrade(client, "GET", path, "websocket")
+        .header("sec-websocket-version", "13")
+        .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==")
+        .header("origin", "https://localhost")
+}
+
 pub async fn switched(call: Call) -> TokioIo<Upgraded> {
     let reply = call.open().await.reply;
     assert_eq!(reply.status(), 101, "{reply:?}");
@@ -95,12 +102,7 @@ async fn a_real_server_upgrades_a_watch_and_its_refusals_are_ordinary_replies() 
     let ns = cluster.namespace("websocket").await;
     cluster.apply(&config_map(&ns, "seen")).await;
     let proxy = proxy().file("only", &cluster.admin().kubeconfig()).start().await;
-    let websocket = |path: &str| {
-        upgrade(&proxy.operator(ONLY), "GET", path, "websocket")
-            .header("sec-websocket-version", "13")
-            .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==")
-            .header("origin", "https://localhost")
-    };
+    let websocket = |path: &str| websocket(&proxy.operator(ONLY), path);
 
     let mut watch = switched(websocket(&format!("{}?watch=true", config_maps(&ns)))).await;
     let mut frames = Vec::new();
@@ -140,4 +142,48 @@ async fn a_subresource_of_an_aggregated_api_can_be_upgraded() {
     let mut session = switched(upgrade(&client, "GET", console, "websocket")).await;
     session.write_all(b"!").await.unwrap();
     assert_eq!(within("the echo", session.read_u8()).await.unwrap(), b'!');
+}
+
+#[tokio::test]
+async fn a_cut_log_is_reset_and_a_cut_websocket_is_closed_with_the_cause() {
+    let (server, mut feeds) = Scripted::streaming().await;
+    let soon = json!({"authorization": {"recheckInterval": "100ms"}});
+    let (proxy, client) = proxy_for(&server, soon.clone()).await;
+    let log = "/api/v1/namespaces/a/pods/p/log?follow=true";
+    let logs = [client.get(log).open().await, client.over_http1().get(log).open().await];
+    let _feeds = [feeds.recv().await, feeds.recv().await];
+    proxy.folder().write("tokens.csv", "");
+    for log in logs {
+        assert!(log.ok().finish().await.is_err());
+    }
+
+    let cluster = &fleet().await.a;
+    let proxy = crate::support::proxy()
+        .file("only", &cluster.admin().kubeconfig())
+        .with(&soon)
+        .start()
+        .await;
+    let path = format!("{}?watch=true", config_maps(&cluster.namespace("cut").await));
+    let mut watch = switched(websocket(&proxy.operator(ONLY), &path)).await;
+    proxy.folder().write("tokens.csv", "");
+    let mut frames = Vec::new();
+    within("the end", watch.read_to_end(&mut frames)).await.unwrap();
+    assert_eq!((frames[0], &frames[2..4]), (0x88, &1011u16.to_be_bytes()[..]));
+    assert!(frames[4..].starts_with(b"fleetgate: the session was cut short: the token is not"));
+}
+
+#[tokio::test]
+async fn a_session_whose_reader_pauses_for_longer_than_the_stall_timeout_loses_nothing() {
+    let (_proxy, client) = proxy_for(&shell().await, json!({"timeouts": {"stall": "1s"}})).await;
+    let (mut input, mut output) =
+        tokio::io::split(switched(upgrade(&client, "POST", EXEC, "SPDY/3.1")).await);
+    let sent = vec![7; 32 << 20];
+    let write = async { output.write_all(&sent).await.and(output.shutdown().await) };
+    let read_late = async {
+        tokio::time::sleep(Duration::from_secs(4)).await;
+        tokio::io::copy(&mut input, &mut tokio::io::sink()).await
+    };
+    let ((), length) =
+        within("the echo", async { tokio::try_join!(write, read_late) }).await.unwrap();
+    assert_eq!(length as usize, sent.len() + "bye".len());
 }

@@ -8,8 +8,11 @@ mod pod;
 use std::process::{Command, Stdio};
 
 use hyper_util::rt::TokioIo;
-use lab::{Kubectl, Process, eventually, free_address, repository, run, until, within};
-use node::{controller, upgrades};
+use lab::{
+    Kubectl, Process, ProxyBuilder, Relay, eventually, free_address, repository, run, until, within,
+};
+use node::{Node, controller, upgrades};
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -155,4 +158,38 @@ async fn the_official_python_client_lists_watches_and_execs() {
     let mut python = Command::new(repository().join("target/tools/python/bin/python"));
     python.arg(repository().join("tests/node/client.py")).arg(&kubectl.kubeconfig);
     assert_eq!(run(python, "").await.ok(), "list box\nwatch ADDED from-python\nexec 3 hello\n");
+}
+
+#[tokio::test]
+async fn a_session_that_is_cut_fails_and_says_why_and_keeps_the_output_so_far() {
+    let node = Node::shared().await;
+    for (websocket, _) in PROTOCOLS {
+        for cause in ["token file", "shutting down", "was lost"] {
+            let link = Relay::to(node.cluster.address).await;
+            let settings = json!({
+                "authorization": {"recheckInterval": "100ms"},
+                "shutdown": {"drain": 0, "timeout": "1s"},
+            });
+            let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate")).with(&settings);
+            let kubeconfig = node.cluster.admin().via(link.address).kubeconfig();
+            let proxy = builder.file("node", &kubeconfig).start().await;
+            let kubectl = Kubectl::new(&proxy.operator("file/default/node"));
+            let script = "while echo part; do sleep 0.01; done";
+            let mut exec =
+                over(websocket, &kubectl, &["exec", "box", "-c", "main", "--", "sh", "-c", script]);
+            let exec = Process::spawn(&mut exec, kubectl.home.join("exec.log"));
+            until("some output", async || exec.log().contains("part")).await;
+
+            match cause {
+                "token file" => drop(proxy.folder().write("tokens.csv", "")),
+                "shutting down" => proxy.process.terminate(),
+                _ => link.cut(),
+            }
+            assert_eq!(exec.exit().await.code(), Some(1), "{}", exec.log());
+            let log = exec.log();
+            let last_line = log.lines().last().unwrap();
+            assert!(last_line.contains("fleetgate: the session was cut short"), "{last_line}");
+            assert!(last_line.contains(cause), "{last_line}");
+        }
+    }
 }

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::Rejection;
 use super::cache::{Age, Backend, Cache, Verdict};
 use super::caller::{Caller, Proof};
+use super::certificates::Certificates;
 use super::queue::Lane;
 use super::review::{Reviewer, Ticket, Unavailable};
 use super::token_file::StaticTokens;
@@ -31,7 +32,6 @@ use crate::util::digest::{Digest, sha256};
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 const OWN_AUDIENCE: &str = "fleetgate";
-const MAX_CACHED_CERTIFICATES: usize = 4096;
 /// The memory of a cached caller, apart from its token.
 const CALLER_SIZE: usize = 1 << 10;
 
@@ -48,13 +48,6 @@ pub struct Authenticator {
 enum Payer<'a> {
     Connection(&'a Holdings),
     Caller(&'a Caller),
-}
-
-/// The callers' CA and the verdicts under it. Both are replaced together, so no verdict outlives
-/// its CA.
-struct Certificates {
-    roots: CallerRoots,
-    verified: quick_cache::sync::Cache<Digest, (Arc<Caller>, Timestamp)>,
 }
 
 impl Authenticator {
@@ -83,8 +76,7 @@ impl Authenticator {
     }
 
     pub fn set_caller_roots(&self, roots: CallerRoots) {
-        let verified = quick_cache::sync::Cache::new(MAX_CACHED_CERTIFICATES);
-        self.certificates.store(Some(Arc::new(Certificates { roots, verified })));
+        self.certificates.store(Some(Arc::new(Certificates::new(roots))));
     }
 
     /// Identifies a caller. As in kube-apiserver, a trusted certificate comes first, and a token is
@@ -119,7 +111,7 @@ impl Authenticator {
                 let token = token.expose_secret().as_bytes();
                 self.by_token(token, sha256([token]), Payer::Caller(caller)).await
             }
-            Proof::Certificates(chain) => Ok((self.by_certificate(chain)?, Age::Fresh)),
+            Proof::Certificates { chain, .. } => Ok((self.by_certificate(chain)?, Age::Fresh)),
         }
     }
 
@@ -127,24 +119,15 @@ impl Authenticator {
         &self,
         chain: &Arc<[CertificateDer<'static>]>,
     ) -> Result<Arc<Caller>, Refusal> {
-        let refuse = |cause: &str| {
+        let certificates = self.certificates.load();
+        let verdict = match certificates.as_ref() {
+            Some(certificates) => certificates.identify(chain, Timestamp::now()),
+            None => Err("no CA is configured".into()),
+        };
+        verdict.map_err(|cause| {
             Failure::Unauthenticated
                 .because(format!("the client certificate is not accepted: {cause}"))
-        };
-        let certificates = self.certificates.load();
-        let certificates = certificates.as_ref().ok_or_else(|| refuse("no CA is configured"))?;
-        let key = sha256(chain.iter().map(AsRef::as_ref));
-        match certificates.verified.get(&key) {
-            Some((caller, expiry)) if Timestamp::now() <= expiry => Ok(caller),
-            _ => {
-                let verdict = certificates.roots.identify(chain);
-                let (identity, expiry) = verdict.map_err(|error| refuse(&error.to_string()))?;
-                let caller = Caller::new(identity, Proof::Certificates(chain.clone()));
-                let caller = caller.ok_or_else(|| refuse("it has no common name"))?;
-                certificates.verified.insert(key, (caller.clone(), expiry));
-                Ok(caller)
-            }
-        }
+        })
     }
 
     async fn by_token(
@@ -214,7 +197,7 @@ async fn review(
     // ask for.
     let own = [OWN_AUDIENCE.to_owned()];
     let audiences = match &settings.audiences[..] {
-        [] if claims_audience(text, OWN_AUDIENCE) => &own,
+        [] if is_service_account_token_for(text, OWN_AUDIENCE) => &own,
         configured => configured,
     };
     let identity = reviewer.token(text, audiences, ticket?).await?;
@@ -234,21 +217,28 @@ async fn review(
     })
 }
 
-fn claims_audience(token: &str, audience: &str) -> bool {
-    jwt_claims(token).is_some_and(|claims| match &claims["aud"] {
+/// Only a ServiceAccount's token can be reviewed for an audience. The API server skips its OIDC
+/// authenticator in a review that names none of its own.
+fn is_service_account_token_for(token: &str, audience: &str) -> bool {
+    let claims = jwt_claims(token).filter(|claims| claims.get("kubernetes.io").is_some());
+    claims.is_some_and(|claims| match &claims["aud"] {
         serde_json::Value::Array(audiences) => audiences.iter().any(|one| one == audience),
         one => one == audience,
     })
 }
 
+/// Some Java clients send the same header twice. Two that differ leave it unclear who is calling.
 fn bearer(headers: &HeaderMap) -> Result<Option<&[u8]>, Refusal> {
     let mut values = headers.get_all(AUTHORIZATION).iter();
     let Some(value) = values.next() else {
         return Ok(None);
     };
-    match (value.as_bytes().split_at_checked("bearer ".len()), values.next()) {
-        (Some((scheme, token)), None)
-            if scheme.eq_ignore_ascii_case(b"bearer ") && !token.trim_ascii().is_empty() =>
+    let is_only_value = values.all(|other| other == value);
+    match value.as_bytes().split_at_checked("bearer ".len()) {
+        Some((scheme, token))
+            if is_only_value
+                && scheme.eq_ignore_ascii_case(b"bearer ")
+                && !token.trim_ascii().is_empty() =>
         {
             Ok(Some(token.trim_ascii()))
         }

@@ -1,5 +1,6 @@
 //! Whether the management cluster's RBAC gives a caller every right that a request needs.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
@@ -12,7 +13,7 @@ use super::grant::{Conditions, Grant, Target};
 use super::queue::Lane;
 use super::request::{ApiRequest, Right};
 use super::review::{Reviewer, SentAt, Ticket, Unavailable};
-use super::rules::{ReviewKey, Rules, Stored};
+use super::rules::{ReviewKey, Rules, Stored, qualified_names};
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, Failure, Refusal};
@@ -24,6 +25,7 @@ const DECISION_SIZE: usize = 352;
 pub struct Authorizer {
     reviewer: Option<Arc<Reviewer>>,
     decisions: Cache<Stored, bool>,
+    qualified_names: HashMap<ClusterId, String>,
     pub settings: Authorization,
 }
 
@@ -37,14 +39,6 @@ struct Check<'a> {
     now: Instant,
     oldest: Age,
     conditions: Conditions,
-}
-
-/// How much of a cluster a right is held for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Held {
-    Nowhere,
-    InNamespace,
-    Everywhere,
 }
 
 impl Authorizer {
@@ -62,6 +56,7 @@ impl Authorizer {
                 config.management.stale_answers_for.get(),
                 metrics.access_cache.clone(),
             ),
+            qualified_names: qualified_names(&config.sources.file),
             settings: config.authorization.clone(),
         }
     }
@@ -73,7 +68,7 @@ impl Authorizer {
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
         let (_, conditions) = self.check(&caller, &target, &request, Lane::NewAccess).await?;
-        Ok(Grant { caller, cluster: target.id, request, conditions })
+        Ok(Grant { caller, cluster: target.id, request, conditions: conditions.into() })
     }
 
     /// Checks every right that a request needs. A real and an absent cluster are refused alike.
@@ -87,17 +82,30 @@ impl Authorizer {
         let Some(mut check) = self.begin(caller, lane)? else {
             return Ok((Age::Fresh, Conditions::default()));
         };
-        for right in request.needs(self.settings.managed_namespaces) {
-            let rules = check.rules(&right, &target.id, target.sets());
-            match check.held(&rules).await? {
-                Held::Nowhere => return Err(rules.refusal().into()),
-                Held::InNamespace if request.needs_to_escalate().next().is_some() => {
-                    Box::pin(check.guard_escalation(target, request, &right)).await?;
-                }
-                Held::InNamespace | Held::Everywhere => {}
+        let by_namespace = self.settings.managed_namespaces;
+        for right in request.needs(by_namespace) {
+            check.require(&right, target).await?;
+        }
+        for right in request.second_checks(by_namespace) {
+            // A cluster that sees some user makes its second checks of that user.
+            if target.impersonates(caller) {
+                check.conditions.is_impersonated = true;
+            } else if !request.names_another_user() {
+                check.require(&right, target).await?;
             }
         }
         Ok((check.oldest, check.conditions))
+    }
+
+    /// Whether the last answers, however old, refuse the caller this request.
+    pub fn was_refused(&self, caller: &Arc<Caller>, target: &Target, request: &ApiRequest) -> bool {
+        let Ok(Some(check)) = self.begin(caller, Lane::NewAccess) else {
+            return false;
+        };
+        request.needs(self.settings.managed_namespaces).any(|right| {
+            let rules = check.rules(&right, &target.id, target.sets());
+            rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none()
+        })
     }
 
     /// Whether the caller has `use` for one of `sets`, or for more, in the source and namespace of
@@ -114,7 +122,7 @@ impl Authorizer {
         };
         let right = Right::USE;
         let rules = Rules { by_name: false, ..check.rules(&right, cluster, sets) };
-        Ok(check.held(&rules).await? != Held::Nowhere)
+        Ok(check.holds(&rules).await?)
     }
 
     /// Whether the caller may ask the management cluster about other users' rights.
@@ -172,47 +180,32 @@ impl<'a> Check<'a> {
         'a: 'b,
     {
         let broad = self.authorizer.settings.broad_reviews;
-        Rules { caller: self.caller, right, cluster, sets, broad, by_name: true }
+        let qualified = self.authorizer.qualified_names.get(cluster);
+        let name = qualified.map_or(cluster.name(), String::as_str);
+        Rules { caller: self.caller, right, cluster, name, sets, broad, by_name: true }
     }
 
-    async fn held(&mut self, rules: &Rules<'_>) -> Result<Held, Unavailable> {
+    async fn require(&mut self, right: &Right<'_>, target: &Target) -> Result<(), Rejection> {
+        let rules = self.rules(right, &target.id, target.sets());
+        match self.holds(&rules).await? {
+            true => Ok(()),
+            false => Err(rules.refusal().into()),
+        }
+    }
+
+    async fn holds(&mut self, rules: &Rules<'_>) -> Result<bool, Unavailable> {
         let decisions = &self.authorizer.decisions;
         let allowing = match rules.find_usual(|key| decisions.peek(key, self.now) == Some(true)) {
             Some(remembered) => Some(remembered),
             None => Box::pin(self.first_allowing(rules)).await?,
         };
         let Some(rule) = allowing else {
-            return Ok(Held::Nowhere);
+            return Ok(false);
         };
         if let Some(set) = rule.set().filter(|set| !self.conditions.sets.contains(set)) {
             self.conditions.sets.push(set.clone());
         }
-        Ok(if rule.is_for_one_namespace() { Held::InNamespace } else { Held::Everywhere })
-    }
-
-    /// Checks a write of Roles or RoleBindings, for which `write` is held in their namespace.
-    async fn guard_escalation(
-        &mut self,
-        target: &Target,
-        request: &ApiRequest,
-        write: &Right<'_>,
-    ) -> Result<(), Rejection> {
-        if target.impersonates(self.caller) {
-            self.conditions.is_impersonated = true;
-            return Ok(());
-        }
-        // The caller may also have a grant for the whole cluster, which needs nothing more.
-        let everywhere = Right { namespace: None, ..write.clone() };
-        let everywhere = self.rules(&everywhere, &target.id, target.sets());
-        for right in request.needs_to_escalate() {
-            let rules = self.rules(&right, &target.id, target.sets());
-            if self.held(&rules).await? == Held::Nowhere
-                && self.held(&everywhere).await? == Held::Nowhere
-            {
-                return Err(rules.refusal().into());
-            }
-        }
-        Ok(())
+        Ok(true)
     }
 
     /// Asks about each rule in turn, and returns the first that the caller has.

@@ -34,7 +34,7 @@ pub struct Caller {
 #[derive(Clone)]
 pub(super) enum Proof {
     Token(SecretString),
-    Certificates(Arc<[CertificateDer<'static>]>),
+    Certificates { chain: Arc<[CertificateDer<'static>]>, expiry: Timestamp },
 }
 
 impl Caller {
@@ -80,12 +80,13 @@ impl Caller {
         &self.user_digest
     }
 
-    /// Whether the expiry in the caller's token has passed.
-    pub(super) fn has_expired(&self) -> bool {
-        let Proof::Token(token) = &self.proof else {
-            return false;
+    /// Whether the caller's token or certificate says that it is over at this time.
+    pub(super) fn has_expired_by(&self, time: Timestamp) -> bool {
+        let expiry = match &self.proof {
+            Proof::Token(token) => token_expiry(token.expose_secret()),
+            Proof::Certificates { expiry, .. } => Some(*expiry),
         };
-        token_expiry(token.expose_secret()).is_some_and(|expiry| expiry <= Timestamp::now())
+        expiry.is_some_and(|expiry| expiry <= time)
     }
 
     /// The headers that impersonate this caller, or `None` if its names are not valid header

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::caller::Caller;
 use super::request::ApiRequest;
 use crate::cluster::registry::Cluster;
@@ -12,7 +14,7 @@ use crate::model::{ClusterId, Failure, Refusal};
 /// A cluster as grants see it. It need not exist.
 pub struct Target {
     pub id: ClusterId,
-    /// `None` if the cluster is absent, or if no grant can depend on its labels.
+    /// `None` if the cluster is absent.
     pub spec: Option<Arc<ClusterSpec>>,
 }
 
@@ -21,7 +23,8 @@ pub struct Grant {
     pub(super) caller: Arc<Caller>,
     pub(super) cluster: ClusterId,
     pub(super) request: ApiRequest,
-    pub(super) conditions: Conditions,
+    /// Each recheck replaces these, since another rule may have taken over.
+    pub(super) conditions: Mutex<Conditions>,
 }
 
 /// What a decision took from the cluster's labels, which may change at any time.
@@ -29,7 +32,7 @@ pub struct Grant {
 pub(super) struct Conditions {
     /// The sets through which the caller holds a right.
     pub sets: Vec<Arc<str>>,
-    /// The cluster sees the caller itself, and so guards against escalation.
+    /// The cluster sees the caller itself, and so makes its own second checks.
     pub is_impersonated: bool,
 }
 
@@ -63,7 +66,7 @@ impl Grant {
 
     /// Fails if the cluster's labels have changed in a way that the grant depended on.
     pub fn check_conditions(&self, cluster: &Cluster) -> Result<(), Refusal> {
-        let Conditions { sets, is_impersonated } = &self.conditions;
+        let Conditions { sets, is_impersonated } = &*self.conditions.lock();
         if sets.is_empty() && !is_impersonated {
             return Ok(());
         }
@@ -85,6 +88,6 @@ impl Grant {
     pub fn assumed(user: &str, cluster: ClusterId, request: ApiRequest) -> Self {
         let identity = crate::model::Identity { user: user.into(), ..Default::default() };
         let caller = Caller::new(identity, super::caller::Proof::Token(user.into())).unwrap();
-        Self { caller, cluster, request, conditions: Conditions::default() }
+        Self { caller, cluster, request, conditions: Mutex::default() }
     }
 }

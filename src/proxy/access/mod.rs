@@ -4,6 +4,7 @@ mod authenticate;
 mod authorize;
 mod cache;
 mod caller;
+mod certificates;
 mod grant;
 mod queue;
 mod request;
@@ -14,6 +15,7 @@ mod token_file;
 use std::sync::Arc;
 
 use http::HeaderMap;
+use jiff::{SignedDuration, Timestamp};
 
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
 pub use caller::Caller;
@@ -25,7 +27,7 @@ pub use token_file::StaticTokens;
 use crate::cluster::registry::Cluster;
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
-use crate::model::{ClusterId, Refusal};
+use crate::model::{ClusterId, Refusal, Verb};
 use crate::net::budget::Budget;
 use crate::net::listener::Peer;
 use crate::net::management::Management;
@@ -33,6 +35,9 @@ use authorize::Authorizer;
 use cache::Age;
 use queue::Lane;
 use review::{Reviewer, Unavailable};
+
+/// How much sooner than this replica the management cluster may find that a token has expired.
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(10);
 
 pub struct Access {
     pub authenticator: Authenticator,
@@ -103,6 +108,12 @@ impl Access {
         Ok(())
     }
 
+    /// Whether the caller was refused such a request not long ago. This costs no review, and is
+    /// only a hint.
+    pub fn was_refused(&self, caller: &Arc<Caller>, target: &Target, request: &ApiRequest) -> bool {
+        self.authorizer.was_refused(caller, target, request)
+    }
+
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
     pub async fn may_use(&self, caller: &Arc<Caller>, target: &Target) -> Result<(), Refusal> {
         self.check(caller, target, &ApiRequest::public()).await
@@ -132,21 +143,31 @@ impl Access {
         Ok(self.authenticator.recheck(caller).await?.0)
     }
 
+    /// A request that cannot be resumed outlives the expiry of its token, as on an API server. Its
+    /// grant is then checked for the user that the token named.
     pub async fn recheck(&self, grant: &Grant, cluster: &Cluster) -> Recheck {
+        let (caller, now) = (grant.caller(), Timestamp::now());
+        let can_resume = grant.request().verb == Verb::Watch;
         let age = async {
-            let (caller, token_age) = self.authenticator.recheck(grant.caller()).await?;
+            let (caller, token_age) = match !can_resume && caller.has_expired_by(now + CLOCK_SKEW) {
+                true => (caller.clone(), Age::Fresh),
+                false => self.authenticator.recheck(caller).await?,
+            };
             let target = Target::of(cluster);
             let check = self.authorizer.check(&caller, &target, grant.request(), Lane::KnownAccess);
-            let (access_age, _) = check.await?;
+            let (access_age, conditions) = check.await?;
+            *grant.conditions.lock() = conditions;
             Ok(token_age.max(access_age))
         };
         match age.await {
             Ok(Age::Fresh) => Recheck::Confirmed,
             Ok(Age::Stale) => Recheck::Stale,
-            Err(Rejection::Unavailable(why)) if !grant.caller().has_expired() => match why {
-                Unavailable::Busy if !self.are_reviews_failing() => Recheck::Postponed,
-                _ => Recheck::Unanswered(why.into()),
-            },
+            Err(Rejection::Unavailable(why)) if !(can_resume && caller.has_expired_by(now)) => {
+                match why {
+                    Unavailable::Busy if !self.are_reviews_failing() => Recheck::Postponed,
+                    _ => Recheck::Unanswered(why.into()),
+                }
+            }
             Err(rejection) => Recheck::Refused(rejection.into()),
         }
     }

@@ -2,13 +2,14 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
 };
 use kube::api::{Api, PostParams};
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
@@ -35,11 +36,15 @@ pub struct Reviewer {
     queues: Queues,
     /// Token and access failures are tracked apart, so that a stranger's token cannot affect access
     /// reviews.
-    tokens_failing: AtomicBool,
-    access_failing: AtomicBool,
+    tokens_failing: LastFailure,
+    access_failing: LastFailure,
     /// The same as `tokens_failing`, but only for tokens that were accepted before.
-    known_tokens_failing: AtomicBool,
+    known_tokens_failing: LastFailure,
 }
+
+/// When the last review of some kind ended, if it got no answer.
+#[derive(Default)]
+struct LastFailure(Mutex<Option<Instant>>);
 
 /// Set when a review has had its turn and goes to the management cluster.
 pub type SentAt = Arc<SetOnce<Instant>>;
@@ -88,9 +93,9 @@ impl Reviewer {
             queues: Queues::new(management.max_concurrent_calls, management.timeout),
             management,
             budget,
-            tokens_failing: AtomicBool::new(false),
-            access_failing: AtomicBool::new(false),
-            known_tokens_failing: AtomicBool::new(false),
+            tokens_failing: LastFailure::default(),
+            access_failing: LastFailure::default(),
+            known_tokens_failing: LastFailure::default(),
         }
     }
 
@@ -102,19 +107,22 @@ impl Reviewer {
         self.budget.caller(caller.account())
     }
 
-    /// Whether the last token review got no answer.
+    /// Whether the last token review got no answer, and only just now.
     pub fn are_tokens_failing(&self) -> bool {
-        self.tokens_failing.load(Relaxed)
+        self.tokens_failing.is_within(self.management.timeout)
     }
 
-    /// Whether the last access review got no answer.
+    /// Whether the last access review got no answer, and only just now.
     pub fn is_access_failing(&self) -> bool {
-        self.access_failing.load(Relaxed)
+        self.access_failing.is_within(self.management.timeout)
     }
 
-    /// Whether the last review of either kind that an open stream needs got no answer.
+    /// Whether the last review of either kind that an open stream needs got no answer. Its age does
+    /// not matter, since open streams keep asking.
     pub fn are_rechecks_failing(&self) -> bool {
-        self.known_tokens_failing.load(Relaxed) || self.is_access_failing()
+        [&self.known_tokens_failing, &self.access_failing]
+            .iter()
+            .any(|it| it.is_within(Duration::MAX))
     }
 
     /// Reviews a token. Empty `audiences` means the management cluster's own.
@@ -179,7 +187,7 @@ impl Reviewer {
         &self,
         review: impl FnOnce() -> K,
         ticket: Ticket,
-        is_failing: &AtomicBool,
+        last_failure: &LastFailure,
     ) -> Result<K, Unavailable>
     where
         K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
@@ -191,9 +199,9 @@ impl Reviewer {
         let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
         let outcome = self.management.call(call).await;
         if ticket.lane == Lane::KnownToken {
-            self.known_tokens_failing.store(outcome.is_err(), Relaxed);
+            self.known_tokens_failing.record(outcome.is_err());
         }
-        match (is_failing.swap(outcome.is_err(), Relaxed), &outcome) {
+        match (last_failure.record(outcome.is_err()), &outcome) {
             (false, Err(error)) => {
                 warn!(error = error.to_string(), "reviews on the management cluster are failing")
             }
@@ -201,6 +209,17 @@ impl Reviewer {
             _ => {}
         }
         outcome.map_err(|error| Unavailable::Failed(error.to_string().into()))
+    }
+}
+
+impl LastFailure {
+    /// Returns whether the review before this one had failed.
+    fn record(&self, has_failed: bool) -> bool {
+        std::mem::replace(&mut *self.0.lock(), has_failed.then(Instant::now)).is_some()
+    }
+
+    fn is_within(&self, span: Duration) -> bool {
+        self.0.lock().is_some_and(|at| at.elapsed() <= span)
     }
 }
 

@@ -2,6 +2,7 @@
 //! each.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,6 +11,7 @@ use quick_cache::Equivalent;
 
 use super::caller::Caller;
 use super::request::Right;
+use crate::config::FileSource;
 use crate::model::{ClusterId, Failure, Refusal, SourceKind, Verb};
 use crate::util::digest::Digest;
 use crate::util::text::excerpt;
@@ -19,6 +21,8 @@ pub struct Rules<'a> {
     pub caller: &'a Caller,
     pub right: &'a Right<'a>,
     pub cluster: &'a ClusterId,
+    /// The cluster's name in `resourceNames`.
+    pub name: &'a str,
     pub sets: &'a [Arc<str>],
     /// `authorization.broadReviews`.
     pub broad: bool,
@@ -75,8 +79,7 @@ impl<'a> Rules<'a> {
         for binding in cluster_wide.into_iter().chain([own]) {
             key.binding = binding.into();
             let sets = self.sets.iter().map(|set| Clusters::Set(Cow::Borrowed(set)));
-            let named =
-                (self.by_name && binding == own).then(|| Clusters::Named(cluster.name().into()));
+            let named = (self.by_name && binding == own).then(|| Clusters::Named(self.name.into()));
             for clusters in [Clusters::All].into_iter().chain(sets).chain(named) {
                 key.clusters = clusters;
                 if self.find_for_clusters(&mut key, &mut accept) {
@@ -133,7 +136,7 @@ impl<'a> Rules<'a> {
             self.caller.short_name(),
             api_group(cluster.source()),
             yaml_item(&excerpt(&right.resource, 512)),
-            resource_name(cluster.name(), right.namespace),
+            resource_name(self.name, right.namespace),
             yaml_item(right.verb.as_str()),
         ))
     }
@@ -166,10 +169,6 @@ impl ReviewKey<'_> {
             Clusters::Set(set) => Some(set),
             _ => None,
         }
-    }
-
-    pub fn is_for_one_namespace(&self) -> bool {
-        self.namespace.is_some()
     }
 
     /// The bytes of the names in the key.
@@ -238,6 +237,17 @@ fn binding_namespace(cluster: &ClusterId) -> &str {
         SourceKind::File => "",
         _ => cluster.namespace(),
     }
+}
+
+/// The names in grants of the file clusters that share their own name with another. No review of a
+/// file cluster has its namespace, so a rule for that name would cover them all.
+pub fn qualified_names(files: &[FileSource]) -> HashMap<ClusterId, String> {
+    let mut namesakes = HashMap::<_, Vec<_>>::new();
+    for file in files {
+        namesakes.entry(file.id.name()).or_default().push(&file.id);
+    }
+    let shared = namesakes.into_values().filter(|ids| ids.len() > 1).flatten();
+    shared.map(|id| (id.clone(), format!("{}:{}", id.name(), id.namespace()))).collect()
 }
 
 /// `text` as one item of a YAML list, so that an administrator who pastes a caller's 403 grants

@@ -4,10 +4,12 @@
 //! own request with 304, so it is never stale, and the cluster authorizes and audits each call.
 //! `forward::cached` makes those requests.
 
+mod body;
 mod document;
 mod request;
 mod store;
 
+pub use body::Body;
 pub use document::Document;
 pub use request::DocumentRequest;
 pub use store::{Claim, Store, Stored};

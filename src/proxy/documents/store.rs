@@ -13,7 +13,7 @@ use prometheus::{IntCounter, IntGauge, Registry};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Document;
+use super::{Body, Document};
 use crate::util::digest::{Digest, sha256};
 
 /// The memory of an entry, apart from its headers and its body.
@@ -132,11 +132,11 @@ impl Store {
     }
 
     /// Stores `document` with `body`, and returns the cache's copy of the body.
-    pub fn insert(&self, key: &Digest, namespace: &str, document: Document, body: &[u8]) -> Bytes {
-        let digest = sha256([body]);
+    pub fn insert(&self, key: &Digest, namespace: &str, document: Document, body: Body) -> Bytes {
+        let Body { bytes, digest } = body;
         let mut entries = self.entries.lock();
         let known = entries.total.bodies.get(&digest).map(|(body, _)| body.clone());
-        let body = known.unwrap_or_else(|| Bytes::copy_from_slice(body));
+        let body = known.unwrap_or(bytes);
         let document = Stored::Document(document.with_body(body.clone()).into());
         entries.insert(key, namespace, document, digest);
         self.evict(&mut entries);
@@ -254,7 +254,8 @@ mod tests {
         let cluster = fixtures::cluster(&fixtures::config(&json!({})), spec);
         let reply = Response::builder().header("etag", "\"tag\"").body(()).unwrap();
         let document = Document::of(&reply, &cluster.generations()[0].pool).unwrap();
-        store.insert(&[key; 32], namespace, document, &[content; BODY])
+        let body = Body { bytes: vec![content; BODY].into(), digest: [content; 32] };
+        store.insert(&[key; 32], namespace, document, body)
     }
 
     /// It has room for three bodies.

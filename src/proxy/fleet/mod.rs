@@ -1,6 +1,7 @@
 //! The API under `/fleet/v1`. It reveals only the clusters that the caller may use.
 
 mod access;
+mod confirm;
 mod output;
 mod places;
 mod query;
@@ -23,13 +24,14 @@ use crate::cluster::registry::Cluster;
 use crate::config::{Config, Limits, Timeouts};
 use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
 use crate::net::budget::Need;
+use crate::net::management::Management;
 use crate::net::wire::Broken;
 use crate::proxy::access::{Caller, Target};
 use crate::proxy::pipeline::{Pipeline, Requester};
 use output::Output;
 use places::Places;
 use query::QuerySpec;
-use selection::Selection;
+use selection::{Selection, flag};
 use watch::Watch;
 
 const JSON: &str = "application/json";
@@ -49,6 +51,7 @@ pub enum Route {
 
 pub struct Fleet {
     pipeline: Arc<Pipeline>,
+    management: Option<Management>,
     limits: Limits,
     timeouts: Timeouts,
     recheck_interval: Duration,
@@ -76,10 +79,11 @@ enum Standing {
 }
 
 impl Fleet {
-    pub fn new(config: &Config, pipeline: Arc<Pipeline>) -> Self {
+    pub fn new(config: &Config, pipeline: Arc<Pipeline>, management: Option<Management>) -> Self {
         let limits = &config.limits;
         Self {
             pipeline,
+            management,
             limits: limits.clone(),
             timeouts: config.timeouts.clone(),
             recheck_interval: config.authorization.recheck_interval.get(),
@@ -115,7 +119,14 @@ impl Fleet {
         Ok(match route {
             Route::Cluster(id) => {
                 self.pipeline.may_use(caller, &id).await?;
-                self.one_object(caller, &registry.look_up(&id).await?.status())?
+                let status = match (&self.management, flag(parameters, "confirm")?) {
+                    (Some(management), true) => {
+                        let _place = self.requests.take(caller, budget)?;
+                        confirm::status(registry, management, &id).await?
+                    }
+                    _ => registry.look_up(&id).await?.status(),
+                };
+                self.one_object(caller, &status)?
             }
             Route::Access(id) => {
                 let verdict = access::check(&self.pipeline, caller, id, parameters).await?;

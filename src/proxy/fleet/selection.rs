@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::config::Authorization;
 use crate::model::{ClusterId, Failure, Refusal, Selector, SourceKind};
+use crate::proxy::access::query_flag;
 use crate::util::text::excerpt;
 
 pub struct Selection {
@@ -87,4 +88,10 @@ pub fn parameter<T, E: Display>(
 
 fn refusal(parameter: &str, why: &str) -> Refusal {
     Failure::BadRequest.because(format!("{parameter}: {}", excerpt(why, 400)))
+}
+
+pub fn flag(query: &str, name: &str) -> Result<bool, Refusal> {
+    let ambiguous =
+        |_| Failure::BadRequest.because(format!("{name}: its value is ambiguous; give it once"));
+    query_flag(query, name).map_err(ambiguous)
 }

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::StatusCode;
+use http::header::{IF_MODIFIED_SINCE, IF_NONE_MATCH};
 use serde_json::Value;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::send::{Answered, Outbound};
 use super::{Forwarder, Guard, Upload};
-use crate::model::{Refusal, names};
+use crate::model::Refusal;
 use crate::net::budget::Need;
 use crate::net::upstream::UpstreamBody;
-use crate::proxy::documents::{Claim, Document, DocumentRequest, Store, Stored};
+use crate::proxy::documents::{Body, Claim, Document, DocumentRequest, Store, Stored};
 
 /// A request that has no answer after this many rounds is forwarded as any other. Servers of mixed
 /// versions behind one address can contradict each other for ever.
@@ -22,7 +22,6 @@ const ROUNDS: usize = 3;
 /// The longest that a request waits for others' downloads, in all its rounds. kubectl gives up after
 /// 32 seconds, and must then still have time for a download of its own.
 const PATIENCE: Duration = Duration::from_secs(10);
-const MAX_API_SERVICE: usize = 64 << 10;
 
 /// One caller's request for a document.
 pub(super) struct Lookup<'a> {
@@ -129,9 +128,13 @@ impl Lookup<'_> {
                 return self.send(self.outbound).await.map(Some);
             }
         }
-        let body = match body.is_empty() {
-            true => Bytes::new(),
-            false => self.store.insert(key, namespace, document, &body),
+        // The charge goes along, since the task runs on if this request is cancelled.
+        let headers = reply.headers().clone();
+        let checked = spawn_blocking(move || (Body::check(body, &headers), charge)).await;
+        let Ok((body, mut charge)) = checked else { return Ok(None) };
+        let body = match body {
+            Ok(whole) => self.store.insert(key, namespace, document, whole),
+            Err(cut) => cut,
         };
         charge.shrink_to(body.len());
         *reply.body_mut() = UpstreamBody::whole(charge.attach_to(body));
@@ -145,13 +148,13 @@ impl Lookup<'_> {
         let Some(name) = &self.wanted.api_service else {
             return Some(true);
         };
-        let target =
-            format!("/apis/apiregistration.k8s.io/v1/apiservices/{name}").try_into().ok()?;
-        let headers = HeaderMap::from_iter([(USER_AGENT, HeaderValue::from_static(names::AGENT))]);
-        let question = Outbound { method: Method::GET, target, headers, impersonates: false };
-        let (mut reply, _) = self.send(&question).await.ok()?;
-        let body = reply.body_mut().read_up_to(MAX_API_SERVICE).await.ok()?;
-        let service: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let target = format!("/apis/apiregistration.k8s.io/v1/apiservices/{name}");
+        let reply = self
+            .forwarder
+            .read(self.guard.open(), self.guard.account(), &target, "application/json")
+            .await
+            .ok()?;
+        let service: Value = serde_json::from_slice(reply.body()).unwrap_or_default();
         match reply.status() {
             StatusCode::OK if service["kind"] == "APIService" => {
                 Some(service["spec"]["service"].is_null())
@@ -162,7 +165,15 @@ impl Lookup<'_> {
     }
 
     async fn send(&self, outbound: &Outbound) -> Result<Answered, Refusal> {
-        self.forwarder.send(self.guard, outbound, &mut Upload::default(), &mut false).await
+        self.forwarder
+            .send(
+                self.guard.open(),
+                self.guard.account(),
+                outbound,
+                &mut Upload::default(),
+                &mut false,
+            )
+            .await
     }
 
     /// The waiter then needs a 304 of its own, since the cluster may refuse it.

@@ -3,12 +3,15 @@
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{Response, StatusCode};
+use prost::Message;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::model::{Encoding, Refusal};
 use crate::net::budget::{Charge, Need};
 use crate::net::wire::Broken;
 use crate::proxy::access::WatchStart;
+use crate::util::protobuf;
 
 /// A partial event beyond this size is held only while the account has room to spare.
 const USUAL_EVENT: usize = 64 << 10;
@@ -26,7 +29,7 @@ pub enum Framing {
 }
 
 pub struct Events {
-    framing: Framing,
+    pub framing: Framing,
     /// The start of an event whose end has yet to come.
     partial: Vec<u8>,
     /// The charge for `partial`. An event that is put together from it takes its part along.
@@ -45,6 +48,20 @@ struct EventType<'a> {
     r#type: &'a str,
 }
 
+#[derive(Message)]
+struct ProtobufEvent {
+    #[prost(string, tag = "1")]
+    r#type: String,
+    #[prost(message, required, tag = "2")]
+    object: RawExtension,
+}
+
+#[derive(Message)]
+struct RawExtension {
+    #[prost(bytes, tag = "1")]
+    raw: Vec<u8>,
+}
+
 impl Framing {
     const PROTOBUF: Self = Self::LengthPrefixed { prefix_seen: 0, length: 0 };
 
@@ -54,43 +71,50 @@ impl Framing {
         if reply.status() != StatusCode::OK || reply.headers().contains_key(CONTENT_ENCODING) {
             return None;
         }
-        let content_type = reply.headers().get(CONTENT_TYPE)?.to_str().ok()?;
-        match content_type.split(';').next()?.trim() {
-            "application/json" => Some(Self::JsonLines),
-            "application/vnd.kubernetes.protobuf" => Some(Self::PROTOBUF),
-            _ => None,
+        match Encoding::of(Some(reply.headers().get(CONTENT_TYPE)?))? {
+            Encoding::Json => Some(Self::JsonLines),
+            Encoding::Protobuf => Some(Self::PROTOBUF),
+            Encoding::Yaml | Encoding::Cbor => None,
         }
     }
 
-    /// Whether any of these events shows that the initial ones are over. This is client-go's test.
-    fn has_later_event(self, mut events: &[u8]) -> bool {
-        let is_later = |kind: &[u8]| matches!(kind, b"MODIFIED" | b"DELETED" | b"BOOKMARK");
-        if self == Self::JsonLines {
-            while let Some(end) = memchr::memchr(b'\n', events) {
-                let line = &events[..end];
-                // The API server writes the type first, which spares parsing each initial event.
-                if !line.starts_with(br#"{"type":"ADDED""#)
-                    && let Ok(event) = serde_json::from_slice::<EventType<'_>>(line)
-                    && is_later(event.r#type.as_bytes())
-                {
-                    return true;
+    /// The whole events that `events` begins with, without their framing.
+    pub fn split(self, mut events: &[u8]) -> impl Iterator<Item = &[u8]> {
+        std::iter::from_fn(move || {
+            let event;
+            (event, events) = match self {
+                Self::JsonLines => events.split_at(memchr::memchr(b'\n', events)? + 1),
+                Self::LengthPrefixed { .. } => {
+                    let (length, rest) = events.split_first_chunk()?;
+                    rest.split_at_checked(u32::from_be_bytes(*length) as usize)?
                 }
-                events = &events[end + 1..];
-            }
-            return false;
+            };
+            Some(event)
+        })
+    }
+
+    /// The event with which an API server ends a watch whose version it cannot serve.
+    pub fn error_event(self, why: &Refusal) -> Bytes {
+        if self == Self::JsonLines {
+            return why.to_event().into();
         }
-        while let Some((length, rest)) = events.split_first_chunk()
-            && let Some((event, rest)) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)
-        {
-            // The type is field 1, a string.
-            if let [0x0a, length, rest @ ..] = event
-                && rest.get(..usize::from(*length)).is_some_and(is_later)
-            {
-                return true;
+        let object = RawExtension { raw: why.to_protobuf_status() };
+        let event = ProtobufEvent { r#type: "ERROR".into(), object }.encode_to_vec();
+        [&(event.len() as u32).to_be_bytes()[..], &event].concat().into()
+    }
+
+    /// Whether any of these events shows that the initial ones are over. This is client-go's test.
+    fn has_later_event(self, events: &[u8]) -> bool {
+        let is_later = |kind: &[u8]| matches!(kind, b"MODIFIED" | b"DELETED" | b"BOOKMARK");
+        self.split(events).any(|event| match self {
+            // The API server writes the type first, which spares parsing each initial event.
+            Self::JsonLines => {
+                !event.starts_with(br#"{"type":"ADDED""#)
+                    && serde_json::from_slice::<EventType<'_>>(event)
+                        .is_ok_and(|event| is_later(event.r#type.as_bytes()))
             }
-            events = rest;
-        }
-        false
+            Self::LengthPrefixed { .. } => protobuf::nested(event, &[1]).is_some_and(is_later),
+        })
     }
 
     /// The offset just past the last event that ends in `chunk`.

@@ -75,8 +75,10 @@ pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
     reply.extensions_mut().clear();
     let headers = reply.headers_mut();
     let protocol = if switched { headers.get(header::UPGRADE).cloned() } else { None };
-    // Drop `Alt-Svc` too, since it would redirect the caller's requests for every cluster.
-    strip(headers, |name| name.starts_with(OWN_PREFIX) || name == "alt-svc");
+    // Drop `Alt-Svc` and the obsolete `Set-Cookie2` too, which would apply to every cluster.
+    strip(headers, |name| {
+        name.starts_with(OWN_PREFIX) || matches!(name, "alt-svc" | "set-cookie2")
+    });
     if let Some(protocol) = protocol {
         announce_upgrade(headers, protocol);
     }

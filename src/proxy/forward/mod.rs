@@ -4,13 +4,15 @@ mod admission;
 mod cached;
 mod framing;
 mod headers;
-mod redirect;
 mod relay;
 mod send;
 mod streams;
 mod upgrade;
 mod upload;
+mod urls;
+mod versions;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::future::Either;
@@ -20,20 +22,23 @@ use tokio::time::Instant;
 
 pub use relay::Relay;
 pub use streams::{Guard, InFlight, Streams};
-pub use upload::Upload;
+pub use upload::{Upload, read_small_body};
 
 use crate::cluster::credential::Impersonation;
 use crate::config::{Config, IdentityMode, Limits};
 use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::Need;
-use crate::net::wire::{Incoming, Order};
+use crate::net::wire::Incoming;
 use crate::proxy::audit;
 use crate::proxy::documents::{DocumentRequest, Store};
 use cached::Lookup;
 use framing::{Events, Framing};
 use send::Outbound;
+use upgrade::Frames;
 use upload::BodyLimits;
+use urls::Urls;
+use versions::Versions;
 
 /// The bytes of a request's names and a reply's headers that a stream's fixed cost already covers.
 const USUAL_KEPT: usize = 1 << 10;
@@ -44,6 +49,7 @@ pub struct Forwarder {
     limits: Limits,
     max_reply_head: usize,
     documents: Option<Store>,
+    versions: Arc<Versions>,
 }
 
 /// A request that is authorized and within its limits.
@@ -62,6 +68,7 @@ impl Forwarder {
     pub fn new(config: &Config, metrics: Arc<Metrics>, documents: Option<Store>) -> Self {
         Self {
             documents,
+            versions: Arc::default(),
             body_limits: Arc::new(BodyLimits::new(&config.limits)),
             metrics,
             limits: config.limits.clone(),
@@ -72,7 +79,7 @@ impl Forwarder {
     /// Sends the request, and returns the cluster's reply. A reply takes `audit` along, to log it
     /// when the stream ends.
     pub async fn forward(
-        &self,
+        self: &Arc<Self>,
         admitted: Admitted,
         audit: &mut Option<Box<audit::Entry>>,
     ) -> Result<Response<Relay>, Refusal> {
@@ -90,25 +97,36 @@ impl Forwarder {
             }
             None => None,
         };
-        let (parts, body) = request.into_parts();
+        let (mut parts, body) = request.into_parts();
+        if api.is_proxied()
+            && let Some(generation) = cluster.active_generation()
+        {
+            let server = &generation.pool.endpoint().server;
+            Urls { id: &cluster.id, by_host, server, path: target.path() }
+                .rewrite_request(&mut parts);
+        }
         let mut upload = Upload::new(body, &parts.headers, &self.body_limits, &guard)?;
-        let outbound = Outbound {
+        let mut outbound = Outbound {
             headers: headers::for_cluster(parts.headers, api, acts_as.as_ref(), forwarded_for)?,
             method: parts.method,
             target,
             impersonates: acts_as.is_some(),
         };
+        let has_versions = matches!(api.verb, Verb::List | Verb::Watch);
+        let is_tapped = has_versions && self.versions.admit(open, &mut outbound)?;
         let mut may_be_applied = false;
         let sent = match self.lookup(&guard, &outbound).filter(|_| !upload.has_body()) {
             // Boxed, so that other requests do not carry this future's size.
             Some(lookup) => Either::Left(Box::pin(lookup.run())),
-            None => Either::Right(self.send(&guard, &outbound, &mut upload, &mut may_be_applied)),
+            None => Either::Right(self.send(
+                open,
+                guard.account(),
+                &outbound,
+                &mut upload,
+                &mut may_be_applied,
+            )),
         };
-        let outcome = tokio::select! {
-            biased;
-            outcome = sent => outcome,
-            () = open.interrupt.given(Order::Finish) => Err(open.why_ended()),
-        };
+        let outcome = open.unless_ended(pin!(sent)).await;
         if let Some(entry) = audit {
             entry.set_request_bytes(open.request_bytes());
         }
@@ -118,6 +136,9 @@ impl Forwarder {
             }
             outcome => outcome?,
         };
+        if has_versions {
+            self.versions.check_reply(open, &outbound.target, &reply)?;
+        }
         if reply.status() == StatusCode::FORBIDDEN {
             cluster.health.report_403();
             if open.mode == IdentityMode::Impersonate {
@@ -126,7 +147,11 @@ impl Forwarder {
         }
         let switched = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
         let tunnel = match caller_side {
-            Some(caller_side) if switched => Some((caller_side, hyper::upgrade::on(&mut reply))),
+            Some(caller_side) if switched => Some((
+                caller_side,
+                Frames::of(api, reply.headers()),
+                hyper::upgrade::on(&mut reply),
+            )),
             None if switched => {
                 let unasked = format!("cluster {} switched protocols unasked", cluster.id);
                 return Err(Failure::BadUpstream.because(unasked));
@@ -138,7 +163,8 @@ impl Forwarder {
             headers::check_reply_size(reply.headers(), self.max_reply_head, &cluster.id)?;
         headers::for_caller(&mut reply, cluster);
         let server = &pool.endpoint().server;
-        redirect::rewrite(&mut reply, &cluster.id, by_host, server, outbound.target.path())?;
+        Urls { id: &cluster.id, by_host, server, path: outbound.target.path() }
+            .rewrite_reply(&mut reply, api.is_proxied())?;
         self.metrics.observe(api.verb, open.began.elapsed());
 
         let framing = if api.verb == Verb::Watch { Framing::of(&reply) } else { None };
@@ -146,6 +172,10 @@ impl Forwarder {
         let events = framing.map(|framing| {
             Events::new(framing, max_event, api.watch_start, guard.account().empty_charge())
         });
+        let tap = match has_versions && (switched || reply.status() == StatusCode::OK) {
+            true => self.follow_versions(&guard, &outbound.target, framing, is_tapped),
+            false => None,
+        };
         if let Some(entry) = audit {
             entry.set_reply(&reply);
             if api.is_stream() {
@@ -169,15 +199,15 @@ impl Forwarder {
         guard.answered(pool, upload);
         guard.log_at_end(audit.take());
         Ok(reply.map(|body| match tunnel {
-            Some(((caller_side, descriptor), cluster_side)) => {
+            Some(((caller_side, descriptor), frames, cluster_side)) => {
                 tokio::spawn(async move {
-                    upgrade::run(caller_side, cluster_side, guard).await;
+                    upgrade::run(caller_side, cluster_side, frames, guard).await;
                     // Keep the empty body until now, since it holds the charge for the connection.
                     drop((descriptor, body));
                 });
                 Relay::empty()
             }
-            None => Relay::new(body, events, guard),
+            None => Relay::new(body, events, guard).tapped(tap),
         }))
     }
 

@@ -6,10 +6,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::Response;
+use http::header::CONTENT_LENGTH;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::framing::Events;
-use super::streams::Guard;
+use super::streams::{Guard, InFlight};
+use super::versions::Tap;
+use crate::model::{Failure, names};
 use crate::net::budget::Account;
 use crate::net::upstream::UpstreamBody;
 use crate::net::wire::{Broken, Interrupt, Order};
@@ -21,6 +25,7 @@ const SHORTEST_WATCH: Duration = Duration::from_millis(1100);
 pub struct Relay {
     state: State,
     guard: Option<Guard>,
+    tap: Option<Box<Tap>>,
 }
 
 enum State {
@@ -29,6 +34,8 @@ enum State {
     /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
     /// not list again.
     Ending(Pin<Box<Sleep>>),
+    /// A watch must not be resumed, and this event says so.
+    LastEvent(Box<Bytes>),
     /// The reply was cut off, and the caller is about to be told.
     Breaking,
     Done,
@@ -47,16 +54,23 @@ impl Relay {
             Some(events) => State::Watch(body, Box::new(Watch { events, began: Instant::now() })),
             None => State::Bytes(body),
         };
-        Self { state, guard: Some(guard) }
+        Self { state, guard: Some(guard), tap: None }
     }
 
-    /// A body that the proxy has written in the cluster's place.
-    pub fn own(body: Bytes, guard: Guard) -> Self {
-        Self { state: State::Bytes(UpstreamBody::whole(body)), guard: Some(guard) }
+    pub(super) fn tapped(self, tap: Option<Box<Tap>>) -> Self {
+        Self { tap, ..self }
+    }
+
+    /// A reply that the proxy has written in the cluster's place.
+    pub fn own(mut reply: Response<Bytes>, guard: Guard) -> Response<Self> {
+        let length = reply.body().len();
+        reply.headers_mut().insert(CONTENT_LENGTH, length.into());
+        reply.headers_mut().insert(names::CLUSTER_HEADER, guard.open().cluster.header.clone());
+        reply.map(|body| Self::new(UpstreamBody::whole(body), None, guard))
     }
 
     pub(super) fn empty() -> Self {
-        Self { state: State::Done, guard: None }
+        Self { state: State::Done, guard: None, tap: None }
     }
 
     pub fn interrupt(&self) -> Option<&Arc<Interrupt>> {
@@ -71,7 +85,7 @@ impl Relay {
     pub fn is_end(&self) -> bool {
         match &self.state {
             State::Bytes(body) => body.is_end(),
-            State::Watch(..) | State::Ending(_) | State::Breaking => false,
+            State::Watch(..) | State::Ending(_) | State::LastEvent(_) | State::Breaking => false,
             State::Done => true,
         }
     }
@@ -80,17 +94,25 @@ impl Relay {
         let Some(open) = self.guard.as_ref().map(Guard::open) else {
             return Poll::Ready(None);
         };
-        let chunk = self.state.poll(&open.interrupt, cx);
+        let chunk = self.state.poll(open, cx);
         open.set_waiting_for_caller(chunk.is_ready());
         if let Poll::Ready(Some(Ok(bytes))) = &chunk {
             open.count_response_bytes(bytes.len());
+        }
+        if let (Some(tap), Poll::Ready(chunk)) = (&mut self.tap, &chunk) {
+            chunk.iter().flatten().for_each(|bytes| tap.see(bytes));
+            // The caller may resume as soon as it has the end, so let the tap report before that.
+            if chunk.is_none() || self.is_end() {
+                self.tap = None;
+            }
         }
         chunk
     }
 }
 
 impl State {
-    fn poll(&mut self, interrupt: &Interrupt, cx: &mut Context<'_>) -> Poll<Chunk> {
+    fn poll(&mut self, open: &InFlight, cx: &mut Context<'_>) -> Poll<Chunk> {
+        let interrupt = &open.interrupt;
         loop {
             *self = match self {
                 Self::Bytes(body) => match ready!(next(body, interrupt, Order::Finish, cx)) {
@@ -106,19 +128,24 @@ impl State {
                             Some(events) => return Poll::Ready(Some(Ok(events))),
                             None => continue,
                         },
-                        Some(Err(Broken)) => watch.after_break(),
+                        Some(Err(Broken)) => watch.after_break(open),
                         None => match watch.events.finish() {
                             Ok(last) => {
                                 *self = Self::Done;
                                 return Poll::Ready(last.map(Ok));
                             }
-                            Err(Broken) => watch.after_break(),
+                            Err(Broken) => watch.after_break(open),
                         },
                     }
                 }
                 Self::Ending(pause) => {
                     ready!(pause.as_mut().poll(cx));
                     Self::Done
+                }
+                Self::LastEvent(event) => {
+                    let event = std::mem::take(&mut **event);
+                    *self = Self::Done;
+                    return Poll::Ready(Some(Ok(event)));
                 }
                 Self::Breaking => return Poll::Ready(Some(Err(Broken))),
                 Self::Done => return Poll::Ready(None),
@@ -134,7 +161,12 @@ impl State {
 }
 
 impl Watch {
-    fn after_break(&self) -> State {
+    fn after_break(&self, open: &InFlight) -> State {
+        if let Some(why) = open.ended_for().filter(|why| why.failure == Failure::ForeignVersion)
+            && self.events.is_at_boundary()
+        {
+            return State::LastEvent(Box::new(self.events.framing.error_event(why)));
+        }
         if !self.events.can_resume() {
             return State::Breaking;
         }

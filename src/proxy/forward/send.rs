@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::header::{ACCEPT, USER_AGENT};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Method, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::Forwarder;
-use super::streams::{Guard, InFlight};
+use super::streams::InFlight;
 use super::upload::Upload;
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
-use crate::model::{Failure, Refusal, Stage, Verb};
+use crate::model::{Failure, Refusal, Stage, Verb, names};
 use crate::net::budget::Account;
 use crate::net::upstream::{Lane, Pool, SendError, UpstreamBody, size_on_http2};
 use crate::net::wire::Via;
@@ -29,6 +31,7 @@ const MAX_CREDENTIALS: usize = 16;
 const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
 const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
+const MAX_OWN_READ: usize = 64 << 10;
 
 /// A reply, and the pool that it came through.
 pub type Answered = (Response<UpstreamBody>, Arc<Pool>);
@@ -59,18 +62,46 @@ impl Outbound {
 }
 
 impl Forwarder {
+    /// A small read of the proxy's own, with the stored credential, on the account of the request
+    /// that needs it. The body is cut at [`MAX_OWN_READ`].
+    pub async fn read(
+        &self,
+        open: &InFlight,
+        account: &Arc<Account>,
+        target: &str,
+        accept: &'static str,
+    ) -> Result<Response<Bytes>, Refusal> {
+        let too_long = |_| Failure::UrlTooLong.because("the request's path is too long");
+        let headers = [(USER_AGENT, names::AGENT), (ACCEPT, accept)];
+        let outbound = Outbound {
+            method: Method::GET,
+            target: target.try_into().map_err(too_long)?,
+            headers: headers
+                .map(|(name, value)| (name, HeaderValue::from_static(value)))
+                .into_iter()
+                .collect(),
+            impersonates: false,
+        };
+        let (reply, _) =
+            self.send(open, account, &outbound, &mut Upload::default(), &mut false).await?;
+        let (head, mut body) = reply.into_parts();
+        let body = body.read_up_to(MAX_OWN_READ).await;
+        let body = body.map_err(|cut| refusal(&SendError::Lost(cut.to_string()), open))?;
+        Ok(Response::from_parts(head, body.into()))
+    }
+
     /// Sends the request, and again after a 401 or where the cluster did not process it.
     ///
     /// `may_be_applied` is true exactly while the cluster may have acted on the request, so it
     /// still holds if this future is dropped.
     pub(super) async fn send(
         &self,
-        guard: &Guard,
+        open: &InFlight,
+        account: &Arc<Account>,
         outbound: &Outbound,
         upload: &mut Upload,
         may_be_applied: &mut bool,
     ) -> Result<Answered, Refusal> {
-        let open = guard.open();
         let api = open.grant.request();
         let cluster = &open.cluster;
         let lane = match api.is_stream() {
@@ -87,7 +118,8 @@ impl Forwarder {
         let mut unprocessed = 0;
         let mut lost = 0;
         loop {
-            let generation = cluster.generation(&refused, refused_at).await?;
+            let generation = cluster.generation(&refused, refused_at).await;
+            let generation = generation.map_err(|refusal| with_kubelet_advice(refusal, open))?;
             if outbound.impersonates && generation.acts_as_another() {
                 return Err(Failure::Forbidden.because(format!(
                     "the kubeconfig of cluster {} sets `as`, so Impersonate-* headers are refused",
@@ -95,7 +127,7 @@ impl Forwarder {
                 )));
             }
             let outcome =
-                attempt(&generation, lane, guard.account(), outbound, upload, may_be_applied).await;
+                attempt(&generation, lane, account, outbound, upload, may_be_applied).await;
             // Only a lost exchange leaves the outcome unknown. A reply states it, and a cut-off
             // body cannot have been applied.
             *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
@@ -186,6 +218,21 @@ async fn attempt(
 /// workload's, so it is passed on, though the credential is still verified.
 fn is_our_401(reply: &Response<UpstreamBody>, open: &InFlight) -> bool {
     reply.status() == StatusCode::UNAUTHORIZED && !open.grant.request().is_proxied()
+}
+
+/// A 401 that the API server does not give for its own paths comes from whatever serves this one.
+fn with_kubelet_advice(refusal: Refusal, open: &InFlight) -> Refusal {
+    if refusal.failure != Failure::CredentialRejected
+        || !open.grant.request().is_for_a_kubelet()
+        || open.cluster.active_generation().is_none()
+    {
+        return refusal;
+    }
+    Failure::CredentialRejected.because(format!(
+        "cluster {} accepts fleetgate's credential, but the pod's kubelet answered 401 to the API \
+         server; check the API server's kubelet client certificate, and the kubelet's client CA",
+        open.cluster.id
+    ))
 }
 
 fn refusal(error: &SendError, open: &InFlight) -> Refusal {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::{Bytes, BytesMut};
-use http::HeaderMap;
 use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, Request};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::streams::{Guard, InFlight};
@@ -173,8 +173,7 @@ impl Body {
                     chunk = self.source.chunk() => chunk,
                     () = sink.closed() => break,
                 };
-                let broken = |_| Failure::BadRequest.because("the request's body was cut off");
-                self.receive(chunk.transpose().map_err(broken)?)?;
+                self.receive(chunk.transpose().map_err(|_| cut_off())?)?;
                 continue;
             }
             let sent = sink.send(&mut self.unsent, is_last).await;
@@ -225,6 +224,29 @@ impl Drop for Kept {
             self.budget.left.fetch_add(refund, Relaxed);
         }
     }
+}
+
+/// Reads a body that the proxy must understand, and puts it back so that it can be forwarded. It is
+/// within what its request has been charged for.
+pub async fn read_small_body(
+    request: &mut Request<Incoming>,
+    what: &str,
+) -> Result<Bytes, Refusal> {
+    let mut whole = Vec::new();
+    while let Some(chunk) = request.body_mut().chunk().await {
+        let chunk = chunk.map_err(|_| cut_off())?;
+        if whole.len() + chunk.len() > FREE {
+            return Err(Failure::BodyTooLarge.because(format!("{what} may be at most 64 KiB")));
+        }
+        whole.extend_from_slice(&chunk);
+    }
+    let whole = Bytes::from(whole);
+    *request.body_mut() = Incoming::Whole(whole.clone().into());
+    Ok(whole)
+}
+
+fn cut_off() -> Refusal {
+    Failure::BadRequest.because("the request's body was cut off")
 }
 
 fn declared_length(headers: &HeaderMap) -> Option<usize> {

@@ -1,22 +1,12 @@
 //! The two self reviews of `authorization.k8s.io/v1`, in JSON and in Kubernetes' protobuf.
 
-use http::HeaderValue;
 use prost::Message;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::model::{Encoding, wrap_protobuf};
 use crate::proxy::access::Question;
 
 const API_VERSION: &str = "authorization.k8s.io/v1";
-const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
-/// What comes before an [`Envelope`].
-const MAGIC: &[u8] = b"k8s\0";
-
-#[derive(Clone, Copy)]
-pub enum Format {
-    Json,
-    Protobuf,
-}
 
 #[derive(Message, Deserialize, Serialize)]
 pub struct AccessReview {
@@ -93,68 +83,19 @@ struct RulesStatus {
     evaluation_error: String,
 }
 
-/// `runtime.Unknown`, which wraps every object in protobuf.
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, required, tag = "1")]
-    type_meta: TypeMeta,
-    #[prost(bytes, tag = "2")]
-    raw: Vec<u8>,
-}
-
-#[derive(Message)]
-struct TypeMeta {
-    #[prost(string, tag = "1")]
-    api_version: String,
-    #[prost(string, tag = "2")]
-    kind: String,
-}
-
-impl Format {
-    /// The format that a `Content-Type` names, or that an `Accept` prefers.
-    pub fn of(header: Option<&HeaderValue>) -> Self {
-        match header.is_some_and(|value| value.as_bytes().starts_with(PROTOBUF.as_bytes())) {
-            true => Self::Protobuf,
-            false => Self::Json,
-        }
+/// In protobuf if that is asked for, and otherwise in JSON, which every client reads.
+fn encode(encoding: Encoding, kind: &str, review: &(impl Message + Serialize)) -> Vec<u8> {
+    if encoding == Encoding::Protobuf {
+        return wrap_protobuf(API_VERSION, kind, review);
     }
-
-    pub fn content_type(self) -> HeaderValue {
-        HeaderValue::from_static(match self {
-            Self::Json => "application/json",
-            Self::Protobuf => PROTOBUF,
-        })
+    let mut object = serde_json::json!(review);
+    object["apiVersion"] = API_VERSION.into();
+    object["kind"] = kind.into();
+    object["metadata"] = serde_json::json!({});
+    if object["spec"].is_null() {
+        object["spec"] = serde_json::json!({});
     }
-
-    pub fn decode<T: Message + Default + DeserializeOwned>(self, body: &[u8]) -> Option<T> {
-        match self {
-            Self::Json => serde_json::from_slice(body).ok(),
-            Self::Protobuf => {
-                let envelope = Envelope::decode(body.strip_prefix(MAGIC)?).ok()?;
-                T::decode(&envelope.raw[..]).ok()
-            }
-        }
-    }
-
-    fn encode(self, kind: &str, review: &(impl Message + Serialize)) -> Vec<u8> {
-        match self {
-            Self::Json => {
-                let mut object = serde_json::json!(review);
-                object["apiVersion"] = API_VERSION.into();
-                object["kind"] = kind.into();
-                object["metadata"] = serde_json::json!({});
-                if object["spec"].is_null() {
-                    object["spec"] = serde_json::json!({});
-                }
-                format!("{object}\n").into()
-            }
-            Self::Protobuf => {
-                let type_meta = TypeMeta { api_version: API_VERSION.into(), kind: kind.into() };
-                let envelope = Envelope { type_meta, raw: review.encode_to_vec() };
-                [MAGIC, &envelope.encode_to_vec()].concat()
-            }
-        }
-    }
+    format!("{object}\n").into()
 }
 
 impl AccessReview {
@@ -175,20 +116,20 @@ impl AccessReview {
         }
     }
 
-    pub fn denied(mut self, reason: String, format: Format) -> Vec<u8> {
+    pub fn denied(mut self, reason: String, encoding: Encoding) -> Vec<u8> {
         self.status = Some(AccessStatus { allowed: false, reason });
-        format.encode("SelfSubjectAccessReview", &self)
+        encode(encoding, "SelfSubjectAccessReview", &self)
     }
 }
 
 impl RulesReview {
     /// An answer that lists no rule, and says why it is incomplete.
-    pub fn incomplete(why: &str, format: Format) -> Vec<u8> {
+    pub fn incomplete(why: &str, encoding: Encoding) -> Vec<u8> {
         let status = RulesStatus {
             incomplete: true,
             evaluation_error: why.into(),
             ..RulesStatus::default()
         };
-        format.encode("SelfSubjectRulesReview", &Self { status })
+        encode(encoding, "SelfSubjectRulesReview", &Self { status })
     }
 }

@@ -24,6 +24,7 @@ use super::pipeline::{Pipeline, Record};
 use crate::config::Config;
 use crate::model::Refusal;
 use crate::net::listener::{Handler, Peer};
+use crate::net::management::Management;
 use crate::net::wire::Incoming;
 use accept::Accept;
 use respond::Respond;
@@ -46,8 +47,12 @@ pub struct Refused {
 }
 
 /// A request meets the layers in this order.
-pub fn new(config: &Config, pipeline: &Arc<Pipeline>) -> impl Handler + use<> {
-    let fleet = Fleet::new(config, pipeline.clone());
+pub fn new(
+    config: &Config,
+    pipeline: &Arc<Pipeline>,
+    management: Option<Management>,
+) -> impl Handler + use<> {
+    let fleet = Fleet::new(config, pipeline.clone(), management);
     ServiceBuilder::new()
         .layer_fn(Trace::new)
         .layer_fn(|inner| Respond::new(inner, pipeline.clone(), config.timeouts.stall.get()))

@@ -29,8 +29,8 @@ spec:
       serviceAccountName: {{ include "fleetgate.serviceAccount" . | quote }}
       automountServiceAccountToken: true
       enableServiceLinks: false
-      {{- /* Two seconds to flush the audit log, and three to spare. */}}
-      terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.timeoutSeconds 2 3 }}
+      {{- /* A second for sessions to hear why they end, two to flush the audit log, and two to spare. */}}
+      terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.timeoutSeconds 1 2 2 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- with .Values.initContainers }}

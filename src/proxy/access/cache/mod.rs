@@ -34,7 +34,7 @@ pub struct Cache<K, V> {
 /// The runtime and the state of the reviewer behind a cache.
 pub struct Backend<'a> {
     pub runtime: &'a Handle,
-    /// Whether the last review of this kind got no answer.
+    /// Whether a review of this kind has just failed, and none has been answered since.
     pub is_failing: &'a (dyn Fn() -> bool + Sync),
 }
 

@@ -7,6 +7,7 @@ mod built_in;
 pub mod query;
 mod question;
 mod rights;
+mod second_checks;
 mod segments;
 
 use http::header::{CONNECTION, UPGRADE};
@@ -55,6 +56,8 @@ enum Class {
     Public,
     /// `use` alone allows this too, and the answer is cut down to the caller's grant.
     SelfReview(SelfReview),
+    /// A SelfSubjectReview, which `use` alone allows. It shows whom the cluster sees.
+    WhoAmI,
     Ordinary,
     Log {
         follow: bool,
@@ -113,6 +116,21 @@ impl ApiRequest {
         Self::new(Verb::Get, String::new(), Class::Public)
     }
 
+    /// A request with another verb for the same object, which is only to be asked about.
+    pub fn with_verb(&self, verb: Verb) -> Self {
+        Self {
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            is_namespace_itself: self.is_namespace_itself,
+            ..Self::new(verb, self.resource.clone(), Class::Ordinary)
+        }
+    }
+
+    /// Whether the caller's own headers name a user, whose rights the cluster then checks.
+    pub fn names_another_user(&self) -> bool {
+        self.acts_as.as_ref().and_then(Impersonation::user).is_some_and(|user| !user.is_empty())
+    }
+
     /// The review that the caller asks about itself, if the request is one.
     pub fn self_review(&self) -> Option<SelfReview> {
         match self.class {
@@ -145,6 +163,12 @@ impl ApiRequest {
         self.class == Class::Proxy
     }
 
+    /// Whether the API server passes it on to a kubelet, and passes that kubelet's errors back.
+    pub fn is_for_a_kubelet(&self) -> bool {
+        matches!(self.class, Class::Log { .. } | Class::Session)
+            && self.resource.starts_with("pods/")
+    }
+
     fn parse_target(method: &Method, path: &str, query: &str) -> Result<Self, &'static str> {
         let (verb, plain_verb) = match *method {
             Method::GET => (Verb::Get, Verb::Get),
@@ -167,8 +191,10 @@ impl ApiRequest {
             return Self::parse_resource(verb, group.as_deref(), segments, query);
         }
         let is_public = is_api
-            || matches!(&*root, "openapi" | "livez" | "readyz" | "healthz")
-            || (matches!(&*root, "" | "version") && segments.is_empty());
+            || root == "openapi"
+            // A single health check is not public, since it shows the text of its error.
+            || (matches!(&*root, "" | "version" | "livez" | "readyz" | "healthz")
+                && segments.is_empty());
         let class = match is_public && verb == Verb::Get {
             true => Class::Public,
             false => Class::Ordinary,
@@ -249,7 +275,7 @@ impl ApiRequest {
             Some("log") => Class::Log { follow: false },
             Some(_) if group.is_some() && verb != Verb::Watch => Class::Extension,
             Some(_) => Class::Ordinary,
-            None => target.self_review().map_or(Class::Ordinary, Class::SelfReview),
+            None => target.self_review().unwrap_or(Class::Ordinary),
         };
         let mut resource = target.resource.to_owned();
         for (separator, part) in [('.', group), ('/', subresource)] {
@@ -300,13 +326,18 @@ impl ApiRequest {
 }
 
 impl Attributes<'_> {
-    fn self_review(&self) -> Option<SelfReview> {
+    fn self_review(&self) -> Option<Class> {
         let is_plain_create =
             self.verb == Verb::Create && self.namespace.is_none() && self.name.is_none();
         match (self.group?, self.resource) {
             _ if !is_plain_create => None,
-            ("authorization.k8s.io", "selfsubjectaccessreviews") => Some(SelfReview::Access),
-            ("authorization.k8s.io", "selfsubjectrulesreviews") => Some(SelfReview::Rules),
+            ("authorization.k8s.io", "selfsubjectaccessreviews") => {
+                Some(Class::SelfReview(SelfReview::Access))
+            }
+            ("authorization.k8s.io", "selfsubjectrulesreviews") => {
+                Some(Class::SelfReview(SelfReview::Rules))
+            }
+            ("authentication.k8s.io", "selfsubjectreviews") => Some(Class::WhoAmI),
             _ => None,
         }
     }

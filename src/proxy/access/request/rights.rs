@@ -9,8 +9,7 @@ use super::{ApiRequest, Class};
 use crate::cluster::credential::Impersonation;
 use crate::model::{Verb, is_namespace};
 
-const ROLES: &str = "roles.rbac.authorization.k8s.io";
-const ROLE_BINDINGS: &str = "rolebindings.rbac.authorization.k8s.io";
+const SERVICE_ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 
 /// One verb on one resource.
 #[derive(Clone)]
@@ -27,14 +26,17 @@ pub struct Right<'a> {
 impl<'a> Right<'a> {
     pub const USE: Self = Self::new(Verb::Use, "clusters");
 
-    const fn new(verb: Verb, resource: &'a str) -> Self {
+    pub(super) const fn new(verb: Verb, resource: &'a str) -> Self {
         Self { verb, resource: Cow::Borrowed(resource), wider: None, namespace: None }
     }
 
     /// The right to impersonate one name. `kind` is `users` or `groups`.
     fn to_impersonate(kind: &'static str, name: &str) -> Self {
         let resource = format!("{kind}/{name}").into();
-        Self { verb: Verb::Impersonate, resource, wider: Some(kind), namespace: None }
+        // As under RBAC, the right to impersonate every user does not reach ServiceAccounts.
+        let is_account = kind == "users" && name.starts_with(SERVICE_ACCOUNT_PREFIX);
+        let wider = if is_account { "serviceaccounts" } else { kind };
+        Self { verb: Verb::Impersonate, resource, wider: Some(wider), namespace: None }
     }
 
     fn for_header((name, value): &(HeaderName, HeaderValue)) -> Option<Self> {
@@ -54,7 +56,7 @@ impl ApiRequest {
         let namespace = if by_namespace { self.confining_namespace() } else { None };
         let on_resource = move |verb| Right { namespace, ..Right::new(verb, &self.resource) };
         let own = match self.class {
-            Class::Public | Class::SelfReview(_) => None,
+            Class::Public | Class::SelfReview(_) | Class::WhoAmI => None,
             _ if self.verb == Verb::Use && self.resource == "clusters" => None,
             _ if self.verb == Verb::Impersonate => Some(self.impersonation_asked_about()),
             _ => Some(on_resource(self.verb)),
@@ -69,26 +71,8 @@ impl ApiRequest {
             .chain(headers.filter_map(Right::for_header))
     }
 
-    /// What a write of RBAC objects needs as well under a namespace's grant. The cluster lets
-    /// nobody hand out more than they hold, but it sees only the stored credential.
-    pub fn needs_to_escalate(&self) -> impl Iterator<Item = Right<'_>> {
-        let writes = matches!(self.verb, Verb::Create | Verb::Update | Verb::Patch);
-        // OpenShift serves the same objects under a group of its own.
-        let written = self.resource.strip_suffix(".authorization.openshift.io");
-        let is_written = move |resource: &str| {
-            [resource, "*"].contains(&&*self.resource) || written == resource.split('.').next()
-        };
-        [(Verb::Escalate, ROLES), (Verb::Bind, ROLE_BINDINGS)]
-            .into_iter()
-            .filter(move |(_, resource)| writes && is_written(resource))
-            .map(|(verb, resource)| Right {
-                namespace: Some(&self.namespace),
-                ..Right::new(verb, resource)
-            })
-    }
-
     /// The one namespace that the request stays inside, if it does.
-    fn confining_namespace(&self) -> Option<&str> {
+    pub(super) fn confining_namespace(&self) -> Option<&str> {
         let resource = self.resource.split('/').next().unwrap_or_default();
         let is_confined = match self.is_namespace_itself {
             // A Namespace's labels decide its Pod Security level, so its tenant may only read it.
@@ -105,7 +89,7 @@ impl ApiRequest {
             "users" if !name.is_empty() => Right::to_impersonate("users", name),
             "groups" if !name.is_empty() => Right::to_impersonate("groups", name),
             "serviceaccounts" => {
-                let user = format!("system:serviceaccount:{}:{name}", self.namespace);
+                let user = format!("{SERVICE_ACCOUNT_PREFIX}{}:{name}", self.namespace);
                 Right::to_impersonate("users", &user)
             }
             _ => Right::new(Verb::Impersonate, kind.split('.').next().unwrap_or(kind)),

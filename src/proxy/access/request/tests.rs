@@ -42,6 +42,7 @@ fn verb_and_resource_are_those_of_kube_apiserver() {
         ("GET /api/v1/pods///", "list pods"),
         ("GET /metrics", "get nonresource"),
         ("GET /version/x", "get nonresource"),
+        ("GET /readyz/etcd", "get nonresource"),
         ("POST /apis/apps/v1", "post nonresource"),
     ] {
         assert_eq!(needs(line, &[]), expected, "{line}");
@@ -50,16 +51,9 @@ fn verb_and_resource_are_those_of_kube_apiserver() {
 
 #[test]
 fn use_alone_gives_discovery_and_health() {
-    for path in [
-        "",
-        "/",
-        "/version/",
-        "/api",
-        "/api/v1/",
-        "/apis/apps/v1",
-        "/openapi/v3/a%2Fb",
-        "/livez/ping",
-    ] {
+    for path in
+        ["", "/", "/version/", "/api", "/api/v1/", "/apis/apps/v1", "/openapi/v3/a%2Fb", "/livez"]
+    {
         assert_eq!(needs(&format!("GET {path}"), &[]), "", "{path}");
     }
 }
@@ -187,17 +181,52 @@ fn a_namespaces_grant_covers_only_requests_that_stay_inside_it() {
 }
 
 #[test]
-fn every_way_to_write_a_role_or_a_binding_needs_the_right_to_escalate() {
+fn a_write_needs_each_right_that_the_api_server_would_ask_of_its_author() {
+    let rbac = "/apis/rbac.authorization.k8s.io/v1";
+    let certificates = "/apis/certificates.k8s.io/v1";
     for (line, expected) in [
-        ("POST /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles", Some(Verb::Escalate)),
-        ("PUT /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/r", Some(Verb::Escalate)),
-        ("PATCH /apis/rbac.authorization.k8s.io/v1/namespaces/a/rolebindings/r", Some(Verb::Bind)),
-        ("POST /apis/authorization.openshift.io/v1/namespaces/a/rolebindings", Some(Verb::Bind)),
-        ("DELETE /apis/rbac.authorization.k8s.io/v1/namespaces/a/roles/r", None),
-        ("POST /apis/iam.example/v1/namespaces/a/roles", None),
+        (format!("POST {rbac}/namespaces/a/roles"), "escalate roles in a"),
+        (format!("PUT {rbac}/clusterroles/r"), "escalate clusterroles"),
+        (
+            format!("PATCH {rbac}/namespaces/a/rolebindings/r"),
+            "bind roles in a, bind clusterroles in a",
+        ),
+        (format!("POST {rbac}/clusterrolebindings"), "bind clusterroles"),
+        (format!("POST {rbac}/namespaces/a/clusterrolebindings"), "bind clusterroles"),
+        (format!("DELETE {rbac}/namespaces/a/roles/r"), ""),
+        (
+            "POST /apis/authorization.openshift.io/v1/namespaces/a/roles".into(),
+            "escalate roles in a",
+        ),
+        ("POST /apis/iam.example/v1/namespaces/a/roles".into(), ""),
+        (
+            format!("POST {certificates}/certificatesigningrequests"),
+            "create certificatesigningrequests",
+        ),
+        (format!("PUT {certificates}/certificatesigningrequests/c/approval"), "approve signers"),
+        (
+            format!("PUT {certificates}/namespaces/a/podcertificaterequests/c/status"),
+            "sign signers",
+        ),
+        (format!("POST {certificates}/clustertrustbundles"), "attest signers"),
+        (
+            "POST /apis/admissionregistration.k8s.io/v1/mutatingadmissionpolicybindings".into(),
+            "get *",
+        ),
+        (
+            "PATCH /apis/resource.k8s.io/v1/namespaces/a/resourceclaims/c/status".into(),
+            "patch resourceclaims, arbitrary-node:patch resourceclaims",
+        ),
     ] {
-        let request = parse(line, &[]).unwrap();
-        let verbs = Vec::from_iter(request.needs_to_escalate().map(|right| right.verb));
-        assert_eq!(verbs, Vec::from_iter(expected), "{line}");
+        let request = parse(&line, &[]).unwrap();
+        let words = |right: Right<'_>| {
+            let place = right.namespace.map(|it| format!(" in {it}")).unwrap_or_default();
+            format!("{} {}{place}", right.verb.as_str(), right.resource.split('.').next().unwrap())
+        };
+        assert_eq!(
+            Vec::from_iter(request.second_checks(true).map(words)).join(", "),
+            expected,
+            "{line}"
+        );
     }
 }

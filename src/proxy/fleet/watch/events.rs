@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::model::{ClusterId, Refusal, Status};
+use crate::model::{ClusterId, Status};
 use crate::net::budget::{Account, Charge, Need, OverBudget};
 
 const API_VERSION: &str = "fleetgate.dev/v1";
@@ -71,10 +71,6 @@ pub fn initial_events_end() -> String {
     let metadata = json!({"annotations": {"k8s.io/initial-events-end": "true"}});
     let object = json!({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata});
     line("BOOKMARK", &object.to_string())
-}
-
-pub fn error(refusal: &Refusal) -> String {
-    line("ERROR", &refusal.to_status(refusal.failure.code()).to_string())
 }
 
 fn line(kind: &str, object: &str) -> String {

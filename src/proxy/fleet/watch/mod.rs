@@ -18,13 +18,13 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::time::{Instant, sleep_until};
 
 use super::output::Output;
-use super::selection::{Selection, parameter};
+use super::selection::{Selection, flag, parameter};
 use super::{Fleet, Standing};
 use crate::cluster::registry::Cluster;
-use crate::model::{ClusterId, Failure, Refusal};
+use crate::model::{ClusterId, Refusal};
 use crate::net::budget::OverBudget;
 use crate::net::wire::Broken;
-use crate::proxy::access::{Caller, query_flag};
+use crate::proxy::access::Caller;
 use events::Reported;
 use forbidden::Forbidden;
 
@@ -60,8 +60,8 @@ impl Watch {
         query: &str,
     ) -> Result<Self, Refusal> {
         let selection = fleet.selection(query, Selection::OF_LIST)?;
-        let flag = |name| query_flag(query, name).map_err(|_| ambiguous(name));
-        let wants_bookmark = flag("sendInitialEvents")? || flag("allowWatchBookmarks")?;
+        let wants_bookmark =
+            flag(query, "sendInitialEvents")? || flag(query, "allowWatchBookmarks")?;
         let seconds = parameter(query, "timeoutSeconds", str::parse::<u32>)?.unwrap_or(0);
         parameter(query, "resourceVersion", |version| match version {
             "0" => Ok(()),
@@ -96,7 +96,7 @@ impl Watch {
             Ok(()) => output.finish("").await,
             Err(Stop::Refused(refusal)) => {
                 self.fleet.pipeline.count_refusal(&refusal);
-                output.finish(&events::error(&refusal)).await
+                output.finish(&refusal.to_event()).await
             }
             Err(Stop::Broken) => Err(Broken),
         }
@@ -231,10 +231,6 @@ async fn until_over(fleet: Arc<Fleet>, deadline: Option<Instant>) {
         () = timed_out => {}
         () = fleet.pipeline.streams.draining() => {}
     }
-}
-
-fn ambiguous(name: &str) -> Refusal {
-    Failure::BadRequest.because(format!("{name}: its value is ambiguous; give it once"))
 }
 
 impl From<Refusal> for Stop {

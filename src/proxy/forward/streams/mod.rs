@@ -6,6 +6,7 @@ mod sweep;
 mod tests;
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
@@ -166,6 +167,11 @@ impl Streams {
         let _ = self.drain.set((Instant::now() + GOAWAY_LEAD, period));
     }
 
+    /// Ends every request that is still in flight.
+    pub fn end_all(&self, why: &Refusal) {
+        self.snapshot().iter().for_each(|open| open.end(why.clone()));
+    }
+
     /// Resolves when the first watches of a drain are due to end.
     pub async fn draining(&self) {
         sleep_until(self.drain.wait().await.0).await;
@@ -218,12 +224,29 @@ impl InFlight {
         self.unread_for.store(waiting.into(), Relaxed);
     }
 
-    /// The refusal for a request that was ended before it had a reply.
-    pub fn why_ended(&self) -> Refusal {
-        self.ended.get().map_or_else(|| self.cluster.refusal(), |ended| ended.1.clone())
+    /// Runs a step that comes before the reply, unless the request is ended from outside first.
+    pub async fn unless_ended<T>(
+        &self,
+        mut step: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+    ) -> Result<T, Refusal> {
+        poll_fn(|cx| match step.as_mut().poll(cx) {
+            Poll::Pending => self.interrupt.poll(Order::Finish, cx).map(|()| Err(self.why_ended())),
+            outcome => outcome,
+        })
+        .await
     }
 
-    fn end(&self, why: Refusal) {
+    /// Why the request was ended from outside, if it was.
+    pub fn ended_for(&self) -> Option<&Refusal> {
+        self.ended.get().map(|ended| &ended.1)
+    }
+
+    /// The refusal for a request that has had its order to finish.
+    pub fn why_ended(&self) -> Refusal {
+        self.ended_for().cloned().unwrap_or_else(|| self.cluster.refusal())
+    }
+
+    pub(super) fn end(&self, why: Refusal) {
         tracing::debug!(cluster = %self.cluster.id, why = why.message, "ending a stream");
         self.ended.get_or_init(|| Box::new((Instant::now(), why)));
         self.interrupt.give(Order::Finish);

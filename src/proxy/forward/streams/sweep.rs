@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{Authority, InFlight, Streams};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
+use crate::proxy::forward::versions;
 
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
@@ -65,6 +66,10 @@ impl Streams {
         reviews_failed_at: Instant,
         turn: f64,
     ) -> Option<Refusal> {
+        if open.grant.request().verb == Verb::Watch && open.cluster.replaced_at() > Some(open.began)
+        {
+            return Some(versions::foreign(&open.cluster));
+        }
         if let Some(why) = open.cluster.revocation(open.pool.get()) {
             return Some(why);
         }

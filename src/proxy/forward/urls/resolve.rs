@@ -1,46 +1,12 @@
-//! Redirects. They are never followed, and a caller who follows one takes its token along, so only
-//! those that stay inside the cluster's prefix are relayed.
+//! Whether a URL in a cluster's reply stays inside that cluster.
 
-use http::header::LOCATION;
-use http::{HeaderValue, Response, Uri};
+use http::Uri;
 use percent_encoding::percent_decode_str;
 
-use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::upstream::Server;
 
-/// Adds the cluster's prefix to a redirect, or refuses it. `path` is the request's, without any
-/// prefix.
-pub fn rewrite<B>(
-    reply: &mut Response<B>,
-    id: &ClusterId,
-    by_host: bool,
-    server: &Server,
-    path: &str,
-) -> Result<(), Refusal> {
-    let Some(location) = reply.headers_mut().remove(LOCATION) else {
-        return Ok(());
-    };
-    let inside = location.to_str().ok().and_then(|location| inside_cluster(location, server, path));
-    let at_proxy = |target: String| match by_host {
-        // With no prefix before it, a path that starts with two slashes would name another host.
-        true => Some(target)
-            .filter(|target| !target.starts_with("//") && !target.contains(['\\', '\t'])),
-        false => Some(format!("/clusters/{id}{target}")),
-    };
-    match inside.and_then(at_proxy).and_then(|target| HeaderValue::try_from(target).ok()) {
-        Some(location) => drop(reply.headers_mut().insert(LOCATION, location)),
-        None if reply.status().is_redirection() => {
-            return Err(Failure::BadUpstream.because(format!(
-                "cluster {id} redirected the request to somewhere outside itself, which is not relayed"
-            )));
-        }
-        None => {}
-    }
-    Ok(())
-}
-
 /// Where `location` leads, as a path and query within the cluster.
-fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option<String> {
+pub fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option<String> {
     let (reference, suffix) =
         location.split_at(location.find(['?', '#']).unwrap_or(location.len()));
     let has_scheme = reference.split('/').next().is_some_and(|first| first.contains(':'));
@@ -48,8 +14,9 @@ fn inside_cluster(location: &str, server: &Server, request_path: &str) -> Option
     let path = match reference {
         "" => format!("{base}{request_path}"),
         _ if has_scheme || reference.starts_with("//") => {
-            let uri: Uri =
-                format!("https:{}", reference.trim_start_matches("https:")).parse().ok()?;
+            // An application behind TLS often takes itself for a plain one.
+            let rest = ["https:", "http:"].iter().find_map(|it| reference.strip_prefix(it));
+            let uri: Uri = format!("https:{}", rest.unwrap_or(reference)).parse().ok()?;
             let authority =
                 uri.authority().filter(|authority| !authority.as_str().contains('@'))?;
             if !server.is_at(authority) {
@@ -104,6 +71,7 @@ mod tests {
             ("/openapi/v3/api/v1?hash=AB", "/openapi/v3/api/v1?hash=AB"),
             ("https://API.example:443/api/", "/api/"),
             ("//api.example/api", "/api"),
+            ("http://api.example/api", "/api"),
             ("login?next=/../x", "/ui/app/login?next=/../x"),
             ("../other", "/ui/other"),
             ("?page=2", "/ui/app/index?page=2"),
@@ -119,7 +87,7 @@ mod tests {
         for location in [
             "https://other.example/api",
             "https://api.example:8443/api",
-            "http://api.example/api",
+            "ftp://api.example/api",
             "//other.example/api",
             "https://api.example@other.example/",
             "/../other/api",

@@ -1,0 +1,144 @@
+//! An upgraded connection: exec, attach, port-forward, or a WebSocket.
+
+mod frames;
+
+use std::io::{self, ErrorKind};
+
+use bytes::{Buf, BytesMut};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+pub use frames::Frames;
+
+use super::streams::{Guard, InFlight};
+use crate::model::{Failure, Refusal};
+use crate::net::wire::Order;
+
+/// The copy buffer, which holds one TLS record.
+const BUFFER: usize = 16 << 10;
+
+/// One direction of the connection. Its state outlives a cancelled copy, so that what has been
+/// read can still be delivered.
+struct Pipe<W> {
+    to: W,
+    buffer: BytesMut,
+    /// How much of `buffer` may be written. The rest is the start of a frame.
+    ready: usize,
+    /// `None` if the bytes are passed on as they come.
+    frames: Option<Frames>,
+}
+
+enum Failed {
+    Source,
+    Destination,
+}
+
+/// Copies bytes both ways after a 101. Each direction closes on its own, so that a command can go
+/// on writing after its input has ended. `frames` follows what the cluster sends, so that a session
+/// which is cut can end with an error.
+pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, frames: Option<Frames>, guard: Guard) {
+    let open = guard.open();
+    let Ok((caller, cluster)) = tokio::try_join!(caller, cluster) else {
+        return;
+    };
+    let (mut from_caller, to_caller) = tokio::io::split(TokioIo::new(caller));
+    let mut output = Pipe::new(to_caller, frames);
+    let relay = async {
+        let (from_cluster, to_cluster) = tokio::io::split(TokioIo::new(cluster));
+        let up = async {
+            let mut input = Pipe::new(to_cluster, None);
+            match input.copy(&mut from_caller, |bytes| open.count_request_bytes(bytes)).await {
+                Err(Failed::Source) => return Err(()),
+                // A cluster that has stopped reading may still have output on its way, so keep
+                // relaying that.
+                Ok(()) => drop(input.to.shutdown().await),
+                Err(Failed::Destination) => {}
+            }
+            drop(input);
+            discard(&mut from_caller).await.map_err(drop)
+        };
+        let down = async {
+            match output.copy(from_cluster, |bytes| open.count_response_bytes(bytes)).await {
+                Err(Failed::Destination) => Err(()),
+                Ok(()) | Err(Failed::Source) => output.end(&lost(open), false).await.map_err(drop),
+            }
+        };
+        tokio::try_join!(up, down).ok()
+    };
+    tokio::select! {
+        _ = relay => return,
+        () = open.interrupt.given(Order::Finish) => {}
+    }
+    // The cluster's side is closed by now, so the caller may take as long as it likes to read why.
+    if output.frames.is_some() {
+        let why = open.why_ended();
+        let _ = tokio::try_join!(output.end(&why, true), discard(&mut from_caller));
+    }
+}
+
+fn lost(open: &InFlight) -> Refusal {
+    Failure::Unreachable.because(format!("the connection to cluster {} was lost", open.cluster.id))
+}
+
+/// Reads until the caller closes. Closing first would answer its next ping with a reset, which
+/// destroys the output that it has not read.
+async fn discard(from: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
+    match tokio::io::copy(from, &mut tokio::io::sink()).await {
+        Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error),
+        _ => Ok(()),
+    }
+}
+
+impl<W: AsyncWrite + Unpin> Pipe<W> {
+    fn new(to: W, frames: Option<Frames>) -> Self {
+        Self { to, buffer: BytesMut::new(), ready: 0, frames }
+    }
+
+    /// Copies until `from` ends. This is safe to cancel.
+    async fn copy(
+        &mut self,
+        mut from: impl AsyncRead + Unpin,
+        count: impl Fn(usize),
+    ) -> Result<(), Failed> {
+        loop {
+            self.buffer.reserve(BUFFER);
+            match from.read_buf(&mut self.buffer).await {
+                Ok(bytes @ 1..) => count(bytes),
+                // Many clients close TCP without closing TLS first.
+                Err(error) if error.kind() != ErrorKind::UnexpectedEof => {
+                    return Err(Failed::Source);
+                }
+                _ => return Ok(()),
+            }
+            self.ready = match &mut self.frames {
+                Some(frames) => frames.take_whole(&self.buffer),
+                None => self.buffer.len(),
+            };
+            self.write_ready().await.map_err(|_| Failed::Destination)?;
+        }
+    }
+
+    /// Delivers what is ready, says why the session ends if it is not complete, and closes.
+    async fn end(&mut self, why: &Refusal, is_ended_by_us: bool) -> io::Result<()> {
+        self.buffer.truncate(self.ready);
+        if let Some(frames) = &mut self.frames {
+            self.buffer.extend(frames.last_words(why, is_ended_by_us));
+            self.ready = self.buffer.len();
+        }
+        self.write_ready().await?;
+        self.to.shutdown().await
+    }
+
+    async fn write_ready(&mut self) -> io::Result<()> {
+        while self.ready > 0 {
+            let written = self.to.write(&self.buffer[..self.ready]).await?;
+            if written == 0 {
+                return Err(ErrorKind::WriteZero.into());
+            }
+            self.buffer.advance(written);
+            self.ready -= written;
+        }
+        self.to.flush().await
+    }
+}

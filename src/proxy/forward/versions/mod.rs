@@ -1,0 +1,251 @@
+//! A `resourceVersion` belongs to one cluster. An API server takes any number for one of its own, so
+//! an informer that resumed on a rebuilt cluster would keep the dead one's objects, with no error.
+//!
+//! Three rules make it list again:
+//!
+//! 1. When an id turns out to lead to another cluster, the sweep ends its open watches with 410.
+//! 2. For [`DOUBT_LASTS`] after that, a watch may resume only from a version that this replica has
+//!    relayed from the new cluster. No comparison would do, since the two clusters' numbers overlap.
+//! 3. At any time, a watch from a version that its cluster has not reached is ended with 410. This
+//!    is all that a replica can tell if it never knew the former cluster.
+//!
+//! A needless 410 costs one list, and a missing one costs the truth, so doubt means 410.
+
+mod tap;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use http::header::ACCEPT_ENCODING;
+use http::uri::PathAndQuery;
+use http::{Response, StatusCode};
+use serde_json::Value;
+use tokio::time::Instant;
+
+pub use tap::Tap;
+
+use super::framing::Framing;
+use super::send::Outbound;
+use super::{Forwarder, Guard, InFlight};
+use crate::cluster::registry::Cluster;
+use crate::model::{Failure, Refusal, Verb};
+use crate::net::budget::{Charge, Need};
+use crate::proxy::access::WatchStart;
+use crate::util::digest::Digest;
+
+/// client-go renews a watch at least every ten minutes, and waits at most one between two tries.
+const DOUBT_LASTS: Duration = Duration::from_mins(15);
+/// The facts that are kept for all clusters together. A lost one costs a list.
+const MAX_FACTS: usize = 1 << 15;
+/// The memory of the task that checks one watch's version.
+const CHECK_COST: usize = 4 << 10;
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+const METADATA: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+
+pub struct Versions {
+    /// When each fact was noted, by its hash.
+    facts: quick_cache::sync::Cache<u64, Instant>,
+    hasher: RandomState,
+}
+
+/// Something known of one resource of one cluster. Resources can have separate stores, each with
+/// its own numbers.
+#[derive(Hash)]
+enum Fact<'a> {
+    /// The cluster has given out this version, as a list's or as the last of a watch.
+    Relayed(u64),
+    /// This caller has been refused this version.
+    Refused(&'a Digest, u64),
+    /// This caller has been refused some version.
+    ToldToList(&'a Digest),
+}
+
+impl Default for Versions {
+    fn default() -> Self {
+        Self { facts: quick_cache::sync::Cache::new(MAX_FACTS), hasher: RandomState::new() }
+    }
+}
+
+impl Versions {
+    /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped.
+    pub fn admit(&self, open: &InFlight, outbound: &mut Outbound) -> Result<bool, Refusal> {
+        let is_in_doubt = is_in_doubt(&open.cluster);
+        let target = &outbound.target;
+        if let Some(version) = resumed_from(open, target) {
+            return self.check_resumed(open, version, is_in_doubt).map(|()| is_in_doubt);
+        }
+        if !is_in_doubt {
+            return Ok(false);
+        }
+        match continued_from(target) {
+            Some(version) if !self.knows(open, &Fact::Relayed(version)) => {
+                Err(foreign(&open.cluster))
+            }
+            Some(_) => Ok(false),
+            None => {
+                outbound.headers.remove(ACCEPT_ENCODING);
+                Ok(true)
+            }
+        }
+    }
+
+    /// An API server answers a list from its future with 504 and `Retry-After`, which client-go
+    /// would try ten more times before it began afresh.
+    pub fn check_reply<B>(
+        &self,
+        open: &InFlight,
+        target: &PathAndQuery,
+        reply: &Response<B>,
+    ) -> Result<(), Refusal> {
+        let is_doubted = |version| {
+            let refused = Fact::Refused(open.grant.caller().account(), version);
+            is_in_doubt(&open.cluster) || self.knows(open, &refused)
+        };
+        match reply.status() == StatusCode::GATEWAY_TIMEOUT
+            && named_in(target).is_some_and(is_doubted)
+        {
+            true => Err(foreign(&open.cluster)),
+            false => Ok(()),
+        }
+    }
+
+    fn check_resumed(
+        &self,
+        open: &InFlight,
+        version: u64,
+        is_in_doubt: bool,
+    ) -> Result<(), Refusal> {
+        let caller = open.grant.caller().account();
+        if is_in_doubt && self.knows(open, &Fact::Relayed(version)) {
+            return Ok(());
+        }
+        if self.knows(open, &Fact::Refused(caller, version)) {
+            return Err(foreign(&open.cluster));
+        }
+        // A caller that was told to list may have done so through another replica. It then comes
+        // back with another version, which is no older than the cluster's when it was told.
+        let has_listed = || {
+            let reading = open.cluster.health.last_reading();
+            let reading = reading.filter(|it| Some(it.began) >= open.cluster.replaced_at());
+            self.knows(open, &Fact::ToldToList(caller))
+                && reading.and_then(|it| it.revision).is_some_and(|revision| version >= revision)
+        };
+        if !is_in_doubt || has_listed() {
+            return Ok(());
+        }
+        open.cluster.health.request_reading();
+        Err(self.refuse(open, version))
+    }
+
+    fn refuse(&self, open: &InFlight, version: u64) -> Refusal {
+        let caller = open.grant.caller().account();
+        for fact in [Fact::Refused(caller, version), Fact::ToldToList(caller)] {
+            self.note(open, &fact);
+        }
+        foreign(&open.cluster)
+    }
+
+    fn note(&self, open: &InFlight, fact: &Fact<'_>) {
+        self.facts.insert(self.key(open, fact), Instant::now());
+    }
+
+    fn knows(&self, open: &InFlight, fact: &Fact<'_>) -> bool {
+        self.facts.get(&self.key(open, fact)).is_some_and(|at| at.elapsed() < DOUBT_LASTS)
+    }
+
+    /// The time of the replacement is part of the key, so that no fact outlives its cluster.
+    fn key(&self, open: &InFlight, fact: &Fact<'_>) -> u64 {
+        let InFlight { cluster, grant, .. } = open;
+        self.hasher.hash_one((&cluster.id, cluster.replaced_at(), &grant.request().resource, fact))
+    }
+}
+
+impl Forwarder {
+    /// Follows up a list or a watch that the cluster has accepted.
+    pub(super) fn follow_versions(
+        self: &Arc<Self>,
+        guard: &Guard,
+        target: &PathAndQuery,
+        framing: Option<Framing>,
+        is_tapped: bool,
+    ) -> Option<Box<Tap>> {
+        let open = guard.open();
+        if let Some(version) = resumed_from(open, target)
+            && let Ok(charge) =
+                guard.account().charge(CHECK_COST + target.path().len(), Need::OpenRequest)
+        {
+            // The check runs beside the watch, so that no watch waits for it.
+            let check =
+                self.clone().end_if_ahead(open.clone(), target.path().into(), version, charge);
+            tokio::spawn(check);
+        }
+        let versions = self.versions.clone();
+        is_tapped.then(|| Box::new(Tap::new(versions, open.clone(), framing)))
+    }
+
+    async fn end_if_ahead(
+        self: Arc<Self>,
+        open: Arc<InFlight>,
+        path: String,
+        version: u64,
+        charge: Charge,
+    ) {
+        let cluster = &open.cluster;
+        let reading = cluster.closed.run_until_cancelled(cluster.health.reading_since(open.began));
+        if reading.await.is_none_or(|it| it.revision.is_some_and(|revision| version <= revision)) {
+            return;
+        }
+        // The resource may have a store of its own, as an aggregated API's has, so ask that.
+        let first_object = format!("{}?limit=1", path.replacen("/watch/", "/", 1));
+        let list = self.read(&open, charge.account(), &first_object, METADATA);
+        let Ok(Ok(list)) = Box::pin(tokio::time::timeout(CHECK_TIMEOUT, list)).await else {
+            return;
+        };
+        let list: Value = serde_json::from_slice(list.body()).unwrap_or_default();
+        let revision = list["metadata"]["resourceVersion"].as_str().and_then(|it| it.parse().ok());
+        let is_list = list["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        if is_list && revision.is_some_and(|revision: u64| version > revision) {
+            open.end(self.versions.refuse(&open, version));
+        }
+    }
+}
+
+pub fn foreign(cluster: &Cluster) -> Refusal {
+    Failure::ForeignVersion.because(format!(
+        "cluster {} has been rebuilt, replaced or restored, so this resourceVersion may not be its \
+         own; list again",
+        cluster.id
+    ))
+}
+
+fn is_in_doubt(cluster: &Cluster) -> bool {
+    cluster.replaced_at().is_some_and(|at| at.elapsed() < DOUBT_LASTS)
+}
+
+fn resumed_from(open: &InFlight, target: &PathAndQuery) -> Option<u64> {
+    let api = open.grant.request();
+    if api.verb != Verb::Watch || api.watch_start == WatchStart::StreamingList {
+        return None;
+    }
+    named_in(target)
+}
+
+/// `None` also for `0`, which means any version, and for an aggregated API's that is no number.
+fn named_in(target: &PathAndQuery) -> Option<u64> {
+    parameter(target, "resourceVersion")?.parse().ok().filter(|version| *version != 0)
+}
+
+/// The version of the list whose next page is asked for.
+fn continued_from(target: &PathAndQuery) -> Option<u64> {
+    let token = URL_SAFE_NO_PAD.decode(parameter(target, "continue")?).ok()?;
+    serde_json::from_slice::<Value>(&token).ok()?["rv"].as_u64()
+}
+
+fn parameter(target: &PathAndQuery, name: &str) -> Option<String> {
+    let mut pairs = form_urlencoded::parse(target.query()?.as_bytes());
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into())
+}

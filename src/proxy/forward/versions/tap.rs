@@ -1,0 +1,130 @@
+//! Finds, in a reply on its way to the caller, the version from which that caller will resume.
+
+use std::sync::Arc;
+
+use memchr::memmem;
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use super::{Fact, Versions};
+use crate::model::{Verb, wrapped_in_protobuf};
+use crate::proxy::forward::InFlight;
+use crate::proxy::forward::framing::Framing;
+use crate::util::protobuf;
+
+/// A list's metadata stands before its items or after them, so only its two ends are kept.
+const LIST_END: usize = 256;
+const KEY: &[u8] = b"resourceVersion";
+
+/// It notes what it has found when it is dropped.
+pub struct Tap {
+    versions: Arc<Versions>,
+    open: Arc<InFlight>,
+    /// The replacement that the reply comes after. Its versions are void after another.
+    replaced_at: Option<Instant>,
+    seen: Seen,
+}
+
+enum Seen {
+    List {
+        head: Vec<u8>,
+        tail: Vec<u8>,
+    },
+    /// A watch that is relayed in whole events, and the version of the last.
+    Events(Framing, Option<u64>),
+    Nothing,
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow)]
+    object: Object<'a>,
+}
+
+#[derive(Deserialize)]
+struct Object<'a> {
+    #[serde(borrow)]
+    metadata: Metadata<'a>,
+}
+
+#[derive(Deserialize)]
+struct Metadata<'a> {
+    #[serde(rename = "resourceVersion")]
+    version: &'a str,
+}
+
+impl Tap {
+    pub(super) fn new(
+        versions: Arc<Versions>,
+        open: Arc<InFlight>,
+        framing: Option<Framing>,
+    ) -> Self {
+        let seen = match (open.grant.request().verb, framing) {
+            (Verb::List, _) => Seen::List { head: Vec::new(), tail: Vec::new() },
+            (_, Some(framing)) => Seen::Events(framing, None),
+            _ => Seen::Nothing,
+        };
+        Self { replaced_at: open.cluster.replaced_at(), versions, open, seen }
+    }
+
+    pub fn see(&mut self, chunk: &[u8]) {
+        match &mut self.seen {
+            Seen::List { head, tail } => {
+                head.extend(chunk.iter().take(LIST_END - head.len()));
+                tail.extend_from_slice(&chunk[chunk.len().saturating_sub(LIST_END)..]);
+                tail.drain(..tail.len().saturating_sub(LIST_END));
+            }
+            Seen::Events(framing, last) => *last = of_last_event(*framing, chunk).or(*last),
+            Seen::Nothing => {}
+        }
+    }
+}
+
+impl Drop for Tap {
+    fn drop(&mut self) {
+        let found = match &self.seen {
+            Seen::List { head, tail } => of_list(head, tail),
+            Seen::Events(_, last) => [*last, None],
+            Seen::Nothing => return,
+        };
+        if self.replaced_at == self.open.cluster.replaced_at() {
+            for version in found.into_iter().flatten() {
+                self.versions.note(&self.open, &Fact::Relayed(version));
+            }
+        }
+    }
+}
+
+/// One of the two is the list's own. The other is absent, or an item's, and so this cluster's too.
+fn of_list(head: &[u8], tail: &[u8]) -> [Option<u64>; 2] {
+    if let Some(list) = wrapped_in_protobuf(head) {
+        return [protobuf::nested(list, &[1, 2]).and_then(number), None];
+    }
+    // JSON, YAML and CBOR all spell out the key, and differ only in the few bytes before its value.
+    let after = |text: &[u8], at: usize| {
+        let value = &text[at + KEY.len()..];
+        let digits = &value[value.iter().take(5).position(u8::is_ascii_digit)?..];
+        number(
+            &digits
+                [..digits.iter().position(|byte| !byte.is_ascii_digit()).unwrap_or(digits.len())],
+        )
+    };
+    [
+        memmem::find(head, KEY).and_then(|at| after(head, at)),
+        memmem::rfind(tail, KEY).and_then(|at| after(tail, at)),
+    ]
+}
+
+fn of_last_event(framing: Framing, events: &[u8]) -> Option<u64> {
+    let event = framing.split(events).last()?;
+    if framing == Framing::JsonLines {
+        let event: Event<'_> = serde_json::from_slice(event).ok()?;
+        return event.object.metadata.version.parse().ok();
+    }
+    let object = wrapped_in_protobuf(protobuf::nested(event, &[2, 1])?)?;
+    number(protobuf::nested(object, &[1, 6])?)
+}
+
+fn number(digits: &[u8]) -> Option<u64> {
+    str::from_utf8(digits).ok()?.parse().ok()
+}
