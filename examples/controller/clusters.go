@@ -14,13 +14,23 @@ import (
 type clusters struct {
 	proxy *rest.Config
 	stops map[string]context.CancelFunc
+	uids  map[string]string
 }
 
 func newClusters(proxy *rest.Config) *clusters {
-	return &clusters{proxy: proxy, stops: map[string]context.CancelFunc{}}
+	return &clusters{proxy: proxy, stops: map[string]context.CancelFunc{}, uids: map[string]string{}}
 }
 
-func (c *clusters) start(ctx context.Context, id string) {
+// run makes sure that the cluster has a manager. A rebuilt cluster has another UID and gets a new
+// one, since a manager remembers which APIs its cluster serves. The UID is empty while it is unknown.
+func (c *clusters) run(ctx context.Context, id, uid string) {
+	if known := c.uids[id]; uid != "" && uid != known {
+		if known != "" {
+			c.stop(id)
+		}
+		slog.Info("identified", "cluster", id, "uid", uid)
+		c.uids[id] = uid
+	}
 	if c.stops[id] != nil {
 		return
 	}
@@ -40,6 +50,7 @@ func (c *clusters) stop(id string) {
 		slog.Info("stopping", "cluster", id)
 		stop()
 		delete(c.stops, id)
+		delete(c.uids, id)
 	}
 }
 

@@ -19,7 +19,7 @@ rules:
   verbs: [list, watch]
 - apiGroups: [capi.fleetgate.dev, secret.fleetgate.dev]
   resources: [configmaps]
-  verbs: [patch]
+  verbs: [create, patch]
 ---
 # A RoleBinding in its place gives the controller only the clusters of that namespace.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -20,6 +20,7 @@ type event struct {
 	Type   watch.EventType `json:"type"`
 	Object struct {
 		ID      string `json:"id"`
+		UID     string `json:"uid"`
 		Message string `json:"message"`
 	} `json:"object"`
 }
@@ -58,9 +59,9 @@ func watchFleet(ctx context.Context, client *http.Client, url string, clusters *
 			return err
 		}
 		switch event.Type {
-		case watch.Added:
+		case watch.Added, watch.Modified:
 			present.Insert(event.Object.ID)
-			clusters.start(ctx, event.Object.ID)
+			clusters.run(ctx, event.Object.ID, event.Object.UID)
 		case watch.Deleted:
 			present.Delete(event.Object.ID)
 			clusters.stop(event.Object.ID)

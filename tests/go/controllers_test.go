@@ -196,7 +196,7 @@ func (f *fleet) waitUntilSettled() {
 			if difference := cmp.Diff(f.data(first, watched, "change"), f.data(second, name, "change")); difference != "" {
 				return errors.New(difference)
 			}
-			return manager.cached(manager.second).differenceFrom(versionsOn(f.t, second, configMapResource, name))
+			return cachedConfigMaps(f.t, manager.second).differenceFrom(versionsOn(f.t, second, configMapResource, name))
 		})
 	}
 }

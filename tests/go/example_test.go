@@ -95,6 +95,12 @@ func TestExampleController(t *testing.T) {
 	down.Host = "https://" + lab.FreeAddress(t)
 	e.management.Enrol("down", down)
 	e.enrol("third")
+
+	t.Log("a replaced cluster gets a new manager")
+	lab.Until(t, "the first UID to be known", func() bool { return strings.Contains(e.Log(), "identified cluster=secret/default/third") })
+	e.managed = e.management.Cluster
+	e.enrol("third")
+	e.waitUntilStopped("third")
 	e.Terminate()
 }
 

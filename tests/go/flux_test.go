@@ -51,7 +51,7 @@ subjects: [{kind: ServiceAccount, name: tenant, namespace: default}]`)
 		return manager.ApplyAllStaged(t.Context(), lab.Objects(t, manifests), ssa.DefaultApplyOptions())
 	}
 	manager := newManager(t, lab.FleetRules+`
-- {apiGroups: [secret.fleetgate.dev], resources: [users], verbs: [impersonate]}`)
+- {apiGroups: [secret.fleetgate.dev], resources: [serviceaccounts], verbs: [impersonate]}`)
 
 	t.Run("it applies, waits, corrects drift and prunes", func(t *testing.T) {
 		manifest := configMap("default", "app", 1)

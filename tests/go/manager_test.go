@@ -119,12 +119,12 @@ func (m *manager) created() []int {
 }
 
 func (m *manager) view() versions {
-	return m.cached(m.first)
+	return cachedConfigMaps(m.t, m.first)
 }
 
-func (m *manager) cached(cluster cluster.Cluster) versions {
+func cachedConfigMaps(t *testing.T, cluster cluster.Cluster) versions {
 	var list corev1.ConfigMapList
-	require.NoError(m.t, cluster.GetCache().List(m.t.Context(), &list))
+	require.NoError(t, cluster.GetCache().List(t.Context(), &list))
 	found := versions{}
 	for _, object := range list.Items {
 		found.add(&object)

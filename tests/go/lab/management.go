@@ -12,7 +12,7 @@ import (
 const FleetRules = `
 - apiGroups: [secret.fleetgate.dev, capi.fleetgate.dev]
   resources: ["*"]
-  verbs: [use, get, list, watch, create, update, patch, delete, deletecollection]`
+  verbs: [use, get, head, list, watch, create, update, patch, delete, deletecollection, escalate, bind, approve, sign, attest]`
 
 // Management is a cluster in which fleetgate has the rights of config/rbac.yaml and no more.
 type Management struct {
@@ -32,10 +32,14 @@ func NewManagement(cluster *Cluster) *Management {
 
 // Enrol writes the Secret of a cluster, and returns the cluster's id.
 func (m *Management) Enrol(name string, config *rest.Config) string {
+	m.WriteKubeconfig(name, Kubeconfig(m.t, config))
+	return "secret/default/" + name
+}
+
+func (m *Management) WriteKubeconfig(name string, kubeconfig []byte) {
 	m.WriteSecret(corev1apply.Secret(name, "default").
 		WithLabels(map[string]string{"fleetgate.dev/cluster": "true"}).
-		WithData(map[string][]byte{"value": Kubeconfig(m.t, config)}))
-	return "secret/default/" + name
+		WithData(map[string][]byte{"value": kubeconfig}))
 }
 
 // Remove deletes the Secret of a cluster.
