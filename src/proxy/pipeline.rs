@@ -103,6 +103,7 @@ impl Pipeline {
         let api = guard.open().grant.request();
         let sees_a_user =
             guard.open().mode == IdentityMode::Impersonate || api.names_another_user();
+        let mut body_charge = None;
         let own_reply = match (api.self_review(), WriteCheck::of(api, &request)) {
             (Some(review), _) => {
                 let answer = self_review::answer(&self.access, review, guard.open(), &mut request);
@@ -110,9 +111,14 @@ impl Pipeline {
             }
             (None, Some(check)) if !sees_a_user => {
                 let Self { access, forwarder, .. } = self;
-                let request = &mut request;
-                let check =
-                    check.run(Write { access, forwarder, guard: &guard, request, target: &target });
+                let check = check.run(Write {
+                    access,
+                    forwarder,
+                    guard: &guard,
+                    request: &mut request,
+                    target: &target,
+                    body_charge: &mut body_charge,
+                });
                 guard.open().unless_ended(Box::pin(check).as_mut()).await?
             }
             _ => None,

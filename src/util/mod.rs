@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod digest;
+pub mod json;
 pub mod protobuf;
 pub mod race;
 pub mod text;

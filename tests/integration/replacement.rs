@@ -150,6 +150,11 @@ async fn without_a_uid_to_read_another_ca_counts_as_another_cluster() {
     proxy.folder().write("only", narrow(&fleet.b).await.to_string());
     proxy.logs("now leads to another cluster").await;
     assert_told_to_list(resume(&proxy.operator(ONLY), MAPS, version).await).await;
+
+    proxy.folder().write("only", fleet.a.admin().kubeconfig().to_string());
+    leads_to(&proxy, ONLY, &fleet.a).await;
+    proxy.folder().write("only", narrow(&fleet.b).await.to_string());
+    proxy.status_when(ONLY, |it| it["state"] == "healthy" && it["uid"].is_null()).await;
 }
 
 #[tokio::test]
@@ -161,7 +166,11 @@ async fn a_replica_that_never_knew_the_former_cluster_catches_a_version_from_the
     let not_older = format!("{MAPS}?resourceVersion={future}");
     assert_eq!(client.get(&not_older).await.code, 504, "as on a direct connection");
 
-    for path in [MAPS, "/api/v1/watch/namespaces/default/secrets"] {
+    cluster.apply(&object("v1", "Namespace", "", "watch")).await;
+    let long = json!({"metadata": {"annotations": {"long": "x".repeat(200_000)}}});
+    cluster.apply(&lab::fixtures::merged(config_map("watch", "a"), &long)).await;
+    let others = ["/api/v1/watch/namespaces/default/secrets", "/api/v1/namespaces/watch/configmaps"];
+    for path in [MAPS].into_iter().chain(others) {
         assert_told_to_list(resume(&client, path, future).await).await;
     }
     client.get(&not_older).await.refused(410, "ForeignVersion");

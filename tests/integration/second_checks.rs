@@ -294,3 +294,49 @@ async fn an_unsafe_deletion_needs_its_own_verb_in_every_encoding() {
     }
     careful.call("DELETE", "/api/v1/nodes/n").body("{").await.refused(400, "BadRequest");
 }
+
+#[tokio::test]
+async fn an_apply_without_create_cannot_make_an_object_again_that_is_deleted_while_it_is_sent() {
+    let (tenant, cluster) = (Tenant::new().await, &fleet().await.a);
+    let namespace = cluster.namespace("pinned").await;
+    let secret = object("v1", "Secret", &namespace, "s");
+    let path = format!("/api/v1/namespaces/{namespace}/secrets/s");
+    cluster.apply(&secret).await;
+    let id = tenant.enrol("c", &cluster.admin().kubeconfig()).await;
+    let token = tenant.caller("c", &json!([may_use(&[]), rule(&["secrets"], &["patch"], &[])])).await;
+    let proxy = tenant.proxy().start().await;
+
+    let (feed, body) = lab::streamed();
+    let apply = proxy.client(&token, &id);
+    let apply = apply.call("PATCH", &format!("{path}?fieldManager=test&force=true"));
+    let delete = async {
+        let is_read = |event: &Value| event["verb"] == "get" && event["requestURI"] == path;
+        lab::until("the proxy's read", async || !cluster.audited(is_read).is_empty()).await;
+        cluster.delete(&secret).await;
+        feed.send(secret.to_string()).await;
+        drop(feed);
+    };
+    let (answer, ()) = tokio::join!(apply.header("content-type", APPLY).streaming(body).into_future(), delete);
+    assert_eq!(answer.code, 409, "{}", answer.text());
+    assert_eq!(cluster.admin().get(&path).await.code, 404);
+}
+
+#[tokio::test]
+async fn an_apply_in_yaml_without_create_has_the_same_result_as_directly() {
+    let setting = Setting::new().await;
+    setting.cluster.install(&lab::fixtures::crd("example.com/v1/Widget", "Namespaced")).await;
+    let twins = setting.twins("", &["widgets.example.com"], &["patch"]).await;
+    let mut specs = Vec::new();
+    for (name, client) in [("direct", &twins.direct), ("proxied", &twins.proxied)] {
+        setting.cluster.apply(&object("example.com/v1", "Widget", "default", name)).await;
+        let yaml = format!(
+            "apiVersion: example.com/v1\nkind: Widget\nmetadata: {{name: {name}}}\nspec:\n  \
+             plain: [0644, 0o17, 0x1F, 1_000, 1e3, 0.1, 1.10, +1, 9007199254740993, yes, Off, n, ~, \
+             2027-01-02, 1:30, '1', 1.2.3, é]\n  a: &a {{b: c}}\n  d: {{<<: *a}}\n  text: |\n    one\n    two\n"
+        );
+        let path = format!("/apis/example.com/v1/namespaces/default/widgets/{name}?fieldManager=t");
+        let call = client.call("PATCH", &path).header("content-type", APPLY).body(yaml);
+        specs.push(call.await.ok().json()["spec"].take());
+    }
+    assert_eq!(specs[1], specs[0]);
+}

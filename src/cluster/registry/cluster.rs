@@ -264,8 +264,9 @@ impl Cluster {
 
     fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
         let now = Instant::now();
-        self.health.note_uid(uid, now);
-        if self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now) {
+        let is_replaced = self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
+        self.health.note_uid(uid, is_replaced, now);
+        if is_replaced {
             warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
         }
     }

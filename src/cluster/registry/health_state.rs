@@ -157,8 +157,11 @@ impl HealthState {
     }
 
     /// `uid` is `None` after a 403, which is a loss of access only if a UID was read before.
-    pub(super) fn note_uid(&self, uid: Option<&str>, now: Instant) {
+    pub(super) fn note_uid(&self, uid: Option<&str>, is_replaced: bool, now: Instant) {
         let mut findings = self.findings.lock();
+        if is_replaced && uid.is_none() {
+            findings.uid = None;
+        }
         findings.has_lost_access = uid.is_none() && findings.uid.is_some();
         let Some(uid) = uid else { return };
         if let Some(former) = findings.uid.replace(uid.into())

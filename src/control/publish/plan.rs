@@ -60,8 +60,7 @@ impl Plan<'_> {
 
     /// The writes that make the pointer as it should be, except that it keeps the `held` labels.
     pub fn writes(&self, held: &BTreeSet<String>, now: Timestamp) -> Result<Vec<Write>, String> {
-        let are_restrictions_unknown = self.target.form.sees_originals_of(self.id.source())
-            && self.status.restrictions.is_none();
+        let are_restrictions_unknown = self.are_restrictions_unknown();
         let stays = |section: &str, key: &str| {
             let is_restriction =
                 matches!(section, "spec" | "data") || names::REPEATED.contains(&key);
@@ -96,6 +95,10 @@ impl Plan<'_> {
             }
         }
         Ok(writes)
+    }
+
+    pub fn are_restrictions_unknown(&self) -> bool {
+        self.target.form.sees_originals_of(self.id.source()) && self.status.restrictions.is_none()
     }
 
     pub fn sveltos_pointer(&self) -> Option<SveltosPointer<'_>> {
@@ -143,7 +146,8 @@ impl Plan<'_> {
             }
             (Form::Sveltos, [secret, cluster]) => {
                 secret["type"] = "addons.projectsveltos.io/cluster-profile".into();
-                // An outdated one keeps its UID, which shows that it has yet to be made again.
+                // A SveltosCluster that was made for a former cluster keeps that cluster's UID, which
+                // shows that it has yet to be made again.
                 let is_outdated = self.sveltos_pointer().is_some_and(|it| it.is_outdated(status));
                 if let Some(uid) = served_uid(status).filter(|_| !is_outdated) {
                     cluster["metadata"]["annotations"][names::CLUSTER_UID] = uid.into();

@@ -41,7 +41,7 @@ struct Record {
     evidence: Evidence,
     /// The state that the last look at the evidence gave, if the pointer is not selected.
     pruning: Option<Outcome>,
-    /// The last status that the pointer is known not to be newer than.
+    /// The last status that the proxy confirmed, or that the pointer already matched.
     confirmed: Option<Rc<Status>>,
     /// When the SveltosCluster of a rebuilt cluster was first seen to be gone.
     absent_since: Option<Instant>,
@@ -199,7 +199,7 @@ impl<'a> Round<'a> {
         if !writes.is_empty() {
             self.confirm(status, record).await?;
         } else if held.is_none() && record.confirmed.is_none() {
-            // The pointers were listed in this term, so this one is no newer than the status.
+            // The pointer matches this status, so repairing it from the status undoes no newer change.
             record.confirmed = Some(status.clone());
         }
         let dropped = plan.labels_dropped_by_configuration();
@@ -273,6 +273,8 @@ impl<'a> Round<'a> {
         self.confirm(status, record).await?;
         let cause = if view.has_finalizer() {
             HAS_FINALIZER
+        } else if plan.are_restrictions_unknown() {
+            "the cluster's restrictions are not known"
         } else if pointer.kept().is_some() {
             // A removal that was cut short has been counted already.
             self.writer.write(view.target, &removal).await?;

@@ -94,7 +94,8 @@ pub async fn serve<H: Handler>(
             return Poll::Ready(end.map_err(io::Error::other));
         }
         let backlog = flusher.end_turn(cx)?;
-        // That reply's bytes are missing from h2's count of the caller's window.
+        // Close after a reply that h2 did not write, since h2's count of the caller's flow-control
+        // window is then too high.
         if backlog.has_own_reply && !std::mem::replace(&mut closing, true) {
             connection.graceful_shutdown();
             cx.waker().wake_by_ref();

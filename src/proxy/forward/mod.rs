@@ -22,7 +22,7 @@ use tokio::time::Instant;
 
 pub use relay::Relay;
 pub use streams::{Guard, InFlight, Streams};
-pub use upload::{Upload, read_small_body};
+pub use upload::{Upload, read_body, read_small_body};
 
 use crate::cluster::credential::Impersonation;
 use crate::config::{Config, IdentityMode, Limits};

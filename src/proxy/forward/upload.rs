@@ -232,12 +232,22 @@ pub async fn read_small_body(
     request: &mut Request<Incoming>,
     what: &str,
 ) -> Result<Bytes, Refusal> {
+    let fits = |size| match size <= FREE {
+        true => Ok(()),
+        false => Err(Failure::BodyTooLarge.because(format!("{what} may be at most 64 KiB"))),
+    };
+    read_body(request, fits).await
+}
+
+/// The same for a body of any size. `make_room` is given each size that it grows to.
+pub async fn read_body(
+    request: &mut Request<Incoming>,
+    mut make_room: impl FnMut(usize) -> Result<(), Refusal>,
+) -> Result<Bytes, Refusal> {
     let mut whole = Vec::new();
     while let Some(chunk) = request.body_mut().chunk().await {
         let chunk = chunk.map_err(|_| cut_off())?;
-        if whole.len() + chunk.len() > FREE {
-            return Err(Failure::BodyTooLarge.because(format!("{what} may be at most 64 KiB")));
-        }
+        make_room(whole.len() + chunk.len())?;
         whole.extend_from_slice(&chunk);
     }
     let whole = Bytes::from(whole);

@@ -5,9 +5,11 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, Response, StatusCode};
 use serde_json::Value;
 
+use super::pinning::pin;
 use super::{Write, require};
 use crate::model::{Refusal, Verb};
 use crate::proxy::access::{ApiRequest, Target};
+use crate::util::json;
 
 const METADATA: &str =
     "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
@@ -50,10 +52,10 @@ pub fn may_create(api: &ApiRequest, headers: &HeaderMap) -> bool {
             || (could_create && !api.resource.contains('/')))
 }
 
-/// Reads the object's metadata, unless the caller may create it. An object that is deleted between
-/// that read and the write is made again.
+/// Reads the object's metadata, unless the caller may create it. A PUT can still make again an object
+/// that is deleted after that read.
 pub async fn check(write: Write<'_>) -> Result<Option<Response<Bytes>>, Refusal> {
-    let Write { access, forwarder, guard, target, .. } = write;
+    let Write { access, forwarder, guard, request, target, body_charge } = write;
     let (grant, cluster) = (&guard.open().grant, &guard.open().cluster);
     let api = grant.request();
     let create = api.with_verb(Verb::Create);
@@ -65,6 +67,11 @@ pub async fn check(write: Write<'_>) -> Result<Option<Response<Bytes>>, Refusal>
     }
     let found = forwarder.read(guard.open(), guard.account(), target.path(), METADATA).await?;
     if found.status() == StatusCode::OK {
+        // An aggregated API's objects may have no UID.
+        let uid = json::string_at(found.body(), &["metadata", "uid"]);
+        if let Some(uid) = uid.filter(|_| api.verb == Verb::Patch) {
+            pin(request, &uid, body_charge.insert(guard.account().empty_charge())).await?;
+        }
         return Ok(None);
     }
     let Some(mut refusal) = Refusal::denial(require(access, guard, &create).await)? else {

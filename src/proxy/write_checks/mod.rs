@@ -4,6 +4,7 @@
 
 mod creation;
 mod deletion;
+mod pinning;
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
@@ -12,6 +13,7 @@ use http::{Request, Response};
 use super::access::{Access, ApiRequest, Target};
 use super::forward::{Forwarder, Guard};
 use crate::model::Refusal;
+use crate::net::budget::Charge;
 use crate::net::wire::Incoming;
 
 #[derive(Clone, Copy)]
@@ -27,6 +29,8 @@ pub struct Write<'a> {
     pub guard: &'a Guard,
     pub request: &'a mut Request<Incoming>,
     pub target: &'a PathAndQuery,
+    /// The memory of a body that the check has written anew, which must last until it is sent.
+    pub body_charge: &'a mut Option<Charge>,
 }
 
 impl WriteCheck {

@@ -21,7 +21,7 @@ kind: Policy
 omitStages: [RequestReceived]
 rules:
 - {level: None, users: ['system:apiserver']}
-- {level: Metadata, verbs: [list, watch]}
+- {level: Metadata, verbs: [list, watch, delete]}
 - {level: Metadata, verbs: [get], resources: [{group: '', resources: [secrets]}]}
 ";
 

@@ -3,6 +3,7 @@
 mod frames;
 
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use hyper::upgrade::OnUpgrade;
@@ -17,6 +18,8 @@ use crate::net::wire::Order;
 
 /// The copy buffer, which holds one TLS record.
 const BUFFER: usize = 16 << 10;
+/// How long the caller of a session that was cut has to read why. It may be paused, as in a pager.
+const TIME_TO_READ_WHY: Duration = Duration::from_mins(15);
 
 /// One direction of the connection. Its state outlives a cancelled copy, so that what has been
 /// read can still be delivered.
@@ -70,10 +73,10 @@ pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, frames: Option<Frames>, 
         _ = relay => return,
         () = open.interrupt.given(Order::Finish) => {}
     }
-    // The cluster's side is closed by now, so the caller may take as long as it likes to read why.
     if output.frames.is_some() {
         let why = open.why_ended();
-        let _ = tokio::try_join!(output.end(&why, true), discard(&mut from_caller));
+        let tell = async { tokio::try_join!(output.end(&why, true), discard(&mut from_caller)) };
+        let _ = tokio::time::timeout(TIME_TO_READ_WHY, tell).await;
     }
 }
 

@@ -35,9 +35,12 @@ use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Charge, Need};
 use crate::proxy::access::WatchStart;
 use crate::util::digest::Digest;
+use crate::util::json;
 
 /// client-go renews a watch at least every ten minutes, and waits at most one between two tries.
 const DOUBT_LASTS: Duration = Duration::from_mins(15);
+/// How soon a caller that was told to list comes back, at the latest.
+const LISTS_WITHIN: Duration = Duration::from_secs(90);
 /// The facts that are kept for all clusters together. A lost one costs a list.
 const MAX_FACTS: usize = 1 << 15;
 /// The memory of the task that checks one watch's version.
@@ -130,7 +133,9 @@ impl Versions {
         // back with another version, which is no older than the cluster's when it was told.
         let has_listed = || {
             let reading = open.cluster.health.last_reading();
-            let reading = reading.filter(|it| Some(it.began) >= open.cluster.replaced_at());
+            let reading = reading.filter(|it| {
+                Some(it.began) >= open.cluster.replaced_at() && it.began.elapsed() < LISTS_WITHIN
+            });
             self.knows(open, &Fact::ToldToList(caller))
                 && reading.and_then(|it| it.revision).is_some_and(|revision| version >= revision)
         };
@@ -200,14 +205,16 @@ impl Forwarder {
             return;
         }
         // The resource may have a store of its own, as an aggregated API's has, so ask that.
-        let first_object = format!("{}?limit=1", path.replacen("/watch/", "/", 1));
+        let first_object = format!("{}?limit=1", without_watch_prefix(&path));
         let list = self.read(&open, charge.account(), &first_object, METADATA);
-        let Ok(Ok(list)) = Box::pin(tokio::time::timeout(CHECK_TIMEOUT, list)).await else {
-            return;
+        let list = match Box::pin(tokio::time::timeout(CHECK_TIMEOUT, list)).await {
+            Ok(Ok(list)) => list.into_body(),
+            // The caller resumes the watch, which is then checked again.
+            _ => return open.end(Failure::Unreachable.because("its version could not be checked")),
         };
-        let list: Value = serde_json::from_slice(list.body()).unwrap_or_default();
-        let revision = list["metadata"]["resourceVersion"].as_str().and_then(|it| it.parse().ok());
-        let is_list = list["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+        let revision = json::string_at(&list, &["metadata", "resourceVersion"]);
+        let revision = revision.and_then(|it| it.parse().ok());
+        let is_list = json::string_at(&list, &["kind"]).is_some_and(|kind| kind.ends_with("List"));
         if is_list && revision.is_some_and(|revision: u64| version > revision) {
             open.end(self.versions.refuse(&open, version));
         }
@@ -220,6 +227,16 @@ pub fn foreign(cluster: &Cluster) -> Refusal {
          own; list again",
         cluster.id
     ))
+}
+
+/// Turns an old path such as `/api/v1/watch/pods` into the collection's.
+fn without_watch_prefix(path: &str) -> String {
+    let mut segments = Vec::from_iter(path.split('/'));
+    let after_version = if path.starts_with("/api/") { 3 } else { 4 };
+    if segments.get(after_version) == Some(&"watch") {
+        segments.remove(after_version);
+    }
+    segments.join("/")
 }
 
 fn is_in_doubt(cluster: &Cluster) -> bool {

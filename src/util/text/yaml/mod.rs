@@ -45,10 +45,12 @@ pub fn write(value: &impl Serialize) -> Result<String, WriteError> {
     serde_saphyr::to_string(value)
 }
 
-/// Options for input that kubectl accepts. As there, the last of two equal keys wins.
+/// Options for input that kubectl accepts. As there, the last of two equal keys wins, and `0644` is
+/// octal.
 fn lenient(text: &str) -> Options {
     let mut options = options(text);
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
+    options.legacy_octal_numbers = true;
     options
 }
 

@@ -1,0 +1,82 @@
+//! Reading one field from JSON that may be long or cut short.
+
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
+
+/// The string under these keys. Nothing after it is read.
+pub fn string_at(json: &[u8], keys: &[&str]) -> Option<String> {
+    let mut found = None;
+    let _ = Path { keys, found: &mut found }.deserialize(&mut serde_json::Deserializer::from_slice(json));
+    found
+}
+
+struct Path<'a> {
+    keys: &'a [&'a str],
+    found: &'a mut Option<String>,
+}
+
+/// Whether a key is this one, which is told without copying it.
+struct IsKey<'a>(&'a str);
+
+impl<'de> DeserializeSeed<'de> for Path<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
+        if !self.keys.is_empty() {
+            return input.deserialize_map(self);
+        }
+        *self.found = Some(serde::Deserialize::deserialize(input)?);
+        Ok(())
+    }
+}
+
+impl<'de> Visitor<'de> for Path<'_> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while map.next_key_seed(IsKey(self.keys[0]))? == Some(false) {
+            map.next_value::<IgnoredAny>()?;
+        }
+        map.next_value_seed(Path { keys: &self.keys[1..], found: self.found })
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for IsKey<'_> {
+    type Value = bool;
+
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<bool, D::Error> {
+        input.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for IsKey<'_> {
+    type Value = bool;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a key")
+    }
+
+    fn visit_str<E: Error>(self, key: &str) -> Result<bool, E> {
+        Ok(key == self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_string_under_those_very_keys_is_found_however_the_text_ends() {
+        let name = |json: &str| string_at(json.as_bytes(), &["metadata", "name"]);
+        let decoys = r#"{"data": {"metadata": {"name": "x"}}, "name": "y", "metadata": {"labels": {"name": "z"}"#;
+        assert_eq!(name(&format!(r#"{decoys}, "name": "a\u002db", "cu"#)).unwrap(), "a-b");
+        for end in ["", "}}", r#", "name": "cut"#, r#", "name": 1}}"#, r#"}, "name": "x"}"#] {
+            assert_eq!(name(&format!("{decoys}{end}")), None, "{end}");
+        }
+    }
+}
