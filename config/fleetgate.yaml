@@ -7,14 +7,12 @@ adminListen: 0.0.0.0:8080
 tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key
-# Sveltos enrols the management cluster itself, and a grant on that reaches every Secret.
-serveManagementCluster: false
 sources:
   capi: {}
   sveltos: {}
   kubermatic: {}
-  argocd: {}
-  secret: [{}] # Secrets labelled fleetgate.dev/cluster=true
-documentCache: {}
+  # Whoever can create a Secret in these namespaces can add a cluster. ["*"] means all.
+  argocd: {namespaces: [argocd]}
+  secret: [{namespaces: [team-a]}] # Secrets labelled fleetgate.dev/cluster=true
 log:
   format: json

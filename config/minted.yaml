@@ -3,9 +3,11 @@
 apiVersion: fleetgate.dev/v1
 kind: ProxyConfig
 tls: {certFile: /etc/fleetgate/tls/tls.crt, keyFile: /etc/fleetgate/tls/tls.key}
-serveManagementCluster: false
-sources: {capi: {}, sveltos: {}, argocd: {}, secret: [{}]}
-documentCache: {}
+sources:
+  capi: {}
+  sveltos: {}
+  argocd: {namespaces: [team-a, team-b]}
+  secret: [{namespaces: [edge]}]
 credentials:
   allow:
   - namespaces: [team-a]

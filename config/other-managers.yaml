@@ -1,35 +1,39 @@
 # yaml-language-server: $schema=schema.json
 # Managers that have no source of their own. Keep the entries that you need: the first that
-# matches a Secret wins, and the cluster's id is secret/{namespace}/{Secret name}.
+# matches a Secret wins, and the cluster's id is secret/{namespace}/{Secret name}. Each entry lists
+# the namespaces that you trust to add clusters, or ["*"] for all.
 apiVersion: fleetgate.dev/v1
 kind: ProxyConfig
 tls:
   certFile: /etc/fleetgate/tls/tls.crt
   keyFile: /etc/fleetgate/tls/tls.key
-serveManagementCluster: false
-documentCache: {}
 sources:
   secret:
   # multicluster-runtime
-  - labelSelector: sigs.k8s.io/multicluster-runtime-kubeconfig=true
+  - namespaces: [team-a]
+    labelSelector: sigs.k8s.io/multicluster-runtime-kubeconfig=true
     keys: [kubeconfig]
 
   # vCluster. Its kubeconfig names localhost, so the server is built from name and namespace.
-  - namePattern: vc-{name}
+  - namespaces: [team-a]
+    namePattern: vc-{name}
     excludeNamePattern: vc-config-*
     keys: [config]
     server: https://{name}.{namespace}.svc
     tlsServerName: localhost
 
   # Kamaji (admin.svc, admin.conf) and HyperShift (kubeconfig)
-  - namePattern: "*-admin-kubeconfig"
+  - namespaces: [team-a]
+    namePattern: "*-admin-kubeconfig"
     excludeNamePattern: service-network-admin-kubeconfig
     keys: [admin.svc, admin.conf, kubeconfig]
 
   # k0smotron control planes behind a tunnel, which their Cluster API Secret cannot reach
-  - namePattern: "*-tunneled-kubeconfig"
-  - namePattern: "*-proxied-kubeconfig"
+  - namespaces: [team-a]
+    namePattern: "*-tunneled-kubeconfig"
+  - namespaces: [team-a]
+    namePattern: "*-proxied-kubeconfig"
 
   # Flux, Rancher Fleet, k0smotron and Crossplane let you name the Secret, so label it
   # fleetgate.dev/cluster=true. Their keys (value, value.yaml, kubeconfig) are well known.
-  - {}
+  - namespaces: [team-a]

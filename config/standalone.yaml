@@ -8,7 +8,6 @@ authentication:
   tokenFile: tokens.csv # lines of: token,user,uid,"group1,group2"
 authorization:
   allowGroups: [operators]
-documentCache: {}
 sources:
   file:
   - {name: prod, path: clusters/prod.kubeconfig}

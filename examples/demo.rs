@@ -48,7 +48,7 @@ async fn demo(binary: &str) {
     management.apply(&sveltos_secret("default", "edge", &[("kubeconfig", &registered)])).await;
 
     step("Starting fleetgate, and granting a controller's ServiceAccount the fleet");
-    let sources = json!({"sources": {"capi": {}, "sveltos": {}, "secret": [{}]}, "documentCache": {}, "authentication": null, "authorization": null});
+    let sources = json!({"sources": {"capi": {}, "sveltos": {}, "secret": [{"namespaces": ["*"]}]}, "authentication": null, "authorization": null});
     let proxy = ProxyBuilder::new(binary)
         .managed_by(&management)
         .with(&sources)

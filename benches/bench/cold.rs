@@ -12,13 +12,13 @@ use crate::samples::Samples;
 
 const ROUNDS: usize = 9;
 const MEGABITS: f64 = 20.0;
-const WAYS: [&str; 3] = ["Direct", "fleetgate", "With documentCache"];
+const WAYS: [&str; 3] = ["Direct", "Without the document cache", "fleetgate"];
 
 pub async fn run(rig: &Rig) {
     let cluster = Cluster::start().await;
     let admin = cluster.admin_account().await.0;
     let mut ways = Vec::new();
-    for settings in [None, Some(json!({})), Some(json!({"documentCache": {}}))] {
+    for settings in [None, Some(json!({"documentCache": {"enabled": false}})), Some(json!({}))] {
         // Each way has a link of its own, so that it is charged only for its own probes.
         let link = FarLink::to(cluster.address, MEGABITS).await;
         let mut client = admin.via(link.address);

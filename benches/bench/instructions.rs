@@ -28,7 +28,7 @@ pub async fn run(rig: &Rig) {
         json!([rule("clusters", "use", "set:prod"), rule("configmaps", "get", "set:prod/default")]);
     let in_a_set = Caller {
         token: pod_token(&rig.management, "tenant-deploy-controller", &rules).await,
-        settings: json!({"authorization": {"managedNamespaces": true, "clusterSets": {"prod": "env=prod"}}}),
+        settings: json!({"authorization": {"clusterSets": {"prod": "env=prod"}}}),
     };
     println!("| 2 KiB requests | Instructions each |\n|---|---|");
     for (title, caller, load) in [

@@ -144,7 +144,7 @@ impl FleetCollector {
             "fleetgate_agent_tunnels",
             "Tunnels from the cluster's agents to this replica.",
         );
-        for cluster in self.registry.all() {
+        for cluster in self.registry.all().into_iter().filter(|it| !it.is_left_out()) {
             let status = cluster.status();
             let counters = &cluster.counters;
             let id = ("cluster", cluster.id.as_str());

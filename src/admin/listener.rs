@@ -35,15 +35,17 @@ pub struct Listener {
 
 impl Listener {
     /// Gives each GET and HEAD to `answer`.
+    /// `answer` is told whether the connection was made to a loopback address.
     pub async fn run<A, F>(self, answer: A)
     where
-        A: Fn(Request<()>, SocketAddr) -> F + Clone + Send + 'static,
+        A: Fn(Request<()>, bool) -> F + Clone + Send + 'static,
         F: Future<Output = Response<String>> + Send,
     {
         let unread = Arc::new(UnreadReplies::new(self.max_unread_bytes));
         let mut connections = VecDeque::<AbortHandle>::new();
         loop {
             let (stream, peer) = listener::accept(&self.socket).await;
+            let is_loopback = stream.local_addr().is_ok_and(|own| is_on_loopback(peer, own));
             connections.retain(|connection| !connection.is_finished());
             // Close the oldest connection, so that idle ones cannot keep a health check out.
             if connections.len() >= self.max_connections
@@ -59,7 +61,7 @@ impl Listener {
                 let (answer, unread, close) = (answer.clone(), unread.clone(), close.clone());
                 async move {
                     let reply = match *request.method() {
-                        Method::GET | Method::HEAD => answer(request.map(drop), peer).await,
+                        Method::GET | Method::HEAD => answer(request.map(drop), is_loopback).await,
                         _ => read_only(),
                     };
                     Ok::<_, Infallible>(reply.map(|text| Full::new(unread.add(text, &close))))
@@ -81,4 +83,23 @@ fn read_only() -> Response<String> {
     let mut reply = reply(StatusCode::METHOD_NOT_ALLOWED, PLAIN, "this listener is read-only\n");
     reply.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
     reply
+}
+
+/// A sidecar's connection comes from loopback, but only a port-forward's also goes there.
+fn is_on_loopback(from: SocketAddr, to: SocketAddr) -> bool {
+    [from, to].iter().all(|address| address.ip().to_canonical().is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_from_loopback_to_the_pods_address_is_not_on_loopback() {
+        let is_on =
+            |from: &str, to: &str| is_on_loopback(from.parse().unwrap(), to.parse().unwrap());
+        assert!(is_on("127.0.0.1:5000", "[::ffff:127.0.0.1]:8080"));
+        assert!(!is_on("127.0.0.6:5000", "192.0.2.9:8080"));
+        assert!(!is_on("192.0.2.8:5000", "127.0.0.1:8080"));
+    }
 }

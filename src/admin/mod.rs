@@ -7,7 +7,7 @@ pub mod probes;
 mod reply;
 mod unread;
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::header::{CONTENT_SECURITY_POLICY, HOST};
@@ -32,6 +32,8 @@ pub struct Admin {
     pub registry: Arc<Registry>,
     pub metrics: Arc<Metrics>,
     pub details_for_all: bool,
+    /// Whether no Secret's cluster is served until the management cluster's UID is known.
+    pub needs_own_uid: bool,
     /// Cancelled at SIGTERM.
     pub stopping: CancellationToken,
     /// Replies about the whole fleet are made one at a time, off the control thread.
@@ -41,11 +43,11 @@ pub struct Admin {
 impl Admin {
     pub async fn run(self, listener: Listener) {
         let admin = Arc::new(self);
-        listener.run(move |request, peer| admin.clone().answer(request, peer)).await;
+        listener.run(move |request, is_loopback| admin.clone().answer(request, is_loopback)).await;
     }
 
-    async fn answer(self: Arc<Self>, request: Request<()>, peer: SocketAddr) -> Response<String> {
-        let details = self.details_for_all || is_local(&request, peer);
+    async fn answer(self: Arc<Self>, request: Request<()>, is_loopback: bool) -> Response<String> {
+        let details = self.details_for_all || (is_loopback && asks_for_loopback(&request));
         let all = move |admin: &Self| match details {
             true => admin.registry.statuses(),
             false => admin.registry.statuses().without_details(),
@@ -107,15 +109,21 @@ impl Admin {
 
     /// A sick managed cluster never makes the proxy unready.
     fn readiness(&self) -> Response<String> {
-        match (self.stopping.is_cancelled(), self.registry.is_synced()) {
-            (true, _) => reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, "shutting down\n"),
-            (_, false) => reply(
-                StatusCode::SERVICE_UNAVAILABLE,
-                PLAIN,
-                "the sources have not synced; see the log\n",
-            ),
-            (_, true) => reply(StatusCode::OK, PLAIN, "ok\n"),
-        }
+        let shared = &self.registry.shared;
+        // In an outage of the management cluster, the replica still serves what it can.
+        let lacks_own_uid = self.needs_own_uid
+            && shared.own_cluster.as_ref().is_some_and(|own| own.uid.get().is_none())
+            && shared.coverage.management().is_some_and(|management| management.up);
+        let why_not = if self.stopping.is_cancelled() {
+            "shutting down\n"
+        } else if !self.registry.is_synced() {
+            "the sources have not synced; see the log\n"
+        } else if lacks_own_uid {
+            "the management cluster's namespace kube-system has not been read; see the log\n"
+        } else {
+            return reply(StatusCode::OK, PLAIN, "ok\n");
+        };
+        reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, why_not)
     }
 
     async fn render(
@@ -141,15 +149,15 @@ async fn one_at_a_time<T: Send + 'static>(
     .await
 }
 
-/// Whether a request may see full statuses. The `Host` must be local as well as the peer, or a web
-/// page could reach a port-forward by DNS rebinding.
-fn is_local(request: &Request<()>, peer: SocketAddr) -> bool {
+/// A sidecar that dials loopback passes on its own caller's `Host`, and so does a browser that a web
+/// page has sent to a port-forward by DNS rebinding.
+fn asks_for_loopback(request: &Request<()>) -> bool {
     let host = request.headers().get(HOST).map(|host| Authority::try_from(host.as_bytes()));
-    let is_literal = |host: &str| {
-        host == "localhost" || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok()
-    };
-    peer.ip().to_canonical().is_loopback()
-        && host.is_none_or(|host| host.is_ok_and(|host| is_literal(host.host())))
+    let is_loopback = |address: IpAddr| address.to_canonical().is_loopback();
+    host.and_then(Result::ok).is_some_and(|host| {
+        host.host() == "localhost"
+            || host.host().trim_matches(['[', ']']).parse().is_ok_and(is_loopback)
+    })
 }
 
 fn no_such_cluster() -> Response<String> {
@@ -187,13 +195,15 @@ mod tests {
     }
 
     #[test]
-    fn details_are_for_a_peer_on_loopback_that_asked_for_a_local_host() {
-        let sees_details = |peer: &str, host| {
-            is_local(&Request::get("/").header(HOST, host).body(()).unwrap(), peer.parse().unwrap())
-        };
-        assert!(sees_details("127.0.0.1:5000", "localhost:8080"));
-        assert!(sees_details("[::ffff:127.0.0.1]:5000", "[::1]:8080"));
-        assert!(!sees_details("192.0.2.9:5000", "localhost:8080"));
-        assert!(!sees_details("127.0.0.1:5000", "rebound.example:8080"));
+    fn only_localhost_and_loopback_addresses_ask_for_loopback() {
+        let asks =
+            |host| asks_for_loopback(&Request::get("/").header(HOST, host).body(()).unwrap());
+        for host in ["localhost:8080", "127.0.0.1", "[::1]:8080", "[::ffff:127.0.0.1]:8080"] {
+            assert!(asks(host), "{host}");
+        }
+        for host in ["192.0.2.9:8080", "0.0.0.0:8080", "rebound.example:8080", ""] {
+            assert!(!asks(host), "{host}");
+        }
+        assert!(!asks_for_loopback(&Request::new(())));
     }
 }

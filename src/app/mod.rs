@@ -14,7 +14,6 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -27,7 +26,7 @@ pub use publish::{forecast, publish};
 pub use reload::check_files;
 
 use crate::admin::{self, Admin, FleetCollector};
-use crate::cluster::registry::{Coverage, Registry};
+use crate::cluster::registry::{Coverage, OwnCluster, Registry};
 use crate::config::{Config, Shutdown};
 use crate::control::health::{Monitor, Reporter};
 use crate::control::renewal::{Minter, Renewal};
@@ -140,8 +139,8 @@ impl App {
         }
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
-        let document_bytes = config.document_cache.map(|cache| cache.size_within(capacity.memory));
-        let document_bytes = document_bytes.transpose().map_err(Error::Setting)?;
+        let document_bytes =
+            config.document_cache.size_within(capacity.memory).map_err(Error::Setting)?;
         let extras = Extras {
             has_agents: config.agents.is_some(),
             document_bytes: document_bytes.unwrap_or(0),
@@ -149,14 +148,15 @@ impl App {
         let budget = Arc::new(Budget::with_extras(capacity, &config.limits, extras));
         let documents =
             document_bytes.map(|size| Store::new(size, &metrics.registry)).transpose()?;
-        let rules = source::Rules::new(&config);
+        let rules = source::Rules::new(&config).with_management(management.is_some());
         let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
         let (certificates, reloading) = reload::start(&config, &access)?;
         let certificate = certificates.for_callers;
         let via = via(&config, management.as_ref(), &certificate);
         let coverage = Coverage::new(&config, management.as_ref().map(|m| m.heartbeat.clone()));
+        let own = management.as_ref().map(|management| OwnCluster::new(management.authority));
         let registry =
-            Arc::new(Registry::new(config.upstream.clone(), budget.clone(), via, coverage));
+            Arc::new(Registry::new(config.upstream.clone(), budget.clone(), via, coverage, own));
         let threads = match config.threads {
             Some(threads) => threads.into(),
             None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
@@ -173,7 +173,6 @@ impl App {
             caller_connections: metrics.caller_connections.clone(),
             traffic: metrics.traffic.clone(),
         }))?;
-        let open_audit = |settings| audit::Log::open(settings, metrics.audit_dropped.clone());
         let pipeline = Arc::new(Pipeline {
             access,
             registry: registry.clone(),
@@ -181,7 +180,8 @@ impl App {
             streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
             forwarder: Forwarder::new(&config, metrics.clone(), documents).into(),
             metrics: metrics.clone(),
-            audit: config.audit.as_ref().map(open_audit).transpose().map_err(Error::Audit)?,
+            audit: audit::Log::open(&config.audit, metrics.audit_dropped.clone())
+                .map_err(Error::Audit)?,
         });
         let socket = bind(config.listen)?;
         let admin_socket = bind(config.admin_listen)?;
@@ -215,6 +215,7 @@ impl App {
             registry: registry.clone(),
             metrics,
             details_for_all: config.admin_details,
+            needs_own_uid: !config.serve_management_cluster && config.sources.reads_secrets(),
             stopping: app.stopping.clone(),
             rendering: Arc::default(),
         };
@@ -229,12 +230,14 @@ impl App {
 
         let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
         if let Some(management) = management.clone() {
-            app.tasks.spawn(management.keep_heartbeat());
+            app.tasks.spawn(management.clone().keep_heartbeat());
+            let (shared, uid) =
+                (registry.shared.clone(), management.uid(!config.serve_management_cluster));
+            tokio::spawn(async move {
+                let uid = uid.await;
+                shared.own_cluster.as_ref().map(|own| own.uid.set(uid))
+            });
         }
-        let shared = registry.shared.clone();
-        let is_needed = !config.serve_management_cluster;
-        let uid = OptionFuture::from(management.clone().map(|own| own.uid(is_needed)));
-        tokio::spawn(async move { shared.management_uid.set(uid.await) });
         let minter = Minter::new(&config.credentials, config.upstream.clone(), management.clone());
         let (updates, unfilled) = mpsc::unbounded_channel();
         let (filled, incoming) = mpsc::unbounded_channel();

@@ -56,9 +56,13 @@ pub struct Kubeconfig {
     /// The name of the objects. The default is the start of the cluster's host label.
     #[arg(long, conflicts_with = "all")]
     name: Option<String>,
-    /// Copy none of the cluster's labels, since the manager still acts on the original.
+    /// Copy none of the cluster's labels.
     #[arg(long)]
     without_labels: bool,
+    /// Copy the labels of a cluster that has not been handed over, since the manager can match no
+    /// original.
+    #[arg(long, conflicts_with = "without_labels")]
+    originals_ignored: bool,
     /// The namespace of the objects. The default is the cluster's, or argocd for that form.
     #[arg(long, value_name = "NAMESPACE")]
     into_namespace: Option<String>,
@@ -118,7 +122,6 @@ impl Kubeconfig {
         if self.name.is_some() {
             self.refuse_originals(&objects, &clusters).await?;
         }
-        warn_of_double_deployment(form, &pointers, &clusters);
         let documents = objects.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?;
         succeed_with(documents.join("---\n").trim_end())
     }
@@ -229,10 +232,7 @@ impl Kubeconfig {
             pointer::name(self.form().unwrap_or(Form::Secret), &id, pointer::USUAL_DIGITS)
         });
         ClusterId::new(SourceKind::Secret, &namespace, &name)?;
-        let labels = match self.describes_the_cluster() && !self.without_labels {
-            true => pointer::portable(status.labels.clone()),
-            false => Labels::new(),
-        };
+        let labels = self.labels(&id, status);
         if status.restrictions.is_none()
             && self.form().is_some_and(|form| form.sees_originals_of(id.source()))
         {
@@ -241,16 +241,21 @@ impl Kubeconfig {
         let restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
         Ok(Pointer { id, server, namespace, name, labels, restrictions })
     }
-}
 
-fn warn_of_double_deployment(form: Form, pointers: &[Pointer], clusters: &[Status]) {
-    for (Pointer { id, labels, .. }, status) in pointers.iter().zip(clusters) {
-        if !labels.is_empty() && form.sees_originals_of(id.source()) && !status.is_handed_over() {
-            let advice = "add --without-labels until the manager has let go of the original";
-            complain(
-                "warning",
-                &format!("with these labels, {id} may get everything twice; {advice}"),
-            );
+    /// As in the publisher, a pointer gets no label while its manager may still act on the original.
+    fn labels(&self, id: &ClusterId, status: &Status) -> Labels {
+        let labels = match self.describes_the_cluster() && !self.without_labels {
+            true => pointer::portable(status.labels.clone()),
+            false => Labels::new(),
+        };
+        let sees_original = self.form().is_some_and(|form| form.sees_originals_of(id.source()));
+        if labels.is_empty() || !sees_original || self.originals_ignored || status.is_handed_over()
+        {
+            return labels;
         }
+        let label = names::HANDED_OVER;
+        let when = format!("once it has {label}=true, or with --originals-ignored");
+        complain("note", &format!("the pointer at {id} gets the cluster's labels only {when}"));
+        Labels::new()
     }
 }

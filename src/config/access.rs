@@ -28,7 +28,8 @@ pub struct Authentication {
 pub struct TokenReview {
     /// Empty accepts the management cluster's own audience and `fleetgate`.
     pub audiences: Vec<String>,
-    /// How long an accepted token is remembered, and never past its expiry.
+    /// How long an accepted token is remembered, and never past its expiry. A write takes no answer
+    /// that is over two seconds old.
     pub cache_accepted_for: Timeout,
     pub cache_rejected_for: Grace,
 }
@@ -42,8 +43,9 @@ pub struct Authorization {
     /// Let a grant for a whole source or namespace stand for each cluster in it. Turn this off if
     /// the management cluster has an authorizer that denies.
     pub broad_reviews: bool,
-    /// Let a grant name one namespace of a managed cluster, as `prod-1/web` or `*/web`.
-    pub managed_namespaces: bool,
+    /// Let a grant name one namespace of a managed cluster, as `prod-1/web` or `*/web`. The default is
+    /// that of `broadReviews`, since an authorizer that denies `prod-1` would not deny those names.
+    managed_namespaces: Option<bool>,
     /// Names for selectors on clusters' labels, such as `prod: env=prod`. A grant can then name
     /// `set:prod`.
     #[serde(deserialize_with = "section")]
@@ -55,6 +57,10 @@ pub struct Authorization {
 }
 
 impl Authorization {
+    pub fn managed_namespaces(&self) -> bool {
+        self.managed_namespaces.unwrap_or(self.broad_reviews)
+    }
+
     /// The sets that a cluster with these labels is in.
     pub fn sets_of(&self, labels: &Labels) -> Vec<Arc<str>> {
         let sets = self.cluster_sets.iter().filter(|(_, selector)| selector.matches(labels));
@@ -95,7 +101,7 @@ impl Default for Authorization {
         Self {
             allow_groups: Vec::new(),
             broad_reviews: true,
-            managed_namespaces: false,
+            managed_namespaces: None,
             cluster_sets: BTreeMap::new(),
             cache_allowed_for: Timeout::secs(30),
             cache_denied_for: Grace::secs(5),

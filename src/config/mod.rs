@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod audit;
 mod credentials;
 mod documents;
 mod identity;
@@ -14,7 +15,7 @@ mod units;
 mod validate;
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::{NonZeroU8, NonZeroU16};
+use std::num::NonZeroU8;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use access::Authentication;
 pub use access::{Authorization, TokenReview};
 pub use agents::{Agents, PeerAddress};
+pub use audit::{Audit, AuditLevel};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use documents::DocumentCache;
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
@@ -52,7 +54,7 @@ pub struct Config {
     /// Address of the admin listener, which has no authentication.
     #[serde(default = "default_admin_listen")]
     pub admin_listen: SocketAddr,
-    /// Show full statuses on the admin listener to peers that are not on loopback.
+    /// Show full statuses on the admin listener to every peer, and not only through a port-forward.
     #[serde(default)]
     pub admin_details: bool,
     /// The same for all replicas, and for no other installation of the same management cluster. It
@@ -73,7 +75,7 @@ pub struct Config {
     pub sources: Sources,
     /// Whether a cluster is served that turns out to be the management cluster. A grant on that
     /// cluster reaches every other cluster's Secret.
-    #[serde(default = "yes")]
+    #[serde(default)]
     pub serve_management_cluster: bool,
     #[serde(default, deserialize_with = "section")]
     pub upstream: Upstream,
@@ -84,9 +86,8 @@ pub struct Config {
     /// Off unless this is listed.
     #[serde(default, deserialize_with = "sources::listed")]
     pub agents: Option<Agents>,
-    /// Off unless this is listed.
-    #[serde(default, deserialize_with = "sources::listed")]
-    pub document_cache: Option<DocumentCache>,
+    #[serde(default, deserialize_with = "section")]
+    pub document_cache: DocumentCache,
     #[serde(default, deserialize_with = "section")]
     pub events: Events,
     #[serde(default, deserialize_with = "section")]
@@ -100,8 +101,8 @@ pub struct Config {
     /// Series for each of the busiest callers. They show user names to whoever can scrape, so they
     /// are off unless this is set.
     pub caller_metrics: Option<CallerMetrics>,
-    /// The audit log is off unless this is set.
-    pub audit: Option<Audit>,
+    #[serde(default, deserialize_with = "section")]
+    pub audit: Audit,
     #[serde(default, deserialize_with = "section")]
     pub log: Log,
 }
@@ -172,17 +173,6 @@ pub struct Events {
 pub struct CallerMetrics {
     /// How many callers have series of their own, at most 255. The rest are counted together.
     pub max_callers: NonZeroU8,
-}
-
-/// One JSON line for each request.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Audit {
-    /// A file to append to, or `-` for standard output.
-    pub path: PathBuf,
-    /// Lines that may wait for a slow sink. Further ones are dropped and counted.
-    #[serde(default = "default_audit_queue")]
-    pub queue: NonZeroU16,
 }
 
 /// The log, on standard error.
@@ -271,18 +261,10 @@ where
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }
 
-fn yes() -> bool {
-    true
-}
-
 fn default_listen() -> SocketAddr {
     (Ipv4Addr::UNSPECIFIED, 8443).into()
 }
 
 fn default_admin_listen() -> SocketAddr {
     (Ipv4Addr::LOCALHOST, 8080).into()
-}
-
-fn default_audit_queue() -> NonZeroU16 {
-    const { NonZeroU16::new(10_000).unwrap() }
 }

@@ -36,7 +36,7 @@ pub struct Sources {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Scope {
     /// The default is every namespace.
-    pub namespaces: Vec<String>,
+    pub namespaces: Namespaces,
     /// In kubectl's notation. The default is every object.
     pub label_selector: Selector,
 }
@@ -45,7 +45,7 @@ pub struct Scope {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Kubermatic {
     /// Namespaces of Seeds, and control-plane namespaces of user clusters. The default is all.
-    pub namespaces: Vec<String>,
+    pub namespaces: Namespaces,
     /// In kubectl's notation. The default is every object.
     pub label_selector: Selector,
     /// Namespaces besides its own in which a Seed may name its Secret.
@@ -57,8 +57,8 @@ pub struct Kubermatic {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Argocd {
-    /// The default is every namespace.
-    pub namespaces: Vec<String>,
+    /// Required, since whoever can create a Secret in one of them can add a cluster.
+    pub namespaces: Namespaces,
     /// In kubectl's notation. The default is every object.
     pub label_selector: Selector,
     /// Obey `fleetgate.dev/server` and `fleetgate.dev/tls-server-name` on a Secret with no `caData`.
@@ -69,8 +69,8 @@ pub struct Argocd {
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct SecretSource {
-    /// The default is every namespace.
-    pub namespaces: Vec<String>,
+    /// Required, since whoever can create a Secret in one of them can add a cluster.
+    pub namespaces: Namespaces,
     /// The default is `fleetgate.dev/cluster=true`, unless there is a `namePattern`.
     pub label_selector: Option<Selector>,
     /// A Secret's name, in which one `*` or `{name}` stands for any text.
@@ -87,6 +87,10 @@ pub struct SecretSource {
     /// Replaces the name that the server's certificate must have. Takes the same placeholders.
     pub tls_server_name: Option<String>,
 }
+
+/// Names of namespaces, or `["*"]` for all.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct Namespaces(Vec<String>);
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(try_from = "String")]
@@ -149,12 +153,12 @@ impl Sources {
 
     /// The namespaces that hold every Secret which a source may need. Empty means all.
     pub fn secret_namespaces(&self) -> Vec<String> {
-        if self.namespace_lists().any(Vec::is_empty) {
+        if self.namespace_lists().any(Namespaces::is_all) {
             return Vec::new();
         }
-        let seeds = self.kubermatic.iter().map(|k| &k.seed_secret_namespaces);
-        let lists = self.namespace_lists().chain(seeds);
-        let mut namespaces: Vec<_> = lists.flatten().cloned().collect();
+        let seeds = self.kubermatic.iter().flat_map(|k| &k.seed_secret_namespaces);
+        let named = self.namespace_lists().flat_map(Namespaces::named);
+        let mut namespaces: Vec<_> = named.chain(seeds).cloned().collect();
         namespaces.sort();
         namespaces.dedup();
         namespaces
@@ -174,7 +178,7 @@ impl Sources {
         let entries = self.secret.iter().map(|entry| (SourceKind::Secret, Some(&entry.namespaces)));
         let mut scopes = Vec::new();
         for (source, namespaces) in single.into_iter().chain(entries) {
-            match namespaces.map(Vec::as_slice) {
+            match namespaces.map(Namespaces::named) {
                 Some([]) => scopes.push((source, String::new())),
                 listed => {
                     scopes.extend(listed.into_iter().flatten().map(|one| (source, one.clone())))
@@ -188,7 +192,22 @@ impl Sources {
         scopes
     }
 
-    pub(super) fn namespace_lists(&self) -> impl Iterator<Item = &Vec<String>> {
+    /// A cluster of the other sources needs a custom resource, which few users may create.
+    pub(super) fn validate(&self) -> Result<(), String> {
+        let argocd = self.argocd.iter().map(|it| ("sources.argocd".to_owned(), &it.namespaces));
+        let entries = self.secret.iter().zip(1..);
+        let entries =
+            entries.map(|(it, n)| (format!("entry {n} of sources.secret"), &it.namespaces));
+        match argocd.chain(entries).find(|(_, namespaces)| namespaces.0.is_empty()) {
+            Some((source, _)) => Err(format!(
+                "{source} needs namespaces, since whoever can create a Secret in one can add a \
+                 cluster to the fleet; list those that you trust, or write namespaces: [\"*\"] for all"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn namespace_lists(&self) -> impl Iterator<Item = &Namespaces> {
         let scopes = [&self.capi, &self.sveltos];
         (scopes.into_iter().flatten().map(|scope| &scope.namespaces))
             .chain(self.argocd.iter().map(|source| &source.namespaces))
@@ -199,7 +218,7 @@ impl Sources {
 
 impl Scope {
     pub fn covers(&self, namespace: &str, labels: &Labels) -> bool {
-        includes(&self.namespaces, namespace) && self.label_selector.matches(labels)
+        self.namespaces.includes(namespace) && self.label_selector.matches(labels)
     }
 }
 
@@ -224,7 +243,7 @@ impl SecretSource {
             (None, None) => labels.get(names::CLUSTER_LABEL).is_some_and(|v| v == "true"),
         };
         let excluded = self.exclude_name_pattern.iter().any(|p| p.capture(name).is_some());
-        if !labelled || excluded || !includes(&self.namespaces, namespace) {
+        if !labelled || excluded || !self.namespaces.includes(namespace) {
             return None;
         }
         match &self.name_pattern {
@@ -281,8 +300,19 @@ impl TryFrom<FileEntry> for FileSource {
     }
 }
 
-fn includes(namespaces: &[String], namespace: &str) -> bool {
-    namespaces.is_empty() || namespaces.iter().any(|listed| listed == namespace)
+impl Namespaces {
+    /// Empty if it stands for all.
+    pub fn named(&self) -> &[String] {
+        if self.0.iter().any(|listed| listed == "*") { &[] } else { &self.0 }
+    }
+
+    fn is_all(&self) -> bool {
+        self.named().is_empty()
+    }
+
+    fn includes(&self, namespace: &str) -> bool {
+        self.is_all() || self.0.iter().any(|listed| listed == namespace)
+    }
 }
 
 /// Deserializes a key that is on whenever it is present. A bare `capi:` is null in YAML, and turns

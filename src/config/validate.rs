@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::load::Document;
+use super::sources::Namespaces;
 use super::{Config, Limits, Management, Upstream};
 use crate::model::{ClusterId, SourceKind};
 
@@ -17,7 +18,9 @@ impl Document for Config {
         }
         let overridden = self.identity.overrides.iter().map(|o| &o.namespaces);
         let allowed = self.credentials.allow.iter().flat_map(|entry| &entry.namespaces);
-        let listed = sources.namespace_lists().chain(overridden).flatten();
+        sources.validate()?;
+        let listed = sources.namespace_lists().flat_map(Namespaces::named);
+        let listed = listed.chain(overridden.flatten());
         for (entry, number) in self.credentials.allow.iter().zip(1..) {
             entry.validate().map_err(|why| format!("entry {number} of credentials.allow {why}"))?;
         }
@@ -57,8 +60,8 @@ impl Document for Config {
                 "limits.memoryBudget is under 16Mi; write it with a unit, such as 512Mi".into()
             );
         }
-        if let (Some(cache), Some(budget)) = (self.document_cache, self.limits.memory_budget) {
-            cache.size_within(budget.get())?;
+        if let Some(budget) = self.limits.memory_budget {
+            self.document_cache.size_within(budget.get())?;
         }
         if self.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
             return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
@@ -67,7 +70,7 @@ impl Document for Config {
     }
 
     fn anchor_paths(&mut self, folder: &Path) {
-        let audit = self.audit.as_mut().map(|audit| &mut audit.path);
+        let audit = self.audit.path.as_mut();
         let plugins = self.credentials.allow.iter_mut().filter_map(|entry| entry.exec.as_mut());
         let commands = plugins.map(|plugin| &mut plugin.command);
         let optional = [

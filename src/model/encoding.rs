@@ -2,11 +2,12 @@
 
 use http::HeaderValue;
 use prost::Message;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::util::protobuf;
 use crate::util::text::{self, yaml};
+use crate::util::{json, protobuf};
 
 /// What comes before an [`Envelope`].
 const MAGIC: &[u8] = b"k8s\0";
@@ -34,6 +35,16 @@ struct TypeMeta {
     api_version: String,
     #[prost(string, tag = "2")]
     kind: String,
+}
+
+#[derive(Deserialize)]
+struct Named<T> {
+    metadata: Name<T>,
+}
+
+#[derive(Deserialize)]
+struct Name<T> {
+    name: T,
 }
 
 impl Encoding {
@@ -69,6 +80,26 @@ impl Encoding {
                 T::decode(&Envelope::decode(body.strip_prefix(MAGIC)?).ok()?.raw[..]).ok()
             }
             Self::Cbor => ciborium::from_reader(body).ok(),
+        }
+    }
+
+    /// An object's name. In JSON and protobuf, what follows the name may be missing.
+    pub fn name_in(self, object: &[u8]) -> Option<String> {
+        match self {
+            Self::Json => json::string_at(object, &["metadata", "name"]),
+            Self::Protobuf => {
+                let mut metadata = protobuf::nested(wrapped_in_protobuf(object)?, &[1])?;
+                let (_, length) = protobuf::field_header(&mut metadata).filter(|it| it.0 == 1)?;
+                String::from_utf8(metadata.get(..length)?.into()).ok()
+            }
+            Self::Yaml => yaml::first_document::<Named<String>>(str::from_utf8(object).ok()?)
+                .ok()?
+                .map(|named| named.metadata.name),
+            // Kubernetes writes CBOR's strings as bytes.
+            Self::Cbor => {
+                let named: Named<bytes::Bytes> = ciborium::from_reader(object).ok()?;
+                String::from_utf8(named.metadata.name.into()).ok()
+            }
         }
     }
 }

@@ -176,6 +176,11 @@ impl Status {
         self.labels.get(names::HANDED_OVER).is_some_and(|value| value == "true")
     }
 
+    /// Whether the cluster is on its way between its original and its pointer.
+    pub fn is_hand_over_pending(&self) -> bool {
+        self.labels.get(names::HANDED_OVER).is_some_and(|value| value == "pending")
+    }
+
     /// Keeps only what the metrics also show, for a reader who has not authenticated.
     pub fn without_details(self) -> Self {
         let reason_only = |warning: Warning| warning.reason.because("");

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod agents;
 pub mod audit;
+mod delete_options;
 pub mod documents;
 pub mod fleet;
 pub mod forward;

@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout};
 use tracing::debug;
 
 use super::access::{Access, ApiRequest, Caller, Target};
+use super::delete_options::DeleteOptions;
 use super::forward::{Admitted, Forwarder, InFlight, Relay, Streams};
 use super::write_checks::{Write, WriteCheck};
 use super::{audit, self_review};
@@ -73,7 +74,8 @@ pub struct TimeBudget {
 
 impl Pipeline {
     pub fn begin(&self, peer: &Peer, headers: &HeaderMap) -> Record {
-        let audit = self.audit.as_ref().map(|log| log.begin(peer.address.ip(), headers));
+        let audit = self.audit.as_ref().filter(|log| log.takes_all);
+        let audit = audit.map(|log| log.begin(peer.address.ip(), headers));
         Record { counted_as: None, user: None, asked_for: None, is_tallied: false, audit }
     }
 
@@ -88,6 +90,13 @@ impl Pipeline {
     ) -> Result<Response<Relay>, Refusal> {
         let ClusterRequest { cluster, api, mut request, target, by_host, charge } = request;
         record.asked_for = Some(cluster.clone());
+        if let Some(log) = self.audit.as_ref().filter(|log| !log.takes_all && api.is_sensitive()) {
+            let entry =
+                record.audit.insert(log.begin(requester.peer.address.ip(), request.headers()));
+            entry.set_caller(&requester.caller);
+            entry.set_cluster(&cluster);
+            entry.set_request(&api, &target);
+        }
         let found = self.registry.get_when_synced(&cluster).await?;
         let wanted = self.target_of(cluster, found.as_deref(), &requester.caller).await?;
         let grant = self.access.authorize(requester.caller, wanted, api).await?;
@@ -101,6 +110,11 @@ impl Pipeline {
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 
         let api = guard.open().grant.request();
+        if let Some(entry) = record.audit.as_mut().filter(|_| DeleteOptions::are_taken_by(api)) {
+            let read = DeleteOptions::read(api, &mut request, target.query().unwrap_or_default());
+            let options = guard.open().unless_ended(Box::pin(read).as_mut()).await?;
+            entry.set_dry_run(options.is_some_and(|options| options.is_dry_run()));
+        }
         let sees_a_user =
             guard.open().mode == IdentityMode::Impersonate || api.names_another_user();
         let mut body_charge = None;
@@ -210,12 +224,12 @@ impl Record {
         self.counted_as.as_ref().map(|(cluster, _)| &**cluster)
     }
 
-    pub fn set_caller(&mut self, caller: &Caller) {
+    pub fn set_caller(&mut self, caller: &Arc<Caller>) {
         self.user = Some(caller.short_name().clone());
         self.note(|entry| entry.set_caller(caller));
     }
 
-    /// Adds to the audit line, if the audit log is on.
+    /// Adds to the audit line, if the request gets one.
     pub fn note(&mut self, fill: impl FnOnce(&mut audit::Entry)) {
         if let Some(entry) = &mut self.audit {
             fill(entry);

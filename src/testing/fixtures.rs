@@ -19,7 +19,7 @@ pub fn config(patch: &Value) -> Config {
         "apiVersion": "fleetgate.dev/v1",
         "kind": "ProxyConfig",
         "tls": {"certFile": "", "keyFile": ""},
-        "sources": {"secret": [{"keys": ["first", "second"]}]},
+        "sources": {"secret": [{"namespaces": ["*"], "keys": ["first", "second"]}]},
         "upstream": {"allowLoopback": true},
     });
     serde_json::from_value(merged(base, patch)).unwrap()
@@ -42,12 +42,12 @@ pub fn spec(kubeconfigs: &[String]) -> ClusterSpec {
     let mut manifests = Manifests::default();
     let config = config(&json!({}));
     manifests.add(Path::new("-"), object.to_string().into()).unwrap();
-    manifests.specs(&config.sources, &Rules::new(&config)).remove(0)
+    manifests.specs(&config.sources, &Rules::new(&config).with_management(false)).remove(0)
 }
 
 pub fn cluster(config: &Config, spec: ClusterSpec) -> Arc<Cluster> {
     let coverage = Coverage::new(config, None);
     let registry =
-        Registry::new(config.upstream.clone(), budget(config), Via::new(&[0; 32]), coverage);
+        Registry::new(config.upstream.clone(), budget(config), Via::new(&[0; 32]), coverage, None);
     Arc::new(Cluster::new(spec, registry.shared))
 }

@@ -7,7 +7,8 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Vis
 /// The string under these keys. Nothing after it is read.
 pub fn string_at(json: &[u8], keys: &[&str]) -> Option<String> {
     let mut found = None;
-    let _ = Path { keys, found: &mut found }.deserialize(&mut serde_json::Deserializer::from_slice(json));
+    let _ = Path { keys, found: &mut found }
+        .deserialize(&mut serde_json::Deserializer::from_slice(json));
     found
 }
 

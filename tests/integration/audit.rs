@@ -117,3 +117,22 @@ async fn nothing_is_lost_at_shutdown() {
     proxy.process.exit().await;
     lines(&proxy, 300).await;
 }
+
+#[tokio::test]
+async fn the_level_decides_which_requests_are_logged() {
+    let server = Scripted::plain().await;
+    for (audit, logged) in [
+        (json!({"path": "audit.log"}), &["list", "create"][..]),
+        (json!({"path": "audit.log", "level": "changes"}), &["create"]),
+        (json!({"path": "audit.log", "level": "off"}), &[]),
+        // Helm turns a bare `off` into this.
+        (json!({"path": "audit.log", "level": false}), &[]),
+    ] {
+        let (proxy, client) = proxy_for(&server, json!({"audit": audit})).await;
+        client.get("/api/v1/pods").await.ok();
+        client.post("/api/v1/namespaces", &json!({})).await.ok();
+        proxy.stop().await;
+        let lines = lines(&proxy, logged.len()).await;
+        assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["verb"])), logged, "{audit}");
+    }
+}

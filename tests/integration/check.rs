@@ -192,7 +192,7 @@ async fn each_managers_example_picks_the_right_secret_and_key() {
     let local = with_token("https://localhost:8443", "t");
     let labelled = |label: &str, name, key| {
         merged(
-            secret("ns", name, &[(key, &good)]),
+            secret("team-a", name, &[(key, &good)]),
             &json!({"metadata": {"labels": {label: "true"}}}),
         )
     };
@@ -200,22 +200,30 @@ async fn each_managers_example_picks_the_right_secret_and_key() {
     let others = [
         ours("crossplane", "kubeconfig"),
         ours("flux", "value.yaml"),
-        secret("ns", "hypershift-admin-kubeconfig", &[("kubeconfig", &good)]),
+        secret("team-a", "hypershift-admin-kubeconfig", &[("kubeconfig", &good)]),
         ours("k0smotron", "value"),
-        secret("ns", "kamaji2-admin-kubeconfig", &[("admin.conf", &good), ("admin.svc", &local)]),
-        secret("ns", "kamaji-admin-kubeconfig", &[("admin.conf", &local), ("admin.svc", &good)]),
+        secret(
+            "team-a",
+            "kamaji2-admin-kubeconfig",
+            &[("admin.conf", &good), ("admin.svc", &local)],
+        ),
+        secret(
+            "team-a",
+            "kamaji-admin-kubeconfig",
+            &[("admin.conf", &local), ("admin.svc", &good)],
+        ),
         labelled("sigs.k8s.io/multicluster-runtime-kubeconfig", "multicluster", "kubeconfig"),
         ours("rancher", "value"),
-        secret("ns", "vc-config-dev", &[("config.yaml", &"sync: {}")]),
-        secret("ns", "vc-dev", &[("config", &local), ("client-key", &"k")]),
+        secret("team-a", "vc-config-dev", &[("config.yaml", &"sync: {}")]),
+        secret("team-a", "vc-dev", &[("config", &local), ("client-key", &"k")]),
     ];
     let built_in = [
-        argocd_secret("ns", "argo", SERVER, &json!({"BearerToken": "t"})),
-        capi_cluster("ns", "c"),
-        eks_secret("ns", "c", &good),
-        secret("ns", "c-user-kubeconfig", &[("value", &good)]),
-        kubermatic_seed("ns", "eu", &json!({"name": "seed"})),
-        secret("ns", "seed", &[("kubeconfig", &good)]),
+        argocd_secret("argocd", "argo", SERVER, &json!({"BearerToken": "t"})),
+        capi_cluster("team-a", "c"),
+        eks_secret("team-a", "c", &good),
+        secret("team-a", "c-user-kubeconfig", &[("value", &good)]),
+        kubermatic_seed("team-a", "eu", &json!({"name": "seed"})),
+        secret("team-a", "seed", &[("kubeconfig", &good)]),
         kubermatic_cluster("x1", "cluster-x1"),
         secret("cluster-x1", "admin-kubeconfig", &[("kubeconfig", &good)]),
         secret(
@@ -239,23 +247,23 @@ async fn each_managers_example_picks_the_right_secret_and_key() {
     assert_eq!(
         chosen("other-managers.yaml", &others).await,
         [
-            "secret/ns/crossplane kubeconfig -",
-            "secret/ns/flux value.yaml -",
-            "secret/ns/hypershift-admin-kubeconfig kubeconfig -",
-            "secret/ns/k0smotron value -",
-            "secret/ns/kamaji-admin-kubeconfig admin.svc -",
-            "secret/ns/kamaji2-admin-kubeconfig admin.conf -",
-            "secret/ns/multicluster kubeconfig -",
-            "secret/ns/rancher value -",
-            "secret/ns/vc-dev config https://dev.ns.svc",
+            "secret/team-a/crossplane kubeconfig -",
+            "secret/team-a/flux value.yaml -",
+            "secret/team-a/hypershift-admin-kubeconfig kubeconfig -",
+            "secret/team-a/k0smotron value -",
+            "secret/team-a/kamaji-admin-kubeconfig admin.svc -",
+            "secret/team-a/kamaji2-admin-kubeconfig admin.conf -",
+            "secret/team-a/multicluster kubeconfig -",
+            "secret/team-a/rancher value -",
+            "secret/team-a/vc-dev config https://dev.team-a.svc",
         ]
     );
     assert_eq!(
         chosen("fleetgate.yaml", &built_in).await,
         [
-            "argocd/ns/argo config -",
-            "capi/ns/c value -",
-            "kubermatic-seed/ns/eu kubeconfig -",
+            "argocd/argocd/argo config -",
+            "capi/team-a/c value -",
+            "kubermatic-seed/team-a/eu kubeconfig -",
             "kubermatic/cluster-x1/x1 kubeconfig https://apiserver.svc.",
         ]
     );

@@ -42,9 +42,12 @@ async fn check_and_serve_refuse_the_same_files_and_say_why() {
         (plus("timeouts: {idle: 30}"), ":6: \"30\" is not a duration"),
         (plus("listen: ':8443'"), ":6: expected an IP address and a port"),
         (
-            plus("  secret: [{server: 'https://{nmae}'}]"),
+            plus("  secret: [{namespaces: [a], server: 'https://{nmae}'}]"),
             ": \"https://{nmae}\" has a placeholder other than",
         ),
+        (plus("  secret: [{namespaces: [a]}, {}]"), ": entry 2 of sources.secret needs namespaces"),
+        (plus("  secret:"), ": entry 1 of sources.secret needs namespaces"),
+        (plus("  argocd: {namespaces: []}"), ": sources.argocd needs namespaces"),
         (plus("threads: 0"), ":6: "),
         (plus("hostRouting: {domain: '*.example'}"), ":6: \"*.example\" is not a domain"),
         (

@@ -23,6 +23,10 @@ async fn fleet_api(proxy: &Proxy, path: &str) -> lab::Answer {
     proxy.anonymous().with_token(Proxy::OPERATOR_TOKEN).get(&format!("/fleet/v1/{path}")).await
 }
 
+fn reads_own_uid() -> Value {
+    json!([{"apiGroups": [""], "resources": ["namespaces"], "verbs": ["get"]}])
+}
+
 fn reads_secrets() -> Value {
     json!([{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get", "list", "watch"]}])
 }
@@ -36,6 +40,7 @@ async fn a_namespace_that_cannot_be_read_delays_readiness_only_briefly_and_shows
     let allowed = a.enrol("c", &server.kubeconfig()).await;
     let denied = b.enrol("c", &server.kubeconfig()).await;
     let own = management.anonymous().with_token(&a.caller("fleetgate", &reads_secrets()).await);
+    management.grant("", &a.user("fleetgate"), &reads_own_uid()).await;
     let spawn = |sync_timeout: &str, namespaces: &[&String]| {
         let settings = json!({"sources": {"secret": [{"namespaces": namespaces}]}, "management": {"syncTimeout": sync_timeout}});
         let builder = proxy().managed_by(management).with(&settings);
@@ -176,6 +181,7 @@ async fn a_replica_that_loses_its_watch_says_so_and_serves_only_as_long_as_it_is
     let id = tenant.enrol("c", &server.kubeconfig()).await;
     let management = &tenant.fleet.management;
     let own = management.anonymous().with_token(&tenant.caller("fleetgate", &json!([])).await);
+    management.grant("", &tenant.user("fleetgate"), &reads_own_uid()).await;
     let binding = management.grant(&tenant.ns, &tenant.user("fleetgate"), &reads_secrets()).await;
     let start = async |limit: Value| {
         let builder = proxy().managed_by(management).with(&json!({
@@ -255,7 +261,7 @@ async fn a_replica_whose_own_credential_is_rejected_does_not_take_its_list_for_w
 async fn the_error_of_a_list_across_namespaces_is_kept_from_tenants() {
     let management = Interceptor::before(&fleet().await.management).await;
     let settings = json!({
-        "sources": {"secret": [{"labelSelector": "nobody=has-this"}]},
+        "sources": {"secret": [{"namespaces": ["*"], "labelSelector": "nobody=has-this"}]},
         "management": {"watchTimeout": "1s"},
     });
     let proxy = proxy().through(&management).with(&settings).start().await;

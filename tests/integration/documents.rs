@@ -13,10 +13,6 @@ use crate::support::*;
 const DISCOVERY: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 const V2: &str = "/openapi/v2";
 
-fn cache() -> Value {
-    json!({"documentCache": {}})
-}
-
 async fn counts(proxy: &Proxy) -> [f64; 2] {
     let hits = proxy.metric("fleetgate_document_cache_hits_total").await;
     [hits, proxy.metric("fleetgate_document_cache_misses_total").await]
@@ -42,7 +38,7 @@ fn validators(server: &Scripted) -> Vec<String> {
 #[tokio::test]
 async fn each_form_of_each_document_is_what_the_cluster_gives_and_a_new_crd_shows_at_once() {
     let cluster = Cluster::start().await;
-    let proxy = proxy().file("only", &cluster.admin().kubeconfig()).with(&cache()).start().await;
+    let proxy = proxy().file("only", &cluster.admin().kubeconfig()).start().await;
     let (direct, client) = (cluster.admin(), proxy.operator(ONLY));
     let protobuf = "application/com.github.proto-openapi.spec.v2@v1.0+protobuf";
     let mut forms = 0.0;
@@ -108,7 +104,7 @@ async fn each_form_of_each_document_is_what_the_cluster_gives_and_a_new_crd_show
 async fn a_caller_whom_the_cluster_refuses_gets_no_stored_body() {
     let tenant = Tenant::new().await;
     let id = tenant.enrol("a", &tenant.fleet.a.admin().kubeconfig()).await;
-    let proxy = tenant.proxy().with(&cache()).start().await;
+    let proxy = tenant.proxy().start().await;
     let client = proxy.operator(&id);
     client.get(V2).await.ok();
 
@@ -126,7 +122,7 @@ async fn a_forged_etag_reaches_no_other_cluster_and_no_later_endpoint() {
     let (honest, forger) =
         tokio::join!(claiming("\"same\"", "honest"), claiming("\"same\"", "forged"));
     let builder = proxy().file("honest", &honest.kubeconfig()).file("forger", &forger.kubeconfig());
-    let proxy = builder.with(&cache()).start().await;
+    let proxy = builder.start().await;
     let get = async |name: &str| {
         proxy.operator(&format!("file/default/{name}")).get(V2).await.ok().text()
     };
@@ -148,7 +144,7 @@ async fn like_clusters_cost_little_more_than_one() {
     let names = Vec::from_iter((0..50).map(|number| format!("c{number}")));
     let builder =
         names.iter().fold(proxy(), |builder, name| builder.file(name, &server.kubeconfig()));
-    let proxy = builder.with(&cache()).start().await;
+    let proxy = builder.start().await;
     for name in names.iter().chain(&names) {
         assert_eq!(
             proxy.operator(&format!("file/default/{name}")).get(V2).await.body.len(),
@@ -177,7 +173,7 @@ async fn misses_at_once_make_one_download_and_each_waiter_needs_its_own_304() {
         std::future::ready(Ok(answer))
     })
     .await;
-    let (proxy, client) = proxy_for(&server, cache()).await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
 
     let first = tokio::spawn(client.get(V2).into_future());
     proxy.metric_when("fleetgate_document_cache_misses_total", |misses| misses == 1.0).await;
@@ -206,7 +202,7 @@ async fn a_download_that_never_ends_does_not_keep_the_others_from_theirs() {
         std::future::ready(Ok(answer))
     })
     .await;
-    let (proxy, client) = proxy_for(&server, cache()).await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
     let _first = tokio::spawn(client.get(V2).into_future());
     proxy.metric_when("fleetgate_document_cache_misses_total", |misses| misses == 1.0).await;
     assert_eq!(client.get(V2).await.ok().text(), "document");
@@ -218,7 +214,7 @@ async fn a_group_whose_api_service_the_credential_may_not_read_is_passed_on() {
     let cluster = &tenant.fleet.a;
     let token = cluster.token("default", &tenant.ns, &json!({})).await;
     let unprivileged = cluster.anonymous().with_token(&token).kubeconfig();
-    let proxy = proxy().file("only", &unprivileged).with(&cache()).start().await;
+    let proxy = proxy().file("only", &unprivileged).start().await;
     for group in ["rbac.authorization.k8s.io", "apps"].repeat(2) {
         let path = format!("/openapi/v3/apis/{group}/v1");
         assert_contains(proxy.operator(ONLY).get(&path).await.ok().text(), group);
@@ -229,7 +225,7 @@ async fn a_group_whose_api_service_the_credential_may_not_read_is_passed_on() {
 #[tokio::test]
 async fn what_could_differ_under_one_etag_bypasses_it() {
     let server = claiming("\"1\"", r#"{"kind": "APIService", "spec": {"service": {}}}"#).await;
-    let (proxy, client) = proxy_for(&server, cache()).await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
     let discover = || client.get("/apis").header("accept", DISCOVERY);
     client.get(V2).await.ok();
     discover().await.ok();
@@ -254,7 +250,7 @@ async fn what_could_differ_under_one_etag_bypasses_it() {
     assert_eq!(validators(&server), [""; 22]);
     assert_eq!(counts(&proxy).await, [0.0, 2.0]);
 
-    let (_off, client) = proxy_for(&server, json!({})).await;
+    let (_off, client) = proxy_for(&server, json!({"documentCache": {"enabled": false}})).await;
     client.get(V2).await.ok();
     client.get(V2).await.ok();
     assert_eq!(validators(&server), [""; 24]);
@@ -306,7 +302,7 @@ async fn a_document_that_a_gateway_has_cut_and_ended_cleanly_is_not_kept() {
         std::future::ready(Ok(answer))
     })
     .await;
-    let (proxy, client) = proxy_for(&server, cache()).await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
     client.get(V2).await.ok();
     for _ in 0..2 {
         assert_eq!(client.get(V2).await.ok().json(), json!({"paths": {}}));
@@ -330,7 +326,7 @@ async fn servers_of_mixed_versions_each_give_their_own_document() {
         std::future::ready(Ok(answer))
     })
     .await;
-    let (proxy, client) = proxy_for(&server, cache()).await;
+    let (proxy, client) = proxy_for(&server, json!({})).await;
     for version in ["old", "old", "new"].repeat(3) {
         assert_eq!(client.get(V2).await.ok().text(), version);
     }
@@ -348,7 +344,7 @@ async fn the_cache_comes_out_of_the_memory_budget() {
     let shared = async |size| {
         builder(size).start().await.metric("fleetgate_memory_budget_bytes{part=\"shared\"}").await
     };
-    let without = shared(Value::Null).await;
+    let without = shared(json!({"enabled": false})).await;
     assert_eq!(without - shared(json!({})).await, f64::from(64 << 20));
     assert_eq!(without - shared(json!({"maxSize": "128Mi"})).await, f64::from(128 << 20));
     let refused = builder(json!({"maxSize": "129Mi"})).spawn();

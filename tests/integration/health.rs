@@ -145,7 +145,7 @@ async fn it_warns_of_the_management_cluster_and_of_a_changed_identity() {
     let tenant = Tenant::new().await;
     let management = &tenant.fleet.management;
     let id = tenant.enrol("c", &tenant.fleet.a.admin().kubeconfig()).await;
-    let proxy = tenant.proxy().start().await;
+    let proxy = tenant.proxy().with(&json!({"serveManagementCluster": true})).start().await;
     assert_eq!(proxy.healthy(&id).await["uid"], tenant.fleet.a.uid().await);
 
     let secret = labelled_secret(&tenant.ns, "c", &management.admin().kubeconfig());

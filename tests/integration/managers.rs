@@ -4,7 +4,7 @@ use lab::fixtures::*;
 use lab::{Authority, Folder, Scripted, repository};
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, assert_contains, fleetgate};
+use crate::support::{Tenant, assert_contains, everything, fleetgate};
 
 const SERVER: &str = "https://api.example";
 
@@ -38,7 +38,7 @@ async fn an_annotation_redirects_an_argo_cd_token_only_where_a_ca_or_a_setting_a
         (json!({}), true, true),
     ] {
         let settings = json!({
-            "sources": {"argocd": {"allowServerAnnotations": is_allowed}},
+            "sources": {"argocd": {"namespaces": ["*"], "allowServerAnnotations": is_allowed}},
             "upstream": {"allowInsecureTLS": true},
         });
         let secret =
@@ -56,7 +56,7 @@ async fn an_annotation_redirects_an_argo_cd_token_only_where_a_ca_or_a_setting_a
 
 #[tokio::test]
 async fn in_argo_cd_a_certificate_beats_a_plugin_and_a_plugin_beats_a_token() {
-    let settings = json!({"sources": {"argocd": {}}});
+    let settings = json!({"sources": {"argocd": {"namespaces": ["*"]}}});
     let issued = Authority::new().client("u", "g");
     let tls = json!({"certData": base64(issued.certificate), "keyData": base64(issued.key)});
     for plugin in [
@@ -140,9 +140,9 @@ async fn kubermatic_prefers_the_outer_address_only_with_the_setting() {
 async fn the_example_leaves_out_hypershifts_inner_secret_and_takes_k0smotrons_tunnels() {
     let config = with_token(SERVER);
     let objects = [
-        secret("ns", "service-network-admin-kubeconfig", &[("kubeconfig", &config)]),
-        secret("ns", "a-tunneled-kubeconfig", &[("value", &config)]),
-        secret("ns", "b-proxied-kubeconfig", &[("value", &config)]),
+        secret("team-a", "service-network-admin-kubeconfig", &[("kubeconfig", &config)]),
+        secret("team-a", "a-tunneled-kubeconfig", &[("value", &config)]),
+        secret("team-a", "b-proxied-kubeconfig", &[("value", &config)]),
     ];
     let example = repository().join("config/other-managers.yaml");
     let statuses = check_with(example.to_str().unwrap(), &objects).await;
@@ -150,7 +150,7 @@ async fn the_example_leaves_out_hypershifts_inner_secret_and_takes_k0smotrons_tu
         statuses.as_array().unwrap().iter().filter(|status| status["warnings"] == json!([]));
     assert_eq!(
         Vec::from_iter(selected.map(|status| &status["id"])),
-        ["secret/ns/a-tunneled-kubeconfig", "secret/ns/b-proxied-kubeconfig"]
+        ["secret/team-a/a-tunneled-kubeconfig", "secret/team-a/b-proxied-kubeconfig"]
     );
 }
 
@@ -159,24 +159,24 @@ async fn a_cluster_whose_uid_cannot_be_checked_is_refused_with_the_cause() {
     let tenant = Tenant::new().await;
     let closed = tenant.fleet.a.admin().via(lab::free_address()).kubeconfig();
     let id = tenant.enrol("closed", &closed).await;
-    let proxy = tenant.proxy().with(&json!({"serveManagementCluster": false})).start().await;
+    let proxy = tenant.proxy().start().await;
 
     let refusal = proxy.operator(&id).get("/api").await;
     assert_contains(refusal.refused(503, "Unreachable"), "Connection refused");
 }
 
 #[tokio::test]
-async fn with_the_setting_off_no_request_reaches_the_management_cluster() {
+async fn by_default_no_request_reaches_the_management_cluster() {
     let tenant = Tenant::new().await;
     let management = &tenant.fleet.management;
     let itself = labelled_secret(&tenant.ns, "itself", &management.admin().kubeconfig());
     // A tenant writes this annotation, so it cannot overrule the operator.
     tenant.apply(&annotated(itself, "fleetgate.dev/expected-uid", &management.uid().await)).await;
     let moving = tenant.enrol("moving", &tenant.fleet.a.admin().kubeconfig()).await;
-    let proxy = tenant.proxy().with(&json!({"serveManagementCluster": false})).start().await;
+    let proxy = tenant.proxy().start().await;
 
     let refusal = proxy.operator(&tenant.id("secret", "itself")).get("/api/v1/secrets").await;
-    assert_contains(refusal.refused(503, "WrongCluster"), "serveManagementCluster is false");
+    assert_contains(refusal.refused(503, "WrongCluster"), "serveManagementCluster: true");
 
     let uid = async || proxy.operator(&moving).get("/api/v1/namespaces/kube-system").await;
     let managed = tenant.fleet.a.uid().await;
@@ -188,4 +188,31 @@ async fn with_the_setting_off_no_request_reaches_the_management_cluster() {
         answer.is_refusal(503, "WrongCluster")
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_was_down_when_it_was_enrolled_is_served_as_soon_as_it_is_back() {
+    let tenant = Tenant::new().await;
+    let link = lab::Relay::to(tenant.fleet.a.address).await;
+    link.cut();
+    let id = tenant.enrol("c", &tenant.fleet.a.admin().via(link.address).kubeconfig()).await;
+    let proxy = tenant.proxy().start().await;
+    proxy.in_state(&id, "unhealthy").await;
+    link.mend();
+    proxy.operator(&id).get("/api").await.ok();
+}
+
+#[tokio::test]
+async fn a_replica_that_may_not_read_its_own_clusters_uid_is_not_ready() {
+    let tenant = Tenant::new().await;
+    let management = &tenant.fleet.management;
+    let own = management.anonymous().with_token(&tenant.caller("own", &everything()).await);
+    let builder = tenant.proxy().with(&json!({"sources": {"kubermatic": null}}));
+    builder.folder.write("management", own.kubeconfig().to_string());
+    let proxy = builder.spawn();
+    proxy.answers("/livez").await;
+    lab::until("the cause", async || proxy.admin("/readyz").await.text().contains("kube-system"))
+        .await;
+    management.grant("kube-system", &tenant.user("own"), &everything()).await;
+    proxy.answers("/readyz").await;
 }

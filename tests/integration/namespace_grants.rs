@@ -88,7 +88,7 @@ async fn a_team_deploys_to_its_namespace_of_each_production_cluster_and_reaches_
 }
 
 #[tokio::test]
-async fn a_namespace_can_be_named_for_one_cluster_or_for_all_and_only_with_the_setting() {
+async fn a_namespace_can_be_named_for_one_cluster_or_for_all_unless_that_is_turned_off() {
     let tenant = Tenant::new().await;
     let kubeconfig = Scripted::plain().await.kubeconfig();
     for name in ["one", "two", "unusable"] {
@@ -100,8 +100,12 @@ async fn a_namespace_can_be_named_for_one_cluster_or_for_all_and_only_with_the_s
         rule(&["services"], &["list"], &["*/web"]),
     ]);
     let token = tenant.caller("app", &rules).await;
-    let proxy = tenant.proxy().with(&finer_grants()).start().await;
-    let released = tenant.proxy().start().await;
+    let proxy = tenant.proxy().start().await;
+    let with =
+        |authorization| tenant.proxy().with(&json!({"authorization": authorization})).start();
+    let off = with(json!({"managedNamespaces": false})).await;
+    // An authorizer that denies `one` would not deny `one/web`.
+    let under_denials = with(json!({"broadReviews": false})).await;
 
     for (name, path, expected) in [
         ("one", "web/pods", 200),
@@ -115,9 +119,11 @@ async fn a_namespace_can_be_named_for_one_cluster_or_for_all_and_only_with_the_s
         let id = tenant.id("secret", name);
         let line = format!("GET /api/v1/namespaces/{path}");
         assert_eq!(code(&proxy.client(&token, &id), &line).await, expected, "{name} {path}");
-        assert_eq!(code(&released.client(&token, &id), &line).await, 403, "{name} {path}");
+        for off in [&off, &under_denials] {
+            assert_eq!(code(&off.client(&token, &id), &line).await, 403, "{name} {path}");
+        }
     }
-    for (proxy, narrowest) in [(&proxy, "two/db"), (&released, "two")] {
+    for (proxy, narrowest) in [(&proxy, "two/db"), (&off, "two")] {
         let call =
             proxy.client(&token, &tenant.id("secret", "two")).get("/api/v1/namespaces/db/pods");
         let rule = format!("resources: [pods], resourceNames: [{narrowest}], verbs: [list]");

@@ -246,7 +246,7 @@ async fn restrictions_are_carried_over_and_hold_nothing_that_may_be_secret() {
 
     assert_contains(
         run_beside(user, "kubeconfig edge -o sveltos").await.stderr,
-        "may get everything twice",
+        "labels only once it has fleetgate.dev/handed-over=true",
     );
     let bare = run_beside(user, "kubeconfig edge -o sveltos --without-labels").await;
     assert!(bare.stderr.is_empty() && !bare.stdout.contains("labels:"), "{bare:?}");

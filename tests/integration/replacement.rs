@@ -169,7 +169,8 @@ async fn a_replica_that_never_knew_the_former_cluster_catches_a_version_from_the
     cluster.apply(&object("v1", "Namespace", "", "watch")).await;
     let long = json!({"metadata": {"annotations": {"long": "x".repeat(200_000)}}});
     cluster.apply(&lab::fixtures::merged(config_map("watch", "a"), &long)).await;
-    let others = ["/api/v1/watch/namespaces/default/secrets", "/api/v1/namespaces/watch/configmaps"];
+    let others =
+        ["/api/v1/watch/namespaces/default/secrets", "/api/v1/namespaces/watch/configmaps"];
     for path in [MAPS].into_iter().chain(others) {
         assert_told_to_list(resume(&client, path, future).await).await;
     }

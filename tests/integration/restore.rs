@@ -19,7 +19,9 @@ async fn what_a_restore_undid_and_what_came_after_it_both_show_even_if_the_revis
     let token = management.caller("default", "publisher", &everything()).await;
 
     let link = Relay::to(management.address).await;
-    let builder = proxy().managed_by(&management).with(&json!({"sources": {"secret": [{}]}}));
+    let builder = proxy()
+        .managed_by(&management)
+        .with(&json!({"sources": {"secret": [{"namespaces": ["*"]}]}}));
     builder
         .folder
         .write("management", management.admin().via(link.address).kubeconfig().to_string());

@@ -171,3 +171,27 @@ async fn a_review_that_failed_long_ago_lets_no_expired_answer_stand_in() {
     until("the failure to be old", async || failed_at.elapsed() > timeout).await;
     client.get("/api").await.refused(403, "Forbidden");
 }
+
+#[tokio::test]
+async fn writes_to_a_whole_fleet_cost_the_reviews_of_one_cluster() {
+    let tenant = Tenant::new().await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let server = Scripted::plain().await;
+    let mut ids = Vec::new();
+    for number in 0..20 {
+        ids.push(tenant.enrol(&format!("c{number}"), &server.kubeconfig()).await);
+    }
+    tenant.fleet.management.grant("", &tenant.user("writer"), &everything()).await;
+    let token = tenant.fleet.management.token(&tenant.ns, "writer", &json!({})).await;
+    let proxy = tenant.proxy().through(&management).start().await;
+
+    let began = Instant::now();
+    while management.count("tokenreviews") < 4 {
+        for id in &ids {
+            proxy.client(&token, id).post("/api/v1/namespaces", &json!({})).await.ok();
+        }
+    }
+    // A round is of the token, `use` and `create`, and none comes within 1.6 seconds of the last.
+    let rounds = 2 + (began.elapsed().as_secs_f64() / 1.6) as usize;
+    assert!(management.count("reviews") <= 3 * rounds, "{}", management.count("reviews"));
+}

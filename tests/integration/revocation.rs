@@ -105,7 +105,9 @@ async fn known_callers_go_on_working_while_the_management_cluster_is_down() {
     let id = "secret/default/c";
     management.apply(&lab::fixtures::labelled_secret("default", "c", &server.kubeconfig())).await;
     let start = async |more: Value| {
-        let builder = proxy().managed_by(&management).with(&json!({"sources": {"secret": [{}]}}));
+        let builder = proxy()
+            .managed_by(&management)
+            .with(&json!({"sources": {"secret": [{"namespaces": ["*"]}]}}));
         builder.with(&short_memory()).with(&more).start().await
     };
     let proxy = start(json!({})).await;

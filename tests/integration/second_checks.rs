@@ -303,7 +303,8 @@ async fn an_apply_without_create_cannot_make_an_object_again_that_is_deleted_whi
     let path = format!("/api/v1/namespaces/{namespace}/secrets/s");
     cluster.apply(&secret).await;
     let id = tenant.enrol("c", &cluster.admin().kubeconfig()).await;
-    let token = tenant.caller("c", &json!([may_use(&[]), rule(&["secrets"], &["patch"], &[])])).await;
+    let token =
+        tenant.caller("c", &json!([may_use(&[]), rule(&["secrets"], &["patch"], &[])])).await;
     let proxy = tenant.proxy().start().await;
 
     let (feed, body) = lab::streamed();
@@ -316,7 +317,8 @@ async fn an_apply_without_create_cannot_make_an_object_again_that_is_deleted_whi
         feed.send(secret.to_string()).await;
         drop(feed);
     };
-    let (answer, ()) = tokio::join!(apply.header("content-type", APPLY).streaming(body).into_future(), delete);
+    let (answer, ()) =
+        tokio::join!(apply.header("content-type", APPLY).streaming(body).into_future(), delete);
     assert_eq!(answer.code, 409, "{}", answer.text());
     assert_eq!(cluster.admin().get(&path).await.code, 404);
 }

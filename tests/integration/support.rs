@@ -131,9 +131,9 @@ pub fn may_use(clusters: &[&str]) -> Value {
     rule(&["clusters"], &["use"], clusters)
 }
 
-/// Settings under which a grant can name a namespace, or the set `prod`.
+/// Settings under which a grant can name the set `prod`.
 pub fn finer_grants() -> Value {
-    json!({"authorization": {"managedNamespaces": true, "clusterSets": {"prod": "env=prod"}}})
+    json!({"authorization": {"clusterSets": {"prod": "env=prod"}}})
 }
 
 /// Sends a request such as `GET /api`, and returns the reply's code. A 403 must be the proxy's own.

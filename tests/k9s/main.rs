@@ -18,7 +18,7 @@ async fn k9s_shows_pods_to_a_viewer_who_is_told_that_it_may_not_do_everything() 
 
     let admin = Kubectl::new(&management.admin());
     std::os::unix::fs::symlink(repository().join("deploy"), admin.home.join("deploy")).unwrap();
-    let template = "template fleetgate deploy/helm/fleetgate --kube-version=1.34.0 -s templates/caller-roles.yaml";
+    let template = "template fleetgate deploy/helm/fleetgate --dry-run=server --kube-version=1.34.0 --set namespaces={*} -s templates/caller-roles.yaml";
     admin.feed("create -f -", admin.helm(template).await.ok()).await.ok();
     admin
         .run(&format!("create rolebinding viewer --clusterrole fleetgate-view --user {VIEWER}"))

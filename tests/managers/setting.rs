@@ -42,13 +42,13 @@ impl Setting {
         }
         std::os::unix::fs::symlink(repository().join("deploy"), kubectl.home.join("deploy"))
             .unwrap();
-        let template = "template fleetgate deploy/helm/fleetgate --kube-version=1.34.0 \
+        let template = "template fleetgate deploy/helm/fleetgate --dry-run=server --kube-version=1.34.0 --set namespaces={*} \
             -s templates/caller-roles.yaml -s templates/manager-bindings.yaml \
             --set managers.sveltos.enabled=true,managers.argocd.enabled=true";
         kubectl.feed("create -f -", kubectl.helm(template).await.ok()).await.ok();
 
         let settings = json!({
-            "sources": {"capi": {}, "sveltos": {}, "argocd": {}, "secret": [{}]},
+            "sources": {"capi": {}, "sveltos": {}, "argocd": {"namespaces": ["*"]}, "secret": [{"namespaces": ["*"]}]},
             "hostRouting": {"domain": Proxy::DOMAIN},
         });
         let proxy = ProxyBuilder::new(BINARY).managed_by(&management).with(&settings).start().await;

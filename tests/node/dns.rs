@@ -54,7 +54,7 @@ async fn a_bare_name_falls_back_to_the_service_in_its_secrets_namespace() {
         secret["metadata"]["labels"].take();
         management.apply(&secret).await;
     }
-    let sources = json!({"sources": {"secret": [{"namePattern": "c"}]}});
+    let sources = json!({"sources": {"secret": [{"namespaces": ["*"], "namePattern": "c"}]}});
     let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate")).managed_by(management);
     let proxy = builder.with(&sources).start().await;
     proxy.operator("secret/hosted/c").get("/api").await.ok();

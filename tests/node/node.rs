@@ -22,7 +22,8 @@ pub struct Node {
 pub async fn controller() -> (Proxy, Kubectl) {
     let node = Node::shared().await;
     let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate")).managed_by(&node.cluster);
-    let proxy = builder.with(&json!({"sources": {"secret": [{}]}})).start().await;
+    let proxy =
+        builder.with(&json!({"sources": {"secret": [{"namespaces": ["*"]}]}})).start().await;
     let kubectl = Kubectl::new(&proxy.client(&node.token, CLUSTER));
     (proxy, kubectl)
 }

@@ -89,6 +89,7 @@ async fn install_chart() -> &'static Node {
     let tools = Kubectl::new(&cluster.admin());
     let values = json!({
         "image": {"repository": "localhost/fleetgate", "pullPolicy": "Never"},
+        "namespaces": ["*"],
         "caBundle": {"namespaces": ["callers", EXAMPLE]},
         "config": {"upstream": {"allowLoopback": true}},
         "agents": {"enabled": true},

@@ -92,6 +92,13 @@ impl Cluster {
         Some(view.generations[view.active()?].clone())
     }
 
+    /// Whether it has turned out to be the management cluster, which is not to be served. That is no
+    /// fault, so it is left out of the fleet, its metrics and its Events.
+    pub fn is_left_out(&self) -> bool {
+        let is_management = |it: Arc<Generation>| **it.uid_check.load() == UidCheck::Management;
+        self.active_generation().is_some_and(is_management)
+    }
+
     pub fn status(&self) -> Status {
         status::of(self.snapshot())
     }
@@ -149,13 +156,19 @@ impl Cluster {
         if generation.pool.retired_at().is_some() {
             return;
         }
-        if let UidCheck::Uid(uid) = &check {
-            self.note_identity(generation, Some(uid));
-            if self.spec().refuses_management
-                && self.shared.management_uid.wait().await.as_ref() == Some(uid)
-            {
-                check = UidCheck::Management;
-            }
+        let uid = match &check {
+            UidCheck::Uid(uid) => Some(uid.as_str()),
+            _ => None,
+        };
+        if uid.is_some() {
+            self.note_identity(generation, uid);
+        }
+        if let Some(own) =
+            self.shared.own_cluster.as_ref().filter(|_| self.spec().refuses_management)
+            && (uid.is_some() || (check == UidCheck::Unreadable && !generation.has_uid_check()))
+            && own.is(uid, generation.pool.endpoint().authority, self.id.source()).await
+        {
+            check = UidCheck::Management;
         }
         if check.supersedes(&generation.uid_check.load()) {
             generation.uid_check.store(Arc::new(check));
@@ -236,11 +249,21 @@ impl Cluster {
     ) -> Result<Arc<Generation>, Refusal> {
         let settings = &self.shared.upstream;
         let ready_by = Instant::now() + settings.connect_timeout.get();
+        let mut has_asked_again = false;
         loop {
             let changed = self.changed();
             let view = Arc::clone(&self.generations.view());
             let deadline = match view.select(tried) {
                 Selection::Use(generation) => return Ok(generation),
+                // The server did not answer the check of its UID, but may be back before its next probe.
+                Selection::Refuse(refusal)
+                    if refusal.failure == Failure::Unreachable && !has_asked_again =>
+                {
+                    has_asked_again = true;
+                    let reading = self.health.reading_since(Instant::now());
+                    timeout_at(ready_by, reading).await.map_err(|_| refusal)?;
+                    continue;
+                }
                 Selection::Refuse(refusal) => return Err(refusal),
                 Selection::AwaitUidCheck => {
                     self.health.request_uid_check();
@@ -264,7 +287,8 @@ impl Cluster {
 
     fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
         let now = Instant::now();
-        let is_replaced = self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
+        let is_replaced =
+            self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
         self.health.note_uid(uid, is_replaced, now);
         if is_replaced {
             warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
@@ -303,7 +327,7 @@ impl Cluster {
             findings: findings.clone(),
             verdict,
             down_scope: coverage.down_scope(&self.id),
-            management_uid: self.shared.management_uid.get().and_then(Option::as_ref),
+            management_uid: self.shared.own_cluster.as_ref().and_then(|own| own.uid.get()),
             rotated_at: self.generations.rotated_at(),
             now,
             instant: Instant::now(),

@@ -3,6 +3,7 @@
 use super::generation::Generation;
 use super::generations::View;
 use crate::model::{Failure, Refusal};
+use crate::net::wire::Via;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum UidCheck {
@@ -47,8 +48,9 @@ impl View {
     pub fn mismatch(&self, generation: &Generation) -> Option<String> {
         match (&**generation.uid_check.load(), &self.latest.meta.expectations.uid) {
             (UidCheck::Management, _) => Some(
-                "the server is the management cluster, and serveManagementCluster is false; \
-                 annotate the cluster's object fleetgate.dev/ignore to leave it out"
+                "the server has the management cluster's UID, or has its CA and hides its UID from \
+                 the credential; the management cluster is served only with serveManagementCluster: \
+                 true"
                     .into(),
             ),
             (UidCheck::Uid(uid), Some(expected)) if !uid.eq_ignore_ascii_case(expected) => {
@@ -64,6 +66,9 @@ impl View {
 
     pub fn unconfirmed(&self, cause: &str) -> Refusal {
         let id = &self.latest.id;
+        if cause == Via::REMEDY {
+            return Failure::Loop.because(format!("cluster {id}: {cause}"));
+        }
         Failure::Unreachable.because(format!(
             "cluster {id} is unreachable: {cause}; see /health/{id} on fleetgate's admin listener"
         ))

@@ -8,6 +8,7 @@ mod health_state;
 mod history;
 mod identity;
 mod lineage;
+mod own_cluster;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use tokio::sync::{Notify, SetOnce, broadcast, mpsc};
+use tokio::sync::{Notify, broadcast, mpsc};
 use tokio::time::timeout;
 use tracing::info;
 
@@ -28,6 +29,7 @@ pub use coverage::Coverage;
 pub use generation::Generation;
 pub use health_state::{Outcome, Reading};
 pub use identity::UidCheck;
+pub use own_cluster::OwnCluster;
 
 use crate::cluster::spec::{ScopeState, Update};
 use crate::config::Upstream;
@@ -59,15 +61,20 @@ pub struct Shared {
     budget: Arc<Budget>,
     pub via: Via,
     pub coverage: Coverage,
-    /// It is `None` if there is no management cluster, and unset until its UID has been read.
-    pub management_uid: SetOnce<Option<String>>,
+    /// `None` if there is no management cluster.
+    pub own_cluster: Option<OwnCluster>,
     changes: broadcast::Sender<ClusterId>,
     removed: quick_cache::sync::Cache<ClusterId, Lineage>,
 }
 
 impl Registry {
-    pub fn new(upstream: Upstream, budget: Arc<Budget>, via: Via, coverage: Coverage) -> Self {
-        let management_uid = SetOnce::new();
+    pub fn new(
+        upstream: Upstream,
+        budget: Arc<Budget>,
+        via: Via,
+        coverage: Coverage,
+        own_cluster: Option<OwnCluster>,
+    ) -> Self {
         Self {
             clusters: DashMap::new(),
             labels: DashMap::new(),
@@ -78,7 +85,7 @@ impl Registry {
                 budget,
                 via,
                 coverage,
-                management_uid,
+                own_cluster,
                 changes: broadcast::Sender::new(CHANGE_BACKLOG),
                 removed: quick_cache::sync::Cache::new(MAX_REMOVED),
             }),

@@ -103,7 +103,7 @@ impl Snapshot<'_> {
         }
         Some(WarningReason::ManagementCluster.because(
             "this is the management cluster itself; if that is meant, set \
-             fleetgate.dev/expected-uid to its UID, and if not, set serveManagementCluster: false",
+             fleetgate.dev/expected-uid to its UID, and if not, remove serveManagementCluster: true",
         ))
     }
 

@@ -74,7 +74,7 @@ impl Reporter {
             let changed = cluster.changed();
             let status = cluster.status();
             history.was_ever_well |= Condition::of(&status).is_well();
-            let is_due = history.due(&status, Timestamp::now()).is_some();
+            let is_due = !cluster.is_left_out() && history.due(&status, Timestamp::now()).is_some();
             drop(status);
             if is_due {
                 sleep(SETTLE).await;
@@ -88,7 +88,7 @@ impl Reporter {
         let _turn = self.turn.lock().await;
         let status = cluster.status();
         let now = Timestamp::now();
-        let window = history.due(&status, now)?;
+        let window = history.due(&status, now).filter(|_| !cluster.is_left_out())?;
         let event = event(
             cluster.spec().meta.object.clone()?,
             &status,

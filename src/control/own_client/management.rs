@@ -10,7 +10,6 @@ use crate::config;
 use crate::net::management::Management;
 use crate::net::tls;
 use crate::net::upstream::Timeout;
-use crate::util::digest::sha256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,8 +43,8 @@ pub async fn connect_management(
         }
         (None, Err(_)) => return Ok(None),
     };
-    let ca = tls::certificates(&context.profile.ca.unwrap_or_default());
-    Ok(Some(Management::new(client, sha256(ca.iter().map(AsRef::as_ref)), settings)))
+    let authority = tls::bundle_digest(&context.profile.ca.unwrap_or_default());
+    Ok(Some(Management::new(client, authority, settings)))
 }
 
 /// For `check`: why `serve` could not use the kubeconfig. It runs no plugin and calls no server.

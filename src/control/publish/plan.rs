@@ -34,16 +34,22 @@ impl Plan<'_> {
         self.needs_hand_over() && !self.status.is_handed_over()
     }
 
+    /// Whether the cluster was handed over, and its label has gone without saying `pending`. The
+    /// manager may then act on the original again, and would uninstall if the pointer lost its labels.
+    /// So the pointer keeps them all, and is paused.
+    pub fn has_lost_hand_over(&self) -> bool {
+        self.withholds_labels() && !self.status.is_hand_over_pending() && self.rests_on_hand_over()
+    }
+
     /// The labels that the pointer has, that the cluster still has, and that the configuration no
     /// longer asks for.
     pub fn labels_dropped_by_configuration(&self) -> BTreeSet<String> {
         let Some(Some(selected)) = self.objects.last() else {
             return BTreeSet::new();
         };
-        // Labels that came with the hand-over go with it. That is the doing of the cluster's own
-        // object, and holding them back would make the manager deploy twice.
-        let rested_on_hand_over = selected["metadata"]["annotations"][names::HANDED_OVER] == "true";
-        if rested_on_hand_over && self.withholds_labels() {
+        // Labels that came with the hand-over follow it, and not the budget. Holding them back at
+        // `pending` would make the manager deploy twice.
+        if self.rests_on_hand_over() && self.withholds_labels() {
             return BTreeSet::new();
         }
         let mut owned = fields::owned_labels(selected);
@@ -61,10 +67,13 @@ impl Plan<'_> {
     /// The writes that make the pointer as it should be, except that it keeps the `held` labels.
     pub fn writes(&self, held: &BTreeSet<String>, now: Timestamp) -> Result<Vec<Write>, String> {
         let are_restrictions_unknown = self.are_restrictions_unknown();
+        let is_paused = self.has_lost_hand_over();
         let stays = |section: &str, key: &str| {
             let is_restriction =
                 matches!(section, "spec" | "data") || names::REPEATED.contains(&key);
-            key == names::CLUSTER_UID || (are_restrictions_unknown && is_restriction)
+            key == names::CLUSTER_UID
+                || (is_paused && (section == "labels" || key == names::HANDED_OVER))
+                || (are_restrictions_unknown && is_restriction)
         };
         let sveltos = self.sveltos_pointer();
         let mut writes = Vec::new();
@@ -110,6 +119,12 @@ impl Plan<'_> {
         }
     }
 
+    fn rests_on_hand_over(&self) -> bool {
+        let selected = self.objects.last().cloned().flatten();
+        let selected = selected.or_else(|| self.sveltos_pointer()?.kept().map(Rc::new));
+        selected.is_some_and(|it| it["metadata"]["annotations"][names::HANDED_OVER] == "true")
+    }
+
     fn needs_hand_over(&self) -> bool {
         self.target.form.sees_originals_of(self.id.source()) && !self.target.originals_ignored
     }
@@ -122,6 +137,12 @@ impl Plan<'_> {
         let Self { target, reader, id, status, .. } = *self;
         let labels =
             status.labels.iter().filter(|(key, _)| self.copies(key) || held.contains(*key));
+        let mut restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
+        if self.has_lost_hand_over() {
+            // Sveltos would end the pause when a window opens.
+            restrictions.active_window = Value::Null;
+            (restrictions.paused, restrictions.skip_reconcile) = (true, true);
+        }
         let pointer = Pointer {
             id: id.clone(),
             server: match target.form {
@@ -131,7 +152,7 @@ impl Plan<'_> {
             namespace: target.pointer_namespace(id.namespace()),
             name: pointer_name(target.form, id),
             labels: Labels::from_iter(labels.map(|(key, value)| (key.clone(), value.clone()))),
-            restrictions: status.restrictions.as_deref().cloned().unwrap_or_default(),
+            restrictions,
         };
         let mut objects =
             pointer::render(target.form, reader, &pointer).map_err(|error| error.to_string())?;

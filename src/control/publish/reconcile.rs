@@ -109,7 +109,14 @@ impl<'a> Round<'a> {
         record: &mut Record,
     ) -> Result<Outcome, Stop> {
         let Snapshot { status, is_blind, .. } = self.snapshot;
-        if view.is_selected || *is_blind {
+        // A sync that drops the hand-over label may drop those that select the cluster too.
+        let is_paused =
+            status.as_ref().zip(view.objects.as_deref()).is_some_and(|(status, objects)| {
+                let (target, reader) = (view.target, &self.reader(view.target));
+                let plan = Plan { target, reader, id: self.id, status, objects };
+                target.trusts(self.id) && plan.has_lost_hand_over()
+            });
+        if view.is_selected || *is_blind || is_paused {
             (record.evidence, record.pruning) = Default::default();
         } else if record.evidence.is_check_due() {
             record.pruning = match self.prune(view, record).await {
@@ -218,8 +225,12 @@ impl<'a> Round<'a> {
         if let Some(held) = held {
             return Ok(held);
         }
+        let label = names::HANDED_OVER;
+        if plan.has_lost_hand_over() {
+            let remedy = "set it to true, or to pending to move the cluster back";
+            return Ok((State::Paused, format!("the cluster has lost {label}=true; {remedy}")));
+        }
         if plan.withholds_labels() {
-            let label = names::HANDED_OVER;
             return Ok((
                 State::Withheld,
                 format!("it gets no copied label until the cluster has {label}=true"),

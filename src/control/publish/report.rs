@@ -24,6 +24,8 @@ pub enum State {
     Current,
     /// It has no copied label, since the cluster has not been handed over.
     Withheld,
+    /// It is paused, since its cluster's hand-over label has vanished.
+    Paused,
     /// Nothing is known of its cluster, or the target no longer trusts that. It stays as it is.
     Stale,
     /// It will be deleted if the evidence lasts.
@@ -116,9 +118,10 @@ impl Report {
 }
 
 impl State {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Current,
         Self::Withheld,
+        Self::Paused,
         Self::Stale,
         Self::Pruning,
         Self::Rebuilding,
@@ -133,6 +136,7 @@ impl State {
         match self {
             Self::Current => ("current", None),
             Self::Withheld => ("withheld", None),
+            Self::Paused => ("paused", None),
             Self::Stale => ("stale", None),
             Self::Pruning => ("pruning", None),
             Self::Rebuilding => ("rebuilding", None),

@@ -60,6 +60,11 @@ impl Default for Rules {
 }
 
 impl Rules {
+    /// With no management cluster, no server need wait to be told apart from it.
+    pub fn with_management(self, is_present: bool) -> Self {
+        Self { refuses_management: self.refuses_management && is_present, ..self }
+    }
+
     pub fn new(config: &Config) -> Self {
         Self {
             upstream: config.upstream.clone(),

@@ -79,7 +79,7 @@ impl Management {
     /// `is_needed` means that no cluster is served until then.
     pub async fn uid(self, is_needed: bool) -> String {
         let namespaces = Api::<Namespace>::all(self.client.clone());
-        let longest_pause = Duration::from_secs(if is_needed { 10 } else { 600 });
+        let longest_pause = Duration::from_secs(if is_needed { 2 } else { 600 });
         let mut backoff = Backoff::new(Duration::from_secs(1), longest_pause);
         loop {
             match self.call(namespaces.get("kube-system")).await {
@@ -87,7 +87,7 @@ impl Management {
                 Err(error) if is_needed => warn!(
                     error = error.to_string(),
                     "no cluster is served until the namespace kube-system of the management \
-                     cluster can be read, since serveManagementCluster is false"
+                     cluster can be read, since that cluster itself must be told apart"
                 ),
                 Err(error) => {
                     debug!(error = error.to_string(), "cannot read our own cluster's UID")

@@ -73,6 +73,11 @@ impl KeyPair {
     }
 }
 
+/// The same for two bundles with the same certificates, however their text is laid out.
+pub fn bundle_digest(pem: &[u8]) -> Digest {
+    sha256(certificates(pem).iter().map(AsRef::as_ref))
+}
+
 pub fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     blocks(pem)
         .filter(|block| block.tag() == "CERTIFICATE")

@@ -19,7 +19,7 @@ pub use callers::CallerRoots;
 pub use client::{client_config, presenting};
 pub use explain::explain;
 pub use flaws::Flaw;
-pub use material::{Error, KeyPair, certificates, only_certificates};
+pub use material::{Error, KeyPair, bundle_digest, only_certificates};
 pub use rejection::Rejection;
 pub use server::ServingCertificate;
 pub use verifier::{Trust, Verifier};

@@ -372,12 +372,11 @@ pub(super) fn tls_name(host: &str) -> Option<ServerName<'static>> {
 }
 
 fn authority_digest(trust: Trust<'_>) -> Digest {
-    let parts: [&[u8]; 2] = match trust {
-        Trust::Bundle(pem) => [b"bundle", pem],
-        Trust::System => [b"system", b""],
-        Trust::Anything => [b"anything", b""],
-    };
-    sha256(parts)
+    match trust {
+        Trust::Bundle(pem) => tls::bundle_digest(pem),
+        Trust::System => sha256([&b"system"[..]]),
+        Trust::Anything => sha256([&b"anything"[..]]),
+    }
 }
 
 fn digest(parts: &Parts<'_>) -> Digest {

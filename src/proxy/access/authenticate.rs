@@ -14,13 +14,13 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
 use super::Rejection;
-use super::cache::{Age, Backend, Cache, Verdict};
+use super::cache::{Age, Backend, Cache, Purpose, Verdict};
 use super::caller::{Caller, Proof};
 use super::certificates::Certificates;
 use super::queue::Lane;
 use super::review::{Reviewer, Ticket, Unavailable};
 use super::token_file::StaticTokens;
-use crate::cluster::credential::{jwt_claims, token_expiry};
+use crate::cluster::credential::token_expiry;
 use crate::config::{Config, TokenReview};
 use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal};
@@ -31,7 +31,6 @@ use crate::util::digest::{Digest, sha256};
 
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
-const OWN_AUDIENCE: &str = "fleetgate";
 /// The memory of a cached caller, apart from its token.
 const CALLER_SIZE: usize = 1 << 10;
 
@@ -85,6 +84,7 @@ impl Authenticator {
         &self,
         headers: &HeaderMap,
         peer: &Peer,
+        purpose: Purpose,
     ) -> Result<Arc<Caller>, Rejection> {
         let untrusted = match peer.certificates.as_ref().map(|chain| self.by_certificate(chain)) {
             Some(Ok(caller)) => return Ok(caller),
@@ -93,10 +93,13 @@ impl Authenticator {
         };
         let payer = Payer::Connection(&peer.holdings);
         if let Some(token) = bearer(headers)? {
-            return Ok(self.by_token(token, peer.last_token.sha256(token), payer).await?.0);
+            return Ok(self
+                .by_token(token, peer.last_token.sha256(token), payer, purpose)
+                .await?
+                .0);
         }
         match subprotocol_bearer(headers) {
-            Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer).await?.0),
+            Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer, purpose).await?.0),
             None => Err(Rejection::Refused(untrusted.unwrap_or_else(|| {
                 Failure::Unauthenticated.because(
                     "the request has no bearer token; send the caller's own ServiceAccount token",
@@ -109,7 +112,7 @@ impl Authenticator {
         match &caller.proof {
             Proof::Token(token) => {
                 let token = token.expose_secret().as_bytes();
-                self.by_token(token, sha256([token]), Payer::Caller(caller)).await
+                self.by_token(token, sha256([token]), Payer::Caller(caller), Purpose::Read).await
             }
             Proof::Certificates { chain, .. } => Ok((self.by_certificate(chain)?, Age::Fresh)),
         }
@@ -135,6 +138,7 @@ impl Authenticator {
         token: &[u8],
         key: Digest,
         payer: Payer<'_>,
+        purpose: Purpose,
     ) -> Result<(Arc<Caller>, Age), Rejection> {
         let refuse = |why: &str| Rejection::Refused(Failure::Unauthenticated.because(why));
         if let Some(caller) = self.static_tokens.load().get(&key) {
@@ -143,9 +147,9 @@ impl Authenticator {
         let Some(reviewer) = &self.reviewer else {
             return Err(refuse("the token is not in fleetgate's token file"));
         };
-        let (caller, age) = match self.reviewed.peek(&key, Instant::now()) {
+        let (caller, age) = match self.reviewed.peek(&key, purpose, Instant::now()) {
             Some(remembered) => (remembered, Age::Fresh),
-            None => Box::pin(self.by_review(reviewer, token, key, payer)).await?,
+            None => Box::pin(self.by_review(reviewer, token, key, payer, purpose)).await?,
         };
         match caller {
             Some(caller) => Ok((caller, age)),
@@ -162,6 +166,7 @@ impl Authenticator {
         token: &[u8],
         key: Digest,
         payer: Payer<'_>,
+        purpose: Purpose,
     ) -> Result<(Option<Arc<Caller>>, Age), Unavailable> {
         let Ok(token) = str::from_utf8(token) else {
             return Ok((None, Age::Fresh));
@@ -182,7 +187,7 @@ impl Authenticator {
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.are_tokens_failing() };
-        self.reviewed.get(key, CALLER_SIZE + token.len(), backend, ask).await
+        self.reviewed.get(key, CALLER_SIZE + token.len(), purpose, backend, ask).await
     }
 }
 
@@ -193,14 +198,7 @@ async fn review(
     ticket: Result<Ticket, Unavailable>,
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
-    // One review cannot ask for either of two audiences, so the token's own claim decides which to
-    // ask for.
-    let own = [OWN_AUDIENCE.to_owned()];
-    let audiences = match &settings.audiences[..] {
-        [] if is_service_account_token_for(text, OWN_AUDIENCE) => &own,
-        configured => configured,
-    };
-    let identity = reviewer.token(text, audiences, ticket?).await?;
+    let identity = reviewer.token(text, &settings.audiences, ticket?).await?;
     let caller = identity.and_then(|identity| Caller::new(identity, Proof::Token(token.clone())));
     let life_left = |expiry: Timestamp| {
         Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()
@@ -208,22 +206,16 @@ async fn review(
     Ok(match caller {
         Some(caller) => Verdict {
             value: Some(caller),
+            is_permissive: true,
             fresh_for: settings.cache_accepted_for.get(),
             at_most: token_expiry(text).map(life_left),
         },
-        None => {
-            Verdict { value: None, fresh_for: settings.cache_rejected_for.get(), at_most: None }
-        }
-    })
-}
-
-/// Only a ServiceAccount's token can be reviewed for an audience. The API server skips its OIDC
-/// authenticator in a review that names none of its own.
-fn is_service_account_token_for(token: &str, audience: &str) -> bool {
-    let claims = jwt_claims(token).filter(|claims| claims.get("kubernetes.io").is_some());
-    claims.is_some_and(|claims| match &claims["aud"] {
-        serde_json::Value::Array(audiences) => audiences.iter().any(|one| one == audience),
-        one => one == audience,
+        None => Verdict {
+            value: None,
+            is_permissive: false,
+            fresh_for: settings.cache_rejected_for.get(),
+            at_most: None,
+        },
     })
 }
 

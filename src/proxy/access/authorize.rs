@@ -7,7 +7,7 @@ use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use tokio::time::Instant;
 
 use super::Rejection;
-use super::cache::{Age, Backend, Cache, Verdict};
+use super::cache::{Age, Backend, Cache, Purpose, Verdict};
 use super::caller::Caller;
 use super::grant::{Conditions, Grant, Target};
 use super::queue::Lane;
@@ -36,6 +36,7 @@ struct Check<'a> {
     caller: &'a Arc<Caller>,
     /// The queue for reviews that have not been allowed before.
     lane: Lane,
+    purpose: Purpose,
     now: Instant,
     oldest: Age,
     conditions: Conditions,
@@ -82,7 +83,8 @@ impl Authorizer {
         let Some(mut check) = self.begin(caller, lane)? else {
             return Ok((Age::Fresh, Conditions::default()));
         };
-        let by_namespace = self.settings.managed_namespaces;
+        check.purpose = Purpose::of(request);
+        let by_namespace = self.settings.managed_namespaces();
         for right in request.needs(by_namespace) {
             check.require(&right, target).await?;
         }
@@ -102,7 +104,7 @@ impl Authorizer {
         let Ok(Some(check)) = self.begin(caller, Lane::NewAccess) else {
             return false;
         };
-        request.needs(self.settings.managed_namespaces).any(|right| {
+        request.needs(self.settings.managed_namespaces()).any(|right| {
             let rules = check.rules(&right, &target.id, target.sets());
             rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none()
         })
@@ -162,6 +164,7 @@ impl Authorizer {
             reviewer,
             caller,
             lane,
+            purpose: Purpose::Read,
             now: Instant::now(),
             oldest: Age::Fresh,
             conditions: Conditions::default(),
@@ -195,7 +198,9 @@ impl<'a> Check<'a> {
 
     async fn holds(&mut self, rules: &Rules<'_>) -> Result<bool, Unavailable> {
         let decisions = &self.authorizer.decisions;
-        let allowing = match rules.find_usual(|key| decisions.peek(key, self.now) == Some(true)) {
+        let allowing = match rules
+            .find_usual(|key| decisions.peek(key, self.purpose, self.now) == Some(true))
+        {
             Some(remembered) => Some(remembered),
             None => Box::pin(self.first_allowing(rules)).await?,
         };
@@ -248,11 +253,14 @@ impl<'a> Check<'a> {
             async move {
                 let allowed = reviewer.access(&caller, what, ticket?).await?;
                 let fresh_for = if allowed { allowed_for } else { denied_for };
-                Ok(Verdict { value: allowed, fresh_for, at_most: None })
+                Ok(Verdict { value: allowed, is_permissive: allowed, fresh_for, at_most: None })
             }
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.is_access_failing() };
-        authorizer.decisions.get(key.stored(), DECISION_SIZE + text, backend, review).await
+        authorizer
+            .decisions
+            .get(key.stored(), DECISION_SIZE + text, self.purpose, backend, review)
+            .await
     }
 }

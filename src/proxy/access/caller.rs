@@ -3,10 +3,12 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
+use http::HeaderValue;
 use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
 use secrecy::{ExposeSecret, SecretString};
 
+use super::user_agent::UserAgent;
 use crate::cluster::credential::{Impersonation, token_expiry};
 use crate::model::Identity;
 use crate::util::digest::{Digest, sha256};
@@ -25,6 +27,7 @@ pub struct Caller {
     /// again.
     pub(super) proof: Proof,
     impersonation: OnceLock<Option<Impersonation>>,
+    user_agent: UserAgent,
     /// The positions, among the rules that are tried, of those that last allowed it. With these, a
     /// narrow grant costs no more look-ups than a broad one.
     pub(super) usual_rule_for_use: AtomicUsize,
@@ -55,6 +58,7 @@ impl Caller {
             identity,
             proof,
             impersonation: OnceLock::new(),
+            user_agent: UserAgent::default(),
             usual_rule_for_use: AtomicUsize::default(),
             usual_rule_for_requests: AtomicUsize::default(),
         }))
@@ -87,6 +91,11 @@ impl Caller {
             Proof::Certificates { expiry, .. } => Some(*expiry),
         };
         expiry.is_some_and(|expiry| expiry <= time)
+    }
+
+    /// The caller's own `User-Agent`, with its name at the end.
+    pub fn user_agent(&self, own: &[u8]) -> Option<HeaderValue> {
+        self.user_agent.naming(&self.identity.user, own)
     }
 
     /// The headers that impersonate this caller, or `None` if its names are not valid header

@@ -1,5 +1,6 @@
 //! Who a caller is, and whether it may make a request.
 
+mod audiences;
 mod authenticate;
 mod authorize;
 mod cache;
@@ -11,6 +12,7 @@ mod request;
 mod review;
 mod rules;
 mod token_file;
+mod user_agent;
 
 use std::sync::Arc;
 
@@ -18,9 +20,10 @@ use http::HeaderMap;
 use jiff::{SignedDuration, Timestamp};
 
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
+pub use cache::Purpose;
 pub use caller::Caller;
 pub use grant::{Grant, Target};
-pub use request::query::flag as query_flag;
+pub use request::query::{flag as query_flag, has_dry_run as query_has_dry_run};
 pub use request::{ApiRequest, Question, SelfReview, WatchStart};
 pub use token_file::StaticTokens;
 
@@ -84,8 +87,9 @@ impl Access {
         &self,
         headers: &HeaderMap,
         peer: &Peer,
+        purpose: Purpose,
     ) -> Result<Arc<Caller>, Refusal> {
-        Ok(self.authenticator.authenticate(headers, peer).await?)
+        Ok(self.authenticator.authenticate(headers, peer, purpose).await?)
     }
 
     pub async fn authorize(

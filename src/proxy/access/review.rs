@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
 };
@@ -17,6 +17,7 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::audiences::{self, Audiences, Wanted};
 use super::caller::Caller;
 use super::queue::{Lane, Queues};
 use crate::model::{Failure, Identity, Refusal};
@@ -34,6 +35,7 @@ pub struct Reviewer {
     management: Management,
     budget: Arc<Budget>,
     queues: Queues,
+    audiences: Audiences,
     /// Token and access failures are tracked apart, so that a stranger's token cannot affect access
     /// reviews.
     tokens_failing: LastFailure,
@@ -93,6 +95,7 @@ impl Reviewer {
             queues: Queues::new(management.max_concurrent_calls, management.timeout),
             management,
             budget,
+            audiences: Audiences::default(),
             tokens_failing: LastFailure::default(),
             access_failing: LastFailure::default(),
             known_tokens_failing: LastFailure::default(),
@@ -125,33 +128,45 @@ impl Reviewer {
             .any(|it| it.is_within(Duration::MAX))
     }
 
-    /// Reviews a token. Empty `audiences` means the management cluster's own.
+    /// Reviews a token. `configured` is `authentication.tokenReview.audiences`.
     pub async fn token(
         &self,
         token: &str,
-        audiences: &[String],
+        configured: &[String],
         ticket: Ticket,
     ) -> Result<Option<Identity>, Unavailable> {
+        let (wanted, unique) = match self.audiences.wanted(token, configured) {
+            Wanted::Among(wanted) => (wanted, None),
+            Wanted::FreshlyAmong(wanted) => (wanted, Some(audiences::unique())),
+            Wanted::NotKnownYet => {
+                let status = self.token_status(token, Vec::new(), &ticket).await?;
+                match status.audiences.as_ref().filter(|_| status.authenticated == Some(true)) {
+                    Some(confirmed) if !confirmed.is_empty() => {
+                        self.audiences.learn(confirmed);
+                        (confirmed.clone(), Some(audiences::unique()))
+                    }
+                    _ => return Ok(identity(status, &[])),
+                }
+            }
+        };
+        let named = wanted.iter().cloned().chain(unique).collect();
+        Ok(identity(self.token_status(token, named, &ticket).await?, &wanted))
+    }
+
+    async fn token_status(
+        &self,
+        token: &str,
+        audiences: Vec<String>,
+        ticket: &Ticket,
+    ) -> Result<TokenReviewStatus, Unavailable> {
         let review = || TokenReview {
             spec: TokenReviewSpec {
                 token: Some(token.into()),
-                audiences: (!audiences.is_empty()).then(|| audiences.into()),
+                audiences: (!audiences.is_empty()).then_some(audiences),
             },
             ..TokenReview::default()
         };
-        let status = self.create(review, ticket, &self.tokens_failing).await?.status;
-        let status = status.unwrap_or_default();
-        // Check the confirmed audiences, since an authenticator that ignores them accepts a token
-        // and confirms none.
-        let mut confirmed = status.audiences.iter().flatten();
-        let meant_for_us = audiences.is_empty() || confirmed.any(|a| audiences.contains(a));
-        let user = status.user.filter(|_| status.authenticated == Some(true) && meant_for_us);
-        Ok(user.map(|user| Identity {
-            user: user.username.unwrap_or_default(),
-            uid: user.uid.unwrap_or_default(),
-            groups: user.groups.unwrap_or_default(),
-            extra: user.extra.unwrap_or_default(),
-        }))
+        Ok(self.create(review, ticket, &self.tokens_failing).await?.status.unwrap_or_default())
     }
 
     pub async fn access(
@@ -172,7 +187,7 @@ impl Reviewer {
             },
             ..SubjectAccessReview::default()
         };
-        let status = self.create(review, ticket, &self.access_failing).await?.status;
+        let status = self.create(review, &ticket, &self.access_failing).await?.status;
         let status = status.unwrap_or_default();
         let is_decided = status.allowed || status.denied == Some(true);
         match status.evaluation_error {
@@ -186,7 +201,7 @@ impl Reviewer {
     async fn create<K>(
         &self,
         review: impl FnOnce() -> K,
-        ticket: Ticket,
+        ticket: &Ticket,
         last_failure: &LastFailure,
     ) -> Result<K, Unavailable>
     where
@@ -210,6 +225,21 @@ impl Reviewer {
         }
         outcome.map_err(|error| Unavailable::Failed(error.to_string().into()))
     }
+}
+
+/// Whom a review has accepted for one of `wanted`, or for any audience if that is empty.
+fn identity(status: TokenReviewStatus, wanted: &[String]) -> Option<Identity> {
+    // Check the confirmed audiences, since an authenticator that ignores them accepts a token and
+    // confirms none.
+    let mut confirmed = status.audiences.iter().flatten();
+    let meant_for_us = wanted.is_empty() || confirmed.any(|audience| wanted.contains(audience));
+    let user = status.user.filter(|_| status.authenticated == Some(true) && meant_for_us)?;
+    Some(Identity {
+        user: user.username.unwrap_or_default(),
+        uid: user.uid.unwrap_or_default(),
+        groups: user.groups.unwrap_or_default(),
+        extra: user.extra.unwrap_or_default(),
+    })
 }
 
 impl LastFailure {

@@ -27,6 +27,13 @@ pub async fn status(
             return Err(absent);
         }
     };
+    // This waits for the check of a new server's UID, so that no pointer is made for the management
+    // cluster.
+    if let Err(refusal) = cluster.generation(&[], None).await
+        && cluster.is_left_out()
+    {
+        return Err(refusal);
+    }
     let spec = cluster.spec();
     let status = cluster.status();
     let is_of_spec = Arc::ptr_eq(&spec, &cluster.spec());

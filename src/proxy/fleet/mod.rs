@@ -220,7 +220,7 @@ impl Fleet {
                 return Ok(Standing::Forbidden);
             }
         }
-        Ok(match selection.labels.matches(&cluster.spec().meta.labels) {
+        Ok(match selection.labels.matches(&cluster.spec().meta.labels) && !cluster.is_left_out() {
             true => Standing::Selected,
             false => Standing::Unselected,
         })

@@ -9,7 +9,7 @@ use crate::cluster::registry::Cluster;
 use crate::model::{ClusterId, Failure, Refusal, Verb, names};
 use crate::net::upstream::huffman_length;
 use crate::net::wire::headers_size;
-use crate::proxy::access::{ApiRequest, BEARER_SUBPROTOCOL};
+use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
@@ -18,10 +18,11 @@ const OWN_PREFIX: &str = "fleetgate-";
 /// The headers for the cluster, except the credential, which depends on the attempt.
 pub fn for_cluster(
     mut headers: HeaderMap,
-    request: &ApiRequest,
+    grant: &Grant,
     acts_as: Option<&Impersonation>,
     forwarded_for: Option<HeaderValue>,
 ) -> Result<HeaderMap, Refusal> {
+    let request = grant.request();
     headers.remove(header::AUTHORIZATION);
     strip(&mut headers, |name| {
         // Drop the headers that the API server would trust as a front proxy's statement of who is
@@ -39,6 +40,10 @@ pub fn for_cluster(
     let inject = |headers: &mut HeaderMap| {
         if let Some(protocol) = &request.upgrade {
             announce_upgrade(headers, protocol.clone());
+        }
+        let own = headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
+        if let Some(named) = grant.caller().user_agent(own) {
+            headers.try_insert(header::USER_AGENT, named)?;
         }
         if let Some(address) = forwarded_for {
             headers.try_insert(FORWARDED_FOR, address)?;

@@ -107,7 +107,12 @@ impl Forwarder {
         }
         let mut upload = Upload::new(body, &parts.headers, &self.body_limits, &guard)?;
         let mut outbound = Outbound {
-            headers: headers::for_cluster(parts.headers, api, acts_as.as_ref(), forwarded_for)?,
+            headers: headers::for_cluster(
+                parts.headers,
+                &open.grant,
+                acts_as.as_ref(),
+                forwarded_for,
+            )?,
             method: parts.method,
             target,
             impersonates: acts_as.is_some(),
@@ -178,6 +183,7 @@ impl Forwarder {
         };
         if let Some(entry) = audit {
             entry.set_reply(&reply);
+            entry.expect_name(&reply, guard.account());
             if api.is_stream() {
                 entry.log_start();
             }

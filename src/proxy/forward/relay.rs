@@ -91,13 +91,14 @@ impl Relay {
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Chunk> {
-        let Some(open) = self.guard.as_ref().map(Guard::open) else {
+        let Some(guard) = &mut self.guard else {
             return Poll::Ready(None);
         };
+        let open = guard.open();
         let chunk = self.state.poll(open, cx);
         open.set_waiting_for_caller(chunk.is_ready());
         if let Poll::Ready(Some(Ok(bytes))) = &chunk {
-            open.count_response_bytes(bytes.len());
+            guard.note_reply_chunk(bytes);
         }
         if let (Some(tap), Poll::Ready(chunk)) = (&mut self.tap, &chunk) {
             chunk.iter().flatten().for_each(|bytes| tap.see(bytes));

@@ -16,7 +16,7 @@ use crate::model::{Domain, Refusal, Verb};
 use crate::net::budget::Charge;
 use crate::net::listener::Peer;
 use crate::net::wire::Incoming;
-use crate::proxy::access::{ApiRequest, WatchStart};
+use crate::proxy::access::{ApiRequest, Purpose, WatchStart};
 use crate::proxy::fleet::{self, Fleet};
 use crate::proxy::pipeline::{ClusterRequest, Pipeline, Record, Requester};
 
@@ -83,10 +83,11 @@ impl Routes {
         let query = target.query().unwrap_or_default();
         let api = ApiRequest::parse(request.method(), target.path(), query, request.headers())?;
         *is_resumed_watch = api.verb == Verb::Watch && api.watch_start != WatchStart::StreamingList;
-        record.note(|entry| entry.set_request(&api, target.path()));
+        record.note(|entry| entry.set_request(&api, &target));
 
-        let (requester, charge) =
-            self.authenticate(request.headers(), peer, reservation, record).await?;
+        let (requester, charge) = self
+            .authenticate(request.headers(), peer, Purpose::of(&api), reservation, record)
+            .await?;
         let by_host = matches!(name, Name::HostLabel(_));
         let cluster = match name {
             Name::Id(id) => id,
@@ -124,7 +125,7 @@ impl Routes {
             }
         });
         let (requester, _charge) =
-            self.authenticate(request.headers(), peer, reservation, record).await?;
+            self.authenticate(request.headers(), peer, Purpose::Read, reservation, record).await?;
         self.pipeline.count_fleet_request(&requester.caller, record);
         let reply = self.fleet.clone().answer(route, &request, requester).await?;
         record.note(|entry| entry.set_reply(&reply));
@@ -135,10 +136,11 @@ impl Routes {
         &self,
         headers: &HeaderMap,
         peer: Arc<Peer>,
+        purpose: Purpose,
         reservation: Reservation,
         record: &mut Record,
     ) -> Result<(Requester, Charge), Refusal> {
-        let caller = self.pipeline.access.authenticate(headers, &peer).await?;
+        let caller = self.pipeline.access.authenticate(headers, &peer, purpose).await?;
         record.set_caller(&caller);
         let charge = reservation.adopt(&peer, &caller, &self.pipeline.budget)?;
         Ok((Requester { caller, peer }, charge))

@@ -30,7 +30,7 @@ type Proxy struct {
 func (m *Management) StartProxy(t testing.TB, settings string) *Proxy {
 	return StartProxy(t, fmt.Sprintf(`
 management: {kubeconfig: %q}
-sources: {secret: [{}], capi: {}}
+sources: {secret: [{namespaces: ["*"]}], capi: {}}
 upstream: {allowLoopback: true, retireOver: 2s}
 shutdown: {drain: 2s}
 %s`, m.kubeconfig, settings))

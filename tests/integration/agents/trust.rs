@@ -186,7 +186,7 @@ async fn a_minted_credential_goes_through_an_agent_only_if_its_entry_says_so() {
         let entry = json!({"namespaces": ["a"], "servers": [server], "aws": {}, "throughAgents": is_allowed});
         let config = json!({
             "apiVersion": "fleetgate.dev/v1", "kind": "ProxyConfig", "tls": {"certFile": "c", "keyFile": "k"},
-            "sources": {"argocd": {}}, "agents": {}, "credentials": {"allow": [entry]},
+            "sources": {"argocd": {"namespaces": ["*"]}}, "agents": {}, "credentials": {"allow": [entry]},
         });
         let config = folder.write("config", config.to_string());
         fleetgate(&["check", "--config", &config, "-"], secret.to_string()).await

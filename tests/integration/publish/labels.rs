@@ -21,7 +21,8 @@ async fn labels_wait_for_the_hand_over_wherever_the_manager_sees_the_original() 
     ];
     for (source, original, seen_by) in originals {
         let id = setting.tenant.id(source, original["metadata"]["name"].as_str().unwrap());
-        for (env, handed_over) in [("a", json!(null)), ("b", json!("true")), ("c", json!("false"))]
+        for (env, handed_over) in
+            [("a", json!(null)), ("b", json!("true")), ("c", json!("pending"))]
         {
             let labels = json!({"env": env, "fleetgate.dev/handed-over": handed_over});
             setting.tenant.apply(&labelled(original.clone(), &labels)).await;
@@ -37,6 +38,48 @@ async fn labels_wait_for_the_hand_over_wherever_the_manager_sees_the_original() 
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_pointer_whose_hand_over_vanishes_keeps_its_labels_and_is_paused_until_the_label_is_back()
+{
+    let mut setting = Setting::new("sveltos").await;
+    let selected = json!({"labelSelector": "env=prod"});
+    let targets = ["sveltos", "argocd"].map(|form| setting.target(form, &selected));
+    let replica = setting.publisher.set(&json!({"targets": targets})).start().await;
+    let ns = &setting.tenant.ns;
+    let argocd = argocd_secret(ns, "c", "https://api.invalid", &json!({}));
+    for (form, original, pause) in [
+        ("sveltos", sveltos_cluster(ns, "c", &json!({})), "/spec/paused"),
+        ("argocd", argocd, "/metadata/annotations/argocd.argoproj.io~1skip-reconcile"),
+    ] {
+        let id = &setting.tenant.id(form, "c");
+        let label = async |labels| setting.tenant.apply(&labelled(original.clone(), &labels)).await;
+        let is_paused = |it: &Value| it.pointer(pause).is_some_and(|it| it == true || it == "true");
+        let handed_over = json!({"env": "prod", "fleetgate.dev/handed-over": "true"});
+        let mistyped = json!({"env": "prod", "fleetgate.dev/handed-over": "false"});
+        label(handed_over.clone()).await;
+        let before = setting.has_labels(form, id, json!({"env": "prod"})).await;
+        for slip in [json!({"env": "prod"}), json!({}), mistyped] {
+            label(slip).await;
+            let paused = setting.pointer_when(form, id, is_paused).await;
+            assert_eq!(paused["metadata"]["labels"], before["metadata"]["labels"]);
+            in_state(&replica, "paused", 1).await;
+
+            label(handed_over.clone()).await;
+            let resumed =
+                setting.pointer_when(form, id, |it| it.is_object() && !is_paused(it)).await;
+            assert_eq!(resumed["metadata"]["uid"], before["metadata"]["uid"]);
+            assert_eq!(resumed["spec"], before["spec"]);
+        }
+    }
+
+    // Sveltos would end the pause when the window opens.
+    let window = json!({"activeWindow": {"from": "0 20 * * 5", "to": "0 7 * * 1"}});
+    setting.tenant.apply(&sveltos_cluster(ns, "c", &window)).await;
+    in_state(&replica, "paused", 1).await;
+    let spec = &setting.pointer("sveltos", &setting.tenant.id("sveltos", "c")).await["spec"];
+    assert_eq!((&spec["paused"], &spec["activeWindow"]), (&json!(true), &Value::Null));
 }
 
 #[tokio::test]

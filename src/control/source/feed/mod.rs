@@ -61,11 +61,12 @@ pub struct Context {
 pub fn plan(sources: &Sources) -> Vec<Feed> {
     let mut scopes = vec![(None, sources.secret_namespaces())];
     for resource in manager::CUSTOM_RESOURCES {
-        if let Some(mut scope) = (resource.scope)(sources) {
-            scope.namespaces.retain(|_| resource.namespaced);
-            scope.namespaces.sort();
-            scope.namespaces.dedup();
-            scopes.push((Some(resource), scope.namespaces));
+        if let Some(scope) = (resource.scope)(sources) {
+            let mut namespaces = scope.namespaces.named().to_vec();
+            namespaces.retain(|_| resource.namespaced);
+            namespaces.sort();
+            namespaces.dedup();
+            scopes.push((Some(resource), namespaces));
         }
     }
     let feeds = scopes.into_iter().flat_map(|(resource, namespaces)| {

@@ -15,6 +15,7 @@ use tokio::runtime::Handle;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep_until};
 
+use super::request::ApiRequest;
 use super::review::{SentAt, Unavailable};
 use crate::metrics::CacheCounters;
 
@@ -22,6 +23,11 @@ use crate::metrics::CacheCounters;
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a review's failure is reused before the review is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// The age of the oldest answer that a write takes, so that a lost grant soon stops a caller's writes.
+const RECENT: Duration = Duration::from_secs(2);
+/// The part of an answer's life after which it is renewed, so that a busy caller never waits.
+const RENEW_AFTER: f32 = 0.8;
 
 pub struct Cache<K, V> {
     slots: quick_cache::sync::Cache<K, Arc<Slot<V>>, BySize>,
@@ -41,6 +47,8 @@ pub struct Backend<'a> {
 /// A review's result, and how long it holds.
 pub struct Verdict<V> {
     pub value: V,
+    /// Whether it lets a request in. Only such an answer must be recent for a write.
+    pub is_permissive: bool,
     pub fresh_for: Duration,
     /// A limit on the answer's life that holds even in an outage.
     pub at_most: Option<Duration>,
@@ -51,6 +59,13 @@ pub enum Age {
     Fresh,
     /// Past its lifetime, and used because the management cluster gave no new one.
     Stale,
+}
+
+/// What an answer is wanted for, which decides how old it may be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Read,
+    Write,
 }
 
 #[derive(Clone)]
@@ -75,9 +90,15 @@ struct Review<V> {
 #[derive(Clone)]
 struct Answer<V> {
     value: V,
+    for_reads: Life,
+    for_writes: Life,
+    usable_until: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct Life {
     renew_at: Instant,
     fresh_until: Instant,
-    usable_until: Instant,
 }
 
 impl<K, V> Cache<K, V>
@@ -102,8 +123,13 @@ where
     }
 
     /// The cached answer, unless it is due for renewal. This is all that a warm request does.
-    pub fn peek(&self, key: &(impl Equivalent<K> + Hash), now: Instant) -> Option<V> {
-        let value = self.find(key, |answer| now < answer.renew_at)?;
+    pub fn peek(
+        &self,
+        key: &(impl Equivalent<K> + Hash),
+        purpose: Purpose,
+        now: Instant,
+    ) -> Option<V> {
+        let value = self.find(key, |answer| now < answer.life(purpose).renew_at)?;
         self.counters.hits.inc();
         Some(value)
     }
@@ -120,6 +146,7 @@ where
         &self,
         key: K,
         size: usize,
+        purpose: Purpose,
         backend: Backend<'_>,
         ask: impl FnOnce(Option<&V>, SentAt) -> F,
     ) -> Result<(V, Age), Unavailable>
@@ -135,7 +162,7 @@ where
         let (answer, review) = {
             let mut state = slot.state.write();
             let review = match (&state.answer, &state.review) {
-                (Some(answer), _) if now < answer.renew_at => {
+                (Some(answer), _) if now < answer.life(purpose).renew_at => {
                     return Ok((answer.value.clone(), Age::Fresh));
                 }
                 (_, Some((review, until))) if until.is_none_or(|until| now < until) => {
@@ -162,7 +189,7 @@ where
             (state.answer.clone(), review)
         };
         if let Some(answer) = answer.filter(|answer| now < answer.usable_until) {
-            if now < answer.fresh_until {
+            if now < answer.life(purpose).fresh_until {
                 self.counters.hits.inc();
                 return Ok((answer.value, Age::Fresh));
             }
@@ -183,6 +210,21 @@ where
         let slot = self.slots.get(key)?;
         let state = slot.state.read();
         state.answer.as_ref().filter(|answer| good(answer)).map(|answer| answer.value.clone())
+    }
+}
+
+impl Purpose {
+    pub fn of(request: &ApiRequest) -> Self {
+        if request.is_write() { Self::Write } else { Self::Read }
+    }
+}
+
+impl<V> Answer<V> {
+    fn life(&self, purpose: Purpose) -> Life {
+        match purpose {
+            Purpose::Read => self.for_reads,
+            Purpose::Write => self.for_writes,
+        }
     }
 }
 
@@ -226,12 +268,18 @@ async fn record<V: Clone>(
     match &outcome {
         Ok(verdict) => {
             let after = |span: Duration| now + span.min(verdict.at_most.unwrap_or(span));
+            let life = |span: Duration| Life {
+                renew_at: after(span.mul_f32(RENEW_AFTER)),
+                fresh_until: after(span),
+            };
             state.review = None;
             state.answer = Some(Answer {
                 value: verdict.value.clone(),
-                // Renew before the answer expires, so that a busy caller never waits for a review.
-                renew_at: after(verdict.fresh_for.mul_f32(0.8)),
-                fresh_until: after(verdict.fresh_for),
+                for_reads: life(verdict.fresh_for),
+                for_writes: life(match verdict.is_permissive {
+                    true => verdict.fresh_for.min(RECENT),
+                    false => verdict.fresh_for,
+                }),
                 usable_until: after(verdict.fresh_for + stale_for),
             });
         }

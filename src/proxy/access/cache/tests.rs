@@ -12,6 +12,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Rig {
     cache: Cache<u32, u32>,
+    purpose: Purpose,
     is_failing: AtomicBool,
 }
 
@@ -47,7 +48,7 @@ impl Rig {
             .unwrap()
             .access_cache;
         let cache = Cache::new(1000.try_into().unwrap(), 1 << 20, STALE_FOR, counters);
-        let rig = Self { cache, is_failing: AtomicBool::new(false) };
+        let rig = Self { cache, purpose: Purpose::Read, is_failing: AtomicBool::new(false) };
         rig.get(answering(1)).await.0.unwrap();
         rig
     }
@@ -69,12 +70,17 @@ impl Rig {
                 sent_at.set(Instant::now()).unwrap();
             }
             sleep(script.takes).await;
-            Ok(Verdict { value: script.outcome?, fresh_for: LIFETIME, at_most: script.at_most })
+            Ok(Verdict {
+                value: script.outcome?,
+                is_permissive: true,
+                fresh_for: LIFETIME,
+                at_most: script.at_most,
+            })
         };
         let began = Instant::now();
         let runtime = &Handle::current();
         let backend = Backend { runtime, is_failing: &|| self.is_failing.load(Relaxed) };
-        (self.cache.get(key, size, backend, ask).await, began.elapsed())
+        (self.cache.get(key, size, self.purpose, backend, ask).await, began.elapsed())
     }
 
     fn reviews(&self) -> u64 {
@@ -86,14 +92,14 @@ impl Rig {
 async fn an_answer_is_renewed_early_and_nobody_waits_for_that() {
     let rig = Rig::new().await;
     advance(23 * SECOND).await;
-    assert_eq!(rig.cache.peek(&0, Instant::now()), Some(1));
+    assert_eq!(rig.cache.peek(&0, Purpose::Read, Instant::now()), Some(1));
 
     advance(2 * SECOND).await;
-    assert_eq!(rig.cache.peek(&0, Instant::now()), None);
+    assert_eq!(rig.cache.peek(&0, Purpose::Read, Instant::now()), None);
     let slow = Script { takes: 2 * SECOND, ..answering(2) };
     assert_eq!(rig.get(slow).await, (Ok((1, Age::Fresh)), Duration::ZERO));
     sleep(3 * SECOND).await;
-    assert_eq!((rig.cache.peek(&0, Instant::now()), rig.reviews()), (Some(2), 2));
+    assert_eq!((rig.cache.peek(&0, Purpose::Read, Instant::now()), rig.reviews()), (Some(2), 2));
 }
 
 #[tokio::test(start_paused = true)]
@@ -151,4 +157,15 @@ async fn the_cache_is_bounded_in_entries_and_in_bytes() {
         }
         assert!((most / 2..=most).contains(&rig.cache.slots.len()), "{}", rig.cache.slots.len());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_waits_for_a_recent_answer_unless_there_is_an_outage() {
+    let rig = Rig { purpose: Purpose::Write, ..Rig::new().await };
+    assert_eq!(rig.get(answering(2)).await, (Ok((1, Age::Fresh)), Duration::ZERO));
+    sleep(RECENT).await;
+    assert_eq!(rig.cache.peek(&0, Purpose::Read, Instant::now()), Some(1));
+    assert_eq!(rig.get(answering(2)).await.0, Ok((2, Age::Fresh)));
+    sleep(RECENT).await;
+    assert_eq!(rig.get(failing()).await.0, Ok((2, Age::Stale)));
 }

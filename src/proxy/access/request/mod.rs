@@ -158,6 +158,29 @@ impl ApiRequest {
         !is_read || self.class == Class::Session || (self.is_proxied() && self.upgrade.is_some())
     }
 
+    /// Whether it is a write, a session or a read of Secrets, which the audit log has by default.
+    pub fn is_sensitive(&self) -> bool {
+        match self.class {
+            Class::SelfReview(_) | Class::WhoAmI => false,
+            Class::Proxy => true,
+            _ => self.is_write() || self.resource == "secrets",
+        }
+    }
+
+    /// Whether the query makes it a dry run. A deletion's query counts only if it has no body, so this
+    /// says no for one.
+    pub fn asks_for_dry_run(&self, query: &str) -> bool {
+        matches!(self.verb, Verb::Create | Verb::Update | Verb::Patch)
+            && matches!(self.class, Class::Ordinary | Class::Extension)
+            && !self.is_non_resource()
+            && query::has_dry_run(query)
+    }
+
+    /// The program that an exec runs.
+    pub fn program(&self, query: &str) -> Option<String> {
+        (self.resource == "pods/exec").then(|| query::first_value(query, "command"))?
+    }
+
     /// Whether a workload, and not the API server, may be the one that answers.
     pub fn is_proxied(&self) -> bool {
         self.class == Class::Proxy

@@ -8,6 +8,18 @@ const MAX_PARAMETERS: usize = 1000;
 const AMBIGUOUS: &str =
     "the query's watch or follow parameter is ambiguous; give it once, as true or false";
 
+/// Whether the API server surely reads `dryRun=All`. In doubt, a write counts as a real one.
+pub fn has_dry_run(query: &str) -> bool {
+    query.split('&').nth(MAX_PARAMETERS).is_none() && query.split('&').any(|it| it == "dryRun=All")
+}
+
+/// The first value of a parameter that Go does not drop.
+pub fn first_value(query: &str, name: &str) -> Option<String> {
+    let pairs = query.split('&').filter(|pair| !pair.contains(';') && has_valid_escapes(pair));
+    let mut pairs = pairs.flat_map(|pair| form_urlencoded::parse(pair.as_bytes()));
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into())
+}
+
 /// Reads a boolean as kube-apiserver does: any value but `0` and `false` is true, even an empty
 /// one.
 pub fn flag(query: &str, name: &str) -> Result<bool, &'static str> {

@@ -76,7 +76,7 @@ impl Query {
         record.set_caller(&self.requester.caller);
         record.note(|entry| {
             entry.set_cluster(&cluster.id);
-            entry.set_request(&api, target.path());
+            entry.set_request(&api, &target);
         });
         let outcome = async {
             // Authenticate again for each page, since a query may outlast its token.

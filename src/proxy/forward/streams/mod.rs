@@ -283,6 +283,13 @@ impl Guard {
     pub fn log_at_end(&mut self, audit: Option<Box<audit::Entry>>) {
         self.audit = audit;
     }
+
+    pub fn note_reply_chunk(&mut self, chunk: &[u8]) {
+        self.open.count_response_bytes(chunk.len());
+        if let Some(entry) = &mut self.audit {
+            entry.see_reply_chunk(chunk);
+        }
+    }
 }
 
 impl Drop for Guard {

@@ -1,31 +1,35 @@
-//! The audit log: one JSON line for each request, written by a thread of its own.
+//! The audit log: one JSON line for each request that it covers.
 
-use std::fs::OpenOptions;
-use std::io::{self, Write};
+mod created;
+mod sink;
+
+use std::io;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::header::USER_AGENT;
+use http::uri::PathAndQuery;
 use http::{HeaderMap, Response, StatusCode};
 use jiff::Timestamp;
 use prometheus::IntCounter;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tokio::time::Instant;
-use tracing::warn;
 
-use crate::config;
+use crate::config::{self, AuditLevel};
 use crate::metrics::{Counted, Gauge};
 use crate::model::{ClusterId, Failure, Verb};
+use crate::net::budget::Account;
 use crate::proxy::access::{ApiRequest, Caller};
 use crate::util::text::{excerpt, host_name};
-
-const LINES_PER_WRITE: usize = 256;
+use created::Created;
+use sink::Sink;
 
 pub struct Log {
-    queue: SyncSender<(Record, Counted)>,
+    /// Whether it covers every request, and not only changes.
+    pub takes_all: bool,
+    queue: SyncSender<(Box<Record>, Counted)>,
     unwritten: Gauge,
     dropped: IntCounter,
     replica: Arc<str>,
@@ -34,6 +38,7 @@ pub struct Log {
 /// A request's record in the making. It is logged when dropped, however the request ends.
 pub struct Entry {
     record: Record,
+    created: Option<Created>,
     began: Instant,
     log: Weak<Log>,
 }
@@ -48,16 +53,20 @@ struct Record {
     source_ip: Option<IpAddr>,
     user_agent: Option<String>,
     traceparent: Option<String>,
-    user: Option<String>,
-    pod: Option<String>,
+    #[serde(flatten, serialize_with = "describe")]
+    caller: Option<Arc<Caller>>,
     impersonated_user: Option<String>,
-    cluster: Option<String>,
+    #[serde(serialize_with = "as_text")]
+    cluster: Option<ClusterId>,
     verb: Option<&'static str>,
     resource: Option<String>,
     namespace: Option<String>,
     name: Option<String>,
     /// Only for a request that is for no resource. It never includes the query.
     path: Option<String>,
+    dry_run: bool,
+    /// What an exec runs. Its arguments may hold secrets.
+    program: Option<String>,
     /// Null if the caller left before there was a reply.
     code: Option<u16>,
     /// Set if the reply was the proxy's own.
@@ -70,23 +79,23 @@ struct Record {
 }
 
 impl Log {
-    pub fn open(settings: &config::Audit, dropped: IntCounter) -> io::Result<Arc<Self>> {
-        let mut sink = Sink { path: settings.path.clone(), file: None };
-        // Test-open the path unless it is a pipe, since opening one waits for its reader.
-        if settings.path.metadata().map_or(true, |existing| existing.is_file() || existing.is_dir())
-        {
-            sink.write(b"")?;
+    /// `None` if the log is off.
+    pub fn open(settings: &config::Audit, dropped: IntCounter) -> io::Result<Option<Arc<Self>>> {
+        if settings.level() == AuditLevel::Off {
+            return Ok(None);
         }
+        let sink = Sink::open(settings.file())?;
         let (queue, records) = sync_channel(settings.queue.get().into());
         let lost = dropped.clone();
         let thread = std::thread::Builder::new().name("audit".into());
         thread.spawn(move || sink.run(&records, &lost))?;
-        Ok(Arc::new(Self {
+        Ok(Some(Arc::new(Self {
+            takes_all: settings.level() == AuditLevel::All,
             queue,
             unwritten: Gauge::default(),
             dropped,
             replica: host_name().into(),
-        }))
+        })))
     }
 
     pub fn begin(self: &Arc<Self>, source_ip: IpAddr, headers: &HeaderMap) -> Box<Entry> {
@@ -100,6 +109,7 @@ impl Log {
                 traceparent: traceparent.filter(|value| is_traceparent(value)).map(Into::into),
                 ..Record::default()
             },
+            created: None,
             began: Instant::now(),
             log: Arc::downgrade(self),
         })
@@ -115,16 +125,19 @@ impl Log {
 
 impl Entry {
     pub fn set_cluster(&mut self, cluster: &ClusterId) {
-        self.record.cluster = Some(cluster.to_string());
+        self.record.cluster = Some(cluster.clone());
     }
 
-    pub fn set_request(&mut self, request: &ApiRequest, path: &str) {
+    pub fn set_request(&mut self, request: &ApiRequest, target: &PathAndQuery) {
+        let query = target.query().unwrap_or_default();
         let known = |text: &String| (!text.is_empty()).then(|| text.clone());
         self.record.verb = Some(request.verb.as_str());
         self.record.resource = known(&request.resource);
         self.record.namespace = known(&request.namespace);
         self.record.name = known(&request.name);
-        self.record.path = request.is_non_resource().then(|| excerpt(path, 512));
+        self.record.path = request.is_non_resource().then(|| excerpt(target.path(), 512));
+        self.record.dry_run = request.asks_for_dry_run(query);
+        self.record.program = request.program(query).map(|program| excerpt(&program, 256));
         self.set_impersonated(request.acts_as.as_ref().and_then(|headers| headers.user()));
     }
 
@@ -133,9 +146,12 @@ impl Entry {
         self.record.resource = Some(format!("{resource}.fleetgate.dev"));
     }
 
-    pub fn set_caller(&mut self, caller: &Caller) {
-        self.record.user = Some(caller.identity().user.clone());
-        self.record.pod = caller.identity().pod().map(Into::into);
+    pub fn set_dry_run(&mut self, is_dry_run: bool) {
+        self.record.dry_run = is_dry_run;
+    }
+
+    pub fn set_caller(&mut self, caller: &Arc<Caller>) {
+        self.record.caller = Some(caller.clone());
     }
 
     pub fn set_impersonated(&mut self, user: Option<String>) {
@@ -146,6 +162,24 @@ impl Entry {
         let id = reply.headers().get("audit-id").and_then(|id| id.to_str().ok());
         self.record.code = Some(reply.status().as_u16());
         self.record.audit_id = id.map(|id| excerpt(id, 128));
+    }
+
+    /// Looks for the object's name in the reply, if the request has created one.
+    pub fn expect_name<B>(&mut self, reply: &Response<B>, account: &Arc<Account>) {
+        if self.record.name.is_none() && reply.status() == StatusCode::CREATED {
+            self.created = Created::new(reply.headers(), account.empty_charge());
+        }
+    }
+
+    pub fn see_reply_chunk(&mut self, chunk: &[u8]) {
+        if let Some(name) = self.created.as_mut().and_then(|created| created.see(chunk)) {
+            self.created = None;
+            self.set_name(&name);
+        }
+    }
+
+    fn set_name(&mut self, name: &str) {
+        self.record.name = Some(excerpt(name, 512)).filter(|name| !name.is_empty());
     }
 
     pub fn set_failure(&mut self, failure: Failure, code: StatusCode) {
@@ -168,12 +202,12 @@ impl Entry {
     }
 
     fn log(&self, record: Record, stage: &'static str) {
-        let record = Record {
+        let record = Box::new(Record {
             time: Timestamp::now(),
             stage,
             duration_ms: self.began.elapsed().as_micros() as f64 / 1000.0,
             ..record
-        };
+        });
         if let Some(log) = self.log.upgrade()
             && log.queue.try_send((record, log.unwritten.count())).is_err()
         {
@@ -184,57 +218,32 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        if let Some(name) = self.created.take().and_then(Created::finish) {
+            self.set_name(&name);
+        }
         let record = std::mem::take(&mut self.record);
         self.log(record, "finished");
     }
 }
 
-struct Sink {
-    path: PathBuf,
-    file: Option<std::fs::File>,
+fn describe<S: Serializer>(caller: &Option<Arc<Caller>>, output: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Who<'a> {
+        user: Option<&'a str>,
+        groups: Option<&'a [String]>,
+        pod: Option<&'a str>,
+    }
+    let identity = caller.as_ref().map(|caller| caller.identity());
+    let who = Who {
+        user: identity.map(|it| &*it.user),
+        groups: identity.map(|it| &*it.groups),
+        pod: identity.and_then(|it| it.pod()),
+    };
+    who.serialize(output)
 }
 
-impl Sink {
-    fn run(&mut self, records: &Receiver<(Record, Counted)>, dropped: &IntCounter) {
-        let mut failing = false;
-        while let Ok(first) = records.recv() {
-            let batch: Vec<_> =
-                [first].into_iter().chain(records.try_iter()).take(LINES_PER_WRITE).collect();
-            let line =
-                |(record, _): &(Record, _)| serde_json::to_string(record).map(|json| json + "\n");
-            let outcome = self.write(batch.iter().flat_map(line).collect::<String>().as_bytes());
-            if let Err(error) = &outcome {
-                dropped.inc_by(batch.len() as u64);
-                if !failing {
-                    warn!(%error, "cannot write the audit log; dropping lines");
-                }
-            }
-            failing = outcome.is_err();
-        }
-    }
-
-    fn write(&mut self, lines: &[u8]) -> io::Result<()> {
-        if self.path == Path::new("-") {
-            return io::stdout().write_all(lines);
-        }
-        let mut file = match self.file.take() {
-            Some(file) if self.still_names(&file) => file,
-            _ => {
-                let mut options = OpenOptions::new();
-                std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-                options.append(true).create(true).open(&self.path)?
-            }
-        };
-        file.write_all(lines)?;
-        self.file = Some(file);
-        Ok(())
-    }
-
-    /// Whether the path still leads to `file`. It does not once log rotation has moved the file.
-    fn still_names(&self, file: &std::fs::File) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        matches!((self.path.metadata(), file.metadata()), (Ok(named), Ok(open)) if named.ino() == open.ino())
-    }
+fn as_text<S: Serializer>(id: &Option<ClusterId>, output: S) -> Result<S::Ok, S::Error> {
+    id.as_ref().map(ClusterId::as_str).serialize(output)
 }
 
 /// Whether `text` is a W3C `traceparent`: a version, a trace, a parent and flags, each in hex.

@@ -1,0 +1,50 @@
+//! The audit log.
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A JSON line for each request that `level` covers.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct Audit {
+    /// The default is `changes`, or `all` if `path` is set.
+    level: Option<AuditLevel>,
+    /// A file to append to. The default is standard output, which `-` also names.
+    pub(super) path: Option<PathBuf>,
+    /// Lines that may wait for a slow sink. Further ones are dropped and counted.
+    pub queue: NonZeroU16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AuditLevel {
+    /// Writes, sessions and reads of Secrets, by callers that have authenticated.
+    Changes,
+    All,
+    // Helm reads a bare `off` as a boolean, and writes it out as one.
+    #[serde(alias = "false")]
+    Off,
+}
+
+impl Audit {
+    pub fn level(&self) -> AuditLevel {
+        self.level.unwrap_or(match self.path {
+            Some(_) => AuditLevel::All,
+            None => AuditLevel::Changes,
+        })
+    }
+
+    /// `None` for standard output.
+    pub fn file(&self) -> Option<&Path> {
+        self.path.as_deref().filter(|path| *path != Path::new("-"))
+    }
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { level: None, path: None, queue: const { NonZeroU16::new(10_000).unwrap() } }
+    }
+}
