@@ -12,7 +12,8 @@ fullnameOverride: ""
 # Added to every object and pod of the chart.
 commonLabels: {}
 
-# Confines every source, and fleetgate's own RBAC, to these namespaces. Empty means all.
+# Required: the namespaces that hold your clusters' objects, or ["*"] for all. Whoever can create a Secret
+# in one can add a cluster to the fleet. Every source, and fleetgate's own RBAC, is confined to them.
 namespaces: []
 
 # Each takes `namespaces` and `labelSelector`, as in docs/reference/configuration.md.
@@ -68,8 +69,8 @@ config:
     format: json
 
 tls:
-  # generated, certManager or existingSecret. `generated` reads the cluster to keep its CA, which
-  # `helm template` and Argo CD cannot do. docs/guides/install.md has the values for those.
+  # generated, certManager or existingSecret. `generated` reads the cluster to keep its CA, so it
+  # fails under `helm template` and Argo CD. docs/guides/install.md has the values for those.
   mode: generated
   # The chart's own CAs, by number, and the one that signs. There are two only while one replaces the other.
   authorities: [1]
@@ -107,7 +108,8 @@ callerRoles:
 
 # Binds a manager's ServiceAccounts to {name}-admin. Each also takes `namespace` and `serviceAccounts`
 # in place of those in files/manager-accounts.yaml, another `clusterRole`, and `clusterNamespaces`: the
-# namespaces whose clusters it gets. The default for that is `namespaces`, or else the whole fleet.
+# namespaces whose clusters it gets. The default for that is `namespaces`. A binding only adds rights, and a
+# stock Argo CD or Flux has the whole fleet without one.
 managers:
   sveltos:
     enabled: false

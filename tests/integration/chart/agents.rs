@@ -61,7 +61,7 @@ async fn the_agents_pod_is_restricted_has_no_token_and_is_the_one_that_enrol_pri
     let kubectl = tenant.fleet.contexts();
     kubectl.home.write("ca.crt", &ca);
     let enrol = format!(
-        "agent enrol {id} --server {server} --certificate-authority ca.crt --image fleetgate:0.1.0"
+        "agent enrol {id} --server {server} --certificate-authority ca.crt --image fleetgate:0.2.0"
     );
     let [chart, printed] = [
         offline_on("fleetgate-agent", "template fleetgate-agent", &values).await.ok(),

@@ -1,6 +1,7 @@
 //! The Helm chart on a real API server. No pod runs here: `tests/node/pod.rs` covers that.
 
 mod agents;
+mod defaults;
 mod guides;
 mod proxy;
 mod publish;
@@ -14,7 +15,7 @@ use lab::fixtures::merged;
 use lab::{Kubectl, Management, Output, Proxy, ProxyBuilder, Publisher, eventually, repository};
 use serde_json::{Value, json};
 
-use crate::support::{Tenant, config_maps, proxy};
+use crate::support::{Tenant, config_maps, fleet, proxy};
 
 /// A release named after its namespace, so that its ClusterRoles are its own.
 struct Release<'a> {
@@ -47,7 +48,10 @@ impl<'a> Release<'a> {
         release
     }
 
+    /// Runs Helm with these values, for all namespaces unless they say otherwise.
     async fn chart(&self, command: &str, values: &Value) -> Output {
+        let is_whole = !command.contains("--reuse-values");
+        let values = if is_whole { &with_namespaces(values) } else { values };
         self.tools.home.write("values.json", values.to_string());
         self.helm(command, "deploy/helm/fleetgate -f values.json").await
     }
@@ -201,11 +205,27 @@ fn decoded(value: &Value) -> String {
     String::from_utf8(BASE64_STANDARD.decode(text(value)).unwrap()).unwrap()
 }
 
-/// Runs a Helm command on the chart with these values, without a cluster.
+/// Runs a Helm command on the chart without a cluster. Unless the values say otherwise, it is for all
+/// namespaces and has a certificate of its own.
 async fn offline(command: &str, values: &Value) -> Output {
-    offline_on("fleetgate", command, values).await
+    let mut values = with_namespaces(values);
+    if values["tls"]["mode"].is_null() {
+        values["tls"]["mode"] = "existingSecret".into();
+        values["tls"]["existingSecret"] = "serving".into();
+        let bundle = json!({"pem": lab::Authority::new().pem});
+        values.as_object_mut().unwrap().entry("caBundle").or_insert(bundle);
+    }
+    offline_on("fleetgate", command, &values).await
 }
 
+/// Unlike a merge, this keeps a null, which takes one of the chart's defaults away.
+fn with_namespaces(values: &Value) -> Value {
+    let mut values = values.clone();
+    values.as_object_mut().unwrap().entry("namespaces").or_insert(json!(["*"]));
+    values
+}
+
+/// Runs a Helm command on a chart with these values, without a cluster.
 async fn offline_on(chart: &str, command: &str, values: &Value) -> Output {
     let home = lab::Folder::new();
     let mut helm = std::process::Command::new(lab::tool("helm"));

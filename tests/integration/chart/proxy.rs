@@ -14,7 +14,7 @@ async fn the_chart_lints() {
         "autoscaling": on, "serviceMonitor": on, "prometheusRule": on, "dashboard": on,
     });
     for values in [json!({}), options] {
-        offline("lint --strict", &values).await.ok();
+        offline_on("fleetgate", "lint --strict", &with_namespaces(&values)).await.ok();
     }
 }
 
@@ -26,7 +26,8 @@ async fn bad_values_are_refused_by_name() {
         (json!({"replicaCount": 3}), "replicaCount"),
         (json!({"threads": 0}), "threads"),
         (json!({"sources": {"capi": {"namespace": "a"}}}), "namespace"),
-        (json!({"namespaces": ["*"]}), "namespaces"),
+        (json!({"namespaces": ["team-*"]}), "namespaces"),
+        (json!({"caBundle": {"namespaces": ["*"]}}), "namespaces"),
         (json!({"tls": {"mode": "none"}}), "mode"),
         (json!({"hostRouting": {"domain": "*.example.internal"}}), "domain"),
         (json!({"config": {"shutdown": {"timeout": "1h"}}}), "shutdown"),
@@ -42,7 +43,7 @@ async fn bad_values_are_refused_by_name() {
         (json!({"shutdown": {"drainSeconds": 21}}), "longer than shutdown.timeoutSeconds"),
         (json!({"sources": {"capi": off, "sveltos": null, "argocd": off, "secret": off}}), "off"),
         (json!({"namespaces": ["a"], "sources": {"capi": {"namespaces": ["b"]}}}), "namespace b"),
-        (json!({"tls": {"signer": 2}}), "not among tls.authorities"),
+        (json!({"tls": {"mode": "certManager", "signer": 2}}), "not among tls.authorities"),
         (json!({"tls": {"mode": "existingSecret"}}), "needs tls.existingSecret"),
         (json!({"tls": {"mode": "certManager"}, "caBundle": {"namespaces": ["a"]}}), ".pem"),
         (json!({"prometheusRule": {"enabled": true, "disabled": ["Typo"]}}), "Typo"),

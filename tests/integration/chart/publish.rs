@@ -160,6 +160,11 @@ async fn each_managers_accounts_are_bound_where_it_is_to_have_clusters() {
             .await;
         assert_eq!(answer.ok().json()["status"]["allowed"], false);
     }
+    let narrower = merged(on, &json!({"clusterRole": format!("{}-view", release.name)}));
+    release.chart("upgrade", &json!({"managers": {"flux": narrower}})).await.ok();
+    let roles = format!("-n {} get rolebindings -o jsonpath={{..roleRef.name}}", tenant.ns);
+    assert_eq!(release.tools.run(&roles).await.ok(), text(&narrower["clusterRole"]));
+
     let fleet_wide = rendered(&json!({"managers": {"sveltos": {"enabled": true}}})).await;
     assert_eq!(
         list(&find(&fleet_wide, "ClusterRoleBinding", "fleetgate-sveltos")["subjects"]).len(),

@@ -191,6 +191,14 @@ groups:
       summary: "{{ $value }} pointers of the target {{ $labels.target }} have a change held back: {{ $labels.change }}."
       description: Check that it is meant, since it may uninstall add-ons. The publisher's log has each cluster and the cause, which is usually prune.maxPerHour.
 
+  - alert: FleetgatePointersPaused
+    expr: max by (namespace, job, target) (fleetgate_publish_pointers{job="fleetgate", state="paused"}) > 0
+    for: 1m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} pointers of the target {{ $labels.target }} are paused, since their clusters have lost the label fleetgate.dev/handed-over."
+      description: Set it to true again, or to pending to move the cluster back. The publisher's log has each cluster.
+
   - alert: FleetgatePublishBlind
     expr: min by (namespace, job, watch) (fleetgate_publish_watch_up{job="fleetgate"}) == 0
     for: 5m

@@ -1,3 +1,9 @@
+{{/* `namespaces`, as ["*"] if it means all. */}}
+{{- define "fleetgate.namespaces" -}}
+{{- $listed := .Values.namespaces | default (list "*") }}
+{{- has "*" $listed | ternary (list "*") $listed | toJson }}
+{{- end }}
+
 {{/* The configuration's `sources`. RBAC is derived from the same text, so the two cannot disagree. */}}
 {{- define "fleetgate.sources" -}}
 {{- $sources := dict }}
@@ -12,13 +18,16 @@
     {{- $scopes = append $scopes (get $sources $name) }}
   {{- end }}
 {{- end }}
-{{- with $allowed := .Values.namespaces }}
-  {{- range $scope := $scopes }}
-    {{- $_ := set $scope "namespaces" ($scope.namespaces | default $allowed) }}
-    {{- range concat $scope.namespaces ($scope.seedSecretNamespaces | default list) }}
-      {{- if not (has . $allowed) }}
-        {{- fail (printf "a source lists the namespace %s, which is not in `namespaces`" .) }}
-      {{- end }}
+{{- if and $scopes (not .Values.namespaces) }}
+  {{- fail "set `namespaces` to those that hold your clusters' objects, or to [\"*\"] for all. Whoever can create a Secret in one can add a cluster to the fleet" }}
+{{- end }}
+{{- $allowed := include "fleetgate.namespaces" . | fromJsonArray }}
+{{- range $scope := $scopes }}
+  {{- $own := $scope.namespaces | default (list "*") }}
+  {{- $_ := set $scope "namespaces" (has "*" $own | ternary $allowed $own) }}
+  {{- range concat $scope.namespaces ($scope.seedSecretNamespaces | default list) }}
+    {{- if not (or (has "*" $allowed) (has . $allowed)) }}
+      {{- fail (printf "a source lists the namespace %s, which is not in `namespaces`" .) }}
     {{- end }}
   {{- end }}
 {{- end }}

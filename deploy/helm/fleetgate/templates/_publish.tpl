@@ -27,6 +27,7 @@ labels:
 {{/* The targets, with "*" narrowed to what the proxy serves. RBAC is derived from the same text. */}}
 {{- define "fleetgate.publish.targets" -}}
 {{- $served := include "fleetgate.sourceNames" . | fromYamlArray }}
+{{- $allowed := include "fleetgate.namespaces" . | fromJsonArray }}
 {{- $targets := deepCopy .Values.publish.targets }}
 {{- range $target := $targets }}
   {{- if and (eq .form "flux") (not $.Values.hostRouting.domain) }}
@@ -39,10 +40,10 @@ labels:
     {{- end }}
   {{- end }}
   {{- /* A file's cluster can be in any namespace. */}}
-  {{- if and $.Values.namespaces (without .sources "file") }}
-    {{- $_ := set . "namespaces" (has "*" .namespaces | ternary $.Values.namespaces .namespaces) }}
+  {{- if and (not (has "*" $allowed)) (without .sources "file") }}
+    {{- $_ := set . "namespaces" (has "*" .namespaces | ternary $allowed .namespaces) }}
     {{- range .namespaces }}
-      {{- if not (has . $.Values.namespaces) }}
+      {{- if not (has . $allowed) }}
         {{- fail (printf "the target %s lists the namespace %s, which is not in `namespaces`" $target.name .) }}
       {{- end }}
     {{- end }}

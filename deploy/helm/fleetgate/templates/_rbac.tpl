@@ -1,10 +1,9 @@
 {{/* Each rule that the sources need, and where. The namespace "*" is the whole cluster. */}}
 {{- define "fleetgate.grants" -}}
 {{- $sources := include "fleetgate.sources" . | fromYaml }}
-{{- $everywhere := list "*" }}
 {{- $served := list }}
 {{- range concat (omit $sources "secret" "file" | values) ($sources.secret | default list) }}
-  {{- $served = concat $served (.namespaces | default $everywhere) }}
+  {{- $served = concat $served .namespaces }}
 {{- end }}
 - namespaces: ["*"]
   rule: {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
@@ -16,15 +15,15 @@
 - namespaces: {{ concat $served (dig "kubermatic" "seedSecretNamespaces" list $sources) | toJson }}
   rule: {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
 {{- if hasKey $sources "capi" }}
-- namespaces: {{ $sources.capi.namespaces | default $everywhere | toJson }}
+- namespaces: {{ $sources.capi.namespaces | toJson }}
   rule: {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
 {{- end }}
 {{- if hasKey $sources "sveltos" }}
-- namespaces: {{ $sources.sveltos.namespaces | default $everywhere | toJson }}
+- namespaces: {{ $sources.sveltos.namespaces | toJson }}
   rule: {apiGroups: [lib.projectsveltos.io], resources: [sveltosclusters], verbs: [list, watch]}
 {{- end }}
 {{- if hasKey $sources "kubermatic" }}
-- namespaces: {{ $sources.kubermatic.namespaces | default $everywhere | toJson }}
+- namespaces: {{ $sources.kubermatic.namespaces | toJson }}
   rule: {apiGroups: [kubermatic.k8c.io], resources: [seeds], verbs: [list, watch]}
 - namespaces: ["*"]
   rule: {apiGroups: [kubermatic.k8c.io], resources: [clusters], verbs: [list, watch]}

@@ -5,12 +5,14 @@
   {{- fail (printf "managers.%s needs callerRoles.create, or a clusterRole of your own" $manager) }}
 {{- end }}
 {{- $usual := get $known $manager }}
-{{- range $values.clusterNamespaces | default $.Values.namespaces | default (list "") }}
+{{- $namespaces := $values.clusterNamespaces | default (include "fleetgate.namespaces" $ | fromJsonArray) }}
+{{- range has "*" $namespaces | ternary (list "") $namespaces }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ if not . }}Cluster{{ end }}RoleBinding
 metadata:
-  name: {{ include "fleetgate.name" $ }}-{{ $manager }}
+  {{- /* A binding's role cannot be changed, so another role needs another binding. */}}
+  name: {{ list (include "fleetgate.name" $) $manager $values.clusterRole | compact | join "-" | quote }}
   {{- with . }}
   namespace: {{ quote . }}
   {{- end }}

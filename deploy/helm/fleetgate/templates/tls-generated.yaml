@@ -1,4 +1,8 @@
 {{- if eq .Values.tls.mode "generated" }}
+{{- /* Even an empty list is an answer, and only a render with no cluster gets none. */}}
+{{- if not (lookup "v1" "Secret" .Release.Namespace "") }}
+  {{- fail "this render cannot read the cluster, so tls.mode generated would make a new CA and cut off every caller. Under Argo CD, set tls.mode to existingSecret or certManager. To check your values, add --dry-run=server" }}
+{{- end }}
 {{- $name := include "fleetgate.name" . }}
 {{- /* Only an upgrade could renew the serving certificate, so it lasts as long as a CA. */}}
 {{- $days := 3650 }}

@@ -188,11 +188,13 @@ tests:
   - {series: 'fleetgate_publish_watch_up{job="fleetgate", watch="blip"}', values: 1x13 0x2 1x2 stale}
   - {series: 'fleetgate_publish_pointers{job="fleetgate", target="t", state="conflict"}', values: 1x19 0x10}
   - {series: 'fleetgate_publish_pointers{job="fleetgate", target="t", state="withheld"}', values: 9x19 0x10}
+  - {series: 'fleetgate_publish_pointers{job="fleetgate", target="t", state="paused"}', values: 1x19 0x10}
   promql_expr_test:
   - eval_time: 16m
     expr: *firing
     exp_samples:
     - {labels: '{alertname="FleetgatePublishHeldBack", target="t", change="deletion"}', value: 1}
+    - {labels: '{alertname="FleetgatePointersPaused", target="t"}', value: 1}
     - {labels: '{alertname="FleetgatePublishBlind", watch="down"}', value: 1}
     - {labels: '{alertname="FleetgatePointersNotCurrent", target="t", state="conflict"}', value: 1}
   - eval_time: 26m

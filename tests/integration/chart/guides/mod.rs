@@ -107,7 +107,7 @@ impl<'a> Reader<'a> {
             "apiVersion": "fleetgate.dev/v1",
             "kind": "ProxyConfig",
             "tls": {"certFile": "tls.crt", "keyFile": "tls.key"},
-            "sources": {"capi": {}, "secret": [{}]},
+            "sources": {"capi": {}, "secret": [{"namespaces": ["*"]}]},
         });
         tools.home.write("loopback.yaml", merged(config, &loopback).to_string());
         let ports = [free_address(), free_address()];
@@ -180,7 +180,7 @@ impl<'a> Reader<'a> {
             words[..],
             ["helm", "install" | "upgrade" | "rollback" | "uninstall", "fleetgate", ..]
         );
-        if changes_release || words.starts_with(&["kubectl", "-n", "fleetgate", "scale"]) {
+        if changes_release {
             self.stop_publisher().await;
         }
         eventually(typed, async || {
