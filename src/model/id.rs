@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::util::digest::hex;
+use crate::util::text::split_at_first;
 
 /// `{source}/{namespace}/{name}`. It is safe to put in a URL, a header or a label as it is.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,8 +53,8 @@ impl ClusterId {
     }
 
     pub fn parse(text: &str) -> Result<Self, InvalidId> {
-        let (source, rest) = text.split_once('/').ok_or(InvalidId::Shape)?;
-        let (namespace, name) = rest.split_once('/').ok_or(InvalidId::Shape)?;
+        let (source, rest) = split_at_first(text, b'/').ok_or(InvalidId::Shape)?;
+        let (namespace, name) = split_at_first(rest, b'/').ok_or(InvalidId::Shape)?;
         let source = SourceKind::parse(source)?;
         if !is_namespace(namespace) {
             return Err(InvalidId::Namespace);

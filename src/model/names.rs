@@ -6,6 +6,7 @@ use http::HeaderName;
 pub const AGENT: &str = concat!("fleetgate/", env!("CARGO_PKG_VERSION"));
 
 pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluster");
+pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 pub const ERROR_HEADER: HeaderName = HeaderName::from_static("fleetgate-error");
 
 /// With the value `true`, the `secret` source selects a Secret by default.

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, timeout};
@@ -109,33 +110,22 @@ impl Pipeline {
         let acts_as = acts_as(guard.open())?.cloned();
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 
-        let api = guard.open().grant.request();
-        if let Some(entry) = record.audit.as_mut().filter(|_| DeleteOptions::are_taken_by(api)) {
-            let read = DeleteOptions::read(api, &mut request, target.query().unwrap_or_default());
-            let options = guard.open().unless_ended(Box::pin(read).as_mut()).await?;
-            entry.set_dry_run(options.is_some_and(|options| options.is_dry_run()));
-        }
-        let sees_a_user =
-            guard.open().mode == IdentityMode::Impersonate || api.names_another_user();
         let mut body_charge = None;
-        let own_reply = match (api.self_review(), WriteCheck::of(api, &request)) {
-            (Some(review), _) => {
-                let answer = self_review::answer(&self.access, review, guard.open(), &mut request);
-                guard.open().unless_ended(Box::pin(answer).as_mut()).await?
-            }
-            (None, Some(check)) if !sees_a_user => {
+        let own_reply = match guard.open().grant.request().is_write() {
+            true => {
                 let Self { access, forwarder, .. } = self;
-                let check = check.run(Write {
+                let (request, body_charge) = (&mut request, &mut body_charge);
+                let write = Write {
                     access,
                     forwarder,
                     guard: &guard,
-                    request: &mut request,
+                    request,
                     target: &target,
-                    body_charge: &mut body_charge,
-                });
-                guard.open().unless_ended(Box::pin(check).as_mut()).await?
+                    body_charge,
+                };
+                guard.open().unless_ended(Box::pin(inspect(write, record)).as_mut()).await?
             }
-            _ => None,
+            false => None,
         };
         if let Some(reply) = own_reply {
             record.note(|entry| entry.set_reply(&reply));
@@ -265,6 +255,28 @@ impl TimeBudget {
         let outcome = timeout(self.left, work).await;
         self.left = self.left.saturating_sub(began.elapsed());
         outcome.map_err(|_| late())
+    }
+}
+
+/// Looks into a write before it is forwarded. Returns the reply that stands in for the cluster's, if any.
+async fn inspect(
+    write: Write<'_>,
+    record: &mut Record,
+) -> Result<Option<Response<Bytes>>, Refusal> {
+    let open = write.guard.open();
+    let api = open.grant.request();
+    if let Some(review) = api.self_review() {
+        return Box::pin(self_review::answer(write.access, review, open, write.request)).await;
+    }
+    if let Some(entry) = record.audit.as_mut().filter(|_| DeleteOptions::are_taken_by(api)) {
+        let query = write.target.query().unwrap_or_default();
+        let options = DeleteOptions::read(api, write.request, query).await?;
+        entry.set_dry_run(options.is_some_and(|options| options.is_dry_run()));
+    }
+    let sees_a_user = open.mode == IdentityMode::Impersonate || api.names_another_user();
+    match WriteCheck::of(api, write.request).filter(|_| !sees_a_user) {
+        Some(check) => Box::pin(check.run(write)).await,
+        None => Ok(None),
     }
 }
 

@@ -46,7 +46,7 @@ const CHANGE_BACKLOG: usize = 1024;
 const MAX_REMOVED: usize = 20_000;
 
 pub struct Registry {
-    clusters: DashMap<ClusterId, Arc<Cluster>>,
+    clusters: DashMap<ClusterId, Arc<Cluster>, foldhash::fast::RandomState>,
     /// Each cluster's id, by its [`ClusterId::host_label`].
     labels: DashMap<String, ClusterId>,
     synced: AtomicBool,
@@ -76,7 +76,7 @@ impl Registry {
         own_cluster: Option<OwnCluster>,
     ) -> Self {
         Self {
-            clusters: DashMap::new(),
+            clusters: DashMap::default(),
             labels: DashMap::new(),
             synced: AtomicBool::new(false),
             progress: Notify::new(),

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use http::header::USER_AGENT;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, HeaderName, Response, StatusCode};
 use jiff::Timestamp;
 use prometheus::IntCounter;
 use serde::{Serialize, Serializer};
@@ -19,12 +19,14 @@ use tokio::time::Instant;
 
 use crate::config::{self, AuditLevel};
 use crate::metrics::{Counted, Gauge};
-use crate::model::{ClusterId, Failure, Verb};
+use crate::model::{ClusterId, Failure, Verb, names};
 use crate::net::budget::Account;
 use crate::proxy::access::{ApiRequest, Caller};
 use crate::util::text::{excerpt, host_name};
 use created::Created;
 use sink::Sink;
+
+const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
 pub struct Log {
     /// Whether it covers every request, and not only changes.
@@ -100,7 +102,7 @@ impl Log {
 
     pub fn begin(self: &Arc<Self>, source_ip: IpAddr, headers: &HeaderMap) -> Box<Entry> {
         let agent = headers.get(USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
-        let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok());
+        let traceparent = headers.get(TRACEPARENT).and_then(|value| value.to_str().ok());
         Box::new(Entry {
             record: Record {
                 replica: self.replica.clone(),
@@ -159,7 +161,7 @@ impl Entry {
     }
 
     pub fn set_reply<B>(&mut self, reply: &Response<B>) {
-        let id = reply.headers().get("audit-id").and_then(|id| id.to_str().ok());
+        let id = reply.headers().get(names::AUDIT_ID).and_then(|id| id.to_str().ok());
         self.record.code = Some(reply.status().as_u16());
         self.record.audit_id = id.map(|id| excerpt(id, 128));
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use tokio::time::Instant;
 
 use crate::config::{LimitOverride, Limits, Quota, QuotaOverride, Rate};
@@ -15,9 +16,9 @@ use crate::util::digest::Digest;
 
 pub struct Admission {
     /// The counters by caller and cluster. One look-up finds all three that a request needs.
-    accounts: DashMap<(Digest, ClusterId), Arc<Account>>,
-    callers: DashMap<Digest, Arc<Usage>>,
-    clusters: DashMap<ClusterId, Arc<Usage>>,
+    accounts: DashMap<(Digest, ClusterId), Arc<Account>, RandomState>,
+    callers: DashMap<Digest, Arc<Usage>, RandomState>,
+    clusters: DashMap<ClusterId, Arc<Usage>, RandomState>,
     /// The limits, in the order of [`Account::usages`].
     ceilings: [Ceiling; 3],
     overrides: Vec<(LimitOverride, [Ceiling; 3])>,
@@ -68,9 +69,9 @@ impl Admission {
             (entry.clone(), [own, caller, cluster.clone()])
         };
         Self {
-            accounts: DashMap::new(),
-            callers: DashMap::new(),
-            clusters: DashMap::new(),
+            accounts: DashMap::default(),
+            callers: DashMap::default(),
+            clusters: DashMap::default(),
             overrides: limits.overrides.iter().enumerate().map(overridden).collect(),
             ceilings: [own, caller, cluster],
             traffic,

@@ -12,7 +12,6 @@ use crate::net::wire::headers_size;
 use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 const OWN_PREFIX: &str = "fleetgate-";
 
 /// The headers for the cluster, except the credential, which depends on the attempt.
@@ -89,7 +88,7 @@ pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
     }
     // Mark `Audit-Id` as sensitive. It never repeats, and would only evict useful entries from
     // HPACK's table.
-    if let Some(id) = headers.get_mut(AUDIT_ID) {
+    if let Some(id) = headers.get_mut(names::AUDIT_ID) {
         id.set_sensitive(true);
     }
     headers.insert(names::CLUSTER_HEADER, cluster.header.clone());

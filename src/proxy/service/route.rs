@@ -28,9 +28,12 @@ impl Route {
             return Ok(Self::Cluster(Name::HostLabel(label), target(whole)?));
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
-            let path_end = after.find('?').unwrap_or(after.len());
-            let id_end = after[..path_end].match_indices('/').nth(2).map_or(path_end, |(at, _)| at);
-            let (id, rest) = after.split_at(id_end);
+            let mut slashes = 0;
+            let id_end = after.bytes().position(|byte| {
+                slashes += usize::from(byte == b'/');
+                slashes == 3 || byte == b'?'
+            });
+            let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
             return Ok(Self::Cluster(Name::Id(cluster_id(id)?), target(rest)?));
         }
         if let Some(rest) =

@@ -61,7 +61,9 @@ pub fn is_odd_space(c: char) -> bool {
 pub fn printable(text: &str) -> Cow<'_, str> {
     let steers =
         |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(steers) {
+    // The first test looks at many bytes at once, and settles nearly every text.
+    let is_plain = text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(steers) {
         return text.into();
     }
     let mut safe = String::with_capacity(text.len());
@@ -74,11 +76,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     safe.into()
 }
 
+/// `str::split_once` at an ASCII character. It is quicker on the few bytes of a name.
+pub fn split_at_first(text: &str, separator: u8) -> Option<(&str, &str)> {
+    let at = text.bytes().position(|byte| byte == separator)?;
+    Some((text.get(..at)?, text.get(at + 1..)?))
+}
+
 /// The start of somebody else's text, short and safe enough to quote in a message.
 pub fn excerpt(text: &str, limit: usize) -> String {
     let cut = &text[..text.floor_char_boundary(limit)];
     let ellipsis = if cut.len() < text.len() { "..." } else { "" };
-    format!("{}{ellipsis}", printable(cut))
+    printable(cut).into_owned() + ellipsis
 }
 
 /// The ASCII words of `text` in lower case, joined by dashes, as in a Kubernetes name.

@@ -1,12 +1,14 @@
 //! Which of Kubernetes' own resources are outside every namespace.
 
+use crate::util::text::split_at_first;
+
 /// Whether a resource, as a Role names it, is a built-in one that is cluster-scoped.
 ///
 /// A path such as `/api/v1/namespaces/web/nodes` gets 404 from the cluster in any case, as it does
 /// for a custom resource. This list keeps `kubectl auth can-i`, which always names a namespace, from
 /// saying yes.
 pub fn is_cluster_scoped(resource: &str) -> bool {
-    let (name, group) = resource.split_once('.').unwrap_or((resource, ""));
+    let (name, group) = split_at_first(resource, b'.').unwrap_or((resource, ""));
     match group {
         "" => matches!(name, "componentstatuses" | "namespaces" | "nodes" | "persistentvolumes"),
         "admissionregistration.k8s.io"

@@ -8,6 +8,7 @@ use super::built_in::is_cluster_scoped;
 use super::{ApiRequest, Class};
 use crate::cluster::credential::Impersonation;
 use crate::model::{Verb, is_namespace};
+use crate::util::text::split_at_first;
 
 const SERVICE_ACCOUNT_PREFIX: &str = "system:serviceaccount:";
 
@@ -73,7 +74,7 @@ impl ApiRequest {
 
     /// The one namespace that the request stays inside, if it does.
     pub(super) fn confining_namespace(&self) -> Option<&str> {
-        let resource = self.resource.split('/').next().unwrap_or_default();
+        let resource = split_at_first(&self.resource, b'/').map_or(&*self.resource, |it| it.0);
         let is_confined = match self.is_namespace_itself {
             // A Namespace's labels decide its Pod Security level, so its tenant may only read it.
             true => resource == "namespaces" && matches!(self.verb, Verb::Get | Verb::Watch),

@@ -4,10 +4,15 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
+use crate::util::text::split_at_first;
+
 /// Kubernetes names are at most 253 bytes; RBAC's and a proxy's `scheme:name:port` run longer.
 pub const MAX_SEGMENT: usize = 1024;
 
-pub struct Segments<'a>(Option<&'a str>);
+pub struct Segments<'a> {
+    rest: Option<&'a str>,
+    is_encoded: bool,
+}
 
 impl<'a> Segments<'a> {
     pub fn new(path: &'a str) -> Result<Self, &'static str> {
@@ -27,29 +32,29 @@ impl<'a> Segments<'a> {
         }
         let path = path.trim_end_matches('/');
         let path = path.strip_prefix('/').unwrap_or(path);
-        Ok(Self(Some(path).filter(|path| !path.is_empty())))
+        Ok(Self { rest: Some(path).filter(|path| !path.is_empty()), is_encoded })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.rest.is_none()
     }
 
     /// Skips an empty segment if exactly one more follows it, and returns whether it did.
     pub fn skip_empty_before_last(&mut self) -> bool {
         let last =
-            self.0.and_then(|rest| rest.strip_prefix('/')).filter(|last| !last.contains('/'));
-        self.0 = last.or(self.0);
+            self.rest.and_then(|rest| rest.strip_prefix('/')).filter(|last| !last.contains('/'));
+        self.rest = last.or(self.rest);
         last.is_some()
     }
 
     /// The next segment, decoded. Only those that authorization reads come through here.
     pub fn next(&mut self) -> Result<Option<Cow<'a, str>>, &'static str> {
-        let Some(path) = self.0 else {
+        let Some(path) = self.rest else {
             return Ok(None);
         };
-        let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
-        self.0 = Some(rest).filter(|rest| !rest.is_empty());
-        let decoded = match segment.as_bytes().contains(&b'%') {
+        let (segment, rest) = split_at_first(path, b'/').unwrap_or((path, ""));
+        self.rest = Some(rest).filter(|rest| !rest.is_empty());
+        let decoded = match self.is_encoded {
             true => percent_decode_str(segment).decode_utf8(),
             false => Ok(segment.into()),
         };
@@ -57,7 +62,7 @@ impl<'a> Segments<'a> {
             Ok(segment) if segment.is_empty() => {
                 Err("the path has an empty segment; remove the doubled slash")
             }
-            Ok(segment) if segment.contains('/') => {
+            Ok(segment) if self.is_encoded && segment.contains('/') => {
                 Err("the path has an encoded slash; send / in place of %2F")
             }
             Ok(segment) if segment.len() > MAX_SEGMENT => Err("a path segment is over 1024 bytes"),

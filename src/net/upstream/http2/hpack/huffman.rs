@@ -107,6 +107,17 @@ pub fn decode(coded: &[u8]) -> Option<Vec<u8>> {
             bits |= u64::from(*byte) << (56 - count);
             count += 8;
         }
+        // Nearly every symbol is short, and a whole byte cannot be padding.
+        if count >= 8 && SHORT[(bits >> 56) as usize].is_some() {
+            while count >= 8
+                && let Some((symbol, length)) = SHORT[(bits >> 56) as usize]
+            {
+                count -= length;
+                bits <<= length;
+                plain.push(symbol);
+            }
+            continue;
+        }
         let is_padding = count < 8 && bits == !(u64::MAX >> count);
         if is_padding {
             return Some(plain);

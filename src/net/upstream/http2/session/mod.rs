@@ -379,6 +379,11 @@ impl Session {
             self.output.reserve(USUAL_BATCH);
             wake(&mut self.driver);
         }
+        // A batch of bodies grows in few steps, since each step copies it.
+        let queued = self.output.len();
+        if queued + Header::SIZE + payload.len() > self.output.capacity() {
+            self.output.reserve(BODY_BACKLOG.saturating_sub(queued).min(8 * queued));
+        }
         if matches!(kind, frame::HEADERS | frame::DATA) {
             self.allowance = ALLOWANCE.min(self.allowance + ALLOWANCE_PER_FRAME);
         }
