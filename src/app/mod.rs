@@ -215,7 +215,7 @@ impl App {
             registry: registry.clone(),
             metrics,
             details_for_all: config.admin_details,
-            needs_own_uid: !config.serve_management_cluster && config.sources.reads_secrets(),
+            needs_own_uid: config.needs_own_uid(),
             stopping: app.stopping.clone(),
             rendering: Arc::default(),
         };
@@ -231,8 +231,7 @@ impl App {
         let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
         if let Some(management) = management.clone() {
             app.tasks.spawn(management.clone().keep_heartbeat());
-            let (shared, uid) =
-                (registry.shared.clone(), management.uid(!config.serve_management_cluster));
+            let (shared, uid) = (registry.shared.clone(), management.uid(config.needs_own_uid()));
             tokio::spawn(async move {
                 let uid = uid.await;
                 shared.own_cluster.as_ref().map(|own| own.uid.set(uid))

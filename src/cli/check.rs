@@ -25,7 +25,7 @@ Exits 1 if the configuration or any cluster is invalid, or if it finds nothing i
 Examples:
   fleetgate check --config fleetgate.yaml
   fleetgate check --all-contexts ~/.kube/config
-  helm template fleetgate deploy/helm/fleetgate -f values.yaml | fleetgate check -
+  helm template fleetgate deploy/helm/fleetgate -n fleetgate -f values.yaml --dry-run=server | fleetgate check -
   kubectl -n team-a get clusters,secrets -o yaml | fleetgate check -";
 
 const MAX_INPUT: usize = 256 << 20;

@@ -207,6 +207,11 @@ impl Config {
         self.host_routing.as_ref().map(|routing| routing.domain.clone())
     }
 
+    /// Whether some clusters cannot be served until the management cluster's UID is known.
+    pub fn needs_own_uid(&self) -> bool {
+        !self.serve_management_cluster && self.sources.reads_secrets()
+    }
+
     /// Names a setting in use that needs a management cluster, or returns `None` if none does.
     pub fn needs_management(&self) -> Option<&'static str> {
         let other_callers =

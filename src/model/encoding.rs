@@ -38,13 +38,13 @@ struct TypeMeta {
 }
 
 #[derive(Deserialize)]
-struct Named<T> {
-    metadata: Name<T>,
+struct Named {
+    metadata: Name,
 }
 
 #[derive(Deserialize)]
-struct Name<T> {
-    name: T,
+struct Name {
+    name: bytes::Bytes,
 }
 
 impl Encoding {
@@ -92,12 +92,19 @@ impl Encoding {
                 let (_, length) = protobuf::field_header(&mut metadata).filter(|it| it.0 == 1)?;
                 String::from_utf8(metadata.get(..length)?.into()).ok()
             }
-            Self::Yaml => yaml::first_document::<Named<String>>(str::from_utf8(object).ok()?)
-                .ok()?
-                .map(|named| named.metadata.name),
+            // An API server's YAML has one layout, so the name can be found without parsing it all.
+            Self::Yaml => {
+                let text = String::from_utf8_lossy(object);
+                let name = text
+                    .split_once("\nmetadata:\n")?
+                    .1
+                    .lines()
+                    .find_map(|line| line.strip_prefix("  name: "))?;
+                Some(name.trim_matches(['"', '\'']).into())
+            }
             // Kubernetes writes CBOR's strings as bytes.
             Self::Cbor => {
-                let named: Named<bytes::Bytes> = ciborium::from_reader(object).ok()?;
+                let named: Named = ciborium::from_reader(object).ok()?;
                 String::from_utf8(named.metadata.name.into()).ok()
             }
         }

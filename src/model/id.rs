@@ -91,8 +91,18 @@ impl ClusterId {
 
 /// Whether `text` is a DNS label: lower-case letters and digits, with dashes only inside.
 pub fn is_label(text: &str) -> bool {
-    let allowed = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'-';
-    !text.is_empty() && text.bytes().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
+    // A table, since every request has several names to check.
+    static ALLOWED: [bool; 256] = {
+        let mut table = [false; 256];
+        let mut byte = 0u8;
+        while byte.is_ascii() {
+            table[byte as usize] = matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-');
+            byte += 1;
+        }
+        table
+    };
+    let are_allowed = text.bytes().fold(true, |all, byte| all & ALLOWED[usize::from(byte)]);
+    !text.is_empty() && are_allowed && !text.starts_with('-') && !text.ends_with('-')
 }
 
 /// Whether `text` can be a namespace's name.

@@ -107,6 +107,7 @@ impl Pipeline {
 
         let mut guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
         record.is_tallied = true;
+        record.note(audit::Entry::set_let_in);
         let acts_as = acts_as(guard.open())?.cloned();
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 

@@ -136,3 +136,22 @@ async fn the_level_decides_which_requests_are_logged() {
         assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["verb"])), logged, "{audit}");
     }
 }
+
+#[tokio::test]
+async fn refused_requests_cannot_crowd_out_changes() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("c", &Scripted::plain().await.kubeconfig()).await;
+    let settings = json!({"audit": {"path": "audit.log", "level": "changes"}});
+    let proxy = tenant.proxy().with(&settings).start().await;
+    let stranger = proxy.client(&tenant.caller("stranger", &json!([])).await, &id);
+    let began = std::time::Instant::now();
+    for _ in 0..300 {
+        stranger.call("DELETE", "/api/v1/nodes/a").await.refused(403, "Forbidden");
+        proxy.operator(&id).post("/api/v1/nodes", &json!({})).await.ok();
+    }
+    let seconds = began.elapsed().as_secs() as usize + 2;
+    proxy.stop().await;
+    let log = std::fs::read_to_string(proxy.folder().join("audit.log")).unwrap();
+    assert_eq!(log.matches(r#""verb":"create""#).count(), 300);
+    assert!((20..=20 * seconds).contains(&log.matches(r#""verb":"delete""#).count()), "{log}");
+}

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use http::HeaderValue;
 use jiff::Timestamp;
@@ -23,6 +24,9 @@ use crate::config::IdentityMode;
 use crate::metrics::ClusterCounters;
 use crate::model::{ClusterId, Failure, Identity, Refusal, Status};
 use crate::net::upstream::Pool;
+
+/// The management cluster is near, so a server that takes longer than this to answer is another.
+const FIRST_UID_CHECK: Duration = Duration::from_secs(1);
 
 pub struct Cluster {
     pub id: ClusterId,
@@ -99,6 +103,21 @@ impl Cluster {
         self.active_generation().is_some_and(is_management)
     }
 
+    /// Waits a moment for the first check of a new server's UID, and fails if the cluster is left out.
+    pub async fn check_not_left_out(&self) -> Result<(), Refusal> {
+        let deadline = Instant::now() + FIRST_UID_CHECK;
+        loop {
+            let changed = self.changed();
+            let verdict = self.active_generation().map(|it| self.generations.view().admits(&it));
+            match verdict {
+                Some(Some(Err(refusal))) if self.is_left_out() => return Err(refusal),
+                Some(None) if Instant::now() < deadline => self.health.request_uid_check(),
+                _ => return Ok(()),
+            }
+            let _ = timeout_at(deadline, changed).await;
+        }
+    }
+
     pub fn status(&self) -> Status {
         status::of(self.snapshot())
     }
@@ -168,6 +187,10 @@ impl Cluster {
             && (uid.is_some() || (check == UidCheck::Unreadable && !generation.has_uid_check()))
             && own.is(uid, generation.pool.endpoint().authority, self.id.source()).await
         {
+            if **generation.uid_check.load() != UidCheck::Management {
+                let by = if uid.is_some() { "UID" } else { "CA, since its UID cannot be read" };
+                warn!(cluster = %self.id, "it is taken for the management cluster by its {by}, and is left out");
+            }
             check = UidCheck::Management;
         }
         if check.supersedes(&generation.uid_check.load()) {

@@ -37,16 +37,20 @@ impl View {
             return Some(Ok(()));
         }
         let id = &self.latest.id;
-        Some(match (&**generation.uid_check.load(), self.mismatch(generation)) {
-            (UidCheck::Pending, _) => return None,
-            (UidCheck::Unanswered(cause), _) => Err(self.unconfirmed(cause)),
-            (_, Some(why)) => Err(Failure::WrongCluster.because(format!("cluster {id}: {why}"))),
-            (_, None) => Ok(()),
-        })
+        let wrong = |why| Failure::WrongCluster.because(format!("cluster {id}: {why}"));
+        match &**generation.uid_check.load() {
+            UidCheck::Pending => None,
+            UidCheck::Unanswered(cause) => Some(Err(self.unconfirmed(cause))),
+            check => Some(self.mismatch_of(check).map(wrong).map_or(Ok(()), Err)),
+        }
     }
 
     pub fn mismatch(&self, generation: &Generation) -> Option<String> {
-        match (&**generation.uid_check.load(), &self.latest.meta.expectations.uid) {
+        self.mismatch_of(&generation.uid_check.load())
+    }
+
+    fn mismatch_of(&self, check: &UidCheck) -> Option<String> {
+        match (check, &self.latest.meta.expectations.uid) {
             (UidCheck::Management, _) => Some(
                 "the server has the management cluster's UID, or has its CA and hides its UID from \
                  the credential; the management cluster is served only with serveManagementCluster: \

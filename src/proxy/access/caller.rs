@@ -94,7 +94,7 @@ impl Caller {
     }
 
     /// The caller's own `User-Agent`, with its name at the end.
-    pub fn user_agent(&self, own: &[u8]) -> Option<HeaderValue> {
+    pub fn user_agent(&self, own: &[u8]) -> HeaderValue {
         self.user_agent.naming(&self.identity.user, own)
     }
 

@@ -4,6 +4,8 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
+use crate::model::names;
+
 /// An audit log keeps 1,024 bytes of the header, and the name must be among them.
 const MAX_OWN: usize = 600;
 const MAX_NAME: usize = 400;
@@ -14,22 +16,23 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 pub struct UserAgent(Mutex<Option<(Box<[u8]>, HeaderValue)>>);
 
 impl UserAgent {
-    pub fn naming(&self, user: &str, own: &[u8]) -> Option<HeaderValue> {
+    pub fn naming(&self, user: &str, own: &[u8]) -> HeaderValue {
         let own = &own[..own.len().min(MAX_OWN)];
-        let mut last = self.0.lock();
-        if last.as_ref().is_none_or(|(sent, _)| **sent != *own) {
-            *last = with_name(own, user).map(|named| (own.into(), named));
+        match &mut *self.0.lock() {
+            Some((sent, named)) if **sent == *own => named.clone(),
+            last => last.insert((own.into(), with_name(own, user))).1.clone(),
         }
-        last.as_ref().map(|(_, named)| named.clone())
     }
 }
 
-fn with_name(own: &[u8], user: &str) -> Option<HeaderValue> {
+fn with_name(own: &[u8], user: &str) -> HeaderValue {
     // The default field manager is all that comes before the first slash, and must not change.
     let slash = if own.contains(&b'/') { "" } else { "/" };
     let mut name = utf8_percent_encode(user, ESCAPED).to_string();
     name.truncate(MAX_NAME);
-    [own, format!("{slash} fleetgate-caller/{name}").as_bytes()].concat().try_into().ok()
+    let named = [own, format!("{slash} fleetgate-caller/{name}").as_bytes()].concat();
+    // `own` came from a header and the name is escaped, so this does not fail.
+    named.try_into().unwrap_or(HeaderValue::from_static(names::AGENT))
 }
 
 #[cfg(test)]
@@ -39,7 +42,7 @@ mod tests {
     #[test]
     fn the_name_comes_last_as_one_word_within_what_an_audit_log_keeps() {
         let agent = UserAgent::default();
-        let named = |user: &str, own: &str| agent.naming(user, own.as_bytes()).unwrap();
+        let named = |user: &str, own: &str| agent.naming(user, own.as_bytes());
         assert_eq!(named("a", "kubectl/v1 (linux)"), "kubectl/v1 (linux) fleetgate-caller/a");
         assert_eq!(named("é b\n", "bare"), "bare/ fleetgate-caller/%C3%A9%20b%0A");
         assert!(named(&"u".repeat(5000), &"x".repeat(5000)).len() <= 1024);

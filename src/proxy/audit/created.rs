@@ -9,8 +9,8 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use crate::model::Encoding;
 use crate::net::budget::{Charge, Need};
 
-/// How much of a reply is searched. etcd takes no object over half as large.
-const MAX_SEARCHED: usize = 3 << 20;
+/// How much of a reply is searched. Only annotations and managed fields come before the name.
+const MAX_SEARCHED: usize = 1 << 20;
 
 pub struct Created {
     encoding: Encoding,
@@ -37,8 +37,8 @@ impl Created {
         {
             return Some(name);
         }
-        let size = self.body.len() + chunk.len();
-        if size <= MAX_SEARCHED && self.charge.resize(2 * size, Need::Optional).is_ok() {
+        let chunk = &chunk[..chunk.len().min(MAX_SEARCHED - self.body.len())];
+        if self.charge.resize(2 * (self.body.len() + chunk.len()), Need::Optional).is_ok() {
             self.body.extend_from_slice(chunk);
         }
         None
@@ -46,6 +46,7 @@ impl Created {
 
     pub fn finish(mut self) -> Option<String> {
         if self.is_compressed {
+            self.charge.resize(self.charge.bytes() + 2 * MAX_SEARCHED, Need::Optional).ok()?;
             let compressed = std::mem::take(&mut self.body);
             // What has been inflated before an error may still have the name.
             let _ = GzDecoder::new(&compressed[..])

@@ -13,6 +13,7 @@ use http::header::USER_AGENT;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use prometheus::IntCounter;
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
@@ -28,11 +29,17 @@ use sink::Sink;
 
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
+/// The lines in each second for requests that were not let in, at the level `changes`. Any caller can
+/// make such requests without limit, and their lines must not crowd out those of changes.
+const REFUSALS_PER_SECOND: u32 = 20;
+
 pub struct Log {
     /// Whether it covers every request, and not only changes.
     pub takes_all: bool,
     queue: SyncSender<(Box<Record>, Counted)>,
     unwritten: Gauge,
+    /// When the present second began, and its lines for requests that were not let in.
+    refusals: Mutex<(Instant, u32)>,
     dropped: IntCounter,
     replica: Arc<str>,
 }
@@ -41,6 +48,7 @@ pub struct Log {
 pub struct Entry {
     record: Record,
     created: Option<Created>,
+    is_let_in: bool,
     began: Instant,
     log: Weak<Log>,
 }
@@ -95,6 +103,7 @@ impl Log {
             takes_all: settings.level() == AuditLevel::All,
             queue,
             unwritten: Gauge::default(),
+            refusals: Mutex::new((Instant::now(), 0)),
             dropped,
             replica: host_name().into(),
         })))
@@ -112,9 +121,19 @@ impl Log {
                 ..Record::default()
             },
             created: None,
+            is_let_in: false,
             began: Instant::now(),
             log: Arc::downgrade(self),
         })
+    }
+
+    fn has_room_for_refusal(&self) -> bool {
+        let mut second = self.refusals.lock();
+        if second.0.elapsed() >= Duration::from_secs(1) {
+            *second = (Instant::now(), 0);
+        }
+        second.1 = second.1.saturating_add(1);
+        second.1 <= REFUSALS_PER_SECOND
     }
 
     /// Resolves once everything logged so far has reached the sink.
@@ -146,6 +165,11 @@ impl Entry {
     pub fn set_fleet_request(&mut self, verb: Verb, resource: &str) {
         self.record.verb = Some(verb.as_str());
         self.record.resource = Some(format!("{resource}.fleetgate.dev"));
+    }
+
+    /// Notes that the request is authorized and within its quotas.
+    pub fn set_let_in(&mut self) {
+        self.is_let_in = true;
     }
 
     pub fn set_dry_run(&mut self, is_dry_run: bool) {
@@ -211,6 +235,7 @@ impl Entry {
             ..record
         });
         if let Some(log) = self.log.upgrade()
+            && (self.is_let_in || log.takes_all || log.has_room_for_refusal())
             && log.queue.try_send((record, log.unwritten.count())).is_err()
         {
             log.dropped.inc();

@@ -27,13 +27,8 @@ pub async fn status(
             return Err(absent);
         }
     };
-    // This waits for the check of a new server's UID, so that no pointer is made for the management
-    // cluster.
-    if let Err(refusal) = cluster.generation(&[], None).await
-        && cluster.is_left_out()
-    {
-        return Err(refusal);
-    }
+    // No pointer is to be made for the management cluster while it is still being told apart.
+    cluster.check_not_left_out().await?;
     let spec = cluster.spec();
     let status = cluster.status();
     let is_of_spec = Arc::ptr_eq(&spec, &cluster.spec());

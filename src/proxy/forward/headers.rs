@@ -40,9 +40,10 @@ pub fn for_cluster(
         if let Some(protocol) = &request.upgrade {
             announce_upgrade(headers, protocol.clone());
         }
-        let own = headers.get(header::USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
-        if let Some(named) = grant.caller().user_agent(own) {
-            headers.try_insert(header::USER_AGENT, named)?;
+        // The API server reads only the first of several.
+        match headers.get_mut(header::USER_AGENT) {
+            Some(own) => *own = grant.caller().user_agent(own.as_bytes()),
+            None => drop(headers.try_insert(header::USER_AGENT, grant.caller().user_agent(b""))?),
         }
         if let Some(address) = forwarded_for {
             headers.try_insert(FORWARDED_FOR, address)?;

@@ -28,11 +28,9 @@ impl Route {
             return Ok(Self::Cluster(Name::HostLabel(label), target(whole)?));
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
-            let mut slashes = 0;
-            let id_end = after.bytes().position(|byte| {
-                slashes += usize::from(byte == b'/');
-                slashes == 3 || byte == b'?'
-            });
+            let ends = memchr::memchr2_iter(b'/', b'?', after.as_bytes()).enumerate();
+            let mut ends = ends.filter(|(index, at)| *index == 2 || after.as_bytes()[*at] == b'?');
+            let id_end = ends.next().map(|(_, at)| at);
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
             return Ok(Self::Cluster(Name::Id(cluster_id(id)?), target(rest)?));
         }

@@ -97,7 +97,8 @@ impl<'a> Earlier<'a> {
         let upgrade = async |arguments: &str| {
             release.helm("upgrade", &format!("deploy/helm/fleetgate {arguments}")).await
         };
-        assert_contains(upgrade("-f values.json").await.failed(), "set `namespaces`");
+        let half = upgrade("-f values.json --set config.serveManagementCluster=false").await;
+        assert_contains(half.failed(), "set `namespaces`");
         let half = upgrade("-f values.json --set namespaces={*}").await;
         assert_contains(half.failed(), "Set config.serveManagementCluster");
         assert_eq!(release.pod().await, pod);

@@ -26,8 +26,12 @@ impl<'a> Segments<'a> {
             true => percent_decode_str(path).into(),
             false => path.as_bytes().into(),
         };
-        let mut segments = decoded.split(|byte| matches!(byte, b'/' | b'\\'));
-        if segments.any(|segment| matches!(segment, b"." | b"..")) {
+        let is_slash = |byte: &u8| matches!(byte, b'/' | b'\\');
+        let begins_dot_segment = |at: usize| {
+            decoded[..at].last().is_none_or(is_slash)
+                && matches!(decoded[at..].split(is_slash).next(), Some(b"." | b".."))
+        };
+        if memchr::memchr_iter(b'.', &decoded).any(begins_dot_segment) {
             return Err("the path has a . or .. segment; send the path that it stands for");
         }
         let path = path.trim_end_matches('/');

@@ -37,15 +37,14 @@ const CODE: [(u32, &[u8]); 21] = [
     (30, b"\x0a\x0d\x16"),
 ];
 
-/// The symbol and length for each first byte, where that byte holds a whole code.
-const SHORT: [Option<(u8, u32)>; 256] = {
-    let mut table = [None; 256];
+/// The symbol and length for each first byte. The length is zero unless that byte holds a whole code.
+static SHORT: [(u8, u8); 256] = {
+    let mut table = [(0, 0); 256];
     let mut byte = 0;
     while byte < table.len() {
-        table[byte] = match search((byte as u32) << 24) {
-            found @ Some((_, ..=8)) => found,
-            _ => None,
-        };
+        if let Some((symbol, length @ ..=8)) = search((byte as u32) << 24) {
+            table[byte] = (symbol, length as u8);
+        }
         byte += 1;
     }
     table
@@ -96,38 +95,54 @@ pub fn encode(plain: &[u8], out: &mut Vec<u8>) {
 /// `None` if `coded` holds the end-of-string symbol, or is wrongly padded.
 pub fn decode(coded: &[u8]) -> Option<Vec<u8>> {
     let mut plain = Vec::with_capacity(coded.len() * 8 / 5);
-    let mut bytes = coded.iter();
+    let mut rest = coded;
     // The unread bits, at the top of `bits`.
     let mut bits = 0u64;
     let mut count = 0u32;
     loop {
+        if count <= 32
+            && let Some((word, after)) = rest.split_first_chunk()
+        {
+            bits |= u64::from(u32::from_be_bytes(*word)) << (32 - count);
+            (count, rest) = (count + 32, after);
+        }
+        // Nearly every symbol is short, and 32 bits hold at least four of those.
+        if count >= 32
+            && let Some((symbols, length)) = four_short(bits)
+        {
+            plain.extend_from_slice(&symbols);
+            (bits, count) = (bits << length, count - length);
+            continue;
+        }
         while count <= 56
-            && let Some(byte) = bytes.next()
+            && let Some(byte) = rest.split_off_first()
         {
             bits |= u64::from(*byte) << (56 - count);
             count += 8;
-        }
-        // Nearly every symbol is short, and a whole byte cannot be padding.
-        if count >= 8 && SHORT[(bits >> 56) as usize].is_some() {
-            while count >= 8
-                && let Some((symbol, length)) = SHORT[(bits >> 56) as usize]
-            {
-                count -= length;
-                bits <<= length;
-                plain.push(symbol);
-            }
-            continue;
         }
         let is_padding = count < 8 && bits == !(u64::MAX >> count);
         if is_padding {
             return Some(plain);
         }
-        let found = SHORT[(bits >> 56) as usize].or_else(|| search((bits >> 32) as u32));
-        let (symbol, length) = found?;
+        let (symbol, length) = match SHORT[(bits >> 56) as usize] {
+            (_, 0) => search((bits >> 32) as u32)?,
+            (symbol, length) => (symbol, length.into()),
+        };
         count = count.checked_sub(length)?;
         bits <<= length;
         plain.push(symbol);
     }
+}
+
+/// The first four symbols and their length together, if all are short.
+fn four_short(bits: u64) -> Option<([u8; 4], u32)> {
+    let (mut symbols, mut taken) = ([0; 4], 0);
+    for symbol in &mut symbols {
+        let (found, length @ 1..) = SHORT[(bits << taken >> 56) as usize] else { return None };
+        *symbol = found;
+        taken += u32::from(length);
+    }
+    Some((symbols, taken))
 }
 
 /// The symbol whose code `window` starts with, and that code's length.

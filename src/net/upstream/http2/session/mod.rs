@@ -382,7 +382,8 @@ impl Session {
         // A batch of bodies grows in few steps, since each step copies it.
         let queued = self.output.len();
         if queued + Header::SIZE + payload.len() > self.output.capacity() {
-            self.output.reserve(BODY_BACKLOG.saturating_sub(queued).min(8 * queued));
+            let fullest = BODY_BACKLOG + 2 * frame::MAX_SENT;
+            self.output.reserve(fullest.saturating_sub(queued).min(8 * queued));
         }
         if matches!(kind, frame::HEADERS | frame::DATA) {
             self.allowance = ALLOWANCE.min(self.allowance + ALLOWANCE_PER_FRAME);
