@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::error::Error;
 
 use futures_util::future::join_all;
-use lab::{Answer, Client, Scripted, balance, until, within};
+use lab::{Answer, Client, Relay, Scripted, balance, until, within};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
@@ -90,14 +90,24 @@ async fn old_connections_move_to_a_new_replica_and_their_watches_live_on() {
 async fn a_client_that_would_fail_its_streams_on_a_goaway_gets_none_for_its_age() {
     let settings = json!({"timeouts": {"maxConnectionAge": "200ms"}});
     let (proxy, client) = proxy_for(&Scripted::plain().await, settings).await;
-    let (jdk, go) = (client.apart(), client.apart());
-    jdk.get("/api").header("user-agent", "Java-http-client/17.0.15").await.ok();
-    // Each of these connections is younger than the JDK's, and closes once it is sent away.
-    for agent in ["manager/v0.0.0 (linux/amd64) kubernetes/$Format", "Go-http-client/2.0"] {
-        go.get("/api").header("user-agent", agent).await.ok();
-        let left = proxy.metric_when("fleetgate_caller_connections", |open| open <= 1.0).await;
-        assert_eq!(left, 1.0);
+    let mut callers = Vec::new();
+    for agent in [
+        "Java-http-client/17.0.15",
+        "manager/v0.0.0 (linux/amd64) kubernetes/$Format",
+        "Go-http-client/2.0",
+    ] {
+        let link = Relay::to(proxy.address).await;
+        callers.push((agent, client.via(link.address), link));
     }
+    until("Go's clients to be sent away twice", async || {
+        for (agent, client, _) in &callers {
+            // A request may cross the GOAWAY.
+            let _ = client.get("/api").header("user-agent", agent).try_answer().await;
+        }
+        callers[1..].iter().all(|(_, _, link)| link.accepted() >= 3)
+    })
+    .await;
+    assert_eq!(callers[0].2.accepted(), 1);
 }
 
 #[tokio::test]

@@ -21,7 +21,7 @@ async fn what_a_restore_undid_and_what_came_after_it_both_show_even_if_the_revis
     let link = Relay::to(management.address).await;
     let builder = proxy()
         .managed_by(&management)
-        .with(&json!({"sources": {"secret": [{"namespaces": ["*"]}]}}));
+        .with(&json!({"sources": {"secret": [{"namespaces": ["default"]}]}}));
     builder
         .folder
         .write("management", management.admin().via(link.address).kubeconfig().to_string());
