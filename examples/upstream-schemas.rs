@@ -40,8 +40,10 @@ async fn main() {
     }
     println!("{} fixtures are valid against the upstream schemas", objects.len());
 
-    let builder =
-        ProxyBuilder::new(binary).managed_by(&cluster).file("c", &cluster.admin().kubeconfig());
+    let builder = ProxyBuilder::new(binary)
+        .managed_by(&cluster)
+        .file("c", &cluster.admin().kubeconfig())
+        .with(&json!({"serveManagementCluster": true}));
     let proxy = builder.with(&json!({"sources": {"capi": {}, "sveltos": {}}})).start().await;
     proxy.healthy("file/default/c").await;
     let user = Kubectl::new(&proxy.operator("file/default/c"));

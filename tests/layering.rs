@@ -21,6 +21,7 @@ const CHILDREN: [(&str, &[&str]); 4] = [
             "documents",
             "forward",
             "self_review",
+            "delete_options",
             "write_checks",
             "pipeline",
             "fleet",

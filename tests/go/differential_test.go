@@ -31,7 +31,7 @@ func TestDifferential(t *testing.T) {
 			server.Apply(widget("default", fmt.Sprint("large-", number), 50_000))
 		}
 	}
-	proxy := management.StartProxy(t, "")
+	proxy := management.StartProxy(t, lab.ServeItself)
 	caller := management.NewAccount(lab.FleetRules)
 	seen := &observations{differences: map[string]bool{}, counts: map[string]int{}}
 	newPair := func(name string, server *lab.Server, protocol string) pair {

@@ -34,7 +34,7 @@ func startExample(t testing.TB) *example {
 	e.management.WaitUntilAllowed(exampleUser, authorizationv1.ResourceAttributes{
 		Group: "secret.fleetgate.dev", Resource: "clusters", Verb: "use",
 	})
-	e.proxy = e.management.StartProxy(t, "")
+	e.proxy = e.management.StartProxy(t, lab.ServeItself)
 	e.service = lab.NewLink(t, e.proxy.Address)
 	token := e.management.Token("cluster-identity", "cluster-identity", "fleetgate")
 	e.Process = lab.Start(t, exec.Command(lab.Program(t, "go/controller"),

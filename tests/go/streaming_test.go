@@ -78,7 +78,7 @@ func TestStreamingLists(t *testing.T) {
 			t.Run(subject.name+", cut "+cut.name, func(t *testing.T) {
 				run := &listRun{listSubject: subject, t: t, link: lab.NewLink(t, subject.server.Address)}
 				id := management.Enrol("listed", run.link.Via(subject.server.Admin()))
-				run.proxy = management.StartProxy(t, "")
+				run.proxy = management.StartProxy(t, lab.ServeItself)
 				run.service = lab.NewLink(t, run.proxy.Address)
 				config := run.proxy.Config(id, caller.Token)
 				config.Host = "https://" + run.service.Address + "/clusters/" + id

@@ -56,7 +56,7 @@ async fn a_bare_name_falls_back_to_the_service_in_its_secrets_namespace() {
     }
     let sources = json!({"sources": {"secret": [{"namespaces": ["*"], "namePattern": "c"}]}});
     let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate")).managed_by(management);
-    let proxy = builder.with(&sources).start().await;
+    let proxy = builder.with(&sources).with(&json!({"serveManagementCluster": true})).start().await;
     proxy.operator("secret/hosted/c").get("/api").await.ok();
     proxy.operator("secret/elsewhere/c").get("/api").await.refused(503, "Unreachable");
 }

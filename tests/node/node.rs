@@ -22,8 +22,10 @@ pub struct Node {
 pub async fn controller() -> (Proxy, Kubectl) {
     let node = Node::shared().await;
     let builder = ProxyBuilder::new(env!("CARGO_BIN_EXE_fleetgate")).managed_by(&node.cluster);
-    let proxy =
-        builder.with(&json!({"sources": {"secret": [{"namespaces": ["*"]}]}})).start().await;
+    // The node's one cluster is both the management cluster and the managed one.
+    let settings =
+        json!({"sources": {"secret": [{"namespaces": ["*"]}]}, "serveManagementCluster": true});
+    let proxy = builder.with(&settings).start().await;
     let kubectl = Kubectl::new(&proxy.client(&node.token, CLUSTER));
     (proxy, kubectl)
 }

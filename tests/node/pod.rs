@@ -91,7 +91,7 @@ async fn install_chart() -> &'static Node {
         "image": {"repository": "localhost/fleetgate", "pullPolicy": "Never"},
         "namespaces": ["*"],
         "caBundle": {"namespaces": ["callers", EXAMPLE]},
-        "config": {"upstream": {"allowLoopback": true}},
+        "config": {"serveManagementCluster": true, "upstream": {"allowLoopback": true}},
         "agents": {"enabled": true},
         // No kube-proxy leads the Service's address to the API server.
         "extraEnv": [

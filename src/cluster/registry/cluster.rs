@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use http::HeaderValue;
 use jiff::Timestamp;
@@ -16,7 +15,6 @@ use super::Shared;
 use super::generation::Generation;
 use super::generations::{Generations, MakeGeneration, Selection};
 use super::health_state::{HealthState, Outcome};
-use super::identity::UidCheck;
 use super::lineage::Lineage;
 use super::status::{self, Snapshot};
 use crate::cluster::spec::{ClusterSpec, FaultKind};
@@ -24,9 +22,6 @@ use crate::config::IdentityMode;
 use crate::metrics::ClusterCounters;
 use crate::model::{ClusterId, Failure, Identity, Refusal, Status};
 use crate::net::upstream::Pool;
-
-/// The management cluster is near, so a server that takes longer than this to answer is another.
-const FIRST_UID_CHECK: Duration = Duration::from_secs(1);
 
 pub struct Cluster {
     pub id: ClusterId,
@@ -36,9 +31,9 @@ pub struct Cluster {
     pub health: HealthState,
     /// Cancelled when the cluster is removed.
     pub closed: CancellationToken,
-    generations: Generations,
-    lineage: Mutex<Lineage>,
-    shared: Arc<Shared>,
+    pub(super) generations: Generations,
+    pub(super) lineage: Mutex<Lineage>,
+    pub(super) shared: Arc<Shared>,
 }
 
 impl Cluster {
@@ -96,28 +91,6 @@ impl Cluster {
         Some(view.generations[view.active()?].clone())
     }
 
-    /// Whether it has turned out to be the management cluster, which is not to be served. That is no
-    /// fault, so it is left out of the fleet, its metrics and its Events.
-    pub fn is_left_out(&self) -> bool {
-        let is_management = |it: Arc<Generation>| **it.uid_check.load() == UidCheck::Management;
-        self.active_generation().is_some_and(is_management)
-    }
-
-    /// Waits a moment for the first check of a new server's UID, and fails if the cluster is left out.
-    pub async fn check_not_left_out(&self) -> Result<(), Refusal> {
-        let deadline = Instant::now() + FIRST_UID_CHECK;
-        loop {
-            let changed = self.changed();
-            let verdict = self.active_generation().map(|it| self.generations.view().admits(&it));
-            match verdict {
-                Some(Some(Err(refusal))) if self.is_left_out() => return Err(refusal),
-                Some(None) if Instant::now() < deadline => self.health.request_uid_check(),
-                _ => return Ok(()),
-            }
-            let _ = timeout_at(deadline, changed).await;
-        }
-    }
-
     pub fn status(&self) -> Status {
         status::of(self.snapshot())
     }
@@ -167,49 +140,6 @@ impl Cluster {
         let previous = std::mem::replace(&mut self.health.findings().outcome, outcome);
         self.announce();
         previous
-    }
-
-    /// Records what a probe through `generation` found out about the cluster's UID.
-    pub async fn record_uid_check(&self, generation: &Generation, mut check: UidCheck) {
-        // A late answer from an endpoint that has been replaced says nothing about this id.
-        if generation.pool.retired_at().is_some() {
-            return;
-        }
-        let uid = match &check {
-            UidCheck::Uid(uid) => Some(uid.as_str()),
-            _ => None,
-        };
-        if uid.is_some() {
-            self.note_identity(generation, uid);
-        }
-        if let Some(own) =
-            self.shared.own_cluster.as_ref().filter(|_| self.spec().refuses_management)
-            && (uid.is_some() || (check == UidCheck::Unreadable && !generation.has_uid_check()))
-            && own.is(uid, generation.pool.endpoint().authority, self.id.source()).await
-        {
-            if **generation.uid_check.load() != UidCheck::Management {
-                let by = if uid.is_some() { "UID" } else { "CA, since its UID cannot be read" };
-                warn!(cluster = %self.id, "it is taken for the management cluster by its {by}, and is left out");
-            }
-            check = UidCheck::Management;
-        }
-        if check.supersedes(&generation.uid_check.load()) {
-            generation.uid_check.store(Arc::new(check));
-            self.announce();
-        }
-    }
-
-    /// Records that the credential may not read the cluster's UID.
-    pub async fn record_uid_forbidden(&self, generation: &Generation) {
-        if generation.pool.retired_at().is_none() {
-            self.note_identity(generation, None);
-        }
-        self.record_uid_check(generation, UidCheck::Unreadable).await;
-    }
-
-    /// When this replica last found that the id leads to another cluster than before.
-    pub fn replaced_at(&self) -> Option<Instant> {
-        self.lineage.lock().replaced_at
     }
 
     /// The refusal for a request that can get no generation.
@@ -308,16 +238,6 @@ impl Cluster {
         }
     }
 
-    fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
-        let now = Instant::now();
-        let is_replaced =
-            self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
-        self.health.note_uid(uid, is_replaced, now);
-        if is_replaced {
-            warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
-        }
-    }
-
     fn generation_maker(&self) -> impl MakeGeneration {
         |candidate: &_, sibling: Option<&_>| {
             Generation::new(&self.id, candidate, sibling, &self.shared, &self.counters.connections)
@@ -325,7 +245,7 @@ impl Cluster {
     }
 
     /// Counts any rotation, updates the history, and wakes all that waits for a change.
-    fn announce(&self) {
+    pub(super) fn announce(&self) {
         if let Some(active) = self.generations.detect_rotation(Timestamp::now()) {
             self.counters.rotations.fetch_add(1, Relaxed);
             info!(cluster = %self.id, secret = active.secret, key = active.key, "credential rotated");

@@ -1,9 +1,19 @@
 //! Which cluster an endpoint leads to, judged by the UID of its `kube-system` namespace.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tracing::warn;
+
+use super::Cluster;
 use super::generation::Generation;
 use super::generations::View;
 use crate::model::{Failure, Refusal};
 use crate::net::wire::Via;
+
+/// The management cluster is near, so a server that takes longer than this to answer is another.
+const FIRST_UID_CHECK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum UidCheck {
@@ -26,6 +36,83 @@ impl UidCheck {
             (Self::Uid(_) | Self::Management, Self::Unreadable | Self::Unanswered(_)) => false,
             (Self::Unreadable, Self::Unanswered(_)) => false,
             _ => earlier != self,
+        }
+    }
+}
+
+impl Cluster {
+    /// Records what a probe through `generation` found out about the cluster's UID.
+    pub async fn record_uid_check(&self, generation: &Generation, mut check: UidCheck) {
+        // A late answer from an endpoint that has been replaced says nothing about this id.
+        if generation.pool.retired_at().is_some() {
+            return;
+        }
+        let uid = match &check {
+            UidCheck::Uid(uid) => Some(uid.as_str()),
+            _ => None,
+        };
+        if uid.is_some() {
+            self.note_identity(generation, uid);
+        }
+        if let Some(own) =
+            self.shared.own_cluster.as_ref().filter(|_| self.spec().refuses_management)
+            && (uid.is_some() || (check == UidCheck::Unreadable && !generation.has_uid_check()))
+            && own.is(uid, generation.pool.endpoint().authority, self.id.source()).await
+        {
+            if **generation.uid_check.load() != UidCheck::Management {
+                let by = if uid.is_some() { "UID" } else { "CA, since its UID cannot be read" };
+                warn!(cluster = %self.id, "it is taken for the management cluster by its {by}, and is left out");
+            }
+            check = UidCheck::Management;
+        }
+        if check.supersedes(&generation.uid_check.load()) {
+            generation.uid_check.store(Arc::new(check));
+            self.announce();
+        }
+    }
+
+    /// Records that the credential may not read the cluster's UID.
+    pub async fn record_uid_forbidden(&self, generation: &Generation) {
+        if generation.pool.retired_at().is_none() {
+            self.note_identity(generation, None);
+        }
+        self.record_uid_check(generation, UidCheck::Unreadable).await;
+    }
+
+    /// When this replica last found that the id leads to another cluster than before.
+    pub fn replaced_at(&self) -> Option<Instant> {
+        self.lineage.lock().replaced_at
+    }
+
+    /// Whether it has turned out to be the management cluster, which is not to be served. That is no
+    /// fault, so it is left out of the fleet, its metrics and its Events.
+    pub fn is_left_out(&self) -> bool {
+        let is_management = |it: Arc<Generation>| **it.uid_check.load() == UidCheck::Management;
+        self.active_generation().is_some_and(is_management)
+    }
+
+    /// Waits a moment for the first check of a new server's UID, and fails if the cluster is left out.
+    pub async fn check_not_left_out(&self) -> Result<(), Refusal> {
+        let deadline = Instant::now() + FIRST_UID_CHECK;
+        loop {
+            let changed = self.changed();
+            let verdict = self.active_generation().map(|it| self.generations.view().admits(&it));
+            match verdict {
+                Some(Some(Err(refusal))) if self.is_left_out() => return Err(refusal),
+                Some(None) if Instant::now() < deadline => self.health.request_uid_check(),
+                _ => return Ok(()),
+            }
+            let _ = timeout_at(deadline, changed).await;
+        }
+    }
+
+    fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
+        let now = Instant::now();
+        let is_replaced =
+            self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
+        self.health.note_uid(uid, is_replaced, now);
+        if is_replaced {
+            warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
         }
     }
 }

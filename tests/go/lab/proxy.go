@@ -15,6 +15,9 @@ import (
 	"k8s.io/client-go/rest"
 )
 
+// ServeItself is the setting for a test that saves an API server by enrolling the management cluster.
+const ServeItself = "serveManagementCluster: true"
+
 // Proxy is one replica of the real binary.
 type Proxy struct {
 	*Process
