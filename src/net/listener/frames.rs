@@ -2,10 +2,10 @@
 //! say how much it holds of a header block that is not finished.
 
 const PREFACE: usize = 24;
-const HEADER: usize = 9;
-const HEADERS: u8 = 1;
+pub const HEADER: usize = 9;
+pub const HEADERS: u8 = 1;
 const CONTINUATION: u8 = 9;
-const END_HEADERS: u8 = 0x04;
+pub const END_HEADERS: u8 = 0x04;
 
 pub struct FrameTracker {
     header: [u8; HEADER],

@@ -5,18 +5,16 @@
 use bytes::Bytes;
 use http::{Response, StatusCode};
 
+use super::frames::{END_HEADERS, HEADER, HEADERS};
 use crate::model::{Failure, Refusal};
 use crate::net::wire::own_reply;
 
 const URL_LIMIT: &str = "the request's URL is over 65,534 bytes, which no setting raises";
 const BAD_CHARACTER: &str = "its URL or a header has a character that must be percent-encoded";
 
-const FRAME_HEADER: usize = 9;
 const DATA: u8 = 0;
-const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const END_STREAM: u8 = 1;
-const END_HEADERS: u8 = 4;
 const PROTOCOL_ERROR: [u8; 4] = 1u32.to_be_bytes();
 const NO_ERROR: [u8; 4] = [0; 4];
 /// `:status: 400`, from HPACK's static table.
@@ -59,11 +57,11 @@ impl Http2Refusals {
     pub fn replace_in(&mut self, written: &[u8]) -> Option<Vec<u8>> {
         let mut replaced: Option<Vec<u8>> = None;
         let (mut at, mut copied) = (self.payload_left, 0);
-        while let Some(&[a, b, c, kind, _, s, t, u, v]) = written.get(at..at + FRAME_HEADER) {
-            let end = at + FRAME_HEADER + u32::from_be_bytes([0, a, b, c]) as usize;
+        while let Some(&[a, b, c, kind, _, s, t, u, v]) = written.get(at..at + HEADER) {
+            let end = at + HEADER + u32::from_be_bytes([0, a, b, c]) as usize;
             let stream = u32::from_be_bytes([s, t, u, v]);
             if stream > self.last_accepted
-                && let Some(payload) = written.get(at + FRAME_HEADER..end)
+                && let Some(payload) = written.get(at + HEADER..end)
                 && let Some(frames) = self.in_place_of(kind, stream, payload)
             {
                 replaced.get_or_insert_default().extend([&written[copied..at], &frames].concat());
