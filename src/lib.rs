@@ -8,7 +8,7 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admin;
-mod app;
+mod agent;
 mod cli;
 mod cluster;
 mod config;
@@ -16,15 +16,18 @@ mod control;
 mod metrics;
 mod model;
 mod net;
+mod process;
 mod proxy;
+mod publish;
+mod serve;
 #[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 mod util;
 
 #[doc(hidden)]
-pub use cli::run;
+pub use agent::{Agent, Settings as AgentSettings};
 #[doc(hidden)]
-pub use control::agent::{Agent, Settings as AgentSettings};
+pub use cli::run;
 #[doc(hidden)]
 pub use model::ClusterId;
 #[cfg(any(test, feature = "fuzzing"))]

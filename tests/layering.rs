@@ -5,13 +5,13 @@ use std::path::Path;
 
 /// A module may import only those before it in its list.
 const TOP: &[&str] = &[
-    "util", "model", "config", "metrics", "net", "cluster", "control", "proxy", "admin", "app",
-    "cli", "testing",
+    "util", "model", "config", "metrics", "net", "cluster", "control", "proxy", "admin", "process",
+    "serve", "publish", "agent", "cli", "testing",
 ];
 const CHILDREN: [(&str, &[&str]); 4] = [
     ("net", &["budget", "wire", "tls", "listener", "reverse", "upstream", "management"]),
     ("cluster", &["kubeconfig", "credential", "spec", "registry", "pointer"]),
-    ("control", &["source", "renewal", "health", "own_client", "publish", "agent"]),
+    ("control", &["source", "renewal", "health", "own_client"]),
     (
         "proxy",
         &[
@@ -30,8 +30,13 @@ const CHILDREN: [(&str, &[&str]); 4] = [
     ),
 ];
 /// Imports that the order would allow, and the design does not.
-const FORBIDDEN: [(&str, &str); 3] =
-    [("proxy", "control"), ("admin", "control"), ("admin", "proxy")];
+const FORBIDDEN: [(&str, &[&str]); 5] = [
+    ("proxy", &["control"]),
+    ("admin", &["control", "proxy"]),
+    ("process", &["cluster", "control", "proxy"]),
+    ("publish", &["proxy", "serve"]),
+    ("agent", &["control", "proxy", "serve", "publish"]),
+];
 
 type ModulePath = Vec<String>;
 
@@ -61,14 +66,15 @@ fn the_scan_finds_each_kind_of_wrong_import() {
         ("model::id", "use crate::config::Config;", true),
         ("proxy::forward", "let x = crate::control::source::follow();", true),
         ("control::health", "use crate::proxy::access::Grant;", true),
+        ("agent::dial", "use crate::publish::Report;", true),
         ("net::wire", "use crate::net::upstream::Pool;", true),
         ("proxy::audit", "use super::pipeline::Record;", true),
         ("proxy::pipeline", "use super::audit;", false),
-        ("net::wire::body", "use super::super::super::app;", true),
+        ("net::wire::body", "use super::super::super::serve;", true),
         ("model::id", "use crate::{util, net::{budget, wire::Via}};", true),
         ("net::tls", "use crate::net::{budget, wire::{Via, Socket}};", false),
         ("net::tls", "use crate::net::{\n    budget,\n    upstream::Pool,\n};", true),
-        ("net::tls", "// See crate::app.", false),
+        ("net::tls", "// See crate::serve.", false),
     ] {
         let module: ModulePath = module.split("::").map(String::from).collect();
         assert_eq!(!wrong_imports(&module, source).is_empty(), is_wrong, "{source}");
@@ -164,7 +170,9 @@ fn may_import(from: &[String], to: &[String]) -> bool {
         return true;
     }
     if from[0] != to[0] {
-        return !FORBIDDEN.contains(&(&from[0], &to[0])) && is_in_order(TOP, &to[0], &from[0]);
+        let forbids =
+            |(module, others): &(&str, &[&str])| *module == from[0] && others.contains(&&*to[0]);
+        return !FORBIDDEN.iter().any(forbids) && is_in_order(TOP, &to[0], &from[0]);
     }
     match (children_of(&from[0]), from.get(1), to.get(1)) {
         (Some(children), Some(from), Some(to)) => is_in_order(children, to, from),

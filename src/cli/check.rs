@@ -10,13 +10,13 @@ use jiff::Timestamp;
 
 use super::output::{complain, print};
 use super::{Outcome, describe};
-use crate::app;
 use crate::config::{AnyConfig, Config, Management, PublishConfig, Sources};
 use crate::control::own_client::check_management;
-use crate::control::publish::read_ca;
 use crate::control::renewal::{Minter, mint_once};
 use crate::control::source::{self, Manifests, Rules};
 use crate::model::{State, Status, StatusList};
+use crate::publish::read_ca;
+use crate::serve;
 use crate::util::text;
 
 pub const EXAMPLES: &str = "\
@@ -185,7 +185,7 @@ impl Configurations {
 }
 
 fn check_proxy_files(config: &Config) -> Vec<String> {
-    let (faults, missing) = app::check_files(config);
+    let (faults, missing) = serve::check_files(config);
     missing.iter().for_each(|path| note_missing(path));
     faults.iter().map(ToString::to_string).chain(check_kubeconfig(&config.management)).collect()
 }

@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use super::Fallible;
 use super::connection::default_kubeconfigs;
 use super::output::{print, table};
-use crate::app::Addresses;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config::{Config, Document};
 use crate::control::source::cluster_names;
+use crate::serve::Addresses;
 use crate::util::digest::random_hex;
 use crate::util::text::yaml;
 

@@ -8,6 +8,7 @@ mod clusters;
 mod connection;
 mod contexts;
 mod describe;
+mod enrol;
 mod filter;
 mod get;
 mod kubeconfig;

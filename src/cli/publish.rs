@@ -7,8 +7,8 @@ use clap::Args;
 
 use super::Outcome;
 use super::output::{complain, print};
-use crate::app;
 use crate::config::{Document, PublishConfig};
+use crate::publish;
 use crate::util::text::printable;
 
 pub const EXAMPLES: &str = "\
@@ -33,10 +33,10 @@ impl Publish {
     pub async fn run(self) -> Outcome {
         let config = PublishConfig::load(&self.config)?;
         if !self.dry_run {
-            app::publish(config).await?;
+            publish::run(config).await?;
             return Ok(ExitCode::SUCCESS);
         }
-        let forecast = app::forecast(config).await?;
+        let forecast = publish::forecast(config).await?;
         forecast.lines.iter().try_for_each(|line| print(&printable(line)))?;
         forecast.notes.iter().for_each(|note| complain("note", note));
         forecast.faults.iter().for_each(|fault| complain("error", fault));

@@ -8,8 +8,8 @@ use clap::{ArgGroup, Args};
 
 use super::Outcome;
 use super::local::Local;
-use crate::app;
 use crate::config::{Config, Document, LogFormat, LogLevel};
+use crate::serve;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -49,14 +49,14 @@ pub struct Serve {
 impl Serve {
     pub fn run(self) -> Outcome {
         if let Some(path) = &self.config {
-            app::serve(self.overriding(Config::load(path)?), |_| Ok(()))?;
+            serve::run(self.overriding(Config::load(path)?), |_| Ok(()))?;
             return Ok(ExitCode::SUCCESS);
         }
         if [self.listen, self.admin_listen].iter().flatten().any(|at| !at.ip().is_loopback()) {
             return Err("--local listens only on loopback; to serve others, use --config".into());
         }
         let local = Local::prepare(self.local.clone().flatten(), self.state_dir.clone())?;
-        app::serve(self.overriding(local.config()?), |addresses| local.announce(addresses))?;
+        serve::run(self.overriding(local.config()?), |addresses| local.announce(addresses))?;
         Ok(ExitCode::SUCCESS)
     }
 

@@ -10,8 +10,8 @@ use clap::Args;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt};
 
-use super::agent::{self, AgentFlags};
 use super::contexts::Contexts;
+use super::enrol::{self, AgentFlags};
 use super::output::{complain, print};
 use super::writer::{self, Writer, explain};
 use super::{Fallible, Outcome};
@@ -152,7 +152,7 @@ impl Unregister {
                 if stored
                     .is_none_or(|secret| secret.annotations().contains_key(names::AGENT_TOKENS))
                 {
-                    agent::uninstall(&client, &id, self.common.dry_run).await?;
+                    enrol::uninstall(&client, &id, self.common.dry_run).await?;
                 }
             }
             None => complain(

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::account::Account;
 use crate::cli::Fallible;
-use crate::cli::agent::add_hash;
+use crate::cli::enrol::add_hash;
 use crate::cli::output::complain;
 use crate::cli::writer::Writer;
 use crate::cluster::credential::{Registration, token_expiry};

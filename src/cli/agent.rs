@@ -1,9 +1,5 @@
 //! `fleetgate agent`, and `fleetgate agent enrol`.
 
-mod enrol;
-mod flags;
-mod installation;
-
 use std::env;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -11,14 +7,9 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-pub use enrol::add_hash;
-pub use flags::AgentFlags;
-pub use installation::uninstall;
-
-use super::Outcome;
-use crate::app;
+use super::{Outcome, enrol};
+use crate::agent::{self, Settings};
 use crate::config::{Log, LogFormat, LogLevel};
-use crate::control::agent::Settings;
 use crate::model::ClusterId;
 
 pub const EXAMPLES: &str = "\
@@ -63,7 +54,7 @@ struct Run {
     #[arg(long, value_name = "FILE")]
     token_file: PathBuf,
     /// The only address that connections lead to. The default is the pod's own API server.
-    #[arg(long, value_name = "HOST:PORT", value_parser = flags::target)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = enrol::target)]
     target: Option<String>,
     /// Serve /livez, /readyz and /metrics here. The agent is ready while it has a tunnel.
     #[arg(long, value_name = "ADDRESS")]
@@ -100,7 +91,7 @@ impl Run {
             level: self.log_level.unwrap_or_default(),
             format: self.log_format.unwrap_or_default(),
         };
-        app::agent::run(settings, self.admin_listen, log).await?;
+        agent::run(settings, self.admin_listen, log).await?;
         Ok(ExitCode::SUCCESS)
     }
 }

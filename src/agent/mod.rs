@@ -2,6 +2,7 @@
 //! each connection in it to one fixed target.
 
 mod dial;
+mod process;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
 pub use dial::Settings;
+pub use process::run;
 
 use crate::net::budget::Account;
 use crate::net::reverse::{Exit, OpenError, Opened, Outlet};

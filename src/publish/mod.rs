@@ -10,6 +10,7 @@ mod lease;
 mod leftovers;
 mod objects;
 mod plan;
+mod process;
 mod profile;
 mod rebuild;
 mod reconcile;
@@ -31,7 +32,7 @@ use http::Uri;
 use tokio::sync::{Notify, Semaphore, mpsc};
 use tokio::time::{sleep, timeout_at};
 
-pub use report::Report;
+pub use process::{forecast, run};
 pub use watches::read_ca;
 
 use crate::config::PublishConfig;
@@ -40,6 +41,7 @@ use crate::net::management::Management;
 use fleet::Fleet;
 use lease::Lease;
 use reconcile::{Memory, Round};
+use report::Report;
 use view::{Change, View};
 use writer::Mode;
 

@@ -1,4 +1,4 @@
-//! Wiring for `fleetgate agent`.
+//! The agent's process: its admin listener, its signals and its drain.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -8,33 +8,40 @@ use prometheus::Registry;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::signals::Signals;
-use super::{Error, bind, logging, raise_file_limit};
+use super::{Agent, Settings};
 use crate::admin;
 use crate::config::Log;
-use crate::control::agent::{Agent, Settings};
+use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 
 /// How long open connections have to finish. It is within a pod's usual grace period.
 const DRAIN: Duration = Duration::from_secs(20);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error("{0}")]
+    Setting(String),
+    #[error(transparent)]
+    Process(#[from] ProcessError),
+}
 
 /// Keeps a tunnel until SIGTERM or SIGINT.
 pub async fn run(
     settings: Settings,
     admin_listen: Option<SocketAddr>,
     log: Log,
-) -> Result<(), Error> {
+) -> Result<(), AgentError> {
     logging::init(log);
     raise_file_limit();
-    let mut signals = Signals::new()?;
-    let agent = Agent::new(settings).map_err(Error::Setting)?;
+    let mut signals = Signals::new().map_err(ProcessError::Start)?;
+    let agent = Agent::new(settings).map_err(AgentError::Setting)?;
     let metrics = Registry::new();
-    metrics.register(Box::new(agent.tunnels.clone()))?;
+    metrics.register(Box::new(agent.tunnels.clone())).map_err(ProcessError::Metrics)?;
     let socket = admin_listen.map(bind).transpose()?;
     let admin = socket.map(|socket| admin::probes::run(socket, metrics, agent.fault.subscribe()));
     tokio::select! {
         () = signals.next() => info!("shutting down"),
-        () = agent.stay_connected() => return Err(Error::Stopped),
-        Some(()) = OptionFuture::from(admin) => return Err(Error::Stopped),
+        () = agent.stay_connected() => return Err(ProcessError::Stopped.into()),
+        Some(()) = OptionFuture::from(admin) => return Err(ProcessError::Stopped.into()),
     }
     tokio::select! {
         _ = timeout(DRAIN, agent.drain()) => info!("stopped"),

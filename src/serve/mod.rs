@@ -1,12 +1,8 @@
-//! Wiring, signals, and the order of shutdown.
+//! `fleetgate serve`: how the proxy is wired together, and the order of its shutdown.
 
-pub mod agent;
 mod agent_listener;
-mod logging;
 mod panics;
-mod publish;
 mod reload;
-mod signals;
 
 use std::io;
 use std::net::SocketAddr;
@@ -22,7 +18,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{info, warn};
 
-pub use publish::{forecast, publish};
 pub use reload::check_files;
 
 use crate::admin::{self, Admin, FleetCollector};
@@ -34,10 +29,11 @@ use crate::control::{own_client, source};
 use crate::metrics::Metrics;
 use crate::model::Failure;
 use crate::net::budget::{Budget, Capacity, Extras};
-use crate::net::listener::{self, DATA_THREAD, Listener, Workers};
+use crate::net::listener::{DATA_THREAD, Listener, Workers};
 use crate::net::management::Management;
 use crate::net::tls::{self, ServingCertificate};
 use crate::net::wire::Via;
+use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 use crate::proxy::access::Access;
 use crate::proxy::audit;
 use crate::proxy::documents::Store;
@@ -45,7 +41,6 @@ use crate::proxy::forward::{Forwarder, Streams};
 use crate::proxy::pipeline::Pipeline;
 use crate::proxy::service;
 use crate::util::digest::sha256;
-use signals::Signals;
 
 /// How long the sessions that a shutdown cuts have to read why.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -62,37 +57,43 @@ pub enum Error {
     Tls(#[from] tls::Error),
     #[error("{0}")]
     Setting(String),
-    #[error("cannot listen on {0}: {1}")]
-    Listen(SocketAddr, io::Error),
+    #[error(transparent)]
+    Process(#[from] ProcessError),
     #[error("cannot open audit.path: {0}")]
     Audit(io::Error),
-    #[error("cannot set up metrics: {0}")]
-    Metrics(#[from] prometheus::Error),
-    #[error("cannot start: {0}")]
-    Start(#[from] io::Error),
     #[error("cannot tell how much memory there is; set limits.memoryBudget")]
     Memory,
-    #[error("an essential task stopped")]
-    Stopped,
     #[error("a background task panicked on thread {0}")]
     Panicked(String),
 }
 
+impl From<prometheus::Error> for Error {
+    fn from(error: prometheus::Error) -> Self {
+        Self::Process(error.into())
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Process(error.into())
+    }
+}
+
 /// Serves until SIGTERM or SIGINT. The calling thread becomes the control thread: it runs the
 /// sources, reviews and admin listener, and neither the data path nor the probes.
-pub fn serve(
+pub fn run(
     config: Config,
     on_listening: impl FnOnce(Addresses) -> io::Result<()>,
 ) -> Result<(), Error> {
     logging::init(config.log);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(run(Arc::new(config), on_listening));
+    let outcome = runtime.block_on(serve(Arc::new(config), on_listening));
     // Do not wait for blocking tasks, since the loop that reloads files never ends.
     runtime.shutdown_background();
     outcome
 }
 
-async fn run(
+async fn serve(
     config: Arc<Config>,
     on_listening: impl FnOnce(Addresses) -> io::Result<()>,
 ) -> Result<(), Error> {
@@ -103,7 +104,7 @@ async fn run(
     tokio::select! {
         () = signals.next() => {}
         Some(thread) = panic => return Err(Error::Panicked(thread)),
-        _ = app.tasks.join_next() => return Err(Error::Stopped),
+        _ = app.tasks.join_next() => return Err(ProcessError::Stopped.into()),
     }
     tokio::select! {
         () = app.shut_down(&config.shutdown) => {}
@@ -308,10 +309,6 @@ impl App {
     }
 }
 
-fn bind(address: SocketAddr) -> Result<TcpListener, Error> {
-    listener::bind(address).map_err(|error| Error::Listen(address, error))
-}
-
 /// This installation's `Via` entry. The management cluster's CA is part of it, since two management
 /// clusters may have installations of the same name.
 fn via(config: &Config, management: Option<&Management>, certificate: &ServingCertificate) -> Via {
@@ -322,12 +319,4 @@ fn via(config: &Config, management: Option<&Management>, certificate: &ServingCe
         }
         None => Via::new(&certificate.lineage),
     }
-}
-
-/// Raises the descriptor limit, as Go programs do. A fleet needs more than the usual 1,024.
-fn raise_file_limit() {
-    use rustix::process::{Resource, getrlimit, setrlimit};
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    let _ = setrlimit(Resource::Nofile, limit);
 }

@@ -1,5 +1,8 @@
 //! `fleetgate agent enrol`.
 
+mod flags;
+mod installation;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -9,8 +12,9 @@ use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::flags::Flags;
-use super::installation::Installation;
+pub use flags::{AgentFlags, target};
+pub use installation::uninstall;
+
 use crate::cli::contexts::{Contexts, cluster_uid};
 use crate::cli::output::complain;
 use crate::cli::writer::{ATTEMPTS, explain};
@@ -18,6 +22,8 @@ use crate::cli::{Fallible, Outcome};
 use crate::control::source::CUSTOM_RESOURCES;
 use crate::model::{ClusterId, Expectations, Labels, SourceKind, TokenHash, names};
 use crate::net::management::status_code;
+use flags::Flags;
+use installation::Installation;
 
 pub const EXAMPLES: &str = "\
 This makes a token, installs the agent with it, and only then adds the token's hash to the annotation

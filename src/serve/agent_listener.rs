@@ -5,11 +5,12 @@ use std::sync::Arc;
 use prometheus::IntCounter;
 use tracing::info;
 
-use super::{App, Error, bind};
+use super::{App, Error};
 use crate::config::Config;
 use crate::net::listener::Workers;
 use crate::net::reverse::Routes;
 use crate::net::tls::{ALPN_HTTP1, ServingCertificate};
+use crate::process::bind;
 use crate::proxy::agents::{Agents, Peers};
 
 impl App {
