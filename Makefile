@@ -12,7 +12,7 @@ BINARY ?= $(RELEASE_BINARY)
 ARCHIVE := target/fleetgate.oci.tar
 
 .PHONY: build build-pgo image release licences demo test test-go test-node test-browser test-balancers test-k9s test-managers \
-	test-botocore test-install test-fuzz-seeds bench bench-client bench-example fuzz lint schema example-controller
+	test-botocore test-install test-fuzz-seeds bench bench-example fuzz lint schema example-controller
 
 build:
 	cargo build --locked --release --bin fleetgate
@@ -99,11 +99,6 @@ bench:
 	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 
-bench-client:
-	scripts/install-packages.sh nghttp2-client
-	scripts/install-tools.sh etcd kube-apiserver kubectl
-	cargo bench --locked --features compare-h2 --bench bench -- client
-
 bench-example: build example-controller
 	scripts/install-tools.sh kube-apiserver
 	FLEETGATE_PROFILE=release $(GO) -C tests/go test -vet=off -run='^$$' -bench=. -benchtime=20x .
@@ -114,7 +109,7 @@ fuzz:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	cargo clippy --locked --features compare-h2 --lib --test node --test browser --test balancers \
+	cargo clippy --locked --test node --test browser --test balancers \
 		--test k9s --test managers -- -D warnings
 	scripts/install-tools.sh go
 	for module in $(GO_MODULES); do $(GO) -C $$module vet ./... || exit; done

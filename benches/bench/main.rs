@@ -4,7 +4,6 @@ mod abuse;
 mod agents;
 mod chart;
 mod churn;
-mod client;
 mod cold;
 mod contender;
 mod far_link;
@@ -49,7 +48,6 @@ async fn main() {
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
             "churn" => churn::run(&rig).await,
-            "client" => client::run(&rig).await,
             "abuse" => abuse::run(&rig, only).await,
             "instructions" => instructions::run(&rig).await,
             other => panic!("there is no suite {other}; benches/README.md lists them"),

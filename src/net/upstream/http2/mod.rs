@@ -2,8 +2,6 @@
 //!
 //! [`session`] is the protocol, [`driver`] moves its bytes, and [`handles`] is how it is used.
 
-#[cfg(feature = "compare-h2")]
-mod comparison;
 mod driver;
 mod frame;
 mod handles;
@@ -15,9 +13,6 @@ pub mod simulation;
 mod tests;
 mod window;
 
-#[cfg(feature = "compare-h2")]
-pub use comparison::{Connection, Lease, Receiver, Sender, handshake};
-#[cfg(not(feature = "compare-h2"))]
 pub use handles::{Connection, Lease, Receiver, Sender, handshake};
 pub use hpack::{huffman_length, size_on_wire as size_on_http2};
 pub use window::{Window, WindowKind};
