@@ -1,8 +1,7 @@
 //! An authenticating reverse proxy for fleets of Kubernetes clusters.
 //!
-//! This library offers no API. It exists for the `fleetgate` binary, its fuzz targets and its
-//! benchmarks; what is stable is the binary's routes, flags, configuration, headers, metrics and
-//! annotations.
+//! This library offers no API. It exists for the `fleetgate` binary and its fuzz targets. What is
+//! stable is the binary's routes, flags, configuration, headers, metrics and annotations.
 //! `ARCHITECTURE.md` is the map.
 
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -25,11 +24,7 @@ mod testing;
 mod util;
 
 #[doc(hidden)]
-pub use agent::{Agent, Settings as AgentSettings};
-#[doc(hidden)]
 pub use cli::run;
-#[doc(hidden)]
-pub use model::ClusterId;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub use testing::properties;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use lab::fixtures::{annotated, labelled_secret};
-use lab::{Agent, Client, Folder, Proxy, Relay, balance, eventually, within};
+use lab::{Agent, Client, Proxy, Relay, balance, eventually, within};
 use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
@@ -14,6 +14,7 @@ use crate::load::Load;
 use crate::origin::{JSON_LIST, SMALL};
 use crate::rig::Rig;
 use crate::samples::Samples;
+use crate::stand_in_agent::StandInAgent;
 
 const AGENTS: usize = 2000;
 const ROUNDS: usize = 15;
@@ -132,14 +133,11 @@ async fn many(rig: &Rig) {
     // This is the budget that the chart's memory limit gives.
     let budget = serde_json::json!({"limits": {"memoryBudget": "512Mi"}});
     let mut proxy = rig.fleetgate(&ns).with_agents().with(&budget).start().await;
-    let folder = Folder::new();
-    let agents = ids.iter().zip(&names).map(|(id, name)| fleetgate::AgentSettings {
-        server: format!("https://{}", proxy.agents_address()),
-        tls_server_name: None,
-        ca_file: Some(folder.write("ca.crt", &proxy.ca().pem).into()),
-        cluster: fleetgate::ClusterId::parse(id).unwrap(),
-        token_file: folder.write(name, name).into(),
-        target: rig.origin.address.to_string(),
+    let agents = ids.iter().zip(&names).map(|(id, name)| StandInAgent {
+        listener: proxy.anonymous().via(proxy.agents_address()),
+        cluster: id.clone(),
+        token: name.clone(),
+        target: rig.origin.address,
     });
     let _stop = run_on_a_thread(agents.collect());
     all_have(&proxy, "fleetgate_cluster_up").await;
@@ -166,14 +164,12 @@ async fn many(rig: &Rig) {
     );
 }
 
-/// Runs the product's own agents until the result is dropped. They share this process, because a
-/// process for each would need more memory than a small machine has.
-fn run_on_a_thread(agents: Vec<fleetgate::AgentSettings>) -> oneshot::Sender<()> {
+/// Runs the agents until the result is dropped.
+fn run_on_a_thread(agents: Vec<StandInAgent>) -> oneshot::Sender<()> {
     let (stop, stopped) = oneshot::channel();
     let run = async {
-        for settings in agents {
-            let agent = fleetgate::Agent::new(settings).unwrap();
-            tokio::spawn(async move { agent.stay_connected().await });
+        for agent in agents {
+            tokio::spawn(agent.stay_connected());
         }
         let _ = stopped.await;
     };

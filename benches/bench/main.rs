@@ -20,6 +20,7 @@ mod query;
 mod rig;
 mod samples;
 mod soak;
+mod stand_in_agent;
 
 const DEFAULT_SUITES: [&str; 1] = ["peers"];
 

@@ -8,6 +8,7 @@ use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use tokio::time::timeout;
 
+use super::AgentError;
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
 use crate::model::{ClusterId, names};
 use crate::net::reverse::{self, Exit};
@@ -35,12 +36,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(super) fn check(&self) -> Result<(), String> {
+    pub(super) fn check(&self) -> Result<(), AgentError> {
         self.endpoint().and(self.headers()).map(drop)
     }
 
     /// The target is dialled as a server with no TLS, since the proxy's TLS passes through.
-    pub(super) fn target(&self) -> Result<Connector, String> {
+    pub(super) fn target(&self) -> Result<Connector, AgentError> {
         let endpoint = Endpoint::own(&EndpointParts {
             server: &format!("http://{}", self.target),
             tls_server_name: None,
@@ -49,30 +50,27 @@ impl Settings {
             trust: Trust::Anything,
             certificate: None,
         });
-        let endpoint = endpoint.map_err(|error| format!("cannot use --target: {error}"))?;
+        let endpoint = endpoint.map_err(AgentError::Target)?;
         Ok(Connector::new(endpoint.without_proxy_advice(), TARGET_TIMEOUT))
     }
 
     /// Reads the token and the CA anew, so that neither's replacement needs a restart.
-    pub(super) async fn dial(&self) -> Result<Exit, String> {
+    pub(super) async fn dial(&self) -> Result<Exit, AgentError> {
         let (endpoint, headers) = (self.endpoint()?, self.headers()?);
         let server = endpoint.server.clone();
         let io = Connector::new(endpoint, TIMEOUT).connect().await;
-        let io = io.map_err(|error| error.to_string())?;
+        let io = io.map_err(AgentError::Dial)?;
         let tunnel = async {
             let reply = reverse::request(io, server.authority.as_str(), &server.base_path, headers);
             Exit::start(reply.await?.into_body(), MAX_CONNECTIONS).await
         };
         let tunnel =
             timeout(TIMEOUT.duration, tunnel).await.unwrap_or_else(|late| Err(late.into()));
-        tunnel.map_err(|error| self.explain(&error))
+        tunnel.map_err(|error| AgentError::Tunnel(self.explain(&error)))
     }
 
-    fn endpoint(&self) -> Result<Endpoint, String> {
-        let read = |path: &PathBuf| {
-            text::read_file(path, MAX_OWN_SIZE)
-                .map_err(|error| format!("{}: {error}", path.display()))
-        };
+    fn endpoint(&self) -> Result<Endpoint, AgentError> {
+        let read = |path: &PathBuf| text::read_named(path, MAX_OWN_SIZE);
         let ca = self.ca_file.as_ref().map(read).transpose()?;
         let parts = EndpointParts {
             server: &self.server,
@@ -82,11 +80,10 @@ impl Settings {
             trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
             certificate: None,
         };
-        Endpoint::new(&parts, AddressPolicy::OWN)
-            .map_err(|error| format!("cannot use --server and --certificate-authority: {error}"))
+        Endpoint::new(&parts, AddressPolicy::OWN).map_err(AgentError::Server)
     }
 
-    fn headers(&self) -> Result<HeaderMap, String> {
+    fn headers(&self) -> Result<HeaderMap, AgentError> {
         let token = text::read_token(&self.token_file, MAX_TOKEN_FILE)?;
         let fields = [
             (AUTHORIZATION, format!("Bearer {token}")),

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tower::BoxError;
 use tracing::{info, warn};
 
 pub use dial::Settings;
@@ -20,16 +21,34 @@ pub use process::run;
 
 use crate::net::budget::Account;
 use crate::net::reverse::{Exit, OpenError, Opened, Outlet};
-use crate::net::upstream::Connector;
+use crate::net::upstream::{Connector, EndpointError};
+use crate::process::ProcessError;
 use crate::util::backoff::Backoff;
-use crate::util::text::root_cause;
+use crate::util::text::{BadFile, root_cause};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
 /// A tunnel that lasts this long was no failed attempt, so the next one is tried soon.
 const SETTLED: Duration = Duration::from_secs(5);
 
-pub struct Agent {
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error(transparent)]
+    File(#[from] BadFile),
+    #[error("cannot use --server and --certificate-authority: {0}")]
+    Server(EndpointError),
+    #[error("cannot use --target: {0}")]
+    Target(EndpointError),
+    #[error(transparent)]
+    Dial(BoxError),
+    /// The server was reached, and gave no tunnel.
+    #[error("{0}")]
+    Tunnel(String),
+    #[error(transparent)]
+    Process(#[from] ProcessError),
+}
+
+struct Agent {
     settings: Settings,
     target: Connector,
     pub tunnels: IntGauge,
@@ -50,13 +69,13 @@ struct Target {
 
 impl Agent {
     /// Fails if the settings or their files cannot be used.
-    pub fn new(settings: Settings) -> Result<Arc<Self>, String> {
+    pub fn new(settings: Settings) -> Result<Arc<Self>, AgentError> {
         settings.check()?;
         let tunnels = IntGauge::new("fleetgate_agent_connected", "This agent's open tunnels.");
         Ok(Arc::new(Self {
             target: settings.target()?,
             settings,
-            tunnels: tunnels.map_err(|error| error.to_string())?,
+            tunnels: tunnels.map_err(ProcessError::Metrics)?,
             fault: watch::Sender::new(Some("there is no tunnel yet".into())),
             connected: watch::Sender::new(()),
             draining: CancellationToken::new(),
@@ -68,7 +87,7 @@ impl Agent {
         let mut backoff = Backoff::new(FIRST_RETRY, LONGEST_RETRY);
         let mut last_cause = None;
         loop {
-            match self.settings.dial().await {
+            match self.settings.dial().await.map_err(|error| error.to_string()) {
                 Ok(exit) => {
                     let began = Instant::now();
                     last_cause = None;

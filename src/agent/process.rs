@@ -8,21 +8,13 @@ use prometheus::Registry;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::{Agent, Settings};
+use super::{Agent, AgentError, Settings};
 use crate::admin;
 use crate::config::Log;
 use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 
 /// How long open connections have to finish. It is within a pod's usual grace period.
 const DRAIN: Duration = Duration::from_secs(20);
-
-#[derive(Debug, thiserror::Error)]
-pub enum AgentError {
-    #[error("{0}")]
-    Setting(String),
-    #[error(transparent)]
-    Process(#[from] ProcessError),
-}
 
 /// Keeps a tunnel until SIGTERM or SIGINT.
 pub async fn run(
@@ -33,7 +25,7 @@ pub async fn run(
     logging::init(log);
     raise_file_limit();
     let mut signals = Signals::new().map_err(ProcessError::Start)?;
-    let agent = Agent::new(settings).map_err(AgentError::Setting)?;
+    let agent = Agent::new(settings)?;
     let metrics = Registry::new();
     metrics.register(Box::new(agent.tunnels.clone())).map_err(ProcessError::Metrics)?;
     let socket = admin_listen.map(bind).transpose()?;

@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
+use super::Fallible;
 use super::output::{complain, print};
 use super::{Outcome, describe};
 use crate::config::{AnyConfig, Config, Management, PublishConfig, Sources};
@@ -83,8 +84,8 @@ impl Check {
         manifests.all_contexts = self.all_contexts;
         let mut unreadable = Vec::new();
         for path in &self.files {
-            let added = read(path).map_err(|error| error.to_string());
-            if let Err(cause) = added.and_then(|bytes| manifests.add(name(path), bytes)) {
+            let mut add = || -> Fallible<()> { Ok(manifests.add(name(path), read(path)?)?) };
+            if let Err(cause) = add() {
                 unreadable.push(format!("{}: {cause}", name(path).display()));
             }
         }

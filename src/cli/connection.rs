@@ -19,9 +19,9 @@ use super::Fallible;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
 use crate::config::Grace;
 use crate::control::own_client::Context;
-use crate::model::{ClusterId, names};
+use crate::model::{ClusterId, InvalidValue, names};
 use crate::net::tls::{self, Rejection};
-use crate::net::upstream::{Server, Timeout};
+use crate::net::upstream::{DialError, Server, Timeout};
 use crate::util::text::{self, excerpt};
 
 pub const CONNECT_TIMEOUT: Timeout =
@@ -280,30 +280,30 @@ fn split_cluster(url: &str) -> Option<(&str, ClusterId)> {
 }
 
 /// As in kubectl, a bare number is in seconds.
-fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, InvalidValue> {
     let unit = if text.parse::<u64>().is_ok() { "s" } else { "" };
     Grace::try_from(format!("{text}{unit}")).map(Grace::get)
 }
 
-fn is_not_http(error: &(dyn Error + 'static)) -> bool {
-    error.downcast_ref().is_some_and(hyper::Error::is_parse)
-        || error.source().is_some_and(is_not_http)
+/// The first of an error's causes that has this type.
+fn cause_of<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Option<&'a T> {
+    error.downcast_ref().or_else(|| cause_of(error.source()?))
 }
 
 fn explain(url: &str, error: &kube::Error) -> String {
+    let is_not_http = cause_of(error).is_some_and(hyper::Error::is_parse);
+    let rejection = cause_of(error).and_then(|dial: &DialError| dial.rejection.as_deref());
     match error {
         // An auth-provider's error quotes its output, which may hold a credential.
         kube::Error::Auth(_) => {
             "cannot get the kubeconfig's credential; see whether kubectl can".into()
         }
-        error if url.starts_with("http://") && is_not_http(error) => {
+        _ if url.starts_with("http://") && is_not_http => {
             format!("{url} is not an admin listener; it may be the proxy's own port, which has TLS")
         }
-        error => match tls::explain(error) {
-            cause if cause.ends_with(&Rejection::NoAuthority.to_string()) => {
-                format!("the certificate of {url} is not trusted; give its --certificate-authority")
-            }
-            cause => format!("cannot reach {url}: {cause}"),
-        },
+        _ if rejection == Some(&Rejection::NoAuthority) => {
+            format!("the certificate of {url} is not trusted; give its --certificate-authority")
+        }
+        _ => format!("cannot reach {url}: {}", tls::explain(error)),
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::InvalidSetting;
 use super::section;
 use super::units::{Grace, Timeout};
 use crate::model::{Labels, Selector, is_namespace};
@@ -67,12 +68,13 @@ impl Authorization {
         sets.map(|(name, _)| name.clone()).collect()
     }
 
-    pub(super) fn validate(&self) -> Result<(), String> {
+    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
         if self.cluster_sets.len() > MAX_SETS {
-            return Err(format!("authorization.clusterSets has more than {MAX_SETS} sets"));
+            return Err(format!("authorization.clusterSets has more than {MAX_SETS} sets").into());
         }
         for (name, selector) in &self.cluster_sets {
-            let refuse = |why| Err(format!("set {name:?} of authorization.clusterSets {why}"));
+            let refuse =
+                |why| Err(format!("set {name:?} of authorization.clusterSets {why}").into());
             if !is_namespace(name) {
                 return refuse("needs a name of at most 63 lower-case letters, digits and dashes");
             }

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::InvalidSetting;
 use super::units::Size;
 
 /// Keeps discovery and OpenAPI documents, and asks the cluster on every request whether its copy is
@@ -17,7 +18,7 @@ pub struct DocumentCache {
 
 impl DocumentCache {
     /// `None` if the cache is off.
-    pub fn size_within(&self, budget: usize) -> Result<Option<usize>, String> {
+    pub fn size_within(&self, budget: usize) -> Result<Option<usize>, InvalidSetting> {
         match self.max_size.map(|size| size.get()) {
             _ if !self.enabled => Ok(None),
             None => Ok(Some(budget / 8)),
@@ -25,7 +26,8 @@ impl DocumentCache {
             Some(_) => Err(format!(
                 "documentCache.maxSize is over a quarter of limits.memoryBudget, which is {} MiB",
                 budget >> 20
-            )),
+            )
+            .into()),
         }
     }
 }

@@ -13,12 +13,23 @@ use crate::util::text::{self, excerpt, yaml};
 
 const MAX_SIZE: usize = 16 << 20;
 
+/// A setting that breaks a rule. The message names its key.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidSetting(String);
+
+impl<T: Into<String>> From<T> for InvalidSetting {
+    fn from(message: T) -> Self {
+        Self(message.into())
+    }
+}
+
 /// A kind of configuration file.
 pub trait Document: DeserializeOwned {
     const KIND: &str;
 
     /// Checks the rules that deserialization does not, such as those that span several keys.
-    fn validate(&self) -> Result<(), String>;
+    fn validate(&self) -> Result<(), InvalidSetting>;
 
     /// Makes relative paths relative to the file's folder.
     fn anchor_paths(&mut self, folder: &Path);
@@ -78,7 +89,7 @@ impl File<'_> {
         // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
         identify(T::KIND, &self.documents, self.text)?;
         let mut config: T = documents(self.text)?.pop().ok_or_else(|| empty(T::KIND))?;
-        config.validate().map_err(Problem::new)?;
+        config.validate().map_err(|InvalidSetting(why)| Problem::new(why))?;
         config.anchor_paths(self.path.parent().unwrap_or(Path::new("")));
         Ok(config)
     }

@@ -28,7 +28,7 @@ pub use audit::{Audit, AuditLevel};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use documents::DocumentCache;
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
-pub use load::{AnyConfig, Document};
+pub use load::{AnyConfig, Document, InvalidSetting};
 pub use publish::{Form, Placement, PublishConfig, Target};
 pub use schema::schema;
 pub use sources::{FileSource, Kubermatic, Scope, Sources};

@@ -8,6 +8,7 @@ use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::InvalidSetting;
 use super::load::Document;
 use super::units::{Grace, Span};
 use super::{ApiVersion, Log, Management, default_admin_listen, section};
@@ -132,25 +133,25 @@ pub struct Lease {
 impl Document for PublishConfig {
     const KIND: &str = "PublishConfig";
 
-    fn validate(&self) -> Result<(), String> {
+    fn validate(&self) -> Result<(), InvalidSetting> {
         self.management.validate()?;
         self.proxy.address()?;
         if !(1..=MAX_TARGETS).contains(&self.targets.len()) {
-            return Err(format!("targets must list between 1 and {MAX_TARGETS} targets"));
+            return Err(format!("targets must list between 1 and {MAX_TARGETS} targets").into());
         }
         let mut seen = BTreeSet::new();
         for target @ Target { name, .. } in &self.targets {
             target.validate().map_err(|why| format!("target {name:?}: {why}"))?;
             if !seen.insert(name) {
-                return Err(format!("targets lists {name:?} twice"));
+                return Err(format!("targets lists {name:?} twice").into());
             }
         }
         if self.prune.max_per_hour > MAX_PER_HOUR {
-            return Err(format!("prune.maxPerHour is over {MAX_PER_HOUR}"));
+            return Err(format!("prune.maxPerHour is over {MAX_PER_HOUR}").into());
         }
         let namespace = self.lease.namespace.as_deref().unwrap_or("default");
         let lease = ClusterId::new(SourceKind::Secret, namespace, &self.lease_name());
-        lease.map(drop).map_err(|error| format!("lease: {error}"))
+        lease.map(drop).map_err(|error| format!("lease: {error}").into())
     }
 
     fn anchor_paths(&mut self, folder: &Path) {
@@ -169,15 +170,16 @@ impl PublishConfig {
 }
 
 impl Proxy {
-    pub fn address(&self) -> Result<Uri, &'static str> {
+    pub fn address(&self) -> Result<Uri, InvalidSetting> {
         let is_bare = |uri: &Uri| {
             uri.scheme_str() == Some("https")
                 && uri.path_and_query().is_none_or(|rest| rest == "/")
                 && uri.authority().is_some_and(|authority| !authority.as_str().contains('@'))
         };
         let address = self.server.trim().parse().ok().filter(is_bare);
-        address
-            .ok_or("proxy.server must be like https://fleetgate.fleetgate.svc:8443, with no path")
+        address.ok_or(
+            "proxy.server must be like https://fleetgate.fleetgate.svc:8443, with no path".into(),
+        )
     }
 }
 
@@ -223,13 +225,13 @@ impl Target {
         self.namespaces().into_iter().map(of).collect()
     }
 
-    fn validate(&self) -> Result<(), String> {
+    fn validate(&self) -> Result<(), InvalidSetting> {
         const NAME: &str = "at most 63 lower-case letters, digits and dashes";
         if !is_namespace(&self.name) {
-            return Err(format!("its name must be {NAME}"));
+            return Err(format!("its name must be {NAME}").into());
         }
         if !is_namespace(&self.pointer_namespace("a")) {
-            return Err(format!("intoNamespace must be \"{OWN_NAMESPACE}\", or {NAME}"));
+            return Err(format!("intoNamespace must be \"{OWN_NAMESPACE}\", or {NAME}").into());
         }
         if self.sources.is_empty() || self.namespaces.is_empty() {
             return Err("sources and namespaces must each name what it trusts; \"*\" is all".into());
@@ -238,13 +240,15 @@ impl Target {
             SourceKind::parse(source).map_err(|error| format!("{source:?}: {error}"))?;
         }
         if let Some(bad) = self.namespaces.iter().find(|name| *name != ALL && !is_namespace(name)) {
-            return Err(format!("namespace {bad:?} must be \"*\", or {NAME}"));
+            return Err(format!("namespace {bad:?} must be \"*\", or {NAME}").into());
         }
         if let Some(bad) = self.copy_labels.iter().find(|key| !is_label_key(key)) {
-            return Err(format!("copyLabels takes keys of labels, such as env, and not {bad:?}"));
+            return Err(
+                format!("copyLabels takes keys of labels, such as env, and not {bad:?}").into()
+            );
         }
         if let Some(own) = self.copy_labels.iter().find(|key| key.starts_with("fleetgate.dev/")) {
-            return Err(format!("copyLabels cannot list {own}, which is fleetgate's own"));
+            return Err(format!("copyLabels cannot list {own}, which is fleetgate's own").into());
         }
         if self.service_account.is_some() && self.form != Form::Flux {
             return Err("serviceAccount is only for the form flux".into());

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::InvalidSetting;
+use crate::model::InvalidValue;
 use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Selector, SourceKind, names};
 
 /// A source that is listed is on.
@@ -193,7 +195,7 @@ impl Sources {
     }
 
     /// A cluster of the other sources needs a custom resource, which few users may create.
-    pub(super) fn validate(&self) -> Result<(), String> {
+    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
         let argocd = self.argocd.iter().map(|it| ("sources.argocd".to_owned(), &it.namespaces));
         let entries = self.secret.iter().zip(1..);
         let entries =
@@ -202,7 +204,7 @@ impl Sources {
             Some((source, _)) => Err(format!(
                 "{source} needs namespaces, since whoever can create a Secret in one can add a \
                  cluster to the fleet; list those that you trust, or write namespaces: [\"*\"] for all"
-            )),
+            ).into()),
             None => Ok(()),
         }
     }
@@ -263,30 +265,30 @@ impl NamePattern {
 }
 
 impl TryFrom<String> for NamePattern {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
         let pattern = text.replace("{name}", "*");
         match ClusterId::new(SourceKind::Secret, "any", &pattern.replacen('*', "any", 1)) {
             Ok(_) => Ok(Self(pattern)),
-            Err(_) => Err(format!("{text:?} is not a Secret's name with at most one *")),
+            Err(_) => Err(InvalidValue::new(&text, "a Secret's name with at most one *")),
         }
     }
 }
 
 impl TryFrom<FileEntry> for FileSource {
-    type Error = String;
+    type Error = InvalidSetting;
 
-    fn try_from(entry: FileEntry) -> Result<Self, String> {
+    fn try_from(entry: FileEntry) -> Result<Self, InvalidSetting> {
         let id = ClusterId::new(SourceKind::File, &entry.namespace, &entry.name);
         let apis = entry.required_apis.iter().map(String::as_str);
         let expectations = Expectations::new(&entry.expected_uid, apis);
         if let Some(flaw) = &expectations.flaw {
-            return Err(format!("requiredApis: {flaw}"));
+            return Err(format!("requiredApis: {flaw}").into());
         }
         let agent = entry.agent.as_deref().map(AgentTokens::parse);
         if let Some(flaw) = agent.as_ref().and_then(AgentTokens::flaw) {
-            return Err(format!("agent: {flaw}"));
+            return Err(format!("agent: {flaw}").into());
         }
         Ok(Self {
             expectations,

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use crate::model::InvalidValue;
 use jiff::SignedDuration;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -40,20 +41,20 @@ impl<const MIN_MILLIS: u64> Span<MIN_MILLIS> {
 }
 
 impl<const MIN_MILLIS: u64> TryFrom<String> for Span<MIN_MILLIS> {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
         let parsed = match text.as_str() {
             "0" => SignedDuration::ZERO,
             text => text
                 .parse()
-                .map_err(|_| format!("{text:?} is not a duration such as 500ms, 30s or 1h30m"))?,
+                .map_err(|_| InvalidValue::new(text, "a duration such as 500ms, 30s or 1h30m"))?,
         };
         Duration::try_from(parsed)
             .ok()
             .filter(|span| (Duration::from_millis(MIN_MILLIS)..=Self::MAX).contains(span))
             .map(Self)
-            .ok_or_else(|| format!("{text:?} is not between {MIN_MILLIS}ms and 720h"))
+            .ok_or_else(|| InvalidValue::new(&text, format!("between {MIN_MILLIS}ms and 720h")))
     }
 }
 
@@ -95,9 +96,9 @@ impl<const MAX_GIB: usize> Size<MAX_GIB> {
 }
 
 impl<const MAX_GIB: usize> TryFrom<String> for Size<MAX_GIB> {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
         let bare = text.strip_suffix('B').unwrap_or(&text);
         let (count, unit) = SIZE_UNITS
             .iter()
@@ -105,7 +106,7 @@ impl<const MAX_GIB: usize> TryFrom<String> for Size<MAX_GIB> {
             .unwrap_or((bare, 1));
         let bytes = count.trim().parse().ok().and_then(|n| unit.checked_mul(n));
         bytes.filter(|bytes| (1..=MAX_GIB << 30).contains(bytes)).map(Self).ok_or_else(|| {
-            format!("{text:?} is not a size from 1 to {MAX_GIB}Gi, such as 4096 or 3Mi")
+            InvalidValue::new(&text, format!("a size from 1 to {MAX_GIB}Gi, such as 4096 or 3Mi"))
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use super::InvalidSetting;
 use super::load::Document;
 use super::sources::Namespaces;
 use super::{Config, Limits, Management, Upstream};
@@ -11,7 +12,7 @@ use crate::model::{ClusterId, SourceKind};
 impl Document for Config {
     const KIND: &str = "ProxyConfig";
 
-    fn validate(&self) -> Result<(), String> {
+    fn validate(&self) -> Result<(), InvalidSetting> {
         let sources = &self.sources;
         if !sources.reads_secrets() && sources.file.is_empty() {
             return Err("sources lists no source, so there would be no cluster to serve".into());
@@ -37,7 +38,8 @@ impl Document for Config {
             if template.replace("{name}", "").replace("{namespace}", "").contains(['{', '}']) {
                 return Err(format!(
                     "{template:?} has a placeholder other than {{name}} and {{namespace}}"
-                ));
+                )
+                .into());
             }
         }
         self.authorization.validate()?;
@@ -45,12 +47,13 @@ impl Document for Config {
             if entry.users.is_empty() && entry.groups.is_empty() {
                 return Err(format!(
                     "entry {number} of limits.overrides names no users and no groups"
-                ));
+                )
+                .into());
             }
         }
         let mut ids = BTreeSet::new();
         if let Some(file) = sources.file.iter().find(|file| !ids.insert(&file.id)) {
-            return Err(format!("sources.file lists {} twice", file.id));
+            return Err(format!("sources.file lists {} twice", file.id).into());
         }
         if self.shutdown.drain.get() > self.shutdown.timeout.get() {
             return Err("shutdown.drain is longer than shutdown.timeout".into());
@@ -93,7 +96,7 @@ impl Document for Config {
 }
 
 impl Management {
-    pub(super) fn validate(&self) -> Result<(), String> {
+    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
         match self.context.is_some() && self.kubeconfig.is_none() {
             true => Err("management.context needs management.kubeconfig".into()),
             false => Ok(()),

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::InvalidValue;
 use super::id::{ClusterId, is_label};
 
 /// The longest domain, which leaves room for a 63-byte label in a host name's 253 bytes.
@@ -28,16 +29,19 @@ impl Domain {
 }
 
 impl TryFrom<String> for Domain {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
         let name = text.trim_end_matches('.').to_ascii_lowercase();
         let is_valid = name.split('.').all(|label| is_label(label) && label.len() <= 63);
         match is_valid && name.len() <= MAX_LENGTH {
             true => Ok(Self(name)),
-            false => Err(format!(
-                "{text:?} is not a domain such as clusters.example.internal, with no wildcard or \
+            false => Err(InvalidValue::new(
+                &text,
+                format!(
+                    "a domain such as clusters.example.internal, with no wildcard or \
                  port and at most {MAX_LENGTH} characters"
+                ),
             )),
         }
     }

@@ -10,7 +10,7 @@ use crate::util::text::{self, yaml};
 use crate::util::{json, protobuf};
 
 /// What comes before an [`Envelope`].
-const MAGIC: &[u8] = b"k8s\0";
+pub const PROTOBUF_MAGIC: &[u8] = b"k8s\0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
@@ -77,7 +77,7 @@ impl Encoding {
                 T::deserialize(document.ok()??).ok()
             }
             Self::Protobuf => {
-                T::decode(&Envelope::decode(body.strip_prefix(MAGIC)?).ok()?.raw[..]).ok()
+                T::decode(&Envelope::decode(body.strip_prefix(PROTOBUF_MAGIC)?).ok()?.raw[..]).ok()
             }
             Self::Cbor => ciborium::from_reader(body).ok(),
         }
@@ -113,10 +113,10 @@ impl Encoding {
 
 /// The message inside an object in protobuf, or as much of it as `object` has.
 pub fn wrapped_in_protobuf(object: &[u8]) -> Option<&[u8]> {
-    protobuf::nested(object.strip_prefix(MAGIC)?, &[2])
+    protobuf::nested(object.strip_prefix(PROTOBUF_MAGIC)?, &[2])
 }
 
 pub fn wrap_protobuf(api_version: &str, kind: &str, object: &impl Message) -> Vec<u8> {
     let type_meta = TypeMeta { api_version: api_version.into(), kind: kind.into() };
-    [MAGIC, &Envelope { type_meta, raw: object.encode_to_vec() }.encode_to_vec()].concat()
+    [PROTOBUF_MAGIC, &Envelope { type_meta, raw: object.encode_to_vec() }.encode_to_vec()].concat()
 }

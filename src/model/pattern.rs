@@ -1,5 +1,6 @@
 //! The servers to which an identity's tokens may be sent.
 
+use super::InvalidValue;
 use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -27,9 +28,9 @@ impl ServerPattern {
 }
 
 impl TryFrom<String> for ServerPattern {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, InvalidValue> {
         let bare = text.strip_prefix("https://").unwrap_or(&text);
         let rest = bare.strip_prefix("*.");
         let parse = |rest: &str| {
@@ -57,8 +58,9 @@ impl TryFrom<String> for ServerPattern {
         let pattern =
             Some(rest.unwrap_or(bare)).filter(|rest| !rest.contains(['*', '@', '?', '#']));
         pattern.and_then(parse).filter(is_sound).ok_or_else(|| {
-            format!(
-                "{text:?} is not a server such as https://10.0.0.1:6443 or https://*.example.com"
+            InvalidValue::new(
+                &text,
+                "a server such as https://10.0.0.1:6443 or https://*.example.com",
             )
         })
     }
@@ -68,7 +70,7 @@ impl TryFrom<String> for ServerPattern {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<ServerPattern, String> {
+    fn parse(text: &str) -> Result<ServerPattern, InvalidValue> {
         text.to_owned().try_into()
     }
 

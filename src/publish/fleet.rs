@@ -11,10 +11,11 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::PublishError;
 use crate::config::PublishConfig;
 use crate::control::own_client::Mounted;
 use crate::model::{ClusterId, Refusal, SourceKind, Status};
-use crate::net::management::{describe, within};
+use crate::net::management::{CallError, describe, within};
 use crate::net::upstream::Timeout;
 use crate::util::backoff::Backoff;
 use crate::util::text::excerpt;
@@ -62,7 +63,7 @@ enum Line {
 }
 
 impl Fleet {
-    pub async fn connect(config: &PublishConfig) -> Result<Self, String> {
+    pub async fn connect(config: &PublishConfig) -> Result<Self, PublishError> {
         let proxy = &config.proxy;
         let mounted = Mounted {
             server: proxy.address()?.to_string(),
@@ -70,15 +71,13 @@ impl Fleet {
             token_file: proxy.token_file.clone(),
             namespace: String::new(),
         };
-        let connected = mounted.connect(TIMEOUT).await;
-        let (_, client) =
-            connected.map_err(|cause| format!("cannot use the settings under proxy: {cause}"))?;
+        let (_, client) = mounted.connect(TIMEOUT).await?;
         Ok(Self { client, look_ups: Semaphore::new(MAX_LOOK_UPS) })
     }
 
     /// A status that the management cluster has just confirmed. Returns `None` only if the cluster's
     /// source is on and synced, and does not have it.
-    pub async fn look_up(&self, id: &ClusterId) -> Result<Option<Status>, String> {
+    pub async fn look_up(&self, id: &ClusterId) -> Result<Option<Status>, CallError> {
         let is_gone = |status: &kube::core::Status| {
             let mut causes = status.details.iter().flat_map(|details| &details.causes);
             causes.any(|cause| cause.reason == Refusal::SOURCE_SYNCED)
@@ -91,7 +90,7 @@ impl Fleet {
             }
         };
         let _turn = self.look_ups.acquire().await;
-        within(TIMEOUT.duration, call).await.map_err(|error| error.to_string())
+        within(TIMEOUT.duration, call).await
     }
 
     pub async fn follow(&self, scope: &Scope, report: impl AsyncFn(News)) -> Infallible {

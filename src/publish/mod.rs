@@ -40,6 +40,7 @@ use crate::model::ClusterId;
 use crate::net::management::Management;
 use fleet::Fleet;
 use lease::Lease;
+use process::PublishError;
 use reconcile::{Memory, Round};
 use report::Report;
 use view::{Change, View};
@@ -81,7 +82,7 @@ impl Publisher {
         config: PublishConfig,
         management: Management,
         report: Report,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, PublishError> {
         Ok(Self {
             address: config.proxy.address()?,
             fleet: Fleet::connect(&config).await?,

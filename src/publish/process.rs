@@ -4,16 +4,18 @@ use tracing::info;
 
 use super::{Forecast, Publisher, Report};
 use crate::admin;
-use crate::config::PublishConfig;
-use crate::control::own_client::{self, connect_management};
+use crate::config::{InvalidSetting, PublishConfig};
+use crate::control::own_client::{self, ClientError, connect_management};
 use crate::process::{ProcessError, Signals, bind, logging};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PublishError {
     #[error(transparent)]
     Management(#[from] own_client::Error),
-    #[error("{0}")]
-    Setting(String),
+    #[error(transparent)]
+    Setting(#[from] InvalidSetting),
+    #[error("cannot use the settings under proxy: {0}")]
+    Proxy(#[from] ClientError),
     #[error(transparent)]
     Process(#[from] ProcessError),
 }
@@ -42,5 +44,5 @@ pub async fn forecast(config: PublishConfig) -> Result<Forecast, PublishError> {
 async fn connect(config: PublishConfig, report: Report) -> Result<Publisher, PublishError> {
     let management = connect_management(&config.management).await?;
     let management = management.ok_or(own_client::Error::Needed("publishing"))?;
-    Publisher::connect(config, management, report).await.map_err(PublishError::Setting)
+    Publisher::connect(config, management, report).await
 }

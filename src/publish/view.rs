@@ -82,7 +82,7 @@ impl View {
         match event {
             Event::Fleet(index, news) => self.apply_news(index, news),
             Event::Pointers(index, progress) => self.apply_progress(index, *progress),
-            Event::Ca(Err(cause)) => self.ca_health.set(Err(cause)),
+            Event::Ca(Err(cause)) => self.ca_health.set(Err(cause.to_string())),
             Event::Ca(Ok(ca)) => {
                 let change = self.ca_health.set(Ok(()));
                 let ca = Some(ca.map(Rc::from));

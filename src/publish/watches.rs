@@ -16,7 +16,7 @@ use super::objects::Collection;
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
 use crate::net::management::Progress;
 use crate::net::tls;
-use crate::util::text;
+use crate::util::text::{self, BadFile};
 
 const CA_POLL: Duration = Duration::from_millis(500);
 
@@ -24,7 +24,7 @@ const CA_POLL: Duration = Duration::from_millis(500);
 pub enum Event {
     Fleet(usize, News),
     Pointers(usize, Box<Progress<DynamicObject>>),
-    Ca(Result<Option<String>, String>),
+    Ca(Result<Option<String>, BadFile>),
 }
 
 impl Publisher {
@@ -54,9 +54,10 @@ impl Publisher {
 }
 
 /// The file's certificates, and nothing else that it may hold.
-pub fn read_ca(path: &Path) -> Result<String, String> {
-    let in_file = |cause: &dyn std::fmt::Display| format!("{}: {cause}", path.display());
-    let bundle = text::read_file(path, MAX_OWN_SIZE).map_err(|error| in_file(&error))?;
-    let bundle = Some(tls::only_certificates(&bundle)).filter(|bundle| !bundle.is_empty());
-    bundle.ok_or_else(|| in_file(&"it holds no PEM certificate"))
+pub fn read_ca(path: &Path) -> Result<String, BadFile> {
+    let bundle = tls::only_certificates(&text::read_named(path, MAX_OWN_SIZE)?);
+    if bundle.is_empty() {
+        return Err(BadFile::new(path, "it holds no PEM certificate"));
+    }
+    Ok(bundle)
 }

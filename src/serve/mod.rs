@@ -22,7 +22,7 @@ pub use reload::check_files;
 
 use crate::admin::{self, Admin, FleetCollector};
 use crate::cluster::registry::{Coverage, OwnCluster, Registry};
-use crate::config::{Config, Shutdown};
+use crate::config::{Config, InvalidSetting, Shutdown};
 use crate::control::health::{Monitor, Reporter};
 use crate::control::renewal::{Minter, Renewal};
 use crate::control::{own_client, source};
@@ -55,8 +55,8 @@ pub enum Error {
     File(#[from] reload::Error),
     #[error(transparent)]
     Tls(#[from] tls::Error),
-    #[error("{0}")]
-    Setting(String),
+    #[error(transparent)]
+    Setting(#[from] InvalidSetting),
     #[error(transparent)]
     Process(#[from] ProcessError),
     #[error("cannot open audit.path: {0}")]
@@ -140,8 +140,7 @@ impl App {
         }
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
-        let document_bytes =
-            config.document_cache.size_within(capacity.memory).map_err(Error::Setting)?;
+        let document_bytes = config.document_cache.size_within(capacity.memory)?;
         let extras = Extras {
             has_agents: config.agents.is_some(),
             document_bytes: document_bytes.unwrap_or(0),

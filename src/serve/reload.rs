@@ -1,10 +1,10 @@
 //! The files that are read again when they change: the serving certificates, the callers' CA and the
 //! token file. A bad one stops the start, and later leaves the last good one in use.
 
-use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tower::BoxError;
 use tracing::{info, warn};
 
 use crate::config::Config;
@@ -27,7 +27,7 @@ pub struct Error {
 struct Watched<T> {
     setting: &'static str,
     paths: Vec<PathBuf>,
-    parse: fn(&[Vec<u8>]) -> Result<T, String>,
+    parse: fn(&[Vec<u8>]) -> Result<T, BoxError>,
     loaded: Option<Digest>,
     last_error: Option<Error>,
 }
@@ -92,13 +92,10 @@ pub fn check_files(config: &Config) -> (Vec<Error>, Vec<PathBuf>) {
 
 impl Files {
     fn new(config: &Config) -> Self {
-        fn said<T>(outcome: Result<T, impl Display>) -> Result<T, String> {
-            outcome.map_err(|error| error.to_string())
-        }
         let tls = &config.tls;
         let pair = |setting, certificate, key| {
             Watched::new(setting, &[certificate, key], |files| {
-                said(KeyPair::parse(&files[0], &files[1]))
+                Ok(KeyPair::parse(&files[0], &files[1])?)
             })
         };
         let for_agents = config.agents.as_ref().and_then(|agents| agents.tls.as_ref());
@@ -108,12 +105,12 @@ impl Files {
                 .map(|tls| pair("agents.tls", &tls.cert_file, &tls.key_file)),
             caller_roots: tls.client_ca_file.as_ref().map(|path| {
                 Watched::new("tls.clientCAFile", &[path], |files| {
-                    said(CallerRoots::parse(&files[0]))
+                    Ok(CallerRoots::parse(&files[0])?)
                 })
             }),
             tokens: config.authentication.token_file.as_ref().map(|path| {
                 Watched::new("authentication.tokenFile", &[path], |files| {
-                    said(StaticTokens::parse(&files[0]))
+                    Ok(StaticTokens::parse(&files[0])?)
                 })
             }),
         }
@@ -139,7 +136,7 @@ impl<T> Watched<T> {
     fn new(
         setting: &'static str,
         paths: &[&PathBuf],
-        parse: fn(&[Vec<u8>]) -> Result<T, String>,
+        parse: fn(&[Vec<u8>]) -> Result<T, BoxError>,
     ) -> Self {
         Self {
             setting,
@@ -156,7 +153,7 @@ impl<T> Watched<T> {
     }
 
     fn install(&mut self, contents: &[Vec<u8>], digest: Digest) -> Result<T, Error> {
-        let parsed = (self.parse)(contents).map_err(|cause| self.error(cause))?;
+        let parsed = (self.parse)(contents).map_err(|cause| self.error(cause.to_string()))?;
         self.loaded = Some(digest);
         Ok(parsed)
     }

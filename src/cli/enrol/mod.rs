@@ -29,8 +29,7 @@ pub const EXAMPLES: &str = "\
 This makes a token, installs the agent with it, and only then adds the token's hash to the annotation
 fleetgate.dev/agent of the cluster's object. From then on the proxy does not dial that cluster directly.
 It is safe to run again: it reuses an installed token or adds a hash, and never removes one. It keeps
-a CA and a target that it is not given again. Upgrade every replica first: one from before agents
-ignores the annotation.
+a CA and a target that it is not given again.
 
 Examples:
   fleetgate agent enrol capi/team-a/edge-1 --context edge-1-admin \\

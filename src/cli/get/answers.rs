@@ -20,8 +20,6 @@ pub struct Answers {
     /// A cluster that the proxy could not ask, and whose status will say more.
     faulty: Option<String>,
     pub heard: HashSet<String>,
-    /// The clusters that were named, if any. An older proxy asks the others too.
-    chosen: Vec<String>,
 }
 
 /// The pages of one resource, sorted by cluster.
@@ -37,10 +35,6 @@ pub struct Page {
 }
 
 impl Answers {
-    pub fn of(chosen: Vec<String>) -> Self {
-        Self { chosen, ..Self::default() }
-    }
-
     /// Reads the answer to one query, which is for the object `name` or else for a list.
     pub async fn gather(
         &mut self,
@@ -53,8 +47,7 @@ impl Answers {
         loop {
             match lines.next().await? {
                 Line::Page { cluster, .. } | Line::Failure { cluster, .. }
-                    if found.left_out.contains(&cluster)
-                        || !(self.chosen.is_empty() || self.chosen.contains(&cluster)) => {}
+                    if found.left_out.contains(&cluster) => {}
                 Line::Page { cluster, result } => {
                     self.heard.insert(cluster.clone());
                     let is_object = name.is_some() && result.get("rows").is_none();

@@ -87,7 +87,7 @@ impl Get {
             chosen.push(Filter::default().one(&client, name).await?.id);
         }
         let clusters = self.cluster_parameters(&client, &chosen);
-        let mut answers = Answers::of(chosen);
+        let mut answers = Answers::default();
         for Wanted { typed, names } in &wanted {
             for found in discovery::find(&client, typed, &clusters).await? {
                 let names = names.iter().copied().map(Some).chain(names.is_empty().then_some(None));

@@ -67,30 +67,24 @@ impl Credential {
 
         let mut mint = None;
         let token = profile.token.as_ref().map(ExposeSecret::expose_secret);
-        let basic = profile.username.as_ref().map(|user| {
-            let password = profile.password.as_ref().map_or("", ExposeSecret::expose_secret);
-            STANDARD.encode(format!("{user}:{password}"))
-        });
-        let (header, kind) = match (token, basic, certificate.is_some()) {
-            (Some(_), Some(_), _) => return Err(Error::Ambiguous),
-            (Some(token), None, false) => (Some(("Bearer", token.into())), Kind::Token),
-            (Some(token), None, true) => {
-                (Some(("Bearer", token.into())), Kind::TokenAndCertificate)
-            }
-            (None, Some(basic), false) => (Some(("Basic", basic)), Kind::Basic),
-            (None, Some(basic), true) => (Some(("Basic", basic)), Kind::BasicAndCertificate),
-            (None, None, true) => (None, Kind::Certificate),
+        let header = static_authorization(profile)?;
+        let kind = match (token.is_some(), header.is_some(), certificate.is_some()) {
+            (true, _, false) => Kind::Token,
+            (true, _, true) => Kind::TokenAndCertificate,
+            (false, true, false) => Kind::Basic,
+            (false, true, true) => Kind::BasicAndCertificate,
+            (false, false, true) => Kind::Certificate,
             // As in client-go, a plugin counts only when there is no static credential.
-            (None, None, false) => {
+            (false, false, false) => {
                 let request = profile.credential_request.as_ref().ok_or(Error::Absent)?;
-                (None, mint.insert(grant(request)?).kind())
+                mint.insert(grant(request)?).kind()
             }
         };
         let certificate_expires_at = certificate.and_then(|pair| pair.expires_at);
         let expiries = [token.and_then(token_expiry), certificate_expires_at];
         let act_as = |identity| Impersonation::of(identity).ok_or(Error::ActAs);
         let credential = Self {
-            authorization: header.map(authorization).transpose()?,
+            authorization: header,
             act_as: profile.act_as.as_ref().map(act_as).transpose()?,
             kind,
             expires_at: expiries.into_iter().flatten().min(),
@@ -134,16 +128,31 @@ impl Minted {
         }
         let own = [token.and_then(token_expiry), certificate.as_ref().and_then(|c| c.expires_at)];
         Ok(Self {
-            authorization: token
-                .map(|token| authorization(("Bearer", token.into())))
-                .transpose()?,
+            authorization: token.map(bearer).transpose()?,
             certificate,
             expires_at: own.into_iter().chain([expires_at]).flatten().min(),
         })
     }
 }
 
-pub fn authorization((scheme, secret): (&str, String)) -> Result<HeaderValue, Error> {
+/// The `Authorization` for a profile's token or password. As in client-go, it may not have both.
+pub fn static_authorization(profile: &Profile) -> Result<Option<HeaderValue>, Error> {
+    let password = profile.password.as_ref().map_or("", ExposeSecret::expose_secret);
+    match (&profile.token, &profile.username) {
+        (Some(_), Some(_)) => Err(Error::Ambiguous),
+        (Some(token), None) => bearer(token.expose_secret()).map(Some),
+        (None, Some(user)) => {
+            authorization("Basic", &STANDARD.encode(format!("{user}:{password}"))).map(Some)
+        }
+        (None, None) => Ok(None),
+    }
+}
+
+pub fn bearer(token: &str) -> Result<HeaderValue, Error> {
+    authorization("Bearer", token)
+}
+
+fn authorization(scheme: &str, secret: &str) -> Result<HeaderValue, Error> {
     let mut value =
         HeaderValue::try_from(format!("{scheme} {secret}")).map_err(|_| Error::Token)?;
     value.set_sensitive(true);

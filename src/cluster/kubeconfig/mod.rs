@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use document::{Cluster, Context, Document, Named, User};
 pub use own::{Disk, MAX_OWN_SIZE};
-pub use profile::{Profile, decode_base64, present};
+pub use profile::{KeyPairError, Profile, decode_base64, present};
 pub use request::{AKS_SERVER_ID, Cloud, CredentialRequest, ExecConfig};
 
 use crate::model::Identity;

@@ -8,7 +8,7 @@ use std::path::{self, Path, PathBuf};
 use super::document::{Document, Named};
 use super::{Error, FileError, Files, Kubeconfig, first_document, present};
 use crate::util::digest::{Digest, sha256};
-use crate::util::text::{self, yaml};
+use crate::util::text::{self, BadFile, yaml};
 
 pub const MAX_OWN_SIZE: usize = 16 << 20;
 
@@ -45,21 +45,20 @@ impl Files for Disk {
 impl Kubeconfig {
     /// Merges files as kubectl does: the first to define a name, or a current context, wins. A
     /// context may have its cluster and its user in other files.
-    pub fn merge(files: &[PathBuf], disk: &Disk) -> Result<Self, String> {
+    pub fn merge(files: &[PathBuf], disk: &Disk) -> Result<Self, BadFile> {
         let mut all = Document::default();
         for file in files {
-            let fault = |cause: &dyn ToString| format!("{}: {}", file.display(), cause.to_string());
             let bytes = match disk.open(file) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && files.len() > 1 => {
                     continue;
                 }
-                outcome => outcome.map_err(|error| fault(&error))?,
+                outcome => outcome.map_err(|error| BadFile::new(file, error))?,
             };
             let documents = match documents(&bytes) {
                 Err(Error::Empty | Error::NotKubeconfig) if files.len() > 1 => continue,
-                outcome => outcome.map_err(|error| fault(&error))?,
+                outcome => outcome.map_err(|error| BadFile::new(file, error))?,
             };
-            let file = path::absolute(file).map_err(|error| fault(&error))?;
+            let file = path::absolute(file).map_err(|error| BadFile::new(file, error))?;
             for document in documents {
                 let Self(next) = Self(document).in_folder(file.parent().unwrap_or(&file));
                 all.current_context = present(&all.current_context)

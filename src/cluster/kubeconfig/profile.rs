@@ -7,7 +7,7 @@ use secrecy::{ExposeSecret, SecretSlice, SecretString};
 
 use super::request::CredentialRequest;
 use crate::model::Identity;
-use crate::net::tls::KeyPair;
+use crate::net::tls::{self, KeyPair};
 
 /// A server and a way to sign in to it, with every file reference already followed.
 ///
@@ -30,6 +30,14 @@ pub struct Profile {
     pub credential_request: Option<CredentialRequest>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum KeyPairError {
+    #[error("its client certificate has no key")]
+    NoKey,
+    #[error("client certificate: {0}")]
+    Invalid(tls::Error),
+}
+
 impl Profile {
     /// Keeps only what says where the server is and how to trust it.
     pub fn without_user(self) -> Self {
@@ -38,13 +46,12 @@ impl Profile {
     }
 
     /// The client certificate with its key, or why they cannot be used.
-    pub fn key_pair(&self) -> Result<Option<KeyPair>, String> {
+    pub fn key_pair(&self) -> Result<Option<KeyPair>, KeyPairError> {
         let Some(chain) = &self.certificate else {
             return Ok(None);
         };
-        let key = self.key.as_ref().ok_or("its client certificate has no key")?;
-        let pair = KeyPair::parse(chain, key.expose_secret());
-        pair.map(Some).map_err(|error| format!("client certificate: {error}"))
+        let key = self.key.as_ref().ok_or(KeyPairError::NoKey)?;
+        KeyPair::parse(chain, key.expose_secret()).map(Some).map_err(KeyPairError::Invalid)
     }
 }
 

@@ -13,7 +13,7 @@ use crate::model::{ClusterId, Labels, Restrictions};
 
 pub const USUAL_DIGITS: usize = 12;
 pub const UNKNOWN_RESTRICTIONS: &str = "the cluster's restrictions are not known, so a pointer would \
-    lack them; its Secret cannot be read, they are over 64 KiB, or the proxy is an older version";
+    lack them; its Secret cannot be read, or they are over 64 KiB";
 
 /// How a reader reaches the proxy. It is the same for every cluster.
 pub struct Reader {

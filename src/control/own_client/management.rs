@@ -4,21 +4,22 @@
 
 use std::path::Path;
 
-use super::{Context, Mounted};
+use super::{ClientError, Context, Mounted};
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config;
 use crate::net::management::Management;
 use crate::net::tls;
 use crate::net::upstream::Timeout;
+use crate::util::text::BadFile;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0} needs a management cluster, and this is not a pod; set management.kubeconfig")]
     Needed(&'static str),
     #[error("management.kubeconfig {0}")]
-    Kubeconfig(String),
+    Kubeconfig(#[from] BadFile),
     #[error("cannot make a client for the management cluster: {0}")]
-    Client(String),
+    Client(ClientError),
 }
 
 /// Returns `None` if there is no kubeconfig, and this is not a pod.
@@ -29,7 +30,8 @@ pub async fn connect_management(
     let (context, client) = match (&settings.kubeconfig, kube::Config::incluster()) {
         (Some(path), _) => {
             let context = read(path, settings.context.as_deref())?;
-            let client = context.client(timeout).await.map_err(|cause| in_file(path, &cause))?;
+            let client =
+                context.client(timeout).await.map_err(|cause| BadFile::new(path, cause))?;
             (context, client)
         }
         (None, Ok(pod)) => {
@@ -49,20 +51,16 @@ pub async fn connect_management(
 
 /// For `check`: why `serve` could not use the kubeconfig. It runs no plugin and calls no server.
 pub fn check_management(path: &Path, context: Option<&str>) -> Result<(), Error> {
-    read(path, context)?.endpoint().map(drop).map_err(|cause| in_file(path, &cause))
+    read(path, context)?.endpoint().map_err(|cause| BadFile::new(path, cause))?;
+    Ok(())
 }
 
-fn read(path: &Path, context: Option<&str>) -> Result<Context, Error> {
-    let kubeconfig =
-        Kubeconfig::merge(&[path.into()], &Disk::new(MAX_OWN_SIZE)).map_err(Error::Kubeconfig)?;
+fn read(path: &Path, context: Option<&str>) -> Result<Context, BadFile> {
+    let kubeconfig = Kubeconfig::merge(&[path.into()], &Disk::new(MAX_OWN_SIZE))?;
     let mut names = kubeconfig.contexts().map(|(name, _)| name);
     let only = names.next().filter(|_| names.next().is_none());
     let name = context.filter(|name| !name.is_empty()).or(kubeconfig.current_context()).or(only);
-    let name =
-        name.ok_or_else(|| in_file(path, "it has no current-context; set management.context"))?;
-    Context::read(&kubeconfig, name).map_err(|cause| in_file(path, &cause))
-}
-
-fn in_file(path: &Path, cause: &str) -> Error {
-    Error::Kubeconfig(format!("{}: {cause}", path.display()))
+    let name = name
+        .ok_or_else(|| BadFile::new(path, "it has no current-context; set management.context"))?;
+    Context::read(&kubeconfig, name).map_err(|cause| BadFile::new(path, cause))
 }

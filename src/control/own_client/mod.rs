@@ -16,13 +16,39 @@ use tower::{ServiceBuilder, service_fn};
 pub use management::{Error, check_management, connect_management};
 pub use mounted::Mounted;
 
-use crate::cluster::credential::Impersonation;
-use crate::cluster::kubeconfig::{CredentialRequest, Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
+use crate::cluster::credential::{self, Impersonation};
+use crate::cluster::kubeconfig::{
+    self, CredentialRequest, Disk, Kubeconfig, MAX_OWN_SIZE, Profile,
+};
 use crate::net::tls::Trust;
-use crate::net::upstream::{Connector, Endpoint, EndpointParts, Timeout};
-use crate::util::text::excerpt;
+use crate::net::upstream::{Connector, Endpoint, EndpointError, EndpointParts, Timeout};
+use crate::util::text::{BadFile, excerpt};
 use sign_in::SignIn;
 use transport::Transport;
+
+/// Why no client can be made from a kubeconfig. No message holds a credential.
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("it has no context \"{0}\"")]
+    NoContext(String),
+    #[error("context \"{0}\": {1}")]
+    Context(String, kubeconfig::Error),
+    #[error(transparent)]
+    File(#[from] BadFile),
+    #[error(transparent)]
+    Endpoint(#[from] EndpointError),
+    #[error(transparent)]
+    KeyPair(#[from] kubeconfig::KeyPairError),
+    #[error(transparent)]
+    Credential(#[from] credential::Error),
+    #[error("its server is not a valid URL")]
+    Server,
+    #[error("{0}")]
+    Plugin(String),
+    /// kube's own errors may quote a command's output.
+    #[error("its auth-provider gives no credential; see whether kubectl gets one")]
+    AuthProvider,
+}
 
 /// One context of a kubeconfig.
 pub struct Context {
@@ -31,35 +57,34 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn read(kubeconfig: &Kubeconfig, name: &str) -> Result<Self, String> {
+    pub fn read(kubeconfig: &Kubeconfig, name: &str) -> Result<Self, ClientError> {
         let quoted = excerpt(name, 253);
         let found = kubeconfig.contexts().find(|(known, _)| *known == name);
-        let (_, namespace) = found.ok_or_else(|| format!("it has no context \"{quoted}\""))?;
+        let (_, namespace) = found.ok_or_else(|| ClientError::NoContext(quoted.clone()))?;
         let profile = kubeconfig.profile(Some(name), &Disk::new(MAX_OWN_SIZE));
-        let profile = profile.map_err(|error| format!("context \"{quoted}\": {error}"))?;
+        let profile = profile.map_err(|error| ClientError::Context(quoted, error))?;
         Ok(Self { profile, namespace: namespace.unwrap_or("default").into() })
     }
 
-    pub fn endpoint(&self) -> Result<Endpoint, String> {
+    pub fn endpoint(&self) -> Result<Endpoint, ClientError> {
         let profile = &self.profile;
         let trust = match &profile.ca {
             _ if profile.insecure => Trust::Anything,
             Some(pem) => Trust::Bundle(pem),
             None => Trust::System,
         };
-        let endpoint = Endpoint::own(&EndpointParts {
+        Ok(Endpoint::own(&EndpointParts {
             server: &profile.server,
             tls_server_name: profile.tls_server_name.as_deref(),
             proxy_url: profile.proxy_url.as_ref().map(ExposeSecret::expose_secret),
             follows_environment: true,
             trust,
             certificate: profile.key_pair()?.as_ref(),
-        });
-        endpoint.map_err(|error| error.to_string())
+        })?)
     }
 
     /// Makes a client, and runs any plugin, so that no call's deadline passes while a user signs in.
-    pub async fn client(&self, timeout: Timeout) -> Result<kube::Client, String> {
+    pub async fn client(&self, timeout: Timeout) -> Result<kube::Client, ClientError> {
         let endpoint = self.endpoint()?;
         self.client_with(Connector::new(endpoint.clone(), timeout), endpoint).await
     }
@@ -68,13 +93,14 @@ impl Context {
         &self,
         connector: Connector,
         endpoint: Endpoint,
-    ) -> Result<kube::Client, String> {
-        let url =
-            endpoint.server.to_string().parse().map_err(|_| "its server is not a valid URL")?;
-        let acts_as = self.profile.act_as.as_ref().map(|identity| {
-            Impersonation::of(identity).ok_or("a name under `as` holds a control character")
-        });
-        let sign_in = SignIn::of(&self.profile);
+    ) -> Result<kube::Client, ClientError> {
+        let url = endpoint.server.to_string().parse().map_err(|_| ClientError::Server)?;
+        let acts_as = self
+            .profile
+            .act_as
+            .as_ref()
+            .map(|identity| Impersonation::of(identity).ok_or(credential::Error::ActAs));
+        let sign_in = SignIn::of(&self.profile)?;
         let transport =
             Transport::start(sign_in, acts_as.transpose()?, connector, endpoint).await?;
         let service = ServiceBuilder::new()
@@ -85,16 +111,14 @@ impl Context {
     }
 
     /// kube has the code for the `auth-provider`s that Kubernetes has retired.
-    fn provider_layer(&self) -> Result<Option<AuthLayer>, &'static str> {
-        const FAILED: &str = "its auth-provider gives no credential; see whether kubectl gets one";
+    fn provider_layer(&self) -> Result<Option<AuthLayer>, ClientError> {
         let Some(CredentialRequest::AuthProvider(provider)) = &self.profile.credential_request
         else {
             return Ok(None);
         };
         let mut config = kube::Config::new(http::Uri::default());
         config.auth_info.auth_provider =
-            serde_json::from_value(provider.clone()).map_err(|_| FAILED)?;
-        // kube's errors may quote a command's output.
-        config.auth_layer().map_err(|_| FAILED)
+            serde_json::from_value(provider.clone()).map_err(|_| ClientError::AuthProvider)?;
+        config.auth_layer().map_err(|_| ClientError::AuthProvider)
     }
 }

@@ -2,13 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use tower::BoxError;
-
-use super::Context;
+use super::{ClientError, Context};
 use crate::cluster::kubeconfig::{MAX_OWN_SIZE, Profile};
 use crate::net::tls::Trust;
 use crate::net::upstream::{Connector, Endpoint, EndpointParts, Timeout};
-use crate::util::text;
+use crate::util::text::{self, BadFile};
 
 pub struct Mounted {
     pub server: String,
@@ -20,39 +18,40 @@ pub struct Mounted {
 
 impl Mounted {
     /// The kubelet replaces the CA file as well as the token, so that is read again for each dial.
-    pub async fn connect(self, timeout: Timeout) -> Result<(Context, kube::Client), String> {
+    pub async fn connect(self, timeout: Timeout) -> Result<(Context, kube::Client), ClientError> {
         let Self { server, ca_file, token_file, namespace } = self;
-        let token = read(&token_file)?;
-        let token =
-            text::decode(&token).map_err(|error| format!("{}: {error}", token_file.display()))?;
+        let token = text::read_token(&token_file, MAX_OWN_SIZE)?;
         let profile = Profile {
             server: server.clone(),
             ca: ca_file.as_deref().map(read).transpose()?,
-            token: Some(token.trim().into()),
+            token: Some(token.into()),
             token_file: Some(token_file.to_string_lossy().into()),
             ..Profile::default()
         };
         let current = move || {
             let ca = ca_file.as_deref().map(read).transpose()?;
-            Ok(Endpoint::own(&EndpointParts {
-                server: &server,
-                tls_server_name: None,
-                proxy_url: None,
-                // The server is inside the pod's cluster, whatever proxy leads outside.
-                follows_environment: false,
-                trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
-                certificate: None,
-            })?
-            .without_proxy_advice())
+            Ok::<_, ClientError>(
+                Endpoint::own(&EndpointParts {
+                    server: &server,
+                    tls_server_name: None,
+                    proxy_url: None,
+                    // The server is inside the pod's cluster, whatever proxy leads outside.
+                    follows_environment: false,
+                    trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
+                    certificate: None,
+                })?
+                .without_proxy_advice(),
+            )
         };
-        let endpoint = current().map_err(|error: BoxError| error.to_string())?;
+        let endpoint = current()?;
         let context = Context { profile, namespace };
-        let client = context.client_with(Connector::changing(current, timeout), endpoint).await?;
+        let client = context
+            .client_with(Connector::changing(move || Ok(current()?), timeout), endpoint)
+            .await?;
         Ok((context, client))
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
-    text::read_file(path, MAX_OWN_SIZE)
-        .map_err(|error| format!("cannot read {}: {error}", path.display()))
+fn read(path: &Path) -> Result<Vec<u8>, BadFile> {
+    text::read_named(path, MAX_OWN_SIZE)
 }

@@ -1,14 +1,12 @@
 //! Where the credential of the operator's or the user's own kubeconfig comes from.
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
-use secrecy::{ExposeSecret, SecretString};
 use tracing::warn;
 
-use crate::cluster::credential::{Plugin, authorization};
+use super::ClientError;
+use crate::cluster::credential::{Plugin, bearer, static_authorization};
 use crate::cluster::kubeconfig::{CredentialRequest, MAX_OWN_SIZE, Profile};
 use crate::control::renewal::run_plugin;
 use crate::net::tls::KeyPair;
@@ -22,9 +20,9 @@ const MARGIN: SignedDuration = SignedDuration::from_secs(10);
 pub enum SignIn {
     /// The connection's client certificate is all that there is, if there is one.
     Nothing,
-    Fixed(&'static str, SecretString),
+    Fixed(HeaderValue),
     /// A path, and the last token that it held, which stands in while the file cannot be read.
-    File(String, Mutex<SecretString>),
+    File(String, Mutex<HeaderValue>),
     Plugin(Plugin),
     /// A plugin beside a client certificate. client-go would not run it, so its failure is no fault.
     /// It is run because a gateway may take the certificate, and leave the token for the API server.
@@ -39,41 +37,42 @@ pub struct Proof {
 }
 
 impl SignIn {
-    pub fn of(profile: &Profile) -> Self {
-        if let Some(user) = &profile.username
-            && (profile.password.is_some() || profile.token.is_none())
-        {
-            let password = profile.password.as_ref().map_or("", ExposeSecret::expose_secret);
-            return Self::Fixed("Basic", STANDARD.encode(format!("{user}:{password}")).into());
-        }
-        match (&profile.token, &profile.token_file, &profile.credential_request) {
-            (Some(token), Some(file), _) => Self::File(file.clone(), token.clone().into()),
-            (Some(token), None, _) => Self::Fixed("Bearer", token.clone()),
-            (None, _, Some(CredentialRequest::Exec(config))) => {
-                let plugin = Plugin::own(config, profile, config.may_read_input);
-                if profile.certificate.is_some() {
-                    Self::OptionalPlugin(plugin)
-                } else {
-                    Self::Plugin(plugin)
+    pub fn of(profile: &Profile) -> Result<Self, ClientError> {
+        Ok(
+            match (static_authorization(profile)?, &profile.token_file, &profile.credential_request)
+            {
+                (Some(token), Some(file), _) if profile.token.is_some() => {
+                    Self::File(file.clone(), token.into())
                 }
-            }
-            (None, ..) => Self::Nothing,
-        }
+                (Some(header), ..) => Self::Fixed(header),
+                (None, _, Some(CredentialRequest::Exec(config))) => {
+                    let plugin = Plugin::own(config, profile, config.may_read_input);
+                    if profile.certificate.is_some() {
+                        Self::OptionalPlugin(plugin)
+                    } else {
+                        Self::Plugin(plugin)
+                    }
+                }
+                (None, ..) => Self::Nothing,
+            },
+        )
     }
 
-    pub async fn proof(&self) -> Result<Proof, String> {
+    pub async fn proof(&self) -> Result<Proof, ClientError> {
         match self {
             Self::Nothing => Ok(Proof::default()),
-            Self::Fixed(scheme, secret) => Proof::header(scheme, secret.expose_secret()),
+            Self::Fixed(header) => {
+                Ok(Proof { authorization: Some(header.clone()), ..Proof::default() })
+            }
             Self::File(path, last_good) => {
                 match text::read_token(path.as_ref(), MAX_OWN_SIZE) {
-                    Ok(token) => *last_good.lock() = token.into(),
-                    Err(error) => warn!(error, "cannot read a token; keeping the last good one"),
+                    Ok(token) => *last_good.lock() = bearer(&token)?,
+                    Err(error) => warn!(%error, "cannot read a token; keeping the last good one"),
                 }
-                let proof = Proof::header("Bearer", last_good.lock().expose_secret())?;
                 Ok(Proof {
+                    authorization: Some(last_good.lock().clone()),
+                    certificate: None,
                     expires_at: Timestamp::now().checked_add(TOKEN_FILE_LASTS).ok(),
-                    ..proof
                 })
             }
             Self::Plugin(plugin) => from_plugin(plugin).await,
@@ -82,8 +81,9 @@ impl SignIn {
     }
 }
 
-async fn from_plugin(plugin: &Plugin) -> Result<Proof, String> {
-    let minted = run_plugin(plugin, MAX_OWN_SIZE).await.map_err(|failed| failed.why)?;
+async fn from_plugin(plugin: &Plugin) -> Result<Proof, ClientError> {
+    let minted =
+        run_plugin(plugin, MAX_OWN_SIZE).await.map_err(|failed| ClientError::Plugin(failed.why))?;
     Ok(Proof {
         authorization: minted.authorization,
         certificate: minted.certificate,
@@ -92,11 +92,6 @@ async fn from_plugin(plugin: &Plugin) -> Result<Proof, String> {
 }
 
 impl Proof {
-    fn header(scheme: &str, secret: &str) -> Result<Self, String> {
-        let value = authorization((scheme, secret.into())).map_err(|error| error.to_string())?;
-        Ok(Self { authorization: Some(value), ..Self::default() })
-    }
-
     pub fn is_fresh(&self) -> bool {
         self.expires_at.is_none_or(|at| Timestamp::now() < at)
     }
@@ -106,11 +101,20 @@ impl Proof {
 mod tests {
     use super::*;
 
+    #[test]
+    fn a_token_beside_a_password_is_refused_as_in_a_secret() {
+        let profile =
+            Profile { token: Some("t".into()), username: Some("ann".into()), ..Profile::default() };
+        assert!(
+            SignIn::of(&profile).err().unwrap().to_string().contains("both a token and a password")
+        );
+    }
+
     #[tokio::test]
     async fn the_last_good_token_stands_in_for_a_file_that_is_empty_or_gone() {
         let folder = lab::Folder::new();
         let path = folder.write("token", "rotated\n");
-        let sign_in = SignIn::File(path.clone(), Mutex::new("from-start-up".into()));
+        let sign_in = SignIn::File(path.clone(), Mutex::new(bearer("from-start-up").unwrap()));
         let sent = async || sign_in.proof().await.unwrap().authorization.unwrap();
         assert_eq!(sent().await, "Bearer rotated");
         folder.write("token", "");

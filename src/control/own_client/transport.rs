@@ -13,6 +13,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::timeout;
 use tower::BoxError;
 
+use super::ClientError;
 use super::sign_in::{Proof, SignIn};
 use crate::cluster::credential::Impersonation;
 use crate::net::upstream::{Connector, Endpoint, Timeout};
@@ -42,7 +43,7 @@ impl Transport {
         acts_as: Option<Impersonation>,
         connector: Connector,
         endpoint: Endpoint,
-    ) -> Result<Arc<Self>, String> {
+    ) -> Result<Arc<Self>, ClientError> {
         let connect_timeout = connector.timeout;
         let session = Arc::new(Mutex::new(Session { proof: None, client: pooled(connector) }));
         let this = Arc::new(Self { sign_in, acts_as, endpoint, connect_timeout, session });
@@ -72,12 +73,14 @@ impl Transport {
 
     async fn current(
         self: &Arc<Self>,
-    ) -> Result<(Option<HeaderValue>, Client<Connector, Body>), String> {
+    ) -> Result<(Option<HeaderValue>, Client<Connector, Body>), ClientError> {
         let mut session = self.session.clone().lock_owned().await;
         if !session.proof.as_ref().is_some_and(Proof::is_fresh) {
             // A task of its own lets a slow plugin finish, although the call that needed it gives up.
             let renewal = tokio::spawn(self.clone().renew(session));
-            session = renewal.await.map_err(|_| "signing in was cancelled")??;
+            session = renewal
+                .await
+                .map_err(|_| ClientError::Plugin("signing in was cancelled".into()))??;
         }
         let authorization = session.proof.as_ref().and_then(|proof| proof.authorization.clone());
         Ok((authorization, session.client.clone()))
@@ -86,9 +89,11 @@ impl Transport {
     async fn renew(
         self: Arc<Self>,
         mut session: OwnedMutexGuard<Session>,
-    ) -> Result<OwnedMutexGuard<Session>, String> {
+    ) -> Result<OwnedMutexGuard<Session>, ClientError> {
         let proof = timeout(LONGEST_SIGN_IN, self.sign_in.proof()).await;
-        let proof = proof.map_err(|_| "the plugin gave no answer within ten minutes")??;
+        let proof = proof.map_err(|_| {
+            ClientError::Plugin("the plugin gave no answer within ten minutes".into())
+        })??;
         if let Some(pair) = &proof.certificate {
             session.client =
                 pooled(Connector::new(self.endpoint.with_certificate(pair), self.connect_timeout));

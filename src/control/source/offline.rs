@@ -40,16 +40,29 @@ struct LooseKubeconfig {
     bytes: Vec<u8>,
 }
 
+/// Why a file is none that `check` reads.
+#[derive(Debug, thiserror::Error)]
+pub enum Unrecognised {
+    #[error(transparent)]
+    NotText(#[from] text::NotText),
+    #[error(transparent)]
+    Malformed(#[from] yaml::Malformed),
+    #[error("it is empty")]
+    Empty,
+    #[error("it is neither a kubeconfig nor a Kubernetes manifest")]
+    OtherKind,
+}
+
 impl Manifests {
-    pub fn add(&mut self, path: &Path, bytes: Vec<u8>) -> Result<(), String> {
-        let text = text::decode(&bytes).map_err(|error| error.to_string())?;
-        let documents = documents(&text).map_err(|error| error.to_string())?;
+    pub fn add(&mut self, path: &Path, bytes: Vec<u8>) -> Result<(), Unrecognised> {
+        let text = text::decode(&bytes)?;
+        let documents = documents(&text)?;
         let is_kubeconfig =
             |document: &Value| document["kind"] == "Config" || document.get("clusters").is_some();
         let is_encoded = matches!(Kubeconfig::parse(&bytes), Err(kubeconfig::Error::EncodedTwice));
         let mut documents = documents.into_iter().peekable();
         match documents.peek() {
-            None => return Err("it is empty".into()),
+            None => return Err(Unrecognised::Empty),
             Some(first) if is_encoded || is_kubeconfig(first) => {
                 documents.next();
                 self.kubeconfigs.push(LooseKubeconfig { path: path.into(), bytes });
@@ -59,9 +72,9 @@ impl Manifests {
                 return Ok(());
             }
             Some(first) if !first["kind"].is_string() => {
-                return Err("it is neither a kubeconfig nor a Kubernetes manifest".into());
+                return Err(Unrecognised::OtherKind);
             }
-            Some(_) => yaml::check_values(&text).map_err(|error| error.to_string())?,
+            Some(_) => yaml::check_values(&text)?,
         }
         for document in documents {
             match is_kubeconfig(&document) {

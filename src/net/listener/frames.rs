@@ -1,14 +1,12 @@
 //! Following the frame boundaries in what an HTTP/2 caller sends. h2 does the parsing, but does not
 //! say how much it holds of a header block that is not finished.
 
+use crate::net::wire::frame::{CONTINUATION, END_HEADERS, HEADERS, Header};
+
 const PREFACE: usize = 24;
-pub const HEADER: usize = 9;
-pub const HEADERS: u8 = 1;
-const CONTINUATION: u8 = 9;
-pub const END_HEADERS: u8 = 0x04;
 
 pub struct FrameTracker {
-    header: [u8; HEADER],
+    header: [u8; Header::SIZE],
     header_filled: usize,
     payload_left: usize,
     ends_block: bool,
@@ -19,7 +17,7 @@ pub struct FrameTracker {
 impl FrameTracker {
     pub fn new() -> Self {
         Self {
-            header: [0; HEADER],
+            header: [0; Header::SIZE],
             header_filled: 0,
             payload_left: PREFACE,
             ends_block: false,
@@ -30,7 +28,7 @@ impl FrameTracker {
     /// The bytes up to the end of the current frame, or of its header while that is incomplete.
     pub fn until_boundary(&self) -> usize {
         match self.payload_left {
-            0 => HEADER - self.header_filled,
+            0 => Header::SIZE - self.header_filled,
             left => left,
         }
     }
@@ -50,7 +48,7 @@ impl FrameTracker {
             } else {
                 self.header[self.header_filled..][..step.len()].copy_from_slice(step);
                 self.header_filled += step.len();
-                if self.header_filled < HEADER {
+                if self.header_filled < Header::SIZE {
                     break;
                 }
                 self.begin_frame();

@@ -5,16 +5,13 @@
 use bytes::Bytes;
 use http::{Response, StatusCode};
 
-use super::frames::{END_HEADERS, HEADER, HEADERS};
 use crate::model::{Failure, Refusal};
+use crate::net::wire::frame::{self, DATA, END_HEADERS, END_STREAM, HEADERS, Header, RST_STREAM};
 use crate::net::wire::own_reply;
 
 const URL_LIMIT: &str = "the request's URL is over 65,534 bytes, which no setting raises";
 const BAD_CHARACTER: &str = "its URL or a header has a character that must be percent-encoded";
 
-const DATA: u8 = 0;
-const RST_STREAM: u8 = 3;
-const END_STREAM: u8 = 1;
 const PROTOCOL_ERROR: [u8; 4] = 1u32.to_be_bytes();
 const NO_ERROR: [u8; 4] = [0; 4];
 /// `:status: 400`, from HPACK's static table.
@@ -57,11 +54,11 @@ impl Http2Refusals {
     pub fn replace_in(&mut self, written: &[u8]) -> Option<Vec<u8>> {
         let mut replaced: Option<Vec<u8>> = None;
         let (mut at, mut copied) = (self.payload_left, 0);
-        while let Some(&[a, b, c, kind, _, s, t, u, v]) = written.get(at..at + HEADER) {
-            let end = at + HEADER + u32::from_be_bytes([0, a, b, c]) as usize;
+        while let Some(&[a, b, c, kind, _, s, t, u, v]) = written.get(at..at + Header::SIZE) {
+            let end = at + Header::SIZE + u32::from_be_bytes([0, a, b, c]) as usize;
             let stream = u32::from_be_bytes([s, t, u, v]);
             if stream > self.last_accepted
-                && let Some(payload) = written.get(at + HEADER..end)
+                && let Some(payload) = written.get(at + Header::SIZE..end)
                 && let Some(frames) = self.in_place_of(kind, stream, payload)
             {
                 replaced.get_or_insert_default().extend([&written[copied..at], &frames].concat());
@@ -93,13 +90,11 @@ impl Http2Refusals {
             block.push(0);
             block.extend([name.as_ref(), value.as_bytes()].into_iter().flat_map(hpack_string));
         }
-        let frame = |kind, flags, payload: &[u8]| {
-            let [_, length @ ..] = (payload.len() as u32).to_be_bytes();
-            [&length[..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-        };
-        let headers = frame(HEADERS, END_HEADERS, &block);
-        let body = frame(DATA, END_STREAM, reply.body());
-        Some([headers, body, frame(RST_STREAM, 0, &NO_ERROR)].concat())
+        let mut frames = Vec::new();
+        frame::write(&mut frames, HEADERS, END_HEADERS, stream, &block);
+        frame::write(&mut frames, DATA, END_STREAM, stream, reply.body());
+        frame::write(&mut frames, RST_STREAM, 0, stream, &NO_ERROR);
+        Some(frames)
     }
 }
 

@@ -15,19 +15,33 @@ const OLD_VERSION: &str = "the server speaks neither TLS 1.2 nor TLS 1.3; turn o
 
 /// The cause of an error, with its remedy if the cause lies in TLS.
 pub fn explain(error: &(dyn Error + 'static)) -> String {
+    match (Rejection::behind(error), tls_cause(error)) {
+        (Some(rejection), _) => rejection.to_string(),
+        (None, Some(rustls::Error::AlertReceived(alert))) => of_alert(*alert),
+        (None, Some(other)) => of_protocol(other).into(),
+        (None, None) => root_cause(error),
+    }
+}
+
+impl Rejection {
+    /// Why a certificate was refused, if that is the cause of `error`.
+    pub fn behind<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        match tls_cause(error)? {
+            rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner))) => {
+                inner.downcast_ref().or(Some(&Self::Encoding))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn tls_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
     let mut chain =
         iter::successors(Some(error), |error| match error.downcast_ref::<io::Error>() {
             Some(wrapper) => wrapper.get_ref().map(|inner| inner as _),
             None => (*error).source(),
         });
-    match chain.find_map(|error| error.downcast_ref()) {
-        Some(rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(inner)))) => {
-            inner.downcast_ref().unwrap_or(&Rejection::Encoding).to_string()
-        }
-        Some(rustls::Error::AlertReceived(alert)) => of_alert(*alert),
-        Some(other) => of_protocol(other).into(),
-        None => root_cause(error),
-    }
+    chain.find_map(|error| error.downcast_ref())
 }
 
 fn of_protocol(error: &rustls::Error) -> &'static str {

@@ -19,7 +19,7 @@ use super::{egress, resolve};
 use crate::model::Stage;
 use crate::net::budget::{Account, Descriptor};
 use crate::net::reverse;
-use crate::net::tls::{self, ALPN_H2};
+use crate::net::tls::{self, ALPN_H2, Rejection};
 use crate::net::wire::{Io, Socket};
 use crate::util::race::first_success;
 
@@ -35,6 +35,8 @@ pub type Stream = TlsStream<Box<dyn Io>>;
 pub struct DialError {
     pub stage: Stage,
     pub message: Arc<str>,
+    /// Set if the server's certificate was refused.
+    pub rejection: Option<Box<Rejection>>,
 }
 
 /// How long a dial may take, and how a message names that.
@@ -140,7 +142,10 @@ impl Dial<'_> {
         work: impl Future<Output = io::Result<T>>,
     ) -> Result<T, DialError> {
         let Timeout { duration, name } = self.timeout;
-        let (stage, mut cause) = match timeout_at(self.began + duration, work).await {
+        let outcome = timeout_at(self.began + duration, work).await;
+        let failure = outcome.as_ref().ok().and_then(|outcome| outcome.as_ref().err());
+        let rejection = failure.and_then(|error| Rejection::behind(error)).cloned().map(Box::new);
+        let (stage, mut cause) = match outcome {
             Ok(Ok(done)) => return Ok(done),
             Ok(Err(error)) => (stage, explain(stage, &error)),
             // Report a TLS timeout as a failure to connect, since the kernel accepts connections for
@@ -157,7 +162,11 @@ impl Dial<'_> {
                  kubeconfig can also name a proxy-url)"
             );
         }
-        Err(DialError { stage, message: format!("cannot {action} {peer}: {cause}").into() })
+        Err(DialError {
+            stage,
+            message: format!("cannot {action} {peer}: {cause}").into(),
+            rejection,
+        })
     }
 }
 
@@ -188,6 +197,7 @@ fn permitted(
         Some(Err(why)) if allowed.is_empty() => Err(DialError {
             stage: Stage::Resolve,
             message: format!("{} resolves to {why}", peer.host).into(),
+            rejection: None,
         }),
         _ => Ok(allowed),
     }

@@ -8,7 +8,7 @@ use tokio_rustls::TlsConnector;
 use tokio_socks::tcp::Socks5Stream;
 
 use super::endpoint::{HostPort, Proxy, ProxyProtocol, Server, tls_name};
-use crate::net::tls::{self, Rejection};
+use crate::net::tls::Rejection;
 use crate::net::wire::{Io, request_upgrade};
 
 /// Turns a connection to `proxy` into one to the server. The proxy looks the server's name up.
@@ -41,13 +41,13 @@ pub async fn open(io: Box<dyn Io>, proxy: &Proxy, server: &Server) -> io::Result
 
 /// The usual advice for an unknown issuer would have the cluster's CA replaced.
 fn about_proxy(error: io::Error) -> io::Error {
-    match tls::explain(&error) == Rejection::UnknownIssuer.to_string() {
-        true => io::Error::other(
-            "its certificate is checked against the kubeconfig's CA, as in kubectl; add the proxy's \
-             CA to that bundle",
-        ),
-        false => error,
+    if Rejection::behind(&error) != Some(&Rejection::UnknownIssuer) {
+        return error;
     }
+    io::Error::other(
+        "its certificate is checked against the kubeconfig's CA, as in kubectl; add the proxy's CA \
+         to that bundle",
+    )
 }
 
 async fn connect(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Result<Box<dyn Io>> {

@@ -14,8 +14,8 @@ mod resolver;
 
 pub use address::AddressPolicy;
 pub use connector::Connector;
-pub use dial::Timeout;
-pub use endpoint::{Endpoint, Parts as EndpointParts, Server};
+pub use dial::{DialError, Timeout};
+pub use endpoint::{Endpoint, Error as EndpointError, Parts as EndpointParts, Server};
 pub use exchange::{Head, SendError, Sink, UpstreamBody};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use http2::simulation;

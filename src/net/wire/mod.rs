@@ -1,6 +1,7 @@
 //! Sockets, bodies and interrupts, which the listener and the pool both use.
 
 mod body;
+pub mod frame;
 mod head;
 mod http2_body;
 mod interrupt;

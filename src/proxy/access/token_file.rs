@@ -60,20 +60,16 @@ fn entry(line: &str) -> Result<(Digest, Arc<Caller>), &'static str> {
         [_, _, _, _, ..] => return Err("several groups must share one pair of quotes"),
         _ => return Err("it has fewer than three comma-separated fields"),
     };
-    if record.iter().any(|field| field.contains('"') || field.contains(" #")) {
-        return Err(
-            "a field holds a quote or a comment; separate with commas, and comment on lines of their own",
-        );
+    if record.iter().any(|field| field.contains('"')) {
+        return Err("a field holds a quote; separate the fields with commas");
     }
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err("the token is empty, or holds a space or a character outside ASCII");
     }
-    // Recognise a heading row, whose first word would otherwise become a valid token.
-    let is_heading = |field: &str, word| field.to_lowercase().contains(word);
-    if token.eq_ignore_ascii_case("token")
-        || (is_heading(user, "user") && matches!(&*uid.to_lowercase(), "uid" | "id" | "user_id"))
-    {
-        return Err("this is a header row, which the file must not have");
+    if token.eq_ignore_ascii_case("token") {
+        return Err(
+            "the token is the word \"token\", as in a header row, which anyone could guess",
+        );
     }
     let groups = groups.split(',').map(str::trim).filter(|group| !group.is_empty());
     let identity = Identity {
@@ -118,9 +114,8 @@ mod tests {
             ("hunter2,ann,1,\"a", "not closed"),
             ("hunter2,,1", "no user"),
             (",ann,1", "token is empty"),
-            ("bearer_token,User,UID", "header row"),
-            ("hunter2;ann;1;\"a,b,c\"", "separate with commas"),
-            ("hunter2,ann,1,a # mine", "lines of their own"),
+            ("Token,User,UID", "header row"),
+            ("hunter2;ann;1;\"a,b,c\"", "with commas"),
             ("first,ann,1", "earlier line"),
         ] {
             let file = format!("first,bob,2\r\n{file}");

@@ -12,6 +12,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use serde::de::IgnoredAny;
 use serde_json::error::Category;
 
+use crate::model::PROTOBUF_MAGIC;
 use crate::util::digest::{Digest, sha256};
 use crate::util::protobuf;
 
@@ -57,7 +58,7 @@ fn is_whole_json(text: impl Read) -> bool {
 fn is_whole_protobuf(mut message: impl Read) -> io::Result<bool> {
     let mut ahead = Vec::new();
     message.by_ref().take(4).read_to_end(&mut ahead)?;
-    if ahead == b"k8s\0" {
+    if ahead == PROTOBUF_MAGIC {
         ahead.clear();
     }
     loop {

@@ -5,10 +5,9 @@ pub mod yaml;
 
 use std::borrow::Cow;
 use std::error::Error;
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use encoding_rs::UTF_8;
 use jiff::Timestamp;
@@ -16,6 +15,20 @@ use jiff::Timestamp;
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it is not text in UTF-8 or UTF-16")]
 pub struct NotText;
+
+/// A file that cannot be used, and why.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct BadFile {
+    path: PathBuf,
+    cause: Box<dyn Error + Send + Sync>,
+}
+
+impl BadFile {
+    pub fn new(path: &Path, cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self { path: path.into(), cause: cause.into() }
+    }
+}
 
 /// Decodes UTF-8, or UTF-16 that starts with a byte-order mark. That is all that kubectl reads.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
@@ -30,14 +43,18 @@ pub fn read_file(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     read(File::open(path)?, limit)
 }
 
-/// Reads a file that holds one token. The error names the file.
-pub fn read_token(path: &Path, limit: usize) -> Result<String, String> {
-    let in_file = |cause: &dyn Display| format!("{}: {cause}", path.display());
-    let bytes = read_file(path, limit).map_err(|error| in_file(&error))?;
-    let content = decode(&bytes).map_err(|error| in_file(&error))?;
+/// Like [`read_file`], with an error that names the file.
+pub fn read_named(path: &Path, limit: usize) -> Result<Vec<u8>, BadFile> {
+    read_file(path, limit).map_err(|error| BadFile::new(path, error))
+}
+
+/// Reads a file that holds one token.
+pub fn read_token(path: &Path, limit: usize) -> Result<String, BadFile> {
+    let bytes = read_named(path, limit)?;
+    let content = decode(&bytes).map_err(|error| BadFile::new(path, error))?;
     let token = content.trim();
     if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        return Err(in_file(&"it must hold one token, and nothing else"));
+        return Err(BadFile::new(path, "it must hold one token, and nothing else"));
     }
     Ok(token.into())
 }

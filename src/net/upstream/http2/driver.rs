@@ -12,13 +12,13 @@ use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::frame::{self, Violation};
 use super::handles::Shared;
 use super::session::Session;
 use crate::config::Upstream;
 use crate::net::budget::{Charge, Need};
 use crate::net::tls;
 use crate::net::upstream::{SendError, dial};
+use crate::net::wire::frame::{self, Violation};
 use crate::util::backoff::jitter;
 
 /// After reading this much, the driver yields, so that streams get the bytes while they are in the

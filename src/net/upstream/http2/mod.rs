@@ -3,7 +3,6 @@
 //! [`session`] is the protocol, [`driver`] moves its bytes, and [`handles`] is how it is used.
 
 mod driver;
-mod frame;
 mod handles;
 mod hpack;
 mod session;

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use h2::Reason;
 use http::{HeaderMap, Method};
 
-use super::frame::*;
 use super::simulation::differential::{End, compare};
 use super::simulation::{Simulation, conversation};
 use crate::net::upstream::SendError;
+use crate::net::wire::frame::*;
 
 const OK: &[u8] = b"\x88";
 /// 200, with `Content-Length: 2`.

@@ -9,7 +9,7 @@ use super::malformed::{Malformed, Problem};
 use crate::util::text::is_odd_space;
 
 /// Where an unquoted scalar stands.
-enum Place {
+enum Position {
     Key,
     /// It is a value on its key's line.
     BesideKey,
@@ -19,10 +19,10 @@ enum Place {
 
 /// Refuses an odd space in a key, or in place of the space after a key's colon or a list's dash.
 pub fn check_structure(text: &str) -> Result<(), Malformed> {
-    check_unquoted(text, |scalar, place| match place {
-        Place::Key => scalar.chars().find(|c| is_odd_space(*c)),
-        Place::BesideKey => before_quote(scalar),
-        Place::Alone => {
+    check_unquoted(text, |scalar, position| match position {
+        Position::Key => scalar.chars().find(|c| is_odd_space(*c)),
+        Position::BesideKey => before_quote(scalar),
+        Position::Alone => {
             after_indicator(scalar.trim_start_matches(is_odd_space)).or(before_quote(scalar))
         }
     })
@@ -33,40 +33,6 @@ pub fn check_values(text: &str) -> Result<(), Malformed> {
     check_unquoted(text, |scalar, _| {
         scalar.chars().next().into_iter().chain(scalar.chars().last()).find(|c| is_odd_space(*c))
     })
-}
-
-/// The character that explains a syntax error, which the parser often meets only lines later.
-pub(super) fn behind_error(text: &str, error_line: Option<u64>) -> Option<Malformed> {
-    let cause = |(line, number): (&str, u64)| {
-        let content = line.trim_start_matches([' ', '\t']);
-        let is_at_error = Some(number) == error_line;
-        // An error inside a value is placed at the value's start, which may be the line above.
-        let is_near_error = is_at_error || Some(number - 1) == error_line;
-        let problem = if line.starts_with("```") || line.starts_with("~~~") {
-            Problem::Fence
-        } else if let Some(control) =
-            line.chars().find(|c| c.is_ascii_control() && !c.is_whitespace())
-        {
-            Problem::Control(control)
-        } else if let Some(odd) = content.chars().next().filter(|c| is_odd_space(*c)) {
-            Problem::OddSpace(odd)
-        } else if let Some(odd) = after_indicator(content.trim_start_matches("- ")) {
-            Problem::OddSpace(odd)
-        } else if let Some(odd) = line.chars().find(|c| is_at_error && is_odd_space(*c)) {
-            Problem::OddSpace(odd)
-        } else if is_near_error && line[..line.len() - content.len()].contains('\t') {
-            // JSON may be indented with tabs.
-            return (!text.trim_start().starts_with('{')).then_some((Problem::Tab, number));
-        } else {
-            return None;
-        };
-        Some((problem, number))
-    };
-    let lines = text
-        .lines()
-        .zip(1..)
-        .take_while(|(_, number)| error_line.is_none_or(|at| *number <= at + 1));
-    lines.filter_map(cause).map(|(problem, line)| Malformed { problem, line: Some(line) }).next()
 }
 
 /// An odd space that follows a leading `-` or `word:`.
@@ -83,7 +49,10 @@ fn before_quote(scalar: &str) -> Option<char> {
 }
 
 /// Gives `find` each unquoted scalar. A syntax error is left to the caller.
-fn check_unquoted(text: &str, find: impl Fn(&str, Place) -> Option<char>) -> Result<(), Malformed> {
+fn check_unquoted(
+    text: &str,
+    find: impl Fn(&str, Position) -> Option<char>,
+) -> Result<(), Malformed> {
     if text.is_ascii() || !text.contains(is_odd_space) {
         return Ok(());
     }
@@ -93,17 +62,17 @@ fn check_unquoted(text: &str, find: impl Fn(&str, Place) -> Option<char>) -> Res
     for (event, span) in Parser::new_from_str(text).map_while(Result::ok) {
         let is_key = open.last() == Some(&Some(true));
         let line = span.start.line();
-        let place = match is_key {
-            true => Place::Key,
-            false if key_line == Some(line) => Place::BesideKey,
-            false => Place::Alone,
+        let position = match is_key {
+            true => Position::Key,
+            false if key_line == Some(line) => Position::BesideKey,
+            false => Position::Alone,
         };
         if is_key {
             key_line = Some(line);
         }
         match &event {
             Event::Scalar(scalar, ScalarStyle::Plain, ..) => {
-                if let Some(odd) = find(scalar, place) {
+                if let Some(odd) = find(scalar, position) {
                     let line = line.try_into().ok();
                     return Err(Malformed { problem: Problem::OddSpace(odd), line });
                 }

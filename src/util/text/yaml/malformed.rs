@@ -6,7 +6,8 @@ use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::granit_parser::ErrorKind;
 use serde_saphyr::{Error, ExternalMessageSource};
 
-use super::{MAX_ALIASED_BYTES, MAX_ALIASED_EVENTS, MAX_ALIASES, MAX_DEPTH, characters};
+use super::{MAX_ALIASED_BYTES, MAX_ALIASED_EVENTS, MAX_ALIASES, MAX_DEPTH};
+use crate::util::text::is_odd_space;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed {
@@ -17,24 +18,13 @@ pub struct Malformed {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub(super) enum Problem {
     #[error("it is not valid YAML or JSON: {0}")]
-    Syntax(&'static str),
-    #[error("it is not valid YAML or JSON: a value that starts with {0} needs quotes")]
-    ReservedStart(char),
-    #[error("it has a tab where YAML needs spaces")]
-    Tab,
+    Syntax(String),
     #[error(
         "it has a no-break space or another invisible character (U+{:04X}), as text from a web page \
          may; type a plain space in its place",
         u32::from(*.0)
     )]
     OddSpace(char),
-    #[error("it has the fence of a Markdown code block; remove the fence's lines")]
-    Fence,
-    #[error(
-        "it has a control character (U+{:04X}); remove that, or save the file as UTF-8",
-        u32::from(*.0)
-    )]
-    Control(char),
     #[error("a value has the wrong type")]
     WrongType,
     #[error("it is nested more than {MAX_DEPTH} levels deep")]
@@ -51,16 +41,16 @@ pub(super) enum Problem {
 
 impl Malformed {
     pub fn new(error: &Error, text: &str) -> Self {
-        let problem = Problem::new(error.without_snippet());
-        let plain = Self { problem, line: error.location().map(|at| at.line()) };
-        match plain.is_bad_syntax() {
-            true => characters::behind_error(text, plain.line).unwrap_or(plain),
-            false => plain,
+        let mut problem = Problem::new(error.without_snippet());
+        let line = error.location().map(|at| at.line());
+        if let Problem::Syntax(words) = &mut problem {
+            words.extend(nearest_unseen_character(text, line.unwrap_or(1)));
         }
+        Self { problem, line }
     }
 
     pub fn is_bad_syntax(&self) -> bool {
-        matches!(self.problem, Problem::Syntax(_) | Problem::ReservedStart(_) | Problem::Tab)
+        matches!(self.problem, Problem::Syntax(_))
     }
 
     /// Whether the cause holds whatever the text was meant to be.
@@ -84,13 +74,13 @@ impl Problem {
             Error::AliasReplayStackDepthExceeded { .. } => Self::TooDeep,
             Error::ExternalMessage { source, .. } => match &**source {
                 ExternalMessageSource::Parser(error) => Self::of_syntax(error.kind()),
-                _ => Self::Syntax(UNKNOWN),
+                _ => Self::of_syntax(&ErrorKind::UnexpectedCharacter { character: ' ' }),
             },
             Error::UnknownAnchor { .. } | Error::RecursiveReferencesRequireWeakTypes { .. } => {
                 Self::of_syntax(&ErrorKind::UnknownAnchor)
             }
             Error::MergeValueNotMapOrSeqOfMaps { .. } => {
-                Self::Syntax("the merge key << needs keys and values to merge")
+                Self::Syntax("the merge key << needs keys and values to merge".into())
             }
             Error::Eof { .. } => Self::of_syntax(&ErrorKind::UnexpectedEof),
             Error::FoldedBlockScalarMustIndentContent { .. } | Error::IndentationError { .. } => {
@@ -100,99 +90,37 @@ impl Problem {
         }
     }
 
+    /// The parser's own words. Only those for an unexpected character quote the text.
     fn of_syntax(kind: &ErrorKind) -> Self {
-        use ErrorKind::*;
         Self::Syntax(match kind {
-            RecursionLimitExceeded => return Self::TooDeep,
-            TabNotAllowed
-            | TabInBlockIndentation
-            | TabAtBlockScalarStart
-            | TabInIndentation
-            | TabInPlainScalar
-            | InvalidBlockEntryWhitespace
-            | InvalidMappingValueWhitespace => {
-                return Self::Tab;
+            ErrorKind::RecursionLimitExceeded => return Self::TooDeep,
+            ErrorKind::UnexpectedCharacter { character: '`' } => {
+                "a backtick starts a value; quote it, or remove the fence of a Markdown block"
+                    .into()
             }
-            UnexpectedCharacter { character } if character.is_ascii_punctuation() => {
-                return Self::ReservedStart(*character);
+            ErrorKind::UnexpectedCharacter { character } if !character.is_ascii_punctuation() => {
+                "unexpected character".into()
             }
-            BomInsideDocument => return Self::OddSpace('\u{feff}'),
-            CommentNotSeparated => "a comment needs a space before its #",
-            CommentInterceptedScalar => "a comment interrupts a value that goes on below it",
-            UnclosedQuotedScalar | DocumentIndicatorInQuotedScalar | InvalidQuotedScalarIndent => {
-                "a quote is not closed"
-            }
-            InvalidTrailingSingleQuotedScalar | InvalidTrailingDoubleQuotedScalar => {
-                "text follows a closing quote"
-            }
-            UnknownQuotedScalarEscape
-            | InvalidQuotedScalarHexEscape
-            | InvalidUnicodeEscape
-            | InvalidLowSurrogateHexEscape
-            | InvalidLowSurrogate
-            | MissingLowSurrogate
-            | UnpairedLowSurrogate => {
-                "a backslash in double quotes starts no valid escape; use single quotes"
-            }
-            UnexpectedEofFlowSequence
-            | UnexpectedEofFlowMapping
-            | UnexpectedEofImplicitFlowMapping
-            | UnclosedFlowCollection { .. } => "a bracket or a brace is not closed",
-            MisplacedFlowCollectionEnd | MismatchedFlowCollectionEnd { .. } => {
-                "a bracket or a brace closes nothing"
-            }
-            ExpectedFlowMappingSeparator | ExpectedFlowSequenceSeparator => {
-                "a comma, or a closing bracket or brace, is missing"
-            }
-            MappingValueNotAllowed
-            | MappingKeyNotAllowed
-            | InvalidColonPlacement
-            | FlowMappingValueAdjacentCollection => {
-                "a colon stands where no key can; check the indentation, or quote the value"
-            }
-            SimpleKeyExpected | InvalidSimpleKey => {
-                "a line has no key and colon; a long value may have been wrapped"
-            }
-            InvalidIndentation
-            | InvalidBlockScalarIndent
-            | InvalidFlowScalarIndent
-            | ExpectedBlockMappingKey
-            | ExpectedBlockSequenceEntry => "a line's indentation fits none of the lines above it",
-            BlockEntryInFlowCollection
-            | BlockSequenceEntryNotAllowed
-            | PlainScalarStartsWithDashFlowIndicator => "a dash stands where no list entry can",
-            UnknownAnchor | MissingAnchorOrAliasName => {
-                "an alias has no anchor; a value that starts with * or & needs quotes"
-            }
-            UndeclaredTagHandle
-            | ExpectedTagBang
-            | InvalidGlobalTagCharacter
-            | InvalidTagTerminator
-            | MissingTagUri
-            | UnclosedVerbatimTag
-            | InvalidTagEscape => {
-                return Self::ReservedStart('!');
-            }
-            ZeroBlockScalarIndent | InvalidBlockScalarHeader => "text follows a | or a >",
-            ExpectedNodeContent => "a value is missing",
-            ExpectedDocumentStart | InvalidDocumentEnd => "text follows the end of the document",
-            UnexpectedEof | UnexpectedEofBlockSequence | UnexpectedEofBlockMapping => {
-                "it ends too soon"
-            }
-            DuplicateVersionDirective
-            | UnsupportedYamlMajorVersion
-            | DuplicateTagDirective
-            | MissingDocumentEndBeforeDirective
-            | InvalidDirectiveTerminator
-            | MissingDirectiveName
-            | InvalidDirectiveName
-            | MissingYamlVersion => "a line that starts with % is not a valid directive",
-            _ => UNKNOWN,
+            kind => kind.to_string(),
         })
     }
 }
 
-const UNKNOWN: &str = "a character stands where YAML allows none of its kind";
+/// Names a character that an editor does not show, since the parser's words leave the reader looking
+/// at a line that seems right.
+fn nearest_unseen_character(text: &str, error_line: u64) -> Option<String> {
+    let name = |c: char| match c {
+        '\t' => Some("a tab"),
+        _ if c.is_ascii_control() && !c.is_whitespace() => {
+            Some("a control character, so remove that or save the file as UTF-8")
+        }
+        _ => is_odd_space(c).then_some("a no-break space or another invisible character"),
+    };
+    let found =
+        text.lines().zip(1u64..).filter_map(|(line, at)| Some((line.chars().find_map(name)?, at)));
+    let (name, at) = found.min_by_key(|(_, at)| at.abs_diff(error_line))?;
+    Some(format!(", and line {at} has {name}"))
+}
 
 impl fmt::Display for Malformed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -202,3 +130,5 @@ impl fmt::Display for Malformed {
         }
     }
 }
+
+impl std::error::Error for Malformed {}

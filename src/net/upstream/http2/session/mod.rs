@@ -10,11 +10,11 @@ use foldhash::HashMap;
 use h2::Reason;
 use http::{Method, Response};
 
-use super::frame::{self, Header};
 use super::hpack::{Decoder, Encoder};
 use super::window::{self, Window};
 use crate::net::upstream::{Head, SendError};
 use crate::net::wire::Broken;
+use crate::net::wire::frame::{self, Header};
 use stream::{Reply, Stream, wake};
 
 /// The connection's window. It is refilled as bytes arrive, so that stalled readers cannot block

@@ -7,9 +7,9 @@ use super::{
     MAX_CONCURRENT_STREAMS, MAX_STREAMS, Session,
 };
 use crate::net::upstream::SendError;
-use crate::net::upstream::http2::frame::{self, Header, Violation};
 use crate::net::upstream::http2::hpack::Undecodable;
 use crate::net::upstream::http2::window::Overflow;
+use crate::net::wire::frame::{self, Header, Violation};
 
 const WRONG_SIZE: Violation = Violation(Reason::FRAME_SIZE_ERROR, "a frame has the wrong size");
 const OUT_OF_PLACE: Violation = Violation(Reason::PROTOCOL_ERROR, "a frame is out of place");

@@ -8,8 +8,8 @@ use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 
 use crate::net::upstream::SendError;
-use crate::net::upstream::http2::frame::take_up_to;
 use crate::net::upstream::http2::window::Window;
+use crate::net::wire::frame::take_up_to;
 
 /// The largest piece in which a reply is held and passed on.
 const CHUNK: usize = 64 << 10;

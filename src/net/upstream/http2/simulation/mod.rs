@@ -12,11 +12,11 @@ use std::task::{Context, Poll, Waker};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method};
 
-use super::frame::{self, Reader, Violation};
 use super::session::Session;
 use super::window::{Window, WindowKind};
 use crate::net::budget::Account;
 use crate::net::upstream::{Head, SendError};
+use crate::net::wire::frame::{self, Reader, Violation};
 
 const MAX_HEAD: usize = 32 << 10;
 
