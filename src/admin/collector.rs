@@ -12,7 +12,7 @@ use crate::metrics::{Gauge, Traffic};
 use crate::model::State;
 use crate::net::budget::Budget;
 use crate::net::listener::Workers;
-use crate::net::reverse::Routes;
+use crate::net::reverse::TunnelRoutes;
 
 pub struct FleetCollector {
     pub registry: Arc<Registry>,
@@ -20,7 +20,7 @@ pub struct FleetCollector {
     pub traffic: Arc<Traffic>,
     pub budget: Arc<Budget>,
     /// `None` if `agents` is off.
-    pub routes: Option<Arc<Routes>>,
+    pub routes: Option<Arc<TunnelRoutes>>,
     pub workers: Workers,
     pub probes: Workers,
     pub control: Handle,

@@ -26,14 +26,14 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// reconnect.
 const MAX_CONNECTION_AGE: Duration = Duration::from_mins(10);
 
-pub struct Listener {
+pub struct AdminListener {
     pub socket: TcpListener,
     pub max_connections: usize,
     /// The bound on large replies that clients have not read yet.
     pub max_unread_bytes: usize,
 }
 
-impl Listener {
+impl AdminListener {
     /// Gives each GET and HEAD to `answer`.
     /// `answer` is told whether the connection was made to a loopback address.
     pub async fn run<A, F>(self, answer: A)

@@ -19,7 +19,7 @@ use tokio::task::JoinError;
 use tokio_util::sync::CancellationToken;
 
 pub use collector::FleetCollector;
-pub use listener::Listener;
+pub use listener::AdminListener;
 
 use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
@@ -41,7 +41,7 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub async fn run(self, listener: Listener) {
+    pub async fn run(self, listener: AdminListener) {
         let admin = Arc::new(self);
         listener.run(move |request, is_loopback| admin.clone().answer(request, is_loopback)).await;
     }

@@ -7,7 +7,7 @@ use prometheus::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use super::Listener;
+use super::AdminListener;
 use super::reply::{PLAIN, reply, scrape};
 
 const MAX_CONNECTIONS: usize = 64;
@@ -15,8 +15,11 @@ const MAX_UNREAD_BYTES: usize = 4 << 20;
 
 /// `fault` says why the process is not ready.
 pub async fn run(socket: TcpListener, metrics: Registry, fault: watch::Receiver<Option<String>>) {
-    let listener =
-        Listener { socket, max_connections: MAX_CONNECTIONS, max_unread_bytes: MAX_UNREAD_BYTES };
+    let listener = AdminListener {
+        socket,
+        max_connections: MAX_CONNECTIONS,
+        max_unread_bytes: MAX_UNREAD_BYTES,
+    };
     let answer = move |request: http::Request<()>, _| {
         ready(match (request.uri().path(), &*fault.borrow()) {
             ("/livez", _) | ("/readyz", None) => reply(StatusCode::OK, PLAIN, "ok\n"),

@@ -16,7 +16,7 @@ pub struct UnreadReplies {
     replies: Mutex<VecDeque<(Weak<String>, CancellationToken)>>,
 }
 
-struct Shared(Arc<String>);
+struct SharedText(Arc<String>);
 
 impl UnreadReplies {
     pub fn new(limit: usize) -> Self {
@@ -40,11 +40,11 @@ impl UnreadReplies {
         }
         let text = Arc::new(text);
         replies.push_back((Arc::downgrade(&text), close.clone()));
-        Bytes::from_owner(Shared(text))
+        Bytes::from_owner(SharedText(text))
     }
 }
 
-impl AsRef<[u8]> for Shared {
+impl AsRef<[u8]> for SharedText {
     fn as_ref(&self) -> &[u8] {
         self.0.as_bytes()
     }

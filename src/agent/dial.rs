@@ -13,13 +13,14 @@ use crate::cluster::kubeconfig::MAX_OWN_SIZE;
 use crate::model::{ClusterId, names};
 use crate::net::reverse::{self, Exit};
 use crate::net::tls::{self, Trust};
-use crate::net::upstream::{AddressPolicy, Connector, Endpoint, EndpointParts, Timeout};
+use crate::net::upstream::{AddressPolicy, Connector, DialTimeout, Endpoint, EndpointParts};
 use crate::net::wire::NotUpgraded;
 use crate::util::text;
 
-const TIMEOUT: Timeout = Timeout { duration: Duration::from_secs(10), name: "10 seconds" };
+const TIMEOUT: DialTimeout = DialTimeout { duration: Duration::from_secs(10), name: "10 seconds" };
 /// It is under the proxy's own default, so that the proxy hears the cause.
-const TARGET_TIMEOUT: Timeout = Timeout { duration: Duration::from_secs(4), name: "4 seconds" };
+const TARGET_TIMEOUT: DialTimeout =
+    DialTimeout { duration: Duration::from_secs(4), name: "4 seconds" };
 const MAX_TOKEN_FILE: usize = 4 << 10;
 /// It is above what two replicas open under their default limit.
 const MAX_CONNECTIONS: u32 = 8192;

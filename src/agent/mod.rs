@@ -61,7 +61,7 @@ struct Agent {
 }
 
 /// Where one tunnel's connections lead.
-struct Target {
+struct AgentOutlet {
     agent: Arc<Agent>,
     /// Cancelled when this tunnel has ended, or the proxy has asked for another.
     wants_successor: CancellationToken,
@@ -121,7 +121,7 @@ impl Agent {
         self.fault.send_replace(None);
         self.connected.send_replace(());
         let wants_successor = CancellationToken::new();
-        let target = Target { agent: self.clone(), wants_successor: wants_successor.clone() };
+        let target = AgentOutlet { agent: self.clone(), wants_successor: wants_successor.clone() };
         let ended = wants_successor.clone().drop_guard();
         let agent = self.clone();
         tokio::spawn(async move {
@@ -137,7 +137,7 @@ impl Agent {
     }
 }
 
-impl Outlet for Target {
+impl Outlet for AgentOutlet {
     /// The request is not read, so the proxy has no say in where the connection goes.
     async fn open(&self, _: &HeaderMap) -> Result<Opened, OpenError> {
         let Agent { target, draining, .. } = &*self.agent;

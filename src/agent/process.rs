@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::{Agent, AgentError, Settings};
 use crate::admin;
-use crate::config::Log;
+use crate::config::LogSettings;
 use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 
 /// How long open connections have to finish. It is within a pod's usual grace period.
@@ -20,7 +20,7 @@ const DRAIN: Duration = Duration::from_secs(20);
 pub async fn run(
     settings: Settings,
     admin_listen: Option<SocketAddr>,
-    log: Log,
+    log: LogSettings,
 ) -> Result<(), AgentError> {
     logging::init(log);
     raise_file_limit();

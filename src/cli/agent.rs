@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use clap::{Args, Subcommand};
 
-use super::{Outcome, enrol};
+use super::{CommandResult, enrol};
 use crate::agent::{self, Settings};
-use crate::config::{Log, LogFormat, LogLevel};
+use crate::config::{LogFormat, LogLevel, LogSettings};
 use crate::model::ClusterId;
 
 pub const EXAMPLES: &str = "\
@@ -22,15 +22,15 @@ Example:
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
-pub struct Agent {
+pub struct AgentCommand {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<AgentSubcommand>,
     #[command(flatten)]
     run: Option<Run>,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum AgentSubcommand {
     /// Install an agent for a cluster, and have the proxy reach the cluster only through it.
     #[command(alias = "enroll", after_help = enrol::EXAMPLES)]
     Enrol(enrol::Enrol),
@@ -65,10 +65,10 @@ struct Run {
     log_format: Option<LogFormat>,
 }
 
-impl Agent {
-    pub async fn run(self) -> Outcome {
+impl AgentCommand {
+    pub async fn run(self) -> CommandResult {
         match (self.command, self.run) {
-            (Some(Command::Enrol(enrol)), _) => enrol.run().await,
+            (Some(AgentSubcommand::Enrol(enrol)), _) => enrol.run().await,
             (None, Some(run)) => run.run().await,
             (None, None) => Err("give --server, --cluster and --token-file".into()),
         }
@@ -76,7 +76,7 @@ impl Agent {
 }
 
 impl Run {
-    async fn run(self) -> Outcome {
+    async fn run(self) -> CommandResult {
         let target = self.target.or_else(own_api_server);
         let settings = Settings {
             server: self.server,
@@ -87,7 +87,7 @@ impl Run {
             target: target
                 .ok_or("this is not a pod, so give the API server's address with --target")?,
         };
-        let log = Log {
+        let log = LogSettings {
             level: self.log_level.unwrap_or_default(),
             format: self.log_format.unwrap_or_default(),
         };

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
-use super::connection::{Client, Connection};
+use super::connection::{Client, ConnectionFlags};
 use super::filter::Filter;
 use super::get::Resource;
 use super::output::{complain, print};
-use super::{Outcome, succeed_with};
+use super::{CommandResult, succeed_with};
 use crate::model::{AccessVerdict, ClusterId, Verb};
 use crate::util::text::printable;
 
@@ -47,11 +47,11 @@ pub struct CanI {
     #[arg(long = "as-group", value_name = "GROUP", requires = "user")]
     groups: Vec<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 impl CanI {
-    pub async fn run(mut self) -> Outcome {
+    pub async fn run(mut self) -> CommandResult {
         let client = self.connection.client().await?;
         let id = match ClusterId::parse(&self.cluster) {
             Ok(id) => id.to_string(),

@@ -10,11 +10,11 @@ use jiff::Timestamp;
 
 use super::Fallible;
 use super::output::{complain, print};
-use super::{Outcome, describe};
-use crate::config::{AnyConfig, Config, Management, PublishConfig, Sources};
+use super::{CommandResult, describe};
+use crate::config::{AnyConfig, Config, ManagementSettings, PublishConfig, Sources};
 use crate::control::own_client::check_management;
 use crate::control::renewal::{Minter, mint_once};
-use crate::control::source::{self, Manifests, Rules};
+use crate::control::source::{self, Manifests, SourceRules};
 use crate::model::{State, Status, StatusList};
 use crate::publish::read_ca;
 use crate::serve;
@@ -34,13 +34,13 @@ const MAX_INPUT: usize = 256 << 20;
 const STDIN: &str = "stdin";
 
 #[derive(Args)]
-pub struct Check {
+pub struct CheckCommand {
     /// Validate this ProxyConfig or PublishConfig. The files are judged by the first kind; without
     /// one, every source is on.
     #[arg(long, short, value_name = "FILE")]
     config: Option<PathBuf>,
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    output: CheckFormat,
     /// Go online, and try once to obtain each cloud token, plugin credential or registered token.
     #[arg(long)]
     mint: bool,
@@ -53,7 +53,7 @@ pub struct Check {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum CheckFormat {
     Text,
     Json,
 }
@@ -66,8 +66,8 @@ struct Configurations {
     errors: Vec<String>,
 }
 
-impl Check {
-    pub async fn run(mut self) -> Outcome {
+impl CheckCommand {
+    pub async fn run(mut self) -> CommandResult {
         if self.config.is_none() && self.files.is_empty() {
             if io::stdin().is_terminal() {
                 return Err(
@@ -93,7 +93,7 @@ impl Check {
         let Configurations { proxies, mut errors } = configurations;
         errors.extend(unreadable);
 
-        let rules = proxies.first().map(Rules::new).unwrap_or_default();
+        let rules = proxies.first().map(SourceRules::new).unwrap_or_default();
         let sources = proxies.first().map_or_else(Sources::all, |config| config.sources.clone());
         let mut specs = manifests.specs(&sources, &rules);
         if specs.is_empty()
@@ -106,7 +106,7 @@ impl Check {
             );
         }
         for config in &proxies {
-            let rules = Rules::new(config);
+            let rules = SourceRules::new(config);
             specs.extend(config.sources.file.iter().map(|file| source::resolve_file(file, &rules)));
         }
         if self.mint {
@@ -133,11 +133,11 @@ impl Check {
         }
         let failed = !errors.is_empty() || !bad.is_empty();
         match self.output {
-            Format::Json => print(&serde_json::to_string_pretty(&StatusList {
+            CheckFormat::Json => print(&serde_json::to_string_pretty(&StatusList {
                 items,
                 ..StatusList::default()
             })?)?,
-            Format::Text => items.iter().try_for_each(|item| {
+            CheckFormat::Text => items.iter().try_for_each(|item| {
                 // `check` contacts no cluster, so a pending one is as usable as it can tell.
                 let verdict = match item.state {
                     State::Pending => "usable".into(),
@@ -198,7 +198,7 @@ fn check_publisher_files(config: &PublishConfig) -> Vec<String> {
     fault.into_iter().chain(check_kubeconfig(&config.management)).collect()
 }
 
-fn check_kubeconfig(management: &Management) -> Option<String> {
+fn check_kubeconfig(management: &ManagementSettings) -> Option<String> {
     let path = management.kubeconfig.as_deref().filter(|path| is_here(path))?;
     check_management(path, management.context.as_deref()).err().map(|error| error.to_string())
 }

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 
-use super::connection::Connection;
+use super::connection::ConnectionFlags;
 use super::filter::Filter;
 use super::output::{complain, table};
-use super::{Outcome, describe, succeed_with};
+use super::{CommandResult, describe, succeed_with};
 use crate::model::{State, Status, StatusList};
 use crate::util::text::{excerpt, relative, span, yaml};
 
@@ -28,7 +28,7 @@ Examples:
 const SHORT_MESSAGE: usize = 100;
 
 #[derive(Args)]
-pub struct Clusters {
+pub struct ClustersCommand {
     /// Show one cluster in full. Its name, or that of a context for it, is enough.
     id: Option<String>,
     #[command(flatten)]
@@ -36,12 +36,12 @@ pub struct Clusters {
     /// Only the clusters in these states: healthy, unhealthy, invalid or pending. `warning` adds
     /// those that have a warning, in any state.
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state, conflicts_with = "id")]
-    states: Vec<Wanted>,
+    states: Vec<WantedState>,
     /// The default, taken for kubectl's sake.
     #[arg(long, short = 'A', conflicts_with = "namespace")]
     all_namespaces: bool,
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<ClustersFormat>,
     /// Leave out the table's heading.
     #[arg(long)]
     no_headers: bool,
@@ -49,11 +49,11 @@ pub struct Clusters {
     #[arg(long, value_name = "URL", conflicts_with = "server")]
     admin: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum ClustersFormat {
     Wide,
     Json,
     Yaml,
@@ -62,14 +62,14 @@ enum Format {
 
 /// A value of `--state`.
 #[derive(Clone, Copy)]
-enum Wanted {
+enum WantedState {
     State(State),
     Warning,
 }
 
-impl Clusters {
-    pub async fn run(self) -> Outcome {
-        let mut admin = self.admin.as_deref().map(Connection::to_admin);
+impl ClustersCommand {
+    pub async fn run(self) -> CommandResult {
+        let mut admin = self.admin.as_deref().map(ConnectionFlags::to_admin);
         admin.iter_mut().for_each(|admin| admin.request_timeout = self.connection.request_timeout);
         let client = admin.as_ref().unwrap_or(&self.connection).client().await?;
         let mut list = match &self.id {
@@ -82,7 +82,7 @@ impl Clusters {
         let count = count(&list.items, self.states.is_empty());
         list.items.retain(|status| self.wants(status));
         let code = self.print(&list)?;
-        if self.id.is_none() && matches!(self.output, None | Some(Format::Wide)) {
+        if self.id.is_none() && matches!(self.output, None | Some(ClustersFormat::Wide)) {
             count.iter().for_each(|count| complain("note", count));
         }
         // Print the replica's own faults after the table, where they will be seen.
@@ -92,28 +92,28 @@ impl Clusters {
     }
 
     fn wants(&self, status: &Status) -> bool {
-        let matches = |wanted: &Wanted| match wanted {
-            Wanted::State(state) => status.state == *state,
-            Wanted::Warning => !status.warnings.is_empty(),
+        let matches = |wanted: &WantedState| match wanted {
+            WantedState::State(state) => status.state == *state,
+            WantedState::Warning => !status.warnings.is_empty(),
         };
         self.states.is_empty() || self.states.iter().any(matches)
     }
 
-    fn print(&self, list: &StatusList) -> Outcome {
+    fn print(&self, list: &StatusList) -> CommandResult {
         let items = &list.items;
         let now = Timestamp::now();
         let named = self.id.as_ref().and(items.first());
         let text = match (self.output, named) {
-            (Some(Format::Json), Some(one)) => serde_json::to_string_pretty(one)?,
-            (Some(Format::Json), None) => serde_json::to_string_pretty(list)?,
-            (Some(Format::Yaml), Some(one)) => yaml::write(one)?,
-            (Some(Format::Yaml), None) => yaml::write(list)?,
+            (Some(ClustersFormat::Json), Some(one)) => serde_json::to_string_pretty(one)?,
+            (Some(ClustersFormat::Json), None) => serde_json::to_string_pretty(list)?,
+            (Some(ClustersFormat::Yaml), Some(one)) => yaml::write(one)?,
+            (Some(ClustersFormat::Yaml), None) => yaml::write(list)?,
             (None, Some(one)) => describe::status(one, &one.state.to_string(), now),
             _ if items.is_empty() => {
                 complain("note", "no cluster that you may use matches");
                 return Ok(ExitCode::SUCCESS);
             }
-            (Some(Format::Name), _) => {
+            (Some(ClustersFormat::Name), _) => {
                 table(&Vec::from_iter(items.iter().map(|status| vec![status.id.clone()])))
             }
             (format, _) => table(&rows(items, format.is_some(), now)[self.no_headers.into()..]),
@@ -122,11 +122,11 @@ impl Clusters {
     }
 }
 
-fn state(text: &str) -> Result<Wanted, &'static str> {
+fn state(text: &str) -> Result<WantedState, &'static str> {
     match &*text.to_lowercase() {
-        "warning" | "warnings" => Ok(Wanted::Warning),
+        "warning" | "warnings" => Ok(WantedState::Warning),
         state => serde_json::from_value(state.into())
-            .map(Wanted::State)
+            .map(WantedState::State)
             .map_err(|_| "expected healthy, unhealthy, invalid, pending or warning"),
     }
 }

@@ -18,19 +18,19 @@ use tokio::time::timeout;
 use super::Fallible;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
 use crate::config::Grace;
-use crate::control::own_client::Context;
+use crate::control::own_client::OwnContext;
 use crate::model::{ClusterId, InvalidValue, names};
 use crate::net::tls::{self, Rejection};
-use crate::net::upstream::{DialError, Server, Timeout};
+use crate::net::upstream::{DialError, DialTimeout, Server};
 use crate::util::text::{self, excerpt};
 
-pub const CONNECT_TIMEOUT: Timeout =
-    Timeout { duration: Duration::from_secs(10), name: "10 seconds" };
+pub const CONNECT_TIMEOUT: DialTimeout =
+    DialTimeout { duration: Duration::from_secs(10), name: "10 seconds" };
 const MAX_REPLY: usize = 256 << 20;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Reaching the proxy")]
-pub struct Connection {
+pub struct ConnectionFlags {
     /// The proxy's URL. The default is that of a kubeconfig context which points at it.
     #[arg(long, short, value_name = "URL")]
     pub server: Option<String>,
@@ -69,7 +69,7 @@ pub struct Client {
     pub timeout: Option<Duration>,
 }
 
-impl Connection {
+impl ConnectionFlags {
     pub fn to_admin(url: &str) -> Self {
         let scheme = if url.contains("://") { "" } else { "http://" };
         Self { server: Some(format!("{scheme}{url}")), ..Self::default() }
@@ -81,9 +81,9 @@ impl Connection {
     }
 
     /// The client settings, with the proxy's own URL even if the context names one of its clusters.
-    fn settings(&self, signs_in: bool) -> Fallible<Context> {
+    fn settings(&self, signs_in: bool) -> Fallible<OwnContext> {
         let has_own_credential = self.token.is_some() || self.client_certificate.is_some();
-        let Context { mut profile, namespace } =
+        let OwnContext { mut profile, namespace } =
             self.chosen_context(signs_in && !has_own_credential)?;
         if self.token.is_some() && !self.is_surely_a_proxy()? {
             return Err("the current context may not be fleetgate, so it gets no token; give --server or --context".into());
@@ -113,7 +113,7 @@ impl Connection {
                 ..profile
             };
         }
-        Ok(Context { profile, namespace })
+        Ok(OwnContext { profile, namespace })
     }
 
     /// Whether the user named the server, or its URL shows it. The current context may be any cluster.
@@ -167,9 +167,9 @@ impl Connection {
         load_kubeconfig(self.kubeconfig.clone()).map(Some)
     }
 
-    fn chosen_context(&self, needs_user: bool) -> Fallible<Context> {
+    fn chosen_context(&self, needs_user: bool) -> Fallible<OwnContext> {
         let Some(mut all) = self.read_kubeconfig()? else {
-            return Ok(Context { profile: Profile::default(), namespace: "default".into() });
+            return Ok(OwnContext { profile: Profile::default(), namespace: "default".into() });
         };
         // What is not needed is not read, since it may name a file that only a pod has.
         if !needs_user {
@@ -254,9 +254,9 @@ pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
 }
 
 /// `None` if no context is named, and none is current.
-pub fn named_or_current(all: &Kubeconfig, name: Option<&str>) -> Fallible<Option<Context>> {
+pub fn named_or_current(all: &Kubeconfig, name: Option<&str>) -> Fallible<Option<OwnContext>> {
     let name = name.filter(|name| !name.is_empty()).or(all.current_context());
-    let context = name.map(|name| Context::read(all, name)).transpose();
+    let context = name.map(|name| OwnContext::read(all, name)).transpose();
     Ok(context.map_err(|cause| format!("cannot use the kubeconfig: {cause}"))?)
 }
 

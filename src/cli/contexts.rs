@@ -14,7 +14,7 @@ use tower::{BoxError, Layer, service_fn};
 use super::Fallible;
 use super::connection::{CONNECT_TIMEOUT, load_kubeconfig, named_or_current};
 use super::writer::explain;
-use crate::control::own_client::Context;
+use crate::control::own_client::OwnContext;
 
 #[derive(Args)]
 pub struct Contexts {
@@ -27,11 +27,11 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    pub async fn management(&self) -> Fallible<(Context, kube::Client)> {
+    pub async fn management(&self) -> Fallible<(OwnContext, kube::Client)> {
         self.connect(self.management_context.as_deref()).await
     }
 
-    pub async fn connect(&self, name: Option<&str>) -> Fallible<(Context, kube::Client)> {
+    pub async fn connect(&self, name: Option<&str>) -> Fallible<(OwnContext, kube::Client)> {
         let context = named_or_current(&load_kubeconfig(self.kubeconfig.clone())?, name)?;
         let context =
             context.ok_or("the kubeconfig has no current-context; give --management-context")?;

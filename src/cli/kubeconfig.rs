@@ -4,11 +4,11 @@ use clap::{ArgGroup, Args, ValueEnum};
 use http::Uri;
 use serde_json::Value;
 
-use super::connection::Connection;
+use super::connection::ConnectionFlags;
 use super::filter::Filter;
 use super::output::complain;
-use super::{Fallible, Outcome, local, succeed_with};
-use crate::cluster::pointer::{self, Pointer, Reader};
+use super::{CommandResult, Fallible, local, succeed_with};
+use crate::cluster::pointer::{self, Pointer, PointerReader};
 use crate::config::Form;
 use crate::model::{ClusterId, Domain, Labels, SourceKind, Status, names};
 use crate::net::tls;
@@ -26,7 +26,7 @@ Examples:
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true)))]
-pub struct Kubeconfig {
+pub struct KubeconfigCommand {
     /// The cluster, as {source}/{namespace}/{name}. Its name is enough if no other has it.
     #[arg(group = "which")]
     id: Option<String>,
@@ -36,7 +36,7 @@ pub struct Kubeconfig {
     #[command(flatten)]
     filter: Filter,
     #[arg(long, short, value_name = "FORM", default_value = "kubeconfig")]
-    output: Output,
+    output: KubeconfigFormat,
     /// The proxy's URL as the reader will reach it, if that is not how this command does.
     #[arg(long, value_name = "URL")]
     address: Option<String>,
@@ -71,11 +71,11 @@ pub struct Kubeconfig {
     #[arg(long, value_name = "NAME", required_if_eq("output", "flux"))]
     service_account: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Output {
+enum KubeconfigFormat {
     /// A plain kubeconfig, with a context for each cluster.
     #[value(alias = "yaml")]
     Kubeconfig,
@@ -93,12 +93,14 @@ enum Output {
     MulticlusterRuntime,
 }
 
-impl Kubeconfig {
-    pub async fn run(mut self) -> Outcome {
+impl KubeconfigCommand {
+    pub async fn run(mut self) -> CommandResult {
         if self.connection.has_only_an_authority() {
             self.connection.server.clone_from(&self.address);
         }
-        if self.ca_file.is_some() && matches!(self.output, Output::Flux | Output::Argocd) {
+        if self.ca_file.is_some()
+            && matches!(self.output, KubeconfigFormat::Flux | KubeconfigFormat::Argocd)
+        {
             return Err("that form can hold only a copy of the CA; leave out --ca-file".into());
         }
         let reader = self.reader()?;
@@ -111,7 +113,7 @@ impl Kubeconfig {
         let Some(form) = self.form() else {
             let kubeconfig = reader.kubeconfig(&pointers);
             return match self.output {
-                Output::Json => succeed_with(&format!("{kubeconfig:#}")),
+                KubeconfigFormat::Json => succeed_with(&format!("{kubeconfig:#}")),
                 _ => succeed_with(yaml::write(&kubeconfig)?.trim_end()),
             };
         };
@@ -128,21 +130,21 @@ impl Kubeconfig {
 
     fn form(&self) -> Option<Form> {
         match self.output {
-            Output::Kubeconfig | Output::Json => None,
-            Output::Secret => Some(Form::Secret),
-            Output::Sveltos => Some(Form::Sveltos),
-            Output::Flux => Some(Form::Flux),
-            Output::Argocd => Some(Form::Argocd),
-            Output::MulticlusterRuntime => Some(Form::MulticlusterRuntime),
+            KubeconfigFormat::Kubeconfig | KubeconfigFormat::Json => None,
+            KubeconfigFormat::Secret => Some(Form::Secret),
+            KubeconfigFormat::Sveltos => Some(Form::Sveltos),
+            KubeconfigFormat::Flux => Some(Form::Flux),
+            KubeconfigFormat::Argocd => Some(Form::Argocd),
+            KubeconfigFormat::MulticlusterRuntime => Some(Form::MulticlusterRuntime),
         }
     }
 
-    fn reader(&self) -> Fallible<Reader> {
+    fn reader(&self) -> Fallible<PointerReader> {
         let settings = self.connection.server_settings()?;
         let address = self.address.clone().unwrap_or_else(|| settings.server.clone());
         let address = address.trim_end_matches('/').parse::<Uri>().ok();
         let address = address.filter(|uri| uri.scheme_str() == Some("https"));
-        Ok(Reader {
+        Ok(PointerReader {
             ca: settings.ca.as_deref().map(tls::only_certificates),
             address: address.ok_or("give the proxy's https:// URL with --address")?,
             // Keep this command's TLS server name only if the reader will use the same address.
@@ -210,7 +212,7 @@ impl Kubeconfig {
     }
 
     fn is_by_host(&self) -> bool {
-        self.by_host || self.host_domain.is_some() || self.output == Output::Flux
+        self.by_host || self.host_domain.is_some() || self.output == KubeconfigFormat::Flux
     }
 
     /// Whether the form carries the cluster's labels and restrictions.
@@ -218,7 +220,7 @@ impl Kubeconfig {
         self.form().is_some_and(Form::is_selected_by_label)
     }
 
-    fn pointer(&self, reader: &Reader, status: &Status) -> Fallible<Pointer> {
+    fn pointer(&self, reader: &PointerReader, status: &Status) -> Fallible<Pointer> {
         let id = ClusterId::parse(&status.id)?;
         let server = if self.is_by_host() {
             let host = self.host_domain.as_ref().map(|domain| domain.host_of(&id));
@@ -226,7 +228,8 @@ impl Kubeconfig {
         } else {
             reader.server_by_path(&id)
         };
-        let usual_namespace = if self.output == Output::Argocd { "argocd" } else { id.namespace() };
+        let usual_namespace =
+            if self.output == KubeconfigFormat::Argocd { "argocd" } else { id.namespace() };
         let namespace = self.into_namespace.clone().unwrap_or(usual_namespace.into());
         let name = self.name.clone().unwrap_or_else(|| {
             pointer::name(self.form().unwrap_or(Form::Secret), &id, pointer::USUAL_DIGITS)

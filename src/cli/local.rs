@@ -15,7 +15,7 @@ use super::Fallible;
 use super::connection::default_kubeconfigs;
 use super::output::{print, table};
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
-use crate::config::{Config, Document};
+use crate::config::{Config, ConfigFile};
 use crate::control::source::cluster_names;
 use crate::serve::Addresses;
 use crate::util::digest::random_hex;
@@ -28,14 +28,14 @@ const MARKER: &str = ".fleetgate-local";
 pub struct Local {
     folder: PathBuf,
     files: Vec<PathBuf>,
-    contexts: Vec<Context>,
+    contexts: Vec<LocalContext>,
     current: String,
     ca: String,
     /// The lock on the marker, which stops a second proxy from replacing this one's files.
     _lock: File,
 }
 
-struct Context {
+struct LocalContext {
     /// The context's name, which the proxy's kubeconfig keeps.
     name: String,
     /// The cluster is `file/default/{cluster}`.
@@ -81,7 +81,7 @@ impl Local {
     /// Writes the configuration and loads it back, so that it is validated like any other and can
     /// be copied as a start.
     pub fn config(&self) -> Fallible<Config> {
-        let file = |context: &Context| json!({"name": context.cluster, "path": context.file, "context": context.name});
+        let file = |context: &LocalContext| json!({"name": context.cluster, "path": context.file, "context": context.name});
         let config = json!({
             "apiVersion": "fleetgate.dev/v1",
             "kind": "ProxyConfig",
@@ -109,7 +109,7 @@ impl Local {
         let kubeconfig = yaml::write(&self.kubeconfig(addresses))
             .map_err(|e| io::Error::other(e.to_string()))?;
         let path = self.write(WRITTEN, &kubeconfig)?;
-        let row = |context: &Context| vec![context.name.clone(), context.id()];
+        let row = |context: &LocalContext| vec![context.name.clone(), context.id()];
         let heading = vec!["CONTEXT".into(), "CLUSTER".into()];
         let rows = Vec::from_iter([heading].into_iter().chain(self.contexts.iter().map(row)));
         print(&format!(
@@ -123,14 +123,14 @@ impl Local {
     }
 
     fn kubeconfig(&self, addresses: Addresses) -> Value {
-        let cluster = |context: &Context| {
+        let cluster = |context: &LocalContext| {
             json!({"name": context.id(), "cluster": {
                 "server": format!("https://{}/clusters/{}", addresses.proxy, context.id()),
                 "tls-server-name": "localhost",
                 "certificate-authority-data": STANDARD.encode(&self.ca),
             }})
         };
-        let context = |context: &Context| {
+        let context = |context: &LocalContext| {
             let namespace = context.namespace.as_deref().unwrap_or("default");
             let fields = json!({"cluster": context.id(), "user": "local", "namespace": namespace});
             json!({"name": context.name, "context": fields})
@@ -181,7 +181,7 @@ impl Local {
     }
 }
 
-impl Context {
+impl LocalContext {
     fn id(&self) -> String {
         format!("file/default/{}", self.cluster)
     }
@@ -192,18 +192,18 @@ pub fn owns(file: &Path) -> bool {
     file.with_file_name(MARKER).exists()
 }
 
-fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<Context>, String)> {
+fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<LocalContext>, String)> {
     let disk = Disk::new(MAX_OWN_SIZE);
     let current = Kubeconfig::merge(files, &disk)?.current_context().map(String::from);
     // Each file is also read alone, so that a cluster's status can name the file of its context.
-    let mut contexts = Vec::<Context>::new();
+    let mut contexts = Vec::<LocalContext>::new();
     for file in files {
         for (name, namespace) in
             Kubeconfig::merge(slice::from_ref(file), &disk).iter().flat_map(Kubeconfig::contexts)
         {
             if contexts.iter().all(|known| known.name != name) {
                 let namespace = namespace.map(String::from);
-                contexts.push(Context {
+                contexts.push(LocalContext {
                     name: name.into(),
                     cluster: String::new(),
                     namespace,

@@ -50,10 +50,10 @@ enum Command {
     Serve(serve::Serve),
     /// Say, offline, what fleetgate would make of a configuration, kubeconfigs or manifests.
     #[command(after_help = check::EXAMPLES)]
-    Check(check::Check),
+    Check(check::CheckCommand),
     /// Show the clusters of a running proxy, and what is wrong with them.
     #[command(after_help = clusters::EXAMPLES)]
-    Clusters(clusters::Clusters),
+    Clusters(clusters::ClustersCommand),
     /// Show objects from every cluster that you may use, in one table.
     #[command(after_help = get::EXAMPLES)]
     Get(get::Get),
@@ -65,7 +65,7 @@ enum Command {
     Top(top::Top),
     /// Print a client's configuration that points at the proxy, and that no rotation changes.
     #[command(after_help = kubeconfig::EXAMPLES)]
-    Kubeconfig(kubeconfig::Kubeconfig),
+    Kubeconfig(kubeconfig::KubeconfigCommand),
     /// Keep such a configuration for every selected cluster, in the form that a controller reads.
     #[command(after_help = publish::EXAMPLES)]
     Publish(publish::Publish),
@@ -79,7 +79,7 @@ enum Command {
     Unregister(register::Unregister),
     /// Connect a cluster that accepts no connection from the proxy, by dialling out of it.
     #[command(after_help = agent::EXAMPLES)]
-    Agent(agent::Agent),
+    Agent(agent::AgentCommand),
     /// Print the JSON Schema of the configuration files.
     Schema,
     /// Print this program's version.
@@ -93,7 +93,7 @@ enum Command {
 }
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
-type Outcome = Fallible<ExitCode>;
+type CommandResult = Fallible<ExitCode>;
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
@@ -127,11 +127,11 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 
-fn succeed_with(text: &str) -> Outcome {
+fn succeed_with(text: &str) -> CommandResult {
     print(text)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use clap::Args;
 
-use super::Outcome;
+use super::CommandResult;
 use super::output::{complain, print};
-use crate::config::{Document, PublishConfig};
+use crate::config::{ConfigFile, PublishConfig};
 use crate::publish;
 use crate::util::text::printable;
 
@@ -30,7 +30,7 @@ pub struct Publish {
 }
 
 impl Publish {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let config = PublishConfig::load(&self.config)?;
         if !self.dry_run {
             publish::run(config).await?;

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use clap::{ArgGroup, Args};
 
-use super::Outcome;
+use super::CommandResult;
 use super::local::Local;
-use crate::config::{Config, Document, LogFormat, LogLevel};
+use crate::config::{Config, ConfigFile, LogFormat, LogLevel};
 use crate::serve;
 
 pub const EXAMPLES: &str = "\
@@ -47,7 +47,7 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         if let Some(path) = &self.config {
             serve::run(self.overriding(Config::load(path)?), |_| Ok(()))?;
             return Ok(ExitCode::SUCCESS);

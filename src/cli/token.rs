@@ -7,7 +7,7 @@ use clap::Args;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::{Outcome, succeed_with};
+use super::{CommandResult, succeed_with};
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
 use crate::model::names;
 use crate::util::text;
@@ -30,7 +30,7 @@ pub struct Token {
 }
 
 impl Token {
-    pub fn run(self) -> Outcome {
+    pub fn run(self) -> CommandResult {
         let token = text::read_token(&self.file, MAX_OWN_SIZE)?;
         // A client says in which version it wants the answer.
         let asked = env::var("KUBERNETES_EXEC_INFO").unwrap_or_default();

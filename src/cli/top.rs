@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
 
-use super::connection::Connection;
+use super::connection::ConnectionFlags;
 use super::filter::Filter;
 use super::output::{complain, print, table};
-use super::{Outcome, succeed_with};
+use super::{CommandResult, succeed_with};
 use crate::model::TrafficReport;
 use crate::util::text::yaml;
 
@@ -32,21 +32,21 @@ pub struct Top {
     #[arg(long, value_name = "COUNT", default_value_t = 20)]
     limit: usize,
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<TopFormat>,
     /// Leave out the table's heading.
     #[arg(long)]
     no_headers: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum TopFormat {
     Json,
     Yaml,
 }
 
 impl Top {
-    pub async fn run(self) -> Outcome {
-        let client = Connection::to_admin(&self.admin).client().await?;
+    pub async fn run(self) -> CommandResult {
+        let client = ConnectionFlags::to_admin(&self.admin).client().await?;
         let path = match &self.cluster {
             Some(name) => format!("/callers/{}", Filter::default().one(&client, name).await?.id),
             None => "/callers".into(),
@@ -54,8 +54,8 @@ impl Top {
         let mut report: TrafficReport = client.get(&path).await?;
         report.items.truncate(self.limit);
         match self.output {
-            Some(Format::Json) => return succeed_with(&serde_json::to_string_pretty(&report)?),
-            Some(Format::Yaml) => return succeed_with(yaml::write(&report)?.trim_end()),
+            Some(TopFormat::Json) => return succeed_with(&serde_json::to_string_pretty(&report)?),
+            Some(TopFormat::Yaml) => return succeed_with(yaml::write(&report)?.trim_end()),
             None if report.items.is_empty() => {}
             None => {
                 let heading = TrafficReport::HEADINGS.map(str::to_uppercase);

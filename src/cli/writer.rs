@@ -18,11 +18,11 @@ pub const MANAGER: &str = "fleetgate-register";
 /// read.
 pub const ATTEMPTS: usize = 5;
 
-pub trait Object:
+pub trait WritableObject:
     Resource<DynamicType = ()> + Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned
 {
 }
-impl<K> Object for K where
+impl<K> WritableObject for K where
     K: Resource<DynamicType = ()>
         + Clone
         + Debug
@@ -33,13 +33,13 @@ impl<K> Object for K where
 {
 }
 
-pub struct Writer {
+pub struct ObjectWriter {
     place: &'static str,
     pub is_dry: bool,
     is_quiet: bool,
 }
 
-impl Writer {
+impl ObjectWriter {
     pub fn new(place: &'static str, is_dry: bool) -> Self {
         Self { place, is_dry, is_quiet: false }
     }
@@ -52,7 +52,7 @@ impl Writer {
 
     /// Creates or updates an object. `shape` gets the existing object, or an empty one, and sets
     /// its fields.
-    pub async fn ensure<K: Object>(
+    pub async fn ensure<K: WritableObject>(
         &self,
         api: &Api<K>,
         name: &str,
@@ -80,7 +80,7 @@ impl Writer {
             .into())
     }
 
-    pub async fn remove<K: Object>(&self, api: &Api<K>, name: &str) -> Fallible<()> {
+    pub async fn remove<K: WritableObject>(&self, api: &Api<K>, name: &str) -> Fallible<()> {
         let Some(found) = self.find(api, name).await? else {
             return self.say::<K>(name, "is not there");
         };
@@ -91,7 +91,7 @@ impl Writer {
         self.say::<K>(name, "deleted")
     }
 
-    pub async fn find<K: Object>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
+    pub async fn find<K: WritableObject>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
         match api.get_opt(name).await.map_err(|error| explain(self.place, &error))? {
             Some(found) if found.labels().get(MANAGED_BY).is_none_or(|by| by != MANAGER) => {
                 let place = self.place;
@@ -105,7 +105,7 @@ impl Writer {
         }
     }
 
-    pub fn say<K: Object>(&self, name: &str, verb: &str) -> Fallible<()> {
+    pub fn say<K: WritableObject>(&self, name: &str, verb: &str) -> Fallible<()> {
         let kind = K::kind(&()).to_lowercase();
         let dry = if self.is_dry { " (dry run)" } else { "" };
         if !self.is_quiet {

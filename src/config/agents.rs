@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// For clusters that are reached through an agent which dials out.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Agents {
+pub struct AgentsSettings {
     /// Address of the listener for agents and for other replicas.
     pub listen: SocketAddr,
     /// That listener on all replicas, as `host:port`. A name stands for all its addresses.
@@ -36,7 +36,7 @@ pub struct PeerAddress {
     pub port: u16,
 }
 
-impl Default for Agents {
+impl Default for AgentsSettings {
     fn default() -> Self {
         Self { listen: (Ipv4Addr::UNSPECIFIED, 8444).into(), peers: Vec::new(), tls: None }
     }

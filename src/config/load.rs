@@ -25,7 +25,7 @@ impl<T: Into<String>> From<T> for InvalidSetting {
 }
 
 /// A kind of configuration file.
-pub trait Document: DeserializeOwned {
+pub trait ConfigFile: DeserializeOwned {
     const KIND: &str;
 
     /// Checks the rules that deserialization does not, such as those that span several keys.
@@ -55,11 +55,11 @@ struct File<'a> {
 #[error("{}{problem}", path.display())]
 pub struct Error {
     path: PathBuf,
-    problem: Problem,
+    problem: ConfigProblem,
 }
 
 #[derive(Debug)]
-struct Problem {
+struct ConfigProblem {
     line: Option<u64>,
     message: String,
 }
@@ -85,18 +85,18 @@ impl AnyConfig {
 }
 
 impl File<'_> {
-    fn parse<T: Document>(&self) -> Result<T, Problem> {
+    fn parse<T: ConfigFile>(&self) -> Result<T, ConfigProblem> {
         // Check the kind first, because "this is a Seed" says more than "unknown key metadata".
         identify(T::KIND, &self.documents, self.text)?;
         let mut config: T = documents(self.text)?.pop().ok_or_else(|| empty(T::KIND))?;
-        config.validate().map_err(|InvalidSetting(why)| Problem::new(why))?;
+        config.validate().map_err(|InvalidSetting(why)| ConfigProblem::new(why))?;
         config.anchor_paths(self.path.parent().unwrap_or(Path::new("")));
         Ok(config)
     }
 }
 
 fn read(path: &Path) -> Result<String, Error> {
-    let fault = |message| Error { path: path.into(), problem: Problem::new(message) };
+    let fault = |message| Error { path: path.into(), problem: ConfigProblem::new(message) };
     let bytes = text::read_file(path, MAX_SIZE)
         .map_err(|error| fault(format!("cannot read the file: {error}")))?;
     Ok(text::decode(&bytes).map_err(|error| fault(error.to_string()))?.into())
@@ -105,7 +105,7 @@ fn read(path: &Path) -> Result<String, Error> {
 fn parse_with<T>(
     path: &Path,
     text: &str,
-    parse: impl Fn(&File) -> Result<T, Problem>,
+    parse: impl Fn(&File) -> Result<T, ConfigProblem>,
 ) -> Result<T, Error> {
     let load = || {
         yaml::check_structure(text).and_then(|()| yaml::check_values(text))?;
@@ -114,27 +114,27 @@ fn parse_with<T>(
     load().map_err(|problem| Error { path: path.into(), problem })
 }
 
-fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, Problem> {
+fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ConfigProblem> {
     serde_saphyr::from_str_multiple_with_options(text, yaml::options(text)).map_err(|error| {
         match yaml::Malformed::new(&error, text) {
             malformed if malformed.is_bad_syntax() || malformed.is_certain() => malformed.into(),
-            malformed => Problem { line: malformed.line, message: describe(&error) },
+            malformed => ConfigProblem { line: malformed.line, message: describe(&error) },
         }
     })
 }
 
-fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), Problem> {
+fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), ConfigProblem> {
     let first = documents.first().ok_or_else(|| empty(wanted))?;
     let header = header(wanted);
     let field = |name| first[name].as_str().map(|value| excerpt(value, 80));
-    let at = |key: &str, message| Problem {
+    let at = |key: &str, message| ConfigProblem {
         line: (text.lines().zip(1..))
             .find(|(line, _)| line.trim_start_matches([' ', '\t', '"']).starts_with(key))
             .map(|(_, number)| number),
         message,
     };
     match (field("kind").as_deref(), field("apiVersion").as_deref()) {
-        _ if documents.len() > 1 => Err(Problem::new(format!(
+        _ if documents.len() > 1 => Err(ConfigProblem::new(format!(
             "the file holds {} documents ({}), and a configuration is one {wanted}",
             documents.len(),
             kinds(documents),
@@ -144,7 +144,7 @@ fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), Problem
             Err(at("apiVersion", format!("apiVersion {version} is not known; {header}")))
         }
         (Some(kind), None) if kind == wanted => {
-            Err(Problem::new(format!("no apiVersion; {header}")))
+            Err(ConfigProblem::new(format!("no apiVersion; {header}")))
         }
         (Some(kind), version) => Err(at(
             "kind",
@@ -153,7 +153,7 @@ fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), Problem
                 version.unwrap_or("no apiVersion")
             ),
         )),
-        (None, _) => Err(Problem::new(format!("the file has no kind; {header}"))),
+        (None, _) => Err(ConfigProblem::new(format!("the file has no kind; {header}"))),
     }
 }
 
@@ -163,8 +163,8 @@ fn kinds(documents: &[Value]) -> String {
     kinds.join(", ")
 }
 
-fn empty(kind: &str) -> Problem {
-    Problem::new(format!("the file is empty; {}", header(kind)))
+fn empty(kind: &str) -> ConfigProblem {
+    ConfigProblem::new(format!("the file is empty; {}", header(kind)))
 }
 
 fn header(kind: &str) -> String {
@@ -208,19 +208,19 @@ fn unknown(what: &str, found: &str, valid: &[&str]) -> String {
     format!("unknown {what} {found:?}; the nearest valid {what} is {nearest:?} (valid here: {all})")
 }
 
-impl Problem {
+impl ConfigProblem {
     fn new(message: String) -> Self {
         Self { line: None, message }
     }
 }
 
-impl From<yaml::Malformed> for Problem {
+impl From<yaml::Malformed> for ConfigProblem {
     fn from(malformed: yaml::Malformed) -> Self {
         Self { line: malformed.line, message: malformed.cause() }
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for ConfigProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.line {
             Some(line) => write!(f, ":{line}: {}", self.message),

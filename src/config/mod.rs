@@ -23,17 +23,17 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use access::Authentication;
 pub use access::{Authorization, TokenReview};
-pub use agents::{Agents, PeerAddress};
+pub use agents::{AgentsSettings, PeerAddress};
 pub use audit::{Audit, AuditLevel};
 pub use credentials::{Allowance, Azure, Credentials, Exec};
 pub use documents::DocumentCache;
 pub use identity::{IdentityMode, IdentityModes, IdentityRules};
-pub use load::{AnyConfig, Document, InvalidSetting};
-pub use publish::{Form, Placement, PublishConfig, Target};
+pub use load::{AnyConfig, ConfigFile, InvalidSetting};
+pub use publish::{Form, Placement, PublishConfig, PublishTarget};
 pub use schema::schema;
-pub use sources::{FileSource, Kubermatic, Scope, Sources};
+pub use sources::{FileSource, Kubermatic, SourceScope, Sources};
 pub use tuning::{
-    Health, LimitOverride, Limits, Quota, QuotaOverride, Rate, Shutdown, Timeouts, Upstream,
+    HealthSettings, LimitOverride, Limits, Quota, QuotaOverride, Rate, Shutdown, Timeouts, Upstream,
 };
 pub use units::{Grace, Timeout};
 
@@ -47,7 +47,7 @@ pub struct Config {
     #[serde(rename = "apiVersion")]
     _api_version: ApiVersion,
     #[serde(rename = "kind")]
-    _kind: Kind,
+    _kind: ConfigKind,
     /// Address of the proxy listener. Port 0 picks a free port, which is logged.
     #[serde(default = "default_listen")]
     pub listen: SocketAddr,
@@ -62,9 +62,9 @@ pub struct Config {
     pub installation_id: Option<String>,
     /// Data-path threads. The default is the number of CPUs available.
     pub threads: Option<NonZeroU8>,
-    pub tls: Tls,
+    pub tls: TlsSettings,
     #[serde(default, deserialize_with = "section")]
-    pub management: Management,
+    pub management: ManagementSettings,
     #[serde(default, deserialize_with = "section")]
     pub authentication: Authentication,
     #[serde(default, deserialize_with = "section")]
@@ -85,17 +85,17 @@ pub struct Config {
     pub host_routing: Option<HostRouting>,
     /// Off unless this is listed.
     #[serde(default, deserialize_with = "sources::listed")]
-    pub agents: Option<Agents>,
+    pub agents: Option<AgentsSettings>,
     #[serde(default, deserialize_with = "section")]
     pub document_cache: DocumentCache,
     #[serde(default, deserialize_with = "section")]
-    pub events: Events,
+    pub events: EventSettings,
     #[serde(default, deserialize_with = "section")]
     pub limits: Limits,
     #[serde(default, deserialize_with = "section")]
     pub timeouts: Timeouts,
     #[serde(default, deserialize_with = "section")]
-    pub health: Health,
+    pub health: HealthSettings,
     #[serde(default, deserialize_with = "section")]
     pub shutdown: Shutdown,
     /// Series for each of the busiest callers. They show user names to whoever can scrape, so they
@@ -104,7 +104,7 @@ pub struct Config {
     #[serde(default, deserialize_with = "section")]
     pub audit: Audit,
     #[serde(default, deserialize_with = "section")]
-    pub log: Log,
+    pub log: LogSettings,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -114,14 +114,14 @@ enum ApiVersion {
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
-enum Kind {
+enum ConfigKind {
     ProxyConfig,
 }
 
 /// The proxy listener's certificate. All three files are reloaded when they change.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Tls {
+pub struct TlsSettings {
     pub cert_file: PathBuf,
     pub key_file: PathBuf,
     /// Callers may authenticate with a client certificate issued by one of these CAs.
@@ -132,7 +132,7 @@ pub struct Tls {
 /// The cluster that holds the Secrets and reviews callers.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Management {
+pub struct ManagementSettings {
     /// The default is the pod's own ServiceAccount.
     pub kubeconfig: Option<PathBuf>,
     /// The default is the kubeconfig's current context.
@@ -164,7 +164,7 @@ pub struct HostRouting {
 /// Kubernetes Events on a cluster's object when its state changes.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Events {
+pub struct EventSettings {
     pub enabled: bool,
 }
 
@@ -178,7 +178,7 @@ pub struct CallerMetrics {
 /// The log, on standard error.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Log {
+pub struct LogSettings {
     pub level: LogLevel,
     pub format: LogFormat,
 }
@@ -234,13 +234,13 @@ impl Default for CallerMetrics {
     }
 }
 
-impl Default for Events {
+impl Default for EventSettings {
     fn default() -> Self {
         Self { enabled: true }
     }
 }
 
-impl Default for Management {
+impl Default for ManagementSettings {
     fn default() -> Self {
         Self {
             kubeconfig: None,

@@ -9,9 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::InvalidSetting;
-use super::load::Document;
+use super::load::ConfigFile;
 use super::units::{Grace, Span};
-use super::{ApiVersion, Log, Management, default_admin_listen, section};
+use super::{ApiVersion, LogSettings, ManagementSettings, default_admin_listen, section};
 use crate::model::{ClusterId, Selector, SourceKind, is_label_key, is_namespace, names};
 
 const ALL: &str = "*";
@@ -29,19 +29,19 @@ pub struct PublishConfig {
     #[serde(rename = "kind")]
     _kind: PublishKind,
     #[serde(default, deserialize_with = "section")]
-    pub management: Management,
+    pub management: ManagementSettings,
     /// Address of the listener for health and metrics, which has no authentication.
     #[serde(default = "default_admin_listen")]
     pub admin_listen: SocketAddr,
-    pub proxy: Proxy,
+    pub proxy: ProxySettings,
     #[serde(deserialize_with = "section")]
-    pub targets: Vec<Target>,
+    pub targets: Vec<PublishTarget>,
     #[serde(default, deserialize_with = "section")]
     pub prune: Prune,
     #[serde(default, deserialize_with = "section")]
-    pub lease: Lease,
+    pub lease: LeaseSettings,
     #[serde(default, deserialize_with = "section")]
-    pub log: Log,
+    pub log: LogSettings,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -52,7 +52,7 @@ enum PublishKind {
 /// The proxy, as both the publisher and the readers of its pointers reach it.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Proxy {
+pub struct ProxySettings {
     pub server: String,
     /// The CA bundle, which each pointer gets a copy of. The default is the system's roots.
     pub ca_file: Option<PathBuf>,
@@ -64,7 +64,7 @@ pub struct Proxy {
 /// One controller, and the clusters that it gets.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Target {
+pub struct PublishTarget {
     /// The value of the label `fleetgate.dev/target` on its pointers.
     pub name: String,
     pub form: Form,
@@ -121,7 +121,7 @@ pub struct Prune {
 /// The Lease by which one replica is chosen. It also remembers what `prune.maxPerHour` has counted.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-pub struct Lease {
+pub struct LeaseSettings {
     /// The default is `fleetgate-publish-` and the first target's name.
     pub name: Option<String>,
     /// The default is the pod's namespace, or that of the kubeconfig's context.
@@ -130,7 +130,7 @@ pub struct Lease {
     pub duration: Span<1000>,
 }
 
-impl Document for PublishConfig {
+impl ConfigFile for PublishConfig {
     const KIND: &str = "PublishConfig";
 
     fn validate(&self) -> Result<(), InvalidSetting> {
@@ -140,7 +140,7 @@ impl Document for PublishConfig {
             return Err(format!("targets must list between 1 and {MAX_TARGETS} targets").into());
         }
         let mut seen = BTreeSet::new();
-        for target @ Target { name, .. } in &self.targets {
+        for target @ PublishTarget { name, .. } in &self.targets {
             target.validate().map_err(|why| format!("target {name:?}: {why}"))?;
             if !seen.insert(name) {
                 return Err(format!("targets lists {name:?} twice").into());
@@ -169,7 +169,7 @@ impl PublishConfig {
     }
 }
 
-impl Proxy {
+impl ProxySettings {
     pub fn address(&self) -> Result<Uri, InvalidSetting> {
         let is_bare = |uri: &Uri| {
             uri.scheme_str() == Some("https")
@@ -189,7 +189,7 @@ impl Placement {
     }
 }
 
-impl Target {
+impl PublishTarget {
     pub fn sources(&self) -> impl Iterator<Item = SourceKind> {
         SourceKind::ALL.into_iter().filter(|source| lists(&self.sources, source.as_str()))
     }
@@ -279,7 +279,7 @@ impl Default for Prune {
     }
 }
 
-impl Default for Lease {
+impl Default for LeaseSettings {
     fn default() -> Self {
         Self { name: None, namespace: None, duration: Span::secs(15) }
     }

@@ -3,7 +3,7 @@
 use schemars::SchemaGenerator;
 use serde_json::{Map, Value, json};
 
-use super::load::Document;
+use super::load::ConfigFile;
 use super::{Config, PublishConfig};
 
 /// The top level lists the keys of both kinds, so that an editor can complete them. `kind` then

@@ -15,10 +15,10 @@ use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Selector, Sourc
 pub struct Sources {
     /// Cluster API's Clusters.
     #[serde(deserialize_with = "listed")]
-    pub capi: Option<Scope>,
+    pub capi: Option<SourceScope>,
     /// SveltosClusters.
     #[serde(deserialize_with = "listed")]
-    pub sveltos: Option<Scope>,
+    pub sveltos: Option<SourceScope>,
     /// Kubermatic's user clusters and Seeds.
     #[serde(deserialize_with = "listed")]
     pub kubermatic: Option<Kubermatic>,
@@ -36,7 +36,7 @@ pub struct Sources {
 /// Which of a source's objects to serve.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Scope {
+pub struct SourceScope {
     /// The default is every namespace.
     pub namespaces: Namespaces,
     /// In kubectl's notation. The default is every object.
@@ -140,8 +140,8 @@ impl Sources {
     /// Turns on every source that reads Secrets, each with its defaults.
     pub fn all() -> Self {
         Self {
-            capi: Some(Scope::default()),
-            sveltos: Some(Scope::default()),
+            capi: Some(SourceScope::default()),
+            sveltos: Some(SourceScope::default()),
             kubermatic: Some(Kubermatic::default()),
             argocd: Some(Argocd::default()),
             secret: vec![SecretSource::default()],
@@ -218,21 +218,27 @@ impl Sources {
     }
 }
 
-impl Scope {
+impl SourceScope {
     pub fn covers(&self, namespace: &str, labels: &Labels) -> bool {
         self.namespaces.includes(namespace) && self.label_selector.matches(labels)
     }
 }
 
 impl Kubermatic {
-    pub fn scope(&self) -> Scope {
-        Scope { namespaces: self.namespaces.clone(), label_selector: self.label_selector.clone() }
+    pub fn scope(&self) -> SourceScope {
+        SourceScope {
+            namespaces: self.namespaces.clone(),
+            label_selector: self.label_selector.clone(),
+        }
     }
 }
 
 impl Argocd {
-    pub fn scope(&self) -> Scope {
-        Scope { namespaces: self.namespaces.clone(), label_selector: self.label_selector.clone() }
+    pub fn scope(&self) -> SourceScope {
+        SourceScope {
+            namespaces: self.namespaces.clone(),
+            label_selector: self.label_selector.clone(),
+        }
     }
 }
 

@@ -155,7 +155,7 @@ pub struct Timeouts {
 /// Probes of each cluster.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-pub struct Health {
+pub struct HealthSettings {
     pub interval: Timeout,
     pub timeout: Timeout,
     pub max_concurrent_probes: NonZeroU32,
@@ -248,7 +248,7 @@ impl Default for Timeouts {
     }
 }
 
-impl Default for Health {
+impl Default for HealthSettings {
     fn default() -> Self {
         Self {
             interval: Timeout::secs(15),

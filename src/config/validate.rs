@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::InvalidSetting;
-use super::load::Document;
+use super::load::ConfigFile;
 use super::sources::Namespaces;
-use super::{Config, Limits, Management, Upstream};
+use super::{Config, Limits, ManagementSettings, Upstream};
 use crate::model::{ClusterId, SourceKind};
 
-impl Document for Config {
+impl ConfigFile for Config {
     const KIND: &str = "ProxyConfig";
 
     fn validate(&self) -> Result<(), InvalidSetting> {
@@ -95,7 +95,7 @@ impl Document for Config {
     }
 }
 
-impl Management {
+impl ManagementSettings {
     pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
         match self.context.is_some() && self.kubeconfig.is_none() {
             true => Err("management.context needs management.kubeconfig".into()),

@@ -38,12 +38,12 @@ struct TypeMeta {
 }
 
 #[derive(Deserialize)]
-struct Named {
-    metadata: Name,
+struct NamedObject {
+    metadata: ObjectName,
 }
 
 #[derive(Deserialize)]
-struct Name {
+struct ObjectName {
     name: bytes::Bytes,
 }
 
@@ -104,7 +104,7 @@ impl Encoding {
             }
             // Kubernetes writes CBOR's strings as bytes.
             Self::Cbor => {
-                let named: Named = ciborium::from_reader(object).ok()?;
+                let named: NamedObject = ciborium::from_reader(object).ok()?;
                 String::from_utf8(named.metadata.name.into()).ok()
             }
         }

@@ -10,7 +10,7 @@ use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, timeout};
 use tracing::debug;
 
-use super::access::{Access, ApiRequest, Caller, Target};
+use super::access::{Access, ApiRequest, Caller, GrantTarget};
 use super::delete_options::DeleteOptions;
 use super::forward::{Admitted, Forwarder, InFlight, Relay, Streams};
 use super::write_checks::{Write, WriteCheck};
@@ -31,7 +31,7 @@ pub struct Pipeline {
     pub streams: Streams,
     pub forwarder: Arc<Forwarder>,
     pub metrics: Arc<Metrics>,
-    pub audit: Option<Arc<audit::Log>>,
+    pub audit: Option<Arc<audit::AuditLog>>,
 }
 
 /// An authenticated caller, and the connection that it came over.
@@ -62,7 +62,7 @@ pub struct Record {
     asked_for: Option<ClusterId>,
     /// Whether the caller's tally has counted the request.
     is_tallied: bool,
-    audit: Option<Box<audit::Entry>>,
+    audit: Option<Box<audit::AuditEntry>>,
 }
 
 /// What is left of a cluster's time in a fleet query. Only waiting for the cluster uses it up.
@@ -107,7 +107,7 @@ impl Pipeline {
 
         let mut guard = self.streams.admit(grant, cluster, charge.release(), Instant::now())?;
         record.is_tallied = true;
-        record.note(audit::Entry::set_let_in);
+        record.note(audit::AuditEntry::set_let_in);
         let acts_as = acts_as(guard.open())?.cloned();
         record.note(|entry| entry.set_impersonated(acts_as.as_ref().and_then(Impersonation::user)));
 
@@ -148,7 +148,11 @@ impl Pipeline {
     }
 
     /// The cluster as grants see it.
-    pub async fn target(&self, id: ClusterId, caller: &Arc<Caller>) -> Result<Target, Refusal> {
+    pub async fn target(
+        &self,
+        id: ClusterId,
+        caller: &Arc<Caller>,
+    ) -> Result<GrantTarget, Refusal> {
         let found = self.registry.get_when_synced(&id).await?;
         self.target_of(id, found.as_deref(), caller).await
     }
@@ -158,9 +162,9 @@ impl Pipeline {
         id: ClusterId,
         found: Option<&Cluster>,
         caller: &Arc<Caller>,
-    ) -> Result<Target, Refusal> {
+    ) -> Result<GrantTarget, Refusal> {
         let settings = self.access.settings();
-        let target = Target { id, spec: found.map(Cluster::spec) };
+        let target = GrantTarget { id, spec: found.map(Cluster::spec) };
         let coverage = &self.registry.shared.coverage;
         // A cluster that could not be read is in no set, which must not look like a lost grant. One
         // that was read gets the same answer, or the difference would show that it exists.
@@ -221,7 +225,7 @@ impl Record {
     }
 
     /// Adds to the audit line, if the request gets one.
-    pub fn note(&mut self, fill: impl FnOnce(&mut audit::Entry)) {
+    pub fn note(&mut self, fill: impl FnOnce(&mut audit::AuditEntry)) {
         if let Some(entry) = &mut self.audit {
             fill(entry);
         }

@@ -13,7 +13,7 @@ use crate::model::names;
 const SECTIONS: [&str; 4] = ["annotations", "labels", "spec", "data"];
 
 /// Keys, by their section.
-type Fields = BTreeMap<String, BTreeSet<String>>;
+type OwnedFields = BTreeMap<String, BTreeSet<String>>;
 
 /// `old` with the fields of `wanted`. A field that was the publisher's and is no longer wanted is
 /// removed, unless `stays` says otherwise of its section and key. A null in `wanted` makes a field
@@ -21,7 +21,7 @@ type Fields = BTreeMap<String, BTreeSet<String>>;
 pub fn merge(old: &Value, wanted: &Value, stays: impl Fn(&str, &str) -> bool) -> Value {
     let mut new = old.clone();
     let mut former = owned(old);
-    let mut fields = Fields::new();
+    let mut fields = OwnedFields::new();
     for name in SECTIONS {
         let wanted = section(wanted, name).as_object().cloned().unwrap_or_default();
         let mut keys = BTreeSet::from_iter(wanted.keys().cloned());
@@ -68,7 +68,7 @@ pub fn differences(old: &Value, new: &Value) -> String {
     words.join(", ")
 }
 
-fn owned(object: &Value) -> Fields {
+fn owned(object: &Value) -> OwnedFields {
     let list = object["metadata"]["annotations"][names::FIELDS].as_str();
     serde_json::from_str(list.unwrap_or_default()).unwrap_or_default()
 }

@@ -16,27 +16,27 @@ use crate::config::PublishConfig;
 use crate::control::own_client::Mounted;
 use crate::model::{ClusterId, Refusal, SourceKind, Status};
 use crate::net::management::{CallError, describe, within};
-use crate::net::upstream::Timeout;
+use crate::net::upstream::DialTimeout;
 use crate::util::backoff::Backoff;
 use crate::util::text::excerpt;
 
 /// The proxy is asked to end each watch after this long, so a longer silence is a dead connection.
 const WATCH_LASTS: Duration = Duration::from_mins(1);
 /// The proxy may itself wait five seconds for its sources, and again for a review.
-const TIMEOUT: Timeout = Timeout { duration: Duration::from_secs(15), name: "15 seconds" };
+const TIMEOUT: DialTimeout = DialTimeout { duration: Duration::from_secs(15), name: "15 seconds" };
 /// The proxy allows a caller 64 watches by default, and a new leader's may overlap the old one's.
 const MAX_WATCHES: usize = 32;
 /// The proxy allows a caller 16 at once by default.
 const MAX_LOOK_UPS: usize = 12;
 
-pub struct Fleet {
+pub struct FleetClient {
     client: kube::Client,
     look_ups: Semaphore,
 }
 
 /// The clusters of one watch. A source that is down fails only the watches that cover it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Scope {
+pub struct WatchedScope {
     source: SourceKind,
     namespace: Option<String>,
 }
@@ -52,7 +52,7 @@ pub enum News {
 
 #[derive(Deserialize)]
 #[serde(tag = "type", content = "object", rename_all = "UPPERCASE")]
-enum Line {
+enum WatchLine {
     #[serde(alias = "MODIFIED")]
     Added(Box<Status>),
     Deleted(Box<Status>),
@@ -62,7 +62,7 @@ enum Line {
     },
 }
 
-impl Fleet {
+impl FleetClient {
     pub async fn connect(config: &PublishConfig) -> Result<Self, PublishError> {
         let proxy = &config.proxy;
         let mounted = Mounted {
@@ -93,7 +93,7 @@ impl Fleet {
         within(TIMEOUT.duration, call).await
     }
 
-    pub async fn follow(&self, scope: &Scope, report: impl AsyncFn(News)) -> Infallible {
+    pub async fn follow(&self, scope: &WatchedScope, report: impl AsyncFn(News)) -> Infallible {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
         loop {
             let watch = timeout(WATCH_LASTS + TIMEOUT.duration, self.watch(scope, &report)).await;
@@ -105,7 +105,7 @@ impl Fleet {
         }
     }
 
-    async fn watch(&self, scope: &Scope, report: &impl AsyncFn(News)) -> Result<(), String> {
+    async fn watch(&self, scope: &WatchedScope, report: &impl AsyncFn(News)) -> Result<(), String> {
         let request = get(&format!(
             "/fleet/v1/clusters?watch=true&allowWatchBookmarks=true&timeoutSeconds={}&source={}&namespace={}",
             WATCH_LASTS.as_secs(),
@@ -119,11 +119,11 @@ impl Fleet {
         while let Some(line) = lines.try_next().await.map_err(|_| "the watch was cut off")? {
             let line = serde_json::from_str(&line).map_err(|_| "the answer is not fleetgate's")?;
             match (line, &mut first_events) {
-                (Line::Added(status), Some(all)) => all.push(*status),
-                (Line::Added(status), None) => report(News::Changed(status)).await,
-                (Line::Deleted(status), _) => report(News::OutOfSight(status)).await,
-                (Line::Error { message }, _) => return Err(excerpt(&message, 400)),
-                (Line::Bookmark {}, all) => {
+                (WatchLine::Added(status), Some(all)) => all.push(*status),
+                (WatchLine::Added(status), None) => report(News::Changed(status)).await,
+                (WatchLine::Deleted(status), _) => report(News::OutOfSight(status)).await,
+                (WatchLine::Error { message }, _) => return Err(excerpt(&message, 400)),
+                (WatchLine::Bookmark {}, all) => {
                     if let Some(all) = all.take() {
                         report(News::All(all)).await;
                     }
@@ -135,7 +135,7 @@ impl Fleet {
     }
 }
 
-impl Scope {
+impl WatchedScope {
     /// Scopes that hold each trusted cluster exactly once.
     pub fn all(config: &PublishConfig) -> Vec<Self> {
         let mut scopes = BTreeSet::new();
@@ -163,7 +163,7 @@ impl Scope {
     }
 }
 
-impl fmt::Display for Scope {
+impl fmt::Display for WatchedScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "clusters {}/{}", self.source, self.namespace.as_deref().unwrap_or("*"))
     }

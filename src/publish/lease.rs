@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
 use super::Report;
-use crate::config::{Placement, PublishConfig, Target};
+use crate::config::{Placement, PublishConfig, PublishTarget};
 use crate::model::names;
 use crate::net::management::{CallError, Management};
 use crate::util::text::host_name;
@@ -59,7 +59,7 @@ impl Lease {
             identity: format!("{}_{:08x}", host_name(), fastrand::u32(..)),
             duration: config.lease.duration.get(),
             max_per_hour: config.prune.max_per_hour,
-            configured: config.targets.iter().map(Target::placement).collect(),
+            configured: config.targets.iter().map(PublishTarget::placement).collect(),
             recorded: parking_lot::Mutex::default(),
             turn: Mutex::default(),
             spenders: Mutex::default(),

@@ -7,7 +7,7 @@ use super::Publisher;
 use super::objects::{describe, namesake, published_for};
 use super::plan::pointer_name;
 use crate::cluster::pointer;
-use crate::config::{Form, Placement, Target};
+use crate::config::{Form, Placement, PublishTarget};
 use crate::model::ClusterId;
 use crate::net::management::CallError;
 
@@ -15,7 +15,7 @@ impl Publisher {
     /// Why `target` may not make a pointer at this cluster yet, if it may not.
     pub(super) async fn leftover_in_the_way(
         &self,
-        target: &Target,
+        target: &PublishTarget,
         id: &ClusterId,
     ) -> Result<Option<String>, CallError> {
         // One Sveltos sees every target's pointers. Other managers each have a target of their own.
@@ -27,7 +27,7 @@ impl Publisher {
         for former in self.lease.placements().into_iter().filter(is_rival) {
             let namespace = former.pointer_namespace(id.namespace());
             let keeper = self.config.targets.iter().find(|it| it.placement() == former);
-            let is_watched = |keeper: &Target| {
+            let is_watched = |keeper: &PublishTarget| {
                 let watched = keeper.pointer_namespaces();
                 watched.contains(&None) || watched.contains(&Some(namespace.clone()))
             };

@@ -1,6 +1,6 @@
 //! `fleetgate publish`: keeps a pointer for each cluster that a target selects.
 //!
-//! Watches on the fleet and on the pointers fill a [`View`]. Each cluster has a loop that wakes when
+//! Watches on the fleet and on the pointers fill a [`FleetView`]. Each cluster has a loop that wakes when
 //! its part of the view changes, and has [`reconcile`] make its pointers match.
 
 mod evidence;
@@ -38,12 +38,12 @@ pub use watches::read_ca;
 use crate::config::PublishConfig;
 use crate::model::ClusterId;
 use crate::net::management::Management;
-use fleet::Fleet;
+use fleet::FleetClient;
 use lease::Lease;
 use process::PublishError;
 use reconcile::{Memory, Round};
 use report::Report;
-use view::{Change, View};
+use view::{Change, FleetView};
 use writer::Mode;
 
 /// The pause after a cluster's pointers were written. It lets the watch report the write, and keeps
@@ -55,14 +55,14 @@ pub struct Publisher {
     config: PublishConfig,
     address: Uri,
     management: Management,
-    fleet: Fleet,
+    fleet: FleetClient,
     lease: Lease,
     report: Report,
 }
 
 /// What the clusters' loops share while this replica holds the Lease.
 struct Term {
-    view: RefCell<View>,
+    view: RefCell<FleetView>,
     /// What wakes each loop.
     loops: RefCell<HashMap<ClusterId, Rc<Notify>>>,
     turns: Semaphore,
@@ -85,7 +85,7 @@ impl Publisher {
     ) -> Result<Self, PublishError> {
         Ok(Self {
             address: config.proxy.address()?,
-            fleet: Fleet::connect(&config).await?,
+            fleet: FleetClient::connect(&config).await?,
             lease: Lease::new(&config, management.clone()),
             config,
             management,
@@ -115,7 +115,7 @@ impl Publisher {
     /// Looks at every cluster once, and writes nothing.
     pub async fn dry_run(&self) -> Forecast {
         let (events, mut incoming) = mpsc::channel(EVENT_QUEUE);
-        let mut view = View::new(&self.config);
+        let mut view = FleetView::new(&self.config);
         let mut watching = pin!(self.watch(&events));
         while !view.has_tried_all() {
             tokio::select! {
@@ -145,7 +145,7 @@ impl Publisher {
     async fn publish(&self) -> Infallible {
         let (events, mut incoming) = mpsc::channel(EVENT_QUEUE);
         let term = Term {
-            view: View::new(&self.config).into(),
+            view: FleetView::new(&self.config).into(),
             loops: RefCell::default(),
             turns: Semaphore::new(self.management.max_concurrent_calls),
         };

@@ -14,10 +14,10 @@ use tokio::time::sleep;
 
 use super::fields;
 use super::plan::pointer_name;
-use crate::cluster::pointer::{self, Kind};
-use crate::config::{PublishConfig, Target};
+use crate::cluster::pointer::{self, PointerKind};
+use crate::config::{PublishConfig, PublishTarget};
 use crate::model::{ClusterId, names};
-use crate::net::management::{CallError, Management, Progress, Watch};
+use crate::net::management::{CallError, Management, Watch, WatchProgress};
 
 const MANAGER: &str = "fleetgate-publish";
 /// How often to look for a CRD that is not installed.
@@ -25,13 +25,13 @@ const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// One watch: a target's objects of one kind, in one namespace or in all.
 pub struct Collection {
-    pub target: Target,
-    pub kind: &'static Kind,
+    pub target: PublishTarget,
+    pub kind: &'static PointerKind,
     pub namespace: Option<String>,
 }
 
 /// One change to one object.
-pub enum Write {
+pub enum PointerChange {
     Create(Value),
     Update { old: Rc<Value>, new: Value },
     Delete { old: Rc<Value>, reason: String },
@@ -59,13 +59,13 @@ impl Collection {
     pub async fn follow<F: Future<Output = ()>>(
         &self,
         management: &Management,
-        report: impl Fn(Progress<DynamicObject>) -> F,
+        report: impl Fn(WatchProgress<DynamicObject>) -> F,
     ) -> Infallible {
         let api = &management.api(self.kind.api_version, self.kind.kind, self.namespace.as_deref());
         let selector = &format!("{}={}", names::TARGET, self.target.name);
         loop {
             let not_served = Watch { management, api, selector, report: &report }.run().await;
-            report(Progress::Failed(not_served)).await;
+            report(WatchProgress::Failed(not_served)).await;
             sleep(DISCOVERY_INTERVAL).await;
         }
     }
@@ -78,7 +78,7 @@ impl fmt::Display for Collection {
     }
 }
 
-impl Write {
+impl PointerChange {
     pub fn verb(&self) -> &'static str {
         match self {
             Self::Create(_) => "create",
@@ -128,7 +128,7 @@ impl Write {
     }
 }
 
-impl fmt::Display for Write {
+impl fmt::Display for PointerChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb(), describe(self.object()))?;
         match self {

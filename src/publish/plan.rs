@@ -8,26 +8,26 @@ use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::objects::Write;
+use super::objects::PointerChange;
 use super::rebuild::{SveltosPointer, served_uid};
 use super::{fields, profile};
-use crate::cluster::pointer::{self, Pointer, Reader};
-use crate::config::{Form, Target};
+use crate::cluster::pointer::{self, Pointer, PointerReader};
+use crate::config::{Form, PublishTarget};
 use crate::model::{ClusterId, Labels, Status, names};
 
 /// A longer name of a cluster may be cut short in its pointer's.
 const LONGEST_WHOLE_NAME: usize = 29;
 
-pub struct Plan<'a> {
-    pub target: &'a Target,
-    pub reader: &'a Reader,
+pub struct PointerPlan<'a> {
+    pub target: &'a PublishTarget,
+    pub reader: &'a PointerReader,
     pub id: &'a ClusterId,
     pub status: &'a Status,
     /// An entry for each of the form's kinds.
     pub objects: &'a [Option<Rc<Value>>],
 }
 
-impl Plan<'_> {
+impl PointerPlan<'_> {
     /// Whether the manager may still act on the cluster's own object, so that a pointer with labels
     /// would make it deploy twice.
     pub fn withholds_labels(&self) -> bool {
@@ -65,7 +65,11 @@ impl Plan<'_> {
     }
 
     /// The writes that make the pointer as it should be, except that it keeps the `held` labels.
-    pub fn writes(&self, held: &BTreeSet<String>, now: Timestamp) -> Result<Vec<Write>, String> {
+    pub fn writes(
+        &self,
+        held: &BTreeSet<String>,
+        now: Timestamp,
+    ) -> Result<Vec<PointerChange>, String> {
         let are_restrictions_unknown = self.are_restrictions_unknown();
         let is_paused = self.has_lost_hand_over();
         let stays = |section: &str, key: &str| {
@@ -98,9 +102,9 @@ impl Plan<'_> {
                 None if are_restrictions_unknown => {
                     return Err(pointer::UNKNOWN_RESTRICTIONS.into());
                 }
-                None => writes.push(Write::Create(new)),
+                None => writes.push(PointerChange::Create(new)),
                 Some(old) if **old == new || is_terminating(old) => {}
-                Some(old) => writes.push(Write::Update { old: old.clone(), new }),
+                Some(old) => writes.push(PointerChange::Update { old: old.clone(), new }),
             }
         }
         Ok(writes)

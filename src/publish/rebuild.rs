@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::objects::Write;
+use super::objects::PointerChange;
 use crate::model::{Stage, State, Status, names};
 
 /// How long the SveltosCluster stays away. Sveltos must find it gone while it drops its records,
@@ -42,7 +42,7 @@ impl SveltosPointer<'_> {
     }
 
     /// The writes that keep a copy of the SveltosCluster, and delete it.
-    pub fn removal(&self) -> Option<Vec<Write>> {
+    pub fn removal(&self) -> Option<Vec<PointerChange>> {
         let (secret, cluster) = self.secret.zip(self.cluster)?;
         let (labels, annotations) =
             (&cluster["metadata"]["labels"], &cluster["metadata"]["annotations"]);
@@ -55,8 +55,8 @@ impl SveltosPointer<'_> {
         keeping["data"][KEPT] = STANDARD.encode(copy.to_string()).into();
         let reason = "the cluster has been rebuilt, and it will be made again".into();
         Some(vec![
-            Write::Update { old: secret.clone(), new: keeping },
-            Write::Delete { old: cluster.clone(), reason },
+            PointerChange::Update { old: secret.clone(), new: keeping },
+            PointerChange::Delete { old: cluster.clone(), reason },
         ])
     }
 

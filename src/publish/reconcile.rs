@@ -9,15 +9,15 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::evidence::{Evidence, check_interval};
-use super::objects::{Write, describe, namesake, published_for};
-use super::plan::Plan;
+use super::objects::{PointerChange, describe, namesake, published_for};
+use super::plan::PointerPlan;
 use super::rebuild::{ABSENCE, served_uid};
-use super::report::{Counted, State};
-use super::view::{Snapshot, TargetView, is_current};
-use super::writer::{Mode, Writer};
+use super::report::{PointerState, RaisedGauges};
+use super::view::{TargetView, ViewSnapshot, is_current};
+use super::writer::{Mode, PointerWriter};
 use super::{Forecast, Publisher};
-use crate::cluster::pointer::Reader;
-use crate::config::{Form, Target};
+use crate::cluster::pointer::PointerReader;
+use crate::config::{Form, PublishTarget};
 use crate::model::{ClusterId, Status, names};
 use crate::net::management::CallError;
 use crate::util::backoff::Backoff;
@@ -29,35 +29,35 @@ const HAS_FINALIZER: &str =
 pub struct Round<'a> {
     publisher: &'a Publisher,
     id: &'a ClusterId,
-    snapshot: &'a Snapshot<'a>,
-    writer: Writer<'a>,
+    snapshot: &'a ViewSnapshot<'a>,
+    writer: PointerWriter<'a>,
 }
 
 /// What a cluster's loop keeps between rounds, by the target's name.
 #[derive(Default)]
-pub struct Memory(HashMap<String, Record>);
+pub struct Memory(HashMap<String, TargetMemory>);
 
-struct Record {
+struct TargetMemory {
     evidence: Evidence,
     /// The state that the last look at the evidence gave, if the pointer is not selected.
-    pruning: Option<Outcome>,
+    pruning: Option<RoundOutcome>,
     /// The last status that the proxy confirmed, or that the pointer already matched.
     confirmed: Option<Rc<Status>>,
     /// When the SveltosCluster of a rebuilt cluster was first seen to be gone.
     absent_since: Option<Instant>,
     backoff: Backoff,
     retry_at: Option<Instant>,
-    reported: Option<(Outcome, Counted)>,
+    reported: Option<(RoundOutcome, RaisedGauges)>,
 }
 
 /// A pointer's state, and the reason for any but `Current`.
-type Outcome = (State, String);
+type RoundOutcome = (PointerState, String);
 
 /// Why a round stopped short for one target. It is tried again.
-enum Stop {
+enum RoundStop {
     /// The view is behind the management cluster, which is no fault.
     Outdated,
-    Fault(Outcome),
+    Fault(RoundOutcome),
 }
 
 impl<'a> Round<'a> {
@@ -65,9 +65,14 @@ impl<'a> Round<'a> {
         publisher: &'a Publisher,
         mode: &'a Mode,
         id: &'a ClusterId,
-        snapshot: &'a Snapshot<'a>,
+        snapshot: &'a ViewSnapshot<'a>,
     ) -> Self {
-        Self { publisher, id, snapshot, writer: Writer { publisher, mode, id, done: Vec::new() } }
+        Self {
+            publisher,
+            id,
+            snapshot,
+            writer: PointerWriter { publisher, mode, id, done: Vec::new() },
+        }
     }
 
     /// Returns whether anything was written.
@@ -81,7 +86,7 @@ impl<'a> Round<'a> {
                 Ok(_) => record.backoff.reset(),
                 Err(_) => record.retry_at = Some(Instant::now() + record.backoff.step()),
             }
-            if let Ok(outcome) | Err(Stop::Fault(outcome)) = result {
+            if let Ok(outcome) | Err(RoundStop::Fault(outcome)) = result {
                 self.report(target, outcome, &mut record);
             }
             memory.0.insert(target.name.clone(), record);
@@ -91,14 +96,17 @@ impl<'a> Round<'a> {
 
     pub async fn forecast(mut self, forecast: &mut Forecast) {
         for view in &self.snapshot.targets {
-            let result = self.reconcile(view, &mut Record::default()).await;
+            let result = self.reconcile(view, &mut TargetMemory::default()).await;
             let line = |text: &str| format!("{}: {}: {text}", view.target.name, self.id);
             forecast.lines.extend(self.writer.done.drain(..).map(|write| line(&write)));
             match result {
-                Ok((State::Current | State::Pruning | State::Rebuilding, _))
-                | Err(Stop::Outdated) => {}
+                Ok((
+                    PointerState::Current | PointerState::Pruning | PointerState::Rebuilding,
+                    _,
+                ))
+                | Err(RoundStop::Outdated) => {}
                 Ok((_, reason)) => forecast.lines.push(line(&reason)),
-                Err(Stop::Fault((_, reason))) => forecast.faults.push(line(&reason)),
+                Err(RoundStop::Fault((_, reason))) => forecast.faults.push(line(&reason)),
             }
         }
     }
@@ -106,31 +114,33 @@ impl<'a> Round<'a> {
     async fn reconcile(
         &mut self,
         view: &TargetView<'_>,
-        record: &mut Record,
-    ) -> Result<Outcome, Stop> {
-        let Snapshot { status, is_blind, .. } = self.snapshot;
+        record: &mut TargetMemory,
+    ) -> Result<RoundOutcome, RoundStop> {
+        let ViewSnapshot { status, is_blind, .. } = self.snapshot;
         // A sync that drops the hand-over label may drop those that select the cluster too.
         let is_paused =
             status.as_ref().zip(view.objects.as_deref()).is_some_and(|(status, objects)| {
                 let (target, reader) = (view.target, &self.reader(view.target));
-                let plan = Plan { target, reader, id: self.id, status, objects };
+                let plan = PointerPlan { target, reader, id: self.id, status, objects };
                 target.trusts(self.id) && plan.has_lost_hand_over()
             });
         if view.is_selected || *is_blind || is_paused {
             (record.evidence, record.pruning) = Default::default();
         } else if record.evidence.is_check_due() {
             record.pruning = match self.prune(view, record).await {
-                Ok(None) => return Ok((State::Pruning, "it has been deleted".into())),
-                Ok(Some(outcome)) | Err(Stop::Fault(outcome)) => Some(outcome),
-                Err(Stop::Outdated) => {
+                Ok(None) => return Ok((PointerState::Pruning, "it has been deleted".into())),
+                Ok(Some(outcome)) | Err(RoundStop::Fault(outcome)) => Some(outcome),
+                Err(RoundStop::Outdated) => {
                     record.evidence.next_check = None;
-                    return Err(Stop::Outdated);
+                    return Err(RoundStop::Outdated);
                 }
             };
         }
         let updated = match status.as_ref().filter(|_| view.target.trusts(self.id)) {
             Some(status) => self.update(view, status, record).await?,
-            None => (State::Stale, "it stays as it is, since the fleet cannot be watched".into()),
+            None => {
+                (PointerState::Stale, "it stays as it is, since the fleet cannot be watched".into())
+            }
         };
         Ok(record.pruning.clone().unwrap_or(updated))
     }
@@ -139,8 +149,8 @@ impl<'a> Round<'a> {
     async fn prune(
         &mut self,
         view: &TargetView<'_>,
-        record: &mut Record,
-    ) -> Result<Option<Outcome>, Stop> {
+        record: &mut TargetMemory,
+    ) -> Result<Option<RoundOutcome>, RoundStop> {
         let target = view.target;
         let evidence = match self.publisher.fleet.look_up(self.id).await {
             Ok(None) => Ok("the cluster is gone"),
@@ -160,13 +170,17 @@ impl<'a> Round<'a> {
         let reason = match evidence {
             Ok(reason) => format!("{reason}, and prune.after is {}", String::from(after)),
             Err(cause) => {
-                return Ok(Some((State::Stale, format!("it is not deleted, since {cause}"))));
+                return Ok(Some((
+                    PointerState::Stale,
+                    format!("it is not deleted, since {cause}"),
+                )));
             }
         };
-        let held =
-            |cause| (State::DeletionHeld, format!("its deletion is held back, since {cause}"));
+        let held = |cause| {
+            (PointerState::DeletionHeld, format!("its deletion is held back, since {cause}"))
+        };
         if !has_lasted {
-            return Ok(Some((State::Pruning, reason)));
+            return Ok(Some((PointerState::Pruning, reason)));
         }
         if view.has_finalizer() {
             return Ok(Some(held(HAS_FINALIZER)));
@@ -174,7 +188,7 @@ impl<'a> Round<'a> {
         let deletions = view
             .existing()
             .rev()
-            .map(|old| Write::Delete { old: old.clone(), reason: reason.clone() });
+            .map(|old| PointerChange::Delete { old: old.clone(), reason: reason.clone() });
         let deletions = &Vec::from_iter(deletions);
         // What is left of a pointer whose deletion was cut short has been counted already.
         if view.objects.iter().flatten().last().is_some_and(Option::is_none) {
@@ -188,18 +202,19 @@ impl<'a> Round<'a> {
         &mut self,
         view: &TargetView<'_>,
         status: &Rc<Status>,
-        record: &mut Record,
-    ) -> Result<Outcome, Stop> {
+        record: &mut TargetMemory,
+    ) -> Result<RoundOutcome, RoundStop> {
         let target = view.target;
-        let objects = view.objects.as_deref().ok_or(Stop::Outdated)?;
+        let objects = view.objects.as_deref().ok_or(RoundStop::Outdated)?;
         if !view.has_pointer() {
             self.refuse_second_pointer(target).await?;
             // A restore may have taken the pointer, and the cluster with it.
             record.confirmed = None;
         }
-        let plan = Plan { target, reader: &self.reader(target), id: self.id, status, objects };
+        let plan =
+            PointerPlan { target, reader: &self.reader(target), id: self.id, status, objects };
         let held = match self.rebuild(view, &plan, status, record).await? {
-            Some(outcome @ (State::Rebuilding, _)) => return Ok(outcome),
+            Some(outcome @ (PointerState::Rebuilding, _)) => return Ok(outcome),
             held => held,
         };
         let writes = self.writes(view, &plan, &BTreeSet::new()).await?;
@@ -218,7 +233,7 @@ impl<'a> Round<'a> {
             self.look_again_later(record);
             let labels = Vec::from_iter(dropped).join(", ");
             return Ok((
-                State::LabelsHeld,
+                PointerState::LabelsHeld,
                 format!("it keeps the labels {labels}, since {OVER_BUDGET}"),
             ));
         }
@@ -228,20 +243,27 @@ impl<'a> Round<'a> {
         let label = names::HANDED_OVER;
         if plan.has_lost_hand_over() {
             let remedy = "set it to true, or to pending to move the cluster back";
-            return Ok((State::Paused, format!("the cluster has lost {label}=true; {remedy}")));
+            return Ok((
+                PointerState::Paused,
+                format!("the cluster has lost {label}=true; {remedy}"),
+            ));
         }
         if plan.withholds_labels() {
             return Ok((
-                State::Withheld,
+                PointerState::Withheld,
                 format!("it gets no copied label until the cluster has {label}=true"),
             ));
         }
-        Ok((State::Current, String::new()))
+        Ok((PointerState::Current, String::new()))
     }
 
     /// Fails unless the status is the newest. The watch may be on a replica that lags behind the one
     /// whose status the pointer has.
-    async fn confirm(&self, status: &Rc<Status>, record: &mut Record) -> Result<(), Stop> {
+    async fn confirm(
+        &self,
+        status: &Rc<Status>,
+        record: &mut TargetMemory,
+    ) -> Result<(), RoundStop> {
         let is_same = |other: &Status| {
             (&other.labels, &other.restrictions, served_uid(other))
                 == (&status.labels, &status.restrictions, served_uid(status))
@@ -251,9 +273,12 @@ impl<'a> Round<'a> {
         }
         match self.publisher.fleet.look_up(self.id).await {
             Ok(Some(newest)) if is_same(&newest) => record.confirmed = Some(status.clone()),
-            Ok(_) => return Err(Stop::Outdated),
+            Ok(_) => return Err(RoundStop::Outdated),
             Err(cause) => {
-                return Err(Stop::Fault((State::Stale, format!("it stays as it is: {cause}"))));
+                return Err(RoundStop::Fault((
+                    PointerState::Stale,
+                    format!("it stays as it is: {cause}"),
+                )));
             }
         }
         Ok(())
@@ -264,14 +289,14 @@ impl<'a> Round<'a> {
     async fn rebuild(
         &mut self,
         view: &TargetView<'_>,
-        plan: &Plan<'_>,
+        plan: &PointerPlan<'_>,
         status: &Rc<Status>,
-        record: &mut Record,
-    ) -> Result<Option<Outcome>, Stop> {
+        record: &mut TargetMemory,
+    ) -> Result<Option<RoundOutcome>, RoundStop> {
         let Some(pointer) = plan.sveltos_pointer().filter(|_| view.is_selected) else {
             return Ok(None);
         };
-        let rebuilding = (State::Rebuilding, "its cluster has been rebuilt".to_owned());
+        let rebuilding = (PointerState::Rebuilding, "its cluster has been rebuilt".to_owned());
         if pointer.cluster.is_none() && pointer.kept().is_some() {
             let due = *record.absent_since.get_or_insert_with(Instant::now) + ABSENCE;
             record.retry_at = Some(due).filter(|due| Instant::now() < *due);
@@ -298,10 +323,10 @@ impl<'a> Round<'a> {
         self.look_again_later(record);
         let reason =
             format!("its cluster has been rebuilt, and it is not made again, since {cause}");
-        Ok(Some((State::DeletionHeld, reason)))
+        Ok(Some((PointerState::DeletionHeld, reason)))
     }
 
-    fn look_again_later(&self, record: &mut Record) {
+    fn look_again_later(&self, record: &mut TargetMemory) {
         let pause = check_interval(self.publisher.config.prune.after.get());
         record.retry_at = Some(Instant::now() + pause);
     }
@@ -311,18 +336,18 @@ impl<'a> Round<'a> {
     async fn writes(
         &self,
         view: &TargetView<'_>,
-        plan: &Plan<'_>,
+        plan: &PointerPlan<'_>,
         held: &BTreeSet<String>,
-    ) -> Result<Vec<Write>, Stop> {
+    ) -> Result<Vec<PointerChange>, RoundStop> {
         let writes = plan.writes(held, Timestamp::now());
-        let mut writes = writes.map_err(|why| Stop::Fault((State::Failed, why)))?;
-        writes.retain(|write| view.is_selected || !matches!(write, Write::Create(_)));
+        let mut writes = writes.map_err(|why| RoundStop::Fault((PointerState::Failed, why)))?;
+        writes.retain(|write| view.is_selected || !matches!(write, PointerChange::Create(_)));
         for write in &writes {
-            let Write::Create(new) = write else { continue };
+            let PointerChange::Create(new) = write else { continue };
             let Some(found) = namesake(&self.publisher.management, new).await? else { continue };
             return Err(match published_for(&view.target.name, &found).as_ref() == Some(self.id) {
-                true => Stop::Outdated,
-                false => Stop::conflict(format!(
+                true => RoundStop::Outdated,
+                false => RoundStop::conflict(format!(
                     "{} exists, and was not published for it",
                     describe(new)
                 )),
@@ -331,31 +356,31 @@ impl<'a> Round<'a> {
         Ok(writes)
     }
 
-    async fn refuse_second_pointer(&self, target: &Target) -> Result<(), Stop> {
+    async fn refuse_second_pointer(&self, target: &PublishTarget) -> Result<(), RoundStop> {
         if target.form == Form::Sveltos {
             self.refuse_second_sveltos_pointer(target)?;
         }
         let in_the_way = self.publisher.leftover_in_the_way(target, self.id).await?;
-        in_the_way.map_or(Ok(()), |why| Err(Stop::conflict(why)))
+        in_the_way.map_or(Ok(()), |why| Err(RoundStop::conflict(why)))
     }
 
     /// One Sveltos sees all namespaces, so two pointers would make it deploy twice. The target that
     /// has one keeps it, and otherwise the first gets it.
-    fn refuse_second_sveltos_pointer(&self, target: &Target) -> Result<(), Stop> {
+    fn refuse_second_sveltos_pointer(&self, target: &PublishTarget) -> Result<(), RoundStop> {
         if self.snapshot.is_any_sveltos_unlisted {
-            return Err(Stop::Outdated);
+            return Err(RoundStop::Outdated);
         }
         let all = self.snapshot.targets.iter().filter(|other| other.target.form == Form::Sveltos);
         match all.min_by_key(|other| !other.has_pointer()).map(|first| &first.target.name) {
-            Some(first) if *first != target.name => {
-                Err(Stop::conflict(format!("Sveltos has the cluster through the target {first}")))
-            }
+            Some(first) if *first != target.name => Err(RoundStop::conflict(format!(
+                "Sveltos has the cluster through the target {first}"
+            ))),
             _ => Ok(()),
         }
     }
 
-    fn reader(&self, target: &Target) -> Reader {
-        Reader {
+    fn reader(&self, target: &PublishTarget) -> PointerReader {
+        PointerReader {
             address: self.publisher.address.clone(),
             tls_server_name: None,
             ca: self.snapshot.ca.as_deref().map(Into::into),
@@ -365,17 +390,17 @@ impl<'a> Round<'a> {
         }
     }
 
-    fn report(&self, target: &Target, outcome: Outcome, record: &mut Record) {
+    fn report(&self, target: &PublishTarget, outcome: RoundOutcome, record: &mut TargetMemory) {
         if record.reported.as_ref().is_some_and(|(former, _)| *former == outcome) {
             return;
         }
         let (state, reason) = &outcome;
         let (name, _) = state.labels();
         match state {
-            State::Current => {}
+            PointerState::Current => {}
             // The failed watch has been logged, once for all its clusters.
-            State::Stale if self.snapshot.is_blind => {}
-            State::Withheld | State::Pruning | State::Rebuilding => {
+            PointerState::Stale if self.snapshot.is_blind => {}
+            PointerState::Withheld | PointerState::Pruning | PointerState::Rebuilding => {
                 info!(target = target.name, cluster = %self.id, reason, "a pointer is {name}")
             }
             _ => {
@@ -397,7 +422,7 @@ impl Memory {
     }
 }
 
-impl Default for Record {
+impl Default for TargetMemory {
     fn default() -> Self {
         Self {
             evidence: Evidence::default(),
@@ -411,17 +436,17 @@ impl Default for Record {
     }
 }
 
-impl Stop {
+impl RoundStop {
     fn conflict(reason: String) -> Self {
-        Self::Fault((State::Conflict, reason))
+        Self::Fault((PointerState::Conflict, reason))
     }
 }
 
-impl From<CallError> for Stop {
+impl From<CallError> for RoundStop {
     fn from(error: CallError) -> Self {
         match error.code {
             Some(409) => Self::Outdated,
-            _ => Self::Fault((State::Failed, error.to_string())),
+            _ => Self::Fault((PointerState::Failed, error.to_string())),
         }
     }
 }

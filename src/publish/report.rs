@@ -3,7 +3,7 @@
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 use tokio::sync::watch;
 
-use crate::config::{PublishConfig, Target};
+use crate::config::{PublishConfig, PublishTarget};
 
 const NO_LEASE: &str = "the Lease cannot be read or written";
 
@@ -20,7 +20,7 @@ pub struct Report {
 
 /// How one target's pointer at one cluster stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum PointerState {
     Current,
     /// It has no copied label, since the cluster has not been handed over.
     Withheld,
@@ -40,7 +40,7 @@ pub enum State {
 }
 
 /// Adds one to some gauges until it is dropped.
-pub struct Counted(Vec<IntGauge>);
+pub struct RaisedGauges(Vec<IntGauge>);
 
 /// Shows the replica as the leader until it is dropped.
 pub struct Leading<'a>(&'a Report);
@@ -73,7 +73,7 @@ impl Report {
         }
         // Start each series at zero, so that its first change shows.
         for target in &config.targets {
-            for state in State::ALL {
+            for state in PointerState::ALL {
                 report.count(target, state);
             }
             for action in ["create", "update", "delete"] {
@@ -102,22 +102,22 @@ impl Report {
             .send_replace((!down.is_empty()).then(|| format!("cannot read {}", down.join(", "))));
     }
 
-    pub(super) fn count(&self, target: &Target, state: State) -> Counted {
+    pub(super) fn count(&self, target: &PublishTarget, state: PointerState) -> RaisedGauges {
         let (name, held) = state.labels();
         let held = held.map(|change| self.held_back.with_label_values(&[&target.name, change]));
         let gauges = Vec::from_iter(
             held.into_iter().chain([self.pointers.with_label_values(&[&target.name, name])]),
         );
         gauges.iter().for_each(IntGauge::inc);
-        Counted(gauges)
+        RaisedGauges(gauges)
     }
 
-    pub(super) fn count_write(&self, target: &Target, action: &str) {
+    pub(super) fn count_write(&self, target: &PublishTarget, action: &str) {
         self.writes.with_label_values(&[&target.name, action]).inc();
     }
 }
 
-impl State {
+impl PointerState {
     const ALL: [Self; 10] = [
         Self::Current,
         Self::Withheld,
@@ -148,7 +148,7 @@ impl State {
     }
 }
 
-impl Drop for Counted {
+impl Drop for RaisedGauges {
     fn drop(&mut self) {
         self.0.iter().for_each(IntGauge::dec);
     }

@@ -7,22 +7,22 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use super::fleet::{News, Scope};
+use super::fleet::{News, WatchedScope};
 use super::objects::{Collection, published_for};
-use super::watches::Event;
-use crate::config::{Form, PublishConfig, Target};
+use super::watches::ViewEvent;
+use crate::config::{Form, PublishConfig, PublishTarget};
 use crate::model::{ClusterId, Status, WarningReason};
-use crate::net::management::Progress;
+use crate::net::management::WatchProgress;
 
-pub struct View {
-    scopes: Vec<(Health, Scope, HashMap<ClusterId, Rc<Status>>)>,
-    collections: Vec<(Health, Collection, Pointers)>,
-    ca_health: Health,
+pub struct FleetView {
+    scopes: Vec<(InputHealth, WatchedScope, HashMap<ClusterId, Rc<Status>>)>,
+    collections: Vec<(InputHealth, Collection, Pointers)>,
+    ca_health: InputHealth,
     /// The last bundle that could be read, if `proxy.caFile` is set. It is `None` until then.
     ca: Option<Option<Rc<str>>>,
 }
 
-struct Health {
+struct InputHealth {
     name: String,
     /// `None` until the watch has first worked or failed.
     outcome: Option<Result<(), String>>,
@@ -47,7 +47,7 @@ pub enum Change {
 }
 
 /// One cluster's part of the view.
-pub struct Snapshot<'a> {
+pub struct ViewSnapshot<'a> {
     /// `None` unless the proxy has a current one, and shows it.
     pub status: Option<Rc<Status>>,
     /// The watch that would report the cluster is not working, or the CA has not been read.
@@ -60,30 +60,30 @@ pub struct Snapshot<'a> {
 }
 
 pub struct TargetView<'a> {
-    pub target: &'a Target,
+    pub target: &'a PublishTarget,
     pub is_selected: bool,
     /// An entry for each of the form's kinds, or `None` if those have not been listed.
     pub objects: Option<Vec<Option<Rc<Value>>>>,
 }
 
-impl View {
+impl FleetView {
     pub fn new(config: &PublishConfig) -> Self {
-        let scope = |scope: Scope| (Health::new(&scope), scope, HashMap::new());
-        let collection = |it: Collection| (Health::new(&it), it, Pointers::default());
+        let scope = |scope: WatchedScope| (InputHealth::new(&scope), scope, HashMap::new());
+        let collection = |it: Collection| (InputHealth::new(&it), it, Pointers::default());
         Self {
-            scopes: Scope::all(config).into_iter().map(scope).collect(),
+            scopes: WatchedScope::all(config).into_iter().map(scope).collect(),
             collections: Collection::all(config).into_iter().map(collection).collect(),
-            ca_health: Health::new(&"proxy.caFile"),
+            ca_health: InputHealth::new(&"proxy.caFile"),
             ca: None,
         }
     }
 
-    pub fn apply(&mut self, event: Event) -> Change {
+    pub fn apply(&mut self, event: ViewEvent) -> Change {
         match event {
-            Event::Fleet(index, news) => self.apply_news(index, news),
-            Event::Pointers(index, progress) => self.apply_progress(index, *progress),
-            Event::Ca(Err(cause)) => self.ca_health.set(Err(cause.to_string())),
-            Event::Ca(Ok(ca)) => {
+            ViewEvent::Fleet(index, news) => self.apply_news(index, news),
+            ViewEvent::Pointers(index, progress) => self.apply_progress(index, *progress),
+            ViewEvent::Ca(Err(cause)) => self.ca_health.set(Err(cause.to_string())),
+            ViewEvent::Ca(Ok(ca)) => {
                 let change = self.ca_health.set(Ok(()));
                 let ca = Some(ca.map(Rc::from));
                 if std::mem::replace(&mut self.ca, ca) == self.ca {
@@ -102,20 +102,21 @@ impl View {
         with_status.chain(objects.flat_map(HashMap::values).map(|(id, _)| id)).cloned().collect()
     }
 
-    pub fn snapshot<'a>(&self, config: &'a PublishConfig, id: &ClusterId) -> Snapshot<'a> {
+    pub fn snapshot<'a>(&self, config: &'a PublishConfig, id: &ClusterId) -> ViewSnapshot<'a> {
         let scope = self.scopes.iter().find(|(_, scope, _)| scope.covers(id));
         let is_blind = self.ca.is_none() || scope.is_some_and(|(health, ..)| !health.is_up());
         let status = scope.and_then(|(.., statuses)| statuses.get(id));
         let status = status.filter(|status| !is_blind && is_current(status)).cloned();
-        let view = |target: &'a Target| {
+        let view = |target: &'a PublishTarget| {
             let matches = |status: &Rc<Status>| target.label_selector.matches(&status.labels);
             let is_selected = target.trusts(id) && status.as_ref().is_some_and(matches);
             let view = TargetView { target, is_selected, objects: self.objects(target, id) };
             (is_selected || view.has_pointer()).then_some(view)
         };
-        let is_unlisted =
-            |target: &Target| target.form == Form::Sveltos && self.objects(target, id).is_none();
-        Snapshot {
+        let is_unlisted = |target: &PublishTarget| {
+            target.form == Form::Sveltos && self.objects(target, id).is_none()
+        };
+        ViewSnapshot {
             is_blind,
             ca: self.ca.clone().flatten(),
             targets: config.targets.iter().filter_map(view).collect(),
@@ -134,17 +135,17 @@ impl View {
     }
 
     pub fn faults(&self) -> impl Iterator<Item = String> {
-        self.healths().filter_map(|Health { name, outcome }| {
+        self.healths().filter_map(|InputHealth { name, outcome }| {
             Some(format!("cannot read {name}: {}", outcome.as_ref()?.as_ref().err()?))
         })
     }
 
-    fn healths(&self) -> impl Iterator<Item = &Health> {
+    fn healths(&self) -> impl Iterator<Item = &InputHealth> {
         let of_scopes = self.scopes.iter().map(|(health, ..)| health);
         of_scopes.chain(self.collections.iter().map(|(health, ..)| health)).chain([&self.ca_health])
     }
 
-    fn objects(&self, target: &Target, id: &ClusterId) -> Option<Vec<Option<Rc<Value>>>> {
+    fn objects(&self, target: &PublishTarget, id: &ClusterId) -> Option<Vec<Option<Rc<Value>>>> {
         let namespace = target.pointer_namespace(id.namespace());
         let holds_it = |collection: &Collection| {
             collection.target.name == target.name
@@ -183,18 +184,18 @@ impl View {
         }
     }
 
-    fn apply_progress(&mut self, index: usize, progress: Progress<DynamicObject>) -> Change {
+    fn apply_progress(&mut self, index: usize, progress: WatchProgress<DynamicObject>) -> Change {
         let (health, collection, pointers) = &mut self.collections[index];
         let (mut object, exists) = match progress {
-            Progress::Present(object) => (object, true),
-            Progress::Deleted(object) => (object, false),
-            Progress::Failed(error) => return health.set(Err(error.to_string())),
-            Progress::Watching => return health.set(Ok(())),
-            Progress::Listing => {
+            WatchProgress::Present(object) => (object, true),
+            WatchProgress::Deleted(object) => (object, false),
+            WatchProgress::Failed(error) => return health.set(Err(error.to_string())),
+            WatchProgress::Watching => return health.set(Ok(())),
+            WatchProgress::Listing => {
                 pointers.listed = Some(ByName::new());
                 return Change::Clusters(Vec::new());
             }
-            Progress::Listed => {
+            WatchProgress::Listed => {
                 // A later list does not clear a fault, since the watch after it may fail again.
                 if std::mem::replace(&mut pointers.known, pointers.listed.take()).is_none() {
                     health.set(Ok(()));
@@ -240,7 +241,7 @@ impl TargetView<'_> {
     }
 }
 
-impl Health {
+impl InputHealth {
     fn new(name: &impl ToString) -> Self {
         Self { name: name.to_string(), outcome: None }
     }

@@ -11,40 +11,41 @@ use tokio::sync::mpsc::Sender;
 use tokio::time::sleep;
 
 use super::Publisher;
-use super::fleet::{News, Scope};
+use super::fleet::{News, WatchedScope};
 use super::objects::Collection;
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
-use crate::net::management::Progress;
+use crate::net::management::WatchProgress;
 use crate::net::tls;
 use crate::util::text::{self, BadFile};
 
 const CA_POLL: Duration = Duration::from_millis(500);
 
-/// News from one watch, with its index in [`Scope::all`] or [`Collection::all`].
-pub enum Event {
+/// News from one watch, with its index in [`WatchedScope::all`] or [`Collection::all`].
+pub enum ViewEvent {
     Fleet(usize, News),
-    Pointers(usize, Box<Progress<DynamicObject>>),
+    Pointers(usize, Box<WatchProgress<DynamicObject>>),
     Ca(Result<Option<String>, BadFile>),
 }
 
 impl Publisher {
-    pub(super) async fn watch(&self, events: &Sender<Event>) -> Infallible {
+    pub(super) async fn watch(&self, events: &Sender<ViewEvent>) -> Infallible {
         let send = async |event| drop(events.send(event).await);
-        let (scopes, collections) = (Scope::all(&self.config), Collection::all(&self.config));
+        let (scopes, collections) =
+            (WatchedScope::all(&self.config), Collection::all(&self.config));
         let fleet = scopes.iter().enumerate().map(|(index, scope)| {
             self.fleet
-                .follow(scope, async move |news| send(Event::Fleet(index, news)).await)
+                .follow(scope, async move |news| send(ViewEvent::Fleet(index, news)).await)
                 .boxed_local()
         });
         let pointers = collections.iter().enumerate().map(|(index, collection)| {
             let report = move |progress| async move {
-                send(Event::Pointers(index, Box::new(progress))).await
+                send(ViewEvent::Pointers(index, Box::new(progress))).await
             };
             collection.follow(&self.management, report).boxed_local()
         });
         let ca = async {
             loop {
-                send(Event::Ca(self.config.proxy.ca_file.as_deref().map(read_ca).transpose()))
+                send(ViewEvent::Ca(self.config.proxy.ca_file.as_deref().map(read_ca).transpose()))
                     .await;
                 sleep(CA_POLL).await;
             }

@@ -5,8 +5,8 @@ use std::cell::Cell;
 use tracing::info;
 
 use super::Publisher;
-use super::objects::Write;
-use crate::config::Target;
+use super::objects::PointerChange;
+use crate::config::PublishTarget;
 use crate::model::ClusterId;
 use crate::net::management::CallError;
 
@@ -18,7 +18,7 @@ pub enum Mode {
     },
 }
 
-pub struct Writer<'a> {
+pub struct PointerWriter<'a> {
     pub publisher: &'a Publisher,
     pub mode: &'a Mode,
     pub id: &'a ClusterId,
@@ -26,8 +26,12 @@ pub struct Writer<'a> {
     pub done: Vec<String>,
 }
 
-impl Writer<'_> {
-    pub async fn write(&mut self, target: &Target, writes: &[Write]) -> Result<(), CallError> {
+impl PointerWriter<'_> {
+    pub async fn write(
+        &mut self,
+        target: &PublishTarget,
+        writes: &[PointerChange],
+    ) -> Result<(), CallError> {
         for write in writes {
             if let Mode::Live = self.mode {
                 write.send(&self.publisher.management).await?;
@@ -42,8 +46,8 @@ impl Writer<'_> {
     /// Counts the writes as one change. Returns false, and makes none, if the budget has no room.
     pub async fn write_within_budget(
         &mut self,
-        target: &Target,
-        writes: &[Write],
+        target: &PublishTarget,
+        writes: &[PointerChange],
     ) -> Result<bool, CallError> {
         let Publisher { lease, management, .. } = self.publisher;
         let has_room = match self.mode {

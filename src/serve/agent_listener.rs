@@ -8,16 +8,16 @@ use tracing::info;
 use super::{App, Error};
 use crate::config::Config;
 use crate::net::listener::Workers;
-use crate::net::reverse::Routes;
+use crate::net::reverse::TunnelRoutes;
 use crate::net::tls::{ALPN_HTTP1, ServingCertificate};
 use crate::process::bind;
-use crate::proxy::agents::{Agents, Peers};
+use crate::proxy::agents::{AgentListener, Peers};
 
 impl App {
     pub(super) fn listen_for_agents(
         &mut self,
         config: &Config,
-        routes: Arc<Routes>,
+        routes: Arc<TunnelRoutes>,
         certificate: Arc<ServingCertificate>,
         workers: &Workers,
     ) -> Result<(), Error> {
@@ -40,7 +40,7 @@ impl App {
             "Requests for a tunnel with a wrong token or a wrong proof.",
         )?;
         self.pipeline.metrics.registry.register(Box::new(refusals.clone()))?;
-        let agents = Agents {
+        let agents = AgentListener {
             tls: Arc::new(tls).into(),
             registry: self.pipeline.registry.clone(),
             budget: self.pipeline.budget.clone(),

@@ -36,7 +36,7 @@ use crate::net::wire::Via;
 use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 use crate::proxy::access::Access;
 use crate::proxy::audit;
-use crate::proxy::documents::Store;
+use crate::proxy::documents::DocumentStore;
 use crate::proxy::forward::{Forwarder, Streams};
 use crate::proxy::pipeline::Pipeline;
 use crate::proxy::service;
@@ -147,8 +147,8 @@ impl App {
         };
         let budget = Arc::new(Budget::with_extras(capacity, &config.limits, extras));
         let documents =
-            document_bytes.map(|size| Store::new(size, &metrics.registry)).transpose()?;
-        let rules = source::Rules::new(&config).with_management(management.is_some());
+            document_bytes.map(|size| DocumentStore::new(size, &metrics.registry)).transpose()?;
+        let rules = source::SourceRules::new(&config).with_management(management.is_some());
         let access = Arc::new(Access::new(&config, management.clone(), &budget, &metrics));
         let (certificates, reloading) = reload::start(&config, &access)?;
         let certificate = certificates.for_callers;
@@ -180,7 +180,7 @@ impl App {
             streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
             forwarder: Forwarder::new(&config, metrics.clone(), documents).into(),
             metrics: metrics.clone(),
-            audit: audit::Log::open(&config.audit, metrics.audit_dropped.clone())
+            audit: audit::AuditLog::open(&config.audit, metrics.audit_dropped.clone())
                 .map_err(Error::Audit)?,
         });
         let socket = bind(config.listen)?;
@@ -251,7 +251,7 @@ impl App {
         app.tasks.spawn(async move { traffic.collect_forever().await });
         app.tasks.spawn(async move { pipeline.streams.supervise(&*pipeline.access).await });
         app.tasks.spawn(reloading);
-        app.tasks.spawn(admin.run(admin::Listener {
+        app.tasks.spawn(admin.run(admin::AdminListener {
             socket: admin_socket,
             max_connections: budget.max_admin_connections,
             max_unread_bytes: budget.admin_reply_bytes,

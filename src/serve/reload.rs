@@ -32,7 +32,7 @@ struct Watched<T> {
     last_error: Option<Error>,
 }
 
-struct Files {
+struct ReloadedFiles {
     certificate: Watched<KeyPair>,
     agents_certificate: Option<Watched<KeyPair>>,
     caller_roots: Option<Watched<CallerRoots>>,
@@ -40,7 +40,7 @@ struct Files {
 }
 
 #[derive(Clone)]
-pub struct Certificates {
+pub struct ServingCertificates {
     pub for_callers: Arc<ServingCertificate>,
     /// The same one, unless `agents.tls` is set.
     pub for_agents: Arc<ServingCertificate>,
@@ -50,14 +50,14 @@ pub struct Certificates {
 pub fn start(
     config: &Config,
     access: &Arc<Access>,
-) -> Result<(Certificates, impl Future<Output = ()> + use<>), Error> {
-    let mut files = Files::new(config);
+) -> Result<(ServingCertificates, impl Future<Output = ()> + use<>), Error> {
+    let mut files = ReloadedFiles::new(config);
     let for_callers = ServingCertificate::new(files.certificate.load()?);
     let for_agents = match &mut files.agents_certificate {
         Some(own) => ServingCertificate::new(own.load()?),
         None => for_callers.clone(),
     };
-    let certificates = Certificates { for_callers, for_agents };
+    let certificates = ServingCertificates { for_callers, for_agents };
     let authenticator = &access.authenticator;
     if let Some(roots) = &mut files.caller_roots {
         authenticator.set_caller_roots(roots.load()?);
@@ -79,7 +79,7 @@ pub fn start(
 
 /// For `check`: the faults of those files that exist. The others may be mounted only in the pod.
 pub fn check_files(config: &Config) -> (Vec<Error>, Vec<PathBuf>) {
-    let mut files = Files::new(config);
+    let mut files = ReloadedFiles::new(config);
     let mut missing = Vec::new();
     let faults = [
         files.certificate.check(&mut missing),
@@ -90,7 +90,7 @@ pub fn check_files(config: &Config) -> (Vec<Error>, Vec<PathBuf>) {
     (faults.into_iter().flatten().collect(), missing)
 }
 
-impl Files {
+impl ReloadedFiles {
     fn new(config: &Config) -> Self {
         let tls = &config.tls;
         let pair = |setting, certificate, key| {
@@ -116,7 +116,7 @@ impl Files {
         }
     }
 
-    fn reload(&mut self, certificates: &Certificates, authenticator: &Authenticator) {
+    fn reload(&mut self, certificates: &ServingCertificates, authenticator: &Authenticator) {
         if let Some(pair) = self.certificate.changed() {
             certificates.for_callers.replace(pair);
         }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::cluster::registry::{Cluster, Coverage, Registry};
 use crate::cluster::spec::ClusterSpec;
 use crate::config::Config;
-use crate::control::source::{Manifests, Rules};
+use crate::control::source::{Manifests, SourceRules};
 use crate::net::budget::{Budget, Capacity};
 use crate::net::wire::Via;
 
@@ -42,7 +42,7 @@ pub fn spec(kubeconfigs: &[String]) -> ClusterSpec {
     let mut manifests = Manifests::default();
     let config = config(&json!({}));
     manifests.add(Path::new("-"), object.to_string().into()).unwrap();
-    manifests.specs(&config.sources, &Rules::new(&config).with_management(false)).remove(0)
+    manifests.specs(&config.sources, &SourceRules::new(&config).with_management(false)).remove(0)
 }
 
 pub fn cluster(config: &Config, spec: ClusterSpec) -> Arc<Cluster> {

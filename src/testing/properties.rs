@@ -11,11 +11,11 @@ use http::{HeaderMap, Method, Request, Uri};
 use percent_encoding::percent_decode_str;
 
 use crate::config::Sources;
-use crate::control::source::{Manifests, Rules};
+use crate::control::source::{Manifests, SourceRules};
 use crate::model::Verb;
 use crate::net::upstream::simulation;
 use crate::proxy::access::ApiRequest;
-use crate::proxy::service::{Name, Route};
+use crate::proxy::service::{ClusterName, Route};
 
 /// Stands for a credential. It has no base64 or host-name form, so it can never pass for a server.
 const MARK: &str = "^MARK^";
@@ -30,7 +30,7 @@ pub fn kubeconfig(bytes: &[u8]) {
     });
     let mut manifests = Manifests::default();
     manifests.add(Path::new("-"), secret.to_string().into()).unwrap();
-    let [spec] = &manifests.specs(&Sources::all(), &Rules::default())[..] else {
+    let [spec] = &manifests.specs(&Sources::all(), &SourceRules::default())[..] else {
         panic!("one Secret is one cluster");
     };
     let status = spec.status(0, jiff::Timestamp::now());
@@ -61,7 +61,7 @@ pub fn path(target: &[u8]) {
         return;
     };
     let request = Request::get(&uri).body(()).unwrap();
-    let Ok(Route::Cluster(Name::Id(cluster), target)) = Route::of(&request, None) else {
+    let Ok(Route::Cluster(ClusterName::Id(cluster), target)) = Route::of(&request, None) else {
         return;
     };
     let forwarded =

@@ -7,12 +7,12 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Vis
 /// The string under these keys. Nothing after it is read.
 pub fn string_at(json: &[u8], keys: &[&str]) -> Option<String> {
     let mut found = None;
-    let _ = Path { keys, found: &mut found }
+    let _ = MemberPath { keys, found: &mut found }
         .deserialize(&mut serde_json::Deserializer::from_slice(json));
     found
 }
 
-struct Path<'a> {
+struct MemberPath<'a> {
     keys: &'a [&'a str],
     found: &'a mut Option<String>,
 }
@@ -20,7 +20,7 @@ struct Path<'a> {
 /// Whether a key is this one, which is told without copying it.
 struct IsKey<'a>(&'a str);
 
-impl<'de> DeserializeSeed<'de> for Path<'_> {
+impl<'de> DeserializeSeed<'de> for MemberPath<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
@@ -32,7 +32,7 @@ impl<'de> DeserializeSeed<'de> for Path<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Path<'_> {
+impl<'de> Visitor<'de> for MemberPath<'_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -43,7 +43,7 @@ impl<'de> Visitor<'de> for Path<'_> {
         while map.next_key_seed(IsKey(self.keys[0]))? == Some(false) {
             map.next_value::<IgnoredAny>()?;
         }
-        map.next_value_seed(Path { keys: &self.keys[1..], found: self.found })
+        map.next_value_seed(MemberPath { keys: &self.keys[1..], found: self.found })
     }
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::flags::Flags;
 use crate::cli::Fallible;
-use crate::cli::writer::{MANAGED_BY, MANAGER, Writer, explain};
+use crate::cli::writer::{MANAGED_BY, MANAGER, ObjectWriter, explain};
 use crate::cluster::kubeconfig::MAX_OWN_SIZE;
 use crate::model::{ClusterId, TokenHash, names};
 use crate::net::tls;
@@ -55,7 +55,7 @@ impl Installation {
     /// Keeps an installed token and CA, and whatever was added to the Deployment, such as
     /// `HTTPS_PROXY` or a flag.
     pub async fn install(&self, client: &kube::Client, is_dry: bool) -> Fallible<TokenHash> {
-        let writer = Writer::new(PLACE, is_dry);
+        let writer = ObjectWriter::new(PLACE, is_dry);
         let namespace = &self.flags.agent_namespace;
         let namespaces = Api::<Namespace>::all(client.clone());
         if namespaces.get_opt(namespace).await.map_err(|error| explain(PLACE, &error))?.is_none() {
@@ -159,7 +159,7 @@ impl Installation {
 pub async fn uninstall(client: &kube::Client, id: &ClusterId, is_dry: bool) -> Fallible<()> {
     let ours = ListParams::default().labels(&format!("{NAME_LABEL}={NAME},{MANAGED_BY}={MANAGER}"));
     let secrets = Api::<Secret>::all(client.clone()).list_metadata(&ours).await;
-    let writer = Writer::new(PLACE, is_dry);
+    let writer = ObjectWriter::new(PLACE, is_dry);
     for secret in secrets.map_err(|error| explain(PLACE, &error))? {
         if secret.annotations().get(names::CLUSTER_ID).is_some_and(|served| served == id.as_str()) {
             let namespace = secret.namespace().unwrap_or_default();

@@ -18,7 +18,7 @@ pub use installation::uninstall;
 use crate::cli::contexts::{Contexts, cluster_uid};
 use crate::cli::output::complain;
 use crate::cli::writer::{ATTEMPTS, explain};
-use crate::cli::{Fallible, Outcome};
+use crate::cli::{CommandResult, Fallible};
 use crate::control::source::CUSTOM_RESOURCES;
 use crate::model::{ClusterId, Expectations, Labels, SourceKind, TokenHash, names};
 use crate::net::management::status_code;
@@ -64,7 +64,7 @@ struct ClusterObject {
 }
 
 impl Enrol {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let Self { id, context, flags, contexts, dry_run } = self;
         let installation = Installation::new(&id, flags)?;
         let (_, management) = contexts.management().await?;

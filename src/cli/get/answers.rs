@@ -5,14 +5,14 @@ use std::collections::{BTreeSet, HashSet};
 use serde_json::Value;
 
 use super::discovery::Found;
-use super::lines::{Line, Lines, Progress};
+use super::lines::{Lines, ProgressLine, QueryLine};
 use super::resource::{Resource, each};
 use crate::cli::Fallible;
 use crate::cli::output::complain;
 
 #[derive(Default)]
 pub struct Answers {
-    pub groups: Vec<Group>,
+    pub groups: Vec<ResourcePages>,
     /// The objects that were named, and that no cluster has.
     missing: Vec<String>,
     /// Each cluster with what went wrong there.
@@ -23,7 +23,7 @@ pub struct Answers {
 }
 
 /// The pages of one resource, sorted by cluster.
-pub struct Group {
+pub struct ResourcePages {
     pub resource: Resource,
     pub pages: Vec<Page>,
 }
@@ -41,21 +41,21 @@ impl Answers {
         mut lines: Lines<'_>,
         found: &Found,
         name: Option<&str>,
-        progress: &Progress,
+        progress: &ProgressLine,
     ) -> Fallible<()> {
         let mut pages = Vec::new();
         loop {
             match lines.next().await? {
-                Line::Page { cluster, .. } | Line::Failure { cluster, .. }
+                QueryLine::Page { cluster, .. } | QueryLine::Failure { cluster, .. }
                     if found.left_out.contains(&cluster) => {}
-                Line::Page { cluster, result } => {
+                QueryLine::Page { cluster, result } => {
                     self.heard.insert(cluster.clone());
                     let is_object = name.is_some() && result.get("rows").is_none();
                     let content =
                         if is_object { serde_json::json!({"items": [result]}) } else { result };
                     pages.push(Page { cluster, content });
                 }
-                Line::Failure { cluster, error } => {
+                QueryLine::Failure { cluster, error } => {
                     self.heard.insert(cluster.clone());
                     if error.code >= 500 {
                         self.faulty.get_or_insert_with(|| cluster.clone());
@@ -66,7 +66,7 @@ impl Answers {
                         self.failures.insert((cluster, cause));
                     }
                 }
-                Line::End { .. } => break,
+                QueryLine::End { .. } => break,
             }
             progress.show(&format!(
                 "Heard from {} clusters, of which {} failed...",
@@ -81,7 +81,7 @@ impl Answers {
             // A resource that is typed twice, as in `all,pods`, is listed once.
             Some(_) if name.is_none() => {}
             Some(group) => group.pages.extend(pages),
-            None => self.groups.push(Group { resource: found.resource.clone(), pages }),
+            None => self.groups.push(ResourcePages { resource: found.resource.clone(), pages }),
         }
         self.groups
             .iter_mut()
@@ -120,7 +120,7 @@ impl Answers {
     }
 }
 
-impl Group {
+impl ResourcePages {
     pub fn is_empty(&self) -> bool {
         let mut contents = self.pages.iter().map(|page| &page.content);
         contents

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value;
 
-use super::lines::{Line, Lines};
+use super::lines::{Lines, QueryLine};
 use super::resource::{AGGREGATED, Resource};
 use crate::cli::Fallible;
 use crate::cli::connection::Client;
@@ -40,7 +40,7 @@ pub async fn find(client: &Client, typed: &str, parameters: &str) -> Fallible<Ve
         let mut lines = Lines::ask(client, &format!("{root}?{parameters}"), AGGREGATED).await?;
         while root == "/apis" || misses < QUORUM || !category.members.is_empty() {
             match lines.next().await? {
-                Line::Page { cluster, result } => {
+                QueryLine::Page { cluster, result } => {
                     category.add(&cluster, &result, &typed);
                     let Some(found) = Resource::in_discovery(&result, &typed) else {
                         misses += 1;
@@ -52,11 +52,11 @@ pub async fn find(client: &Client, typed: &str, parameters: &str) -> Fallible<Ve
                         return Ok(only(found));
                     }
                 }
-                Line::Failure { cluster, error } => {
+                QueryLine::Failure { cluster, error } => {
                     let cause = error.cause_in(&cluster);
                     failures.insert(cluster, cause);
                 }
-                Line::End { .. } => break,
+                QueryLine::End { .. } => break,
             }
         }
         // As in kubectl, the core group comes first.

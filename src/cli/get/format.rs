@@ -2,30 +2,30 @@
 
 use std::str::FromStr;
 
-use super::jsonpath::{Path, Template};
+use super::jsonpath::{JsonPath, Template};
 use crate::util::text;
 
 const MAX_FILE: usize = 64 << 10;
 
 #[derive(Clone)]
-pub enum Format {
+pub enum GetFormat {
     Wide,
     Json,
     Yaml,
     Name,
     JsonPath(Template),
     /// Each column's heading, and where its value is.
-    Columns(Vec<(String, Path)>),
+    Columns(Vec<(String, JsonPath)>),
 }
 
-impl FromStr for Format {
+impl FromStr for GetFormat {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let column = |spec: &str| {
             let (heading, path) =
                 spec.split_once(':').ok_or("write each column as HEADING:.path")?;
-            Ok::<_, String>((heading.to_owned(), Path::relaxed(path)?))
+            Ok::<_, String>((heading.to_owned(), JsonPath::relaxed(path)?))
         };
         match text.split_once('=').unwrap_or((text, "")) {
             ("wide", "") => Ok(Self::Wide),
@@ -47,12 +47,12 @@ fn read(path: &str) -> Result<String, String> {
     Ok(text::decode(&bytes).map_err(|error| error.to_string())?.replace("\r\n", "\n"))
 }
 
-fn columns_of_file(content: &str) -> Result<Vec<(String, Path)>, String> {
+fn columns_of_file(content: &str) -> Result<Vec<(String, JsonPath)>, String> {
     let lines = content.lines().map(|line| Vec::from_iter(line.split_whitespace()));
     match &Vec::from_iter(lines.filter(|words| !words.is_empty()))[..] {
         [headings, paths] if headings.len() == paths.len() => {
             let column =
-                |(heading, path): (&&str, &&str)| Ok(((*heading).into(), Path::relaxed(path)?));
+                |(heading, path): (&&str, &&str)| Ok(((*heading).into(), JsonPath::relaxed(path)?));
             headings.iter().zip(paths).map(column).collect()
         }
         _ => Err("the file needs a line of headings, and a line with a path for each".into()),

@@ -16,7 +16,7 @@ const MAX_ALTERNATIVES: usize = 64;
 
 /// A query for each alternative of the path's unions.
 #[derive(Clone)]
-pub struct Path(Vec<JpQuery>);
+pub struct JsonPath(Vec<JpQuery>);
 
 #[derive(Clone)]
 pub struct Template(Vec<Part>);
@@ -24,12 +24,12 @@ pub struct Template(Vec<Part>);
 #[derive(Clone)]
 enum Part {
     Text(String),
-    Values(Path),
-    JsonArray(Path),
-    Range(Path, Template),
+    Values(JsonPath),
+    JsonArray(JsonPath),
+    Range(JsonPath, Template),
 }
 
-impl Path {
+impl JsonPath {
     /// Also takes a path in braces, or without its first dot, as `--sort-by` and columns do.
     pub fn relaxed(text: &str) -> Result<Self, String> {
         let text = text.trim();
@@ -95,8 +95,8 @@ impl Template {
                     .strip_prefix("range")
                     .filter(|path| path.starts_with([' ', '.', '[', '$', '@']))
                 {
-                    Some(path) => Part::Range(Path::parse(path)?, Self::parse(rest, true)?),
-                    None => Part::Values(Path::parse(action)?),
+                    Some(path) => Part::Range(JsonPath::parse(path)?, Self::parse(rest, true)?),
+                    None => Part::Values(JsonPath::parse(action)?),
                 },
             });
         }

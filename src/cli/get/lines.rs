@@ -21,14 +21,14 @@ pub struct Lines<'a> {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-pub enum Line {
+pub enum QueryLine {
     Page {
         cluster: String,
         result: Value,
     },
     Failure {
         cluster: String,
-        error: Problem,
+        error: ReportedError,
     },
     End {
         #[serde(rename = "summary")]
@@ -37,16 +37,16 @@ pub enum Line {
 }
 
 #[derive(Deserialize)]
-pub struct Problem {
+pub struct ReportedError {
     pub code: u16,
     pub message: String,
     pub name: Option<String>,
 }
 
 /// One line of standard error that is rewritten, if that is a terminal, and erased at the end.
-pub struct Progress;
+pub struct ProgressLine;
 
-impl Line {
+impl QueryLine {
     /// A result that is no object, or is nested too deeply to hold, fails only its own cluster.
     fn parse(bytes: &[u8]) -> Fallible<Self> {
         #[derive(Deserialize)]
@@ -64,12 +64,12 @@ impl Line {
             "its answer is not a Kubernetes object, or is nested over 128 levels deep".into();
         Ok(Self::Failure {
             cluster: sender.cluster,
-            error: Problem { code: 502, message, name: None },
+            error: ReportedError { code: 502, message, name: None },
         })
     }
 }
 
-impl Problem {
+impl ReportedError {
     /// The message without the cluster's id and the admin listener's path, since the command gives
     /// the id once and has better advice.
     pub fn cause_in(&self, cluster: &str) -> String {
@@ -86,13 +86,13 @@ impl<'a> Lines<'a> {
         Ok(Self { client, body: reply.into_body(), unread: Vec::new(), searched: 0 })
     }
 
-    /// The next line. The last is [`Line::End`]; an answer that stops without it is an error, since
+    /// The next line. The last is [`QueryLine::End`]; an answer that stops without it is an error, since
     /// clusters may be missing.
-    pub async fn next(&mut self) -> Fallible<Line> {
+    pub async fn next(&mut self) -> Fallible<QueryLine> {
         loop {
             if let Some(at) = memchr::memchr(b'\n', &self.unread[self.searched..]) {
                 let end = std::mem::take(&mut self.searched) + at;
-                return Line::parse(self.unread.drain(..=end).as_slice());
+                return QueryLine::parse(self.unread.drain(..=end).as_slice());
             }
             self.searched = self.unread.len();
             let frame = self.client.wait(self.body.frame()).await?.and_then(Result::ok);
@@ -102,7 +102,7 @@ impl<'a> Lines<'a> {
     }
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn show(&self, text: &str) {
         if io::stderr().is_terminal() {
             let _ = write!(io::stderr(), "\r\x1b[K{text}");
@@ -110,7 +110,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressLine {
     fn drop(&mut self) {
         self.show("");
     }

@@ -14,13 +14,13 @@ use std::process::ExitCode;
 use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::connection::{Client, Connection};
+use super::connection::{Client, ConnectionFlags};
 use super::filter::{Filter, encode};
 use super::output::{complain, print_exactly};
-use super::{Fallible, Outcome};
+use super::{CommandResult, Fallible};
 use crate::model::Selector;
 use answers::Answers;
-use lines::{Lines, Progress};
+use lines::{Lines, ProgressLine};
 use render::Layout;
 pub use resource::Resource;
 
@@ -64,23 +64,23 @@ pub struct Get {
     #[command(flatten)]
     layout: Layout,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionFlags,
 }
 
 /// A resource as it was typed, and the objects that were named. With no name, all are listed.
-struct Wanted<'a> {
+struct WantedResource<'a> {
     typed: &'a str,
     names: Vec<&'a str>,
 }
 
 impl Get {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         if self.watch {
             return Err("get cannot watch; use kubectl on one cluster's URL at the proxy".into());
         }
         let wanted = self.wanted()?;
         let client = self.connection.client().await?;
-        let progress = Progress;
+        let progress = ProgressLine;
         progress.show("Asking the clusters what they serve...");
         let mut chosen = Vec::new();
         for name in &self.clusters {
@@ -88,7 +88,7 @@ impl Get {
         }
         let clusters = self.cluster_parameters(&client, &chosen);
         let mut answers = Answers::default();
-        for Wanted { typed, names } in &wanted {
+        for WantedResource { typed, names } in &wanted {
             for found in discovery::find(&client, typed, &clusters).await? {
                 let names = names.iter().copied().map(Some).chain(names.is_empty().then_some(None));
                 for name in names {
@@ -116,21 +116,25 @@ impl Get {
         answers.report().map(|()| ExitCode::SUCCESS)
     }
 
-    fn wanted(&self) -> Fallible<Vec<Wanted<'_>>> {
+    fn wanted(&self) -> Fallible<Vec<WantedResource<'_>>> {
         let names = self.names.iter().map(String::as_str);
         let wanted = if self.resource.contains('/') {
             if self.all_namespaces || self.selector.is_some() || self.field_selector.is_some() {
                 return Err("a name cannot be combined with -A or a selector".into());
             }
             let pairs = [&*self.resource].into_iter().chain(names).map(|pair| {
-                pair.split_once('/').map(|(typed, name)| Wanted { typed, names: vec![name] })
+                pair.split_once('/')
+                    .map(|(typed, name)| WantedResource { typed, names: vec![name] })
             });
             pairs.collect::<Option<_>>().ok_or("write every object as RESOURCE/NAME, or none")?
         } else {
             let resources = self.resource.split(',');
-            Vec::from_iter(resources.map(|typed| Wanted { typed, names: names.clone().collect() }))
+            Vec::from_iter(
+                resources.map(|typed| WantedResource { typed, names: names.clone().collect() }),
+            )
         };
-        let is_blank = |wanted: &Wanted| wanted.typed.is_empty() || wanted.names.contains(&"");
+        let is_blank =
+            |wanted: &WantedResource| wanted.typed.is_empty() || wanted.names.contains(&"");
         if wanted.iter().any(is_blank) || self.namespace.as_deref() == Some("") {
             return Err("a resource, name or namespace cannot be empty".into());
         }

@@ -3,9 +3,9 @@
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::answers::{Group, Page};
-use super::format::Format;
-use super::jsonpath::{Path, Template};
+use super::answers::{Page, ResourcePages};
+use super::format::GetFormat;
+use super::jsonpath::{JsonPath, Template};
 use super::resource::{Resource, each, text};
 use super::sort;
 use crate::cli::Fallible;
@@ -21,13 +21,13 @@ pub struct Layout {
     /// wide, json, yaml, name, jsonpath=TEMPLATE or custom-columns=HEADING:.path,..., and also
     /// jsonpath-as-json=TEMPLATE, jsonpath-file=FILE or custom-columns-file=FILE.
     #[arg(long, short, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<GetFormat>,
     /// Leave out the table's heading.
     #[arg(long)]
     no_headers: bool,
     /// Sort the objects of all clusters by this field, such as .metadata.name.
-    #[arg(long, value_name = "PATH", value_parser = Path::relaxed)]
-    sort_by: Option<Path>,
+    #[arg(long, value_name = "PATH", value_parser = JsonPath::relaxed)]
+    sort_by: Option<JsonPath>,
     /// Add a column with each object's labels.
     #[arg(long)]
     show_labels: bool,
@@ -54,17 +54,17 @@ impl Layout {
     }
 
     fn is_servers_table(&self) -> bool {
-        matches!(self.output, None | Some(Format::Wide))
+        matches!(self.output, None | Some(GetFormat::Wide))
     }
 
     pub fn render(
         &self,
-        mut groups: Vec<Group>,
+        mut groups: Vec<ResourcePages>,
         all_namespaces: bool,
         is_one_object: bool,
     ) -> Fallible<String> {
         let text = match &self.output {
-            None | Some(Format::Wide) => {
+            None | Some(GetFormat::Wide) => {
                 let shows_kind = groups.len() > 1;
                 groups.retain(|group| !group.is_empty());
                 let tables = groups
@@ -72,13 +72,15 @@ impl Layout {
                     .map(|group| self.servers_table(group, shows_kind, all_namespaces));
                 tables.collect::<Fallible<Vec<_>>>()?.join("\n\n")
             }
-            Some(Format::Json) => format!("{:#}", list(self.items(&mut groups)?)),
-            Some(Format::Yaml) => yaml::write(&list(self.items(&mut groups)?))?,
-            Some(Format::Name) => {
+            Some(GetFormat::Json) => format!("{:#}", list(self.items(&mut groups)?)),
+            Some(GetFormat::Yaml) => yaml::write(&list(self.items(&mut groups)?))?,
+            Some(GetFormat::Name) => {
                 table(&Vec::from_iter(self.items(&mut groups)?.iter().map(Item::names)))
             }
-            Some(Format::Columns(columns)) => self.custom_table(columns, &self.items(&mut groups)?),
-            Some(Format::JsonPath(template)) => {
+            Some(GetFormat::Columns(columns)) => {
+                self.custom_table(columns, &self.items(&mut groups)?)
+            }
+            Some(GetFormat::JsonPath(template)) => {
                 return Ok(fill(template, self.items(&mut groups)?, is_one_object));
             }
         };
@@ -88,7 +90,7 @@ impl Layout {
     /// Merges the pages' rows. Columns are matched by name, since clusters may differ in them.
     fn servers_table(
         &self,
-        group: &mut Group,
+        group: &mut ResourcePages,
         shows_kind: bool,
         all_namespaces: bool,
     ) -> Fallible<String> {
@@ -142,7 +144,7 @@ impl Layout {
         columns
     }
 
-    fn custom_table(&self, columns: &[(String, Path)], items: &[Item]) -> String {
+    fn custom_table(&self, columns: &[(String, JsonPath)], items: &[Item]) -> String {
         let row = |item: &Item| {
             let cells = columns.iter().map(|(_, path)| match path.find(&item.object).is_empty() {
                 true => NONE.into(),
@@ -165,9 +167,9 @@ impl Layout {
     }
 
     /// Takes the objects out of the pages. A list's items lack their kind, and get it here.
-    fn items<'a>(&self, groups: &'a mut [Group]) -> Fallible<Vec<Item<'a>>> {
+    fn items<'a>(&self, groups: &'a mut [ResourcePages]) -> Fallible<Vec<Item<'a>>> {
         let mut items = Vec::new();
-        for Group { resource, pages } in groups {
+        for ResourcePages { resource, pages } in groups {
             for Page { cluster, mut content } in pages.drain(..) {
                 let Value::Array(objects) = content["items"].take() else { continue };
                 for mut object in objects.into_iter().filter(|item| item["metadata"].is_object()) {

@@ -4,14 +4,14 @@ use std::cmp::Ordering;
 
 use serde_json::Value;
 
-use super::jsonpath::Path;
+use super::jsonpath::JsonPath;
 use crate::cli::Fallible;
 
 const DECIMAL_SUFFIXES: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 const BINARY_SUFFIXES: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
 #[derive(PartialEq, PartialOrd)]
-enum Key {
+enum SortKey {
     Missing,
     /// A number, or a quantity such as `500Mi`. It is never NaN.
     Number(f64),
@@ -19,18 +19,23 @@ enum Key {
 }
 
 /// Sorts by a field of each item's object. Equal items keep their order.
-pub fn by_field<T>(items: Vec<T>, field: &Path, object: impl Fn(&T) -> &Value) -> Fallible<Vec<T>> {
-    let key =
-        |item: &T| field.find(object(item)).first().map_or(Key::Missing, |value| Key::of(value));
+pub fn by_field<T>(
+    items: Vec<T>,
+    field: &JsonPath,
+    object: impl Fn(&T) -> &Value,
+) -> Fallible<Vec<T>> {
+    let key = |item: &T| {
+        field.find(object(item)).first().map_or(SortKey::Missing, |value| SortKey::of(value))
+    };
     let mut keyed = Vec::from_iter(items.into_iter().map(|item| (key(&item), item)));
-    if !keyed.is_empty() && keyed.iter().all(|(key, _)| *key == Key::Missing) {
+    if !keyed.is_empty() && keyed.iter().all(|(key, _)| *key == SortKey::Missing) {
         return Err("no object has the field that --sort-by names".into());
     }
     keyed.sort_by(|(a, _), (b, _)| a.partial_cmp(b).unwrap_or(Ordering::Equal));
     Ok(keyed.into_iter().map(|(_, item)| item).collect())
 }
 
-impl Key {
+impl SortKey {
     fn of(value: &Value) -> Self {
         match value {
             Value::Null => Self::Missing,
@@ -64,7 +69,7 @@ mod tests {
         let sorted = sorted.as_array().unwrap();
         let reversed = Vec::from_iter(sorted.iter().rev().cloned());
         assert_eq!(
-            &by_field(reversed, &Path::relaxed(".").unwrap(), |value| value).unwrap(),
+            &by_field(reversed, &JsonPath::relaxed(".").unwrap(), |value| value).unwrap(),
             sorted
         );
     }

@@ -13,29 +13,29 @@ use kube::api::{Api, PostParams};
 
 use crate::cli::Fallible;
 use crate::cli::contexts::cluster_uid;
-use crate::cli::writer::{Writer, explain};
+use crate::cli::writer::{ObjectWriter, explain};
 use crate::cluster::credential::Registration;
 use crate::model::ClusterId;
 
 const PLACE: &str = "managed cluster";
 const NAMESPACE: &str = Registration::ACCOUNT_NAMESPACE;
 
-pub struct Account {
+pub struct ManagedAccount {
     /// The name of the ServiceAccount, and of its roles and bindings.
     pub name: String,
     pub cluster_uid: String,
     client: kube::Client,
-    writer: Writer,
+    writer: ObjectWriter,
 }
 
-impl Account {
+impl ManagedAccount {
     pub async fn new(id: &ClusterId, client: kube::Client, is_dry: bool) -> Fallible<Self> {
         let name = format!("fleetgate.{}.{}", id.namespace(), id.name());
         if name.len() > 253 {
             return Err("that name is too long to be part of a ServiceAccount's".into());
         }
         let cluster_uid = cluster_uid(&client).await?;
-        Ok(Self { name, cluster_uid, client, writer: Writer::new(PLACE, is_dry) })
+        Ok(Self { name, cluster_uid, client, writer: ObjectWriter::new(PLACE, is_dry) })
     }
 
     pub async fn ensure(&self, role: Option<&str>) -> Fallible<()> {

@@ -13,11 +13,11 @@ use kube::{Api, ResourceExt};
 use super::contexts::Contexts;
 use super::enrol::{self, AgentFlags};
 use super::output::{complain, print};
-use super::writer::{self, Writer, explain};
-use super::{Fallible, Outcome};
+use super::writer::{self, ObjectWriter, explain};
+use super::{CommandResult, Fallible};
 use crate::model::{ClusterId, SourceKind, names};
-use account::Account;
-use secret::{Choices, Enrolment};
+use account::ManagedAccount;
+use secret::{Choices, RegisteredCluster};
 
 pub const EXAMPLES: &str = "\
 In the managed cluster, this makes a ServiceAccount in kube-system and binds it to --role. In the
@@ -80,12 +80,12 @@ struct Common {
 }
 
 impl Register {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let (id, secrets) = self.common.management().await?;
         let (context, client) = self.common.contexts.connect(Some(&self.context)).await?;
-        let account = Account::new(&id, client.clone(), self.common.dry_run).await?;
+        let account = ManagedAccount::new(&id, client.clone(), self.common.dry_run).await?;
         let agent = self.agent.installation(&id)?;
-        let trial = Writer::quiet("management cluster");
+        let trial = ObjectWriter::quiet("management cluster");
         let stored = trial.find(&secrets, id.name()).await?;
         if !self.replace && stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &account))
         {
@@ -102,7 +102,7 @@ impl Register {
             is_behind_agent: agent.is_some(),
         };
         let choices = given.or(stored.as_ref().filter(|secret| secret::is_for(secret, &account)));
-        let mut enrolment = Enrolment::new(&id, &account, &context.profile, choices)?;
+        let mut enrolment = RegisteredCluster::new(&id, &account, &context.profile, choices)?;
         // Try the Secret's write first, so that a refusal comes before any change in the managed
         // cluster.
         enrolment.store(&trial, &secrets, None).await?;
@@ -112,7 +112,7 @@ impl Register {
             enrolment.agent = Some(agent.install(&client, self.common.dry_run).await?);
         }
         account.ensure(self.role.as_deref()).await?;
-        let writer = Writer::new("management cluster", self.common.dry_run);
+        let writer = ObjectWriter::new("management cluster", self.common.dry_run);
         enrolment.store(&writer, &secrets, Some(&account)).await?;
         if !self.common.dry_run {
             print(&format!("registered {id}"))?;
@@ -129,14 +129,14 @@ impl Register {
 }
 
 impl Unregister {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self) -> CommandResult {
         let (id, secrets) = self.common.management().await?;
         let stored =
             secrets.get_opt(id.name()).await.map_err(|e| explain("management cluster", &e))?;
         let mut account = None;
         if let Some(context) = &self.context {
             let (_, client) = self.common.contexts.connect(Some(context)).await?;
-            let found = Account::new(&id, client.clone(), self.common.dry_run).await?;
+            let found = ManagedAccount::new(&id, client.clone(), self.common.dry_run).await?;
             if stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &found)) {
                 return Err(
                     format!("context {context} is not the cluster that {id} stands for").into()
@@ -144,7 +144,9 @@ impl Unregister {
             }
             account = Some((found, client));
         }
-        Writer::new("management cluster", self.common.dry_run).remove(&secrets, id.name()).await?;
+        ObjectWriter::new("management cluster", self.common.dry_run)
+            .remove(&secrets, id.name())
+            .await?;
         match account {
             Some((account, client)) => {
                 account.remove().await?;

@@ -10,11 +10,11 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::account::Account;
+use super::account::ManagedAccount;
 use crate::cli::Fallible;
 use crate::cli::enrol::add_hash;
 use crate::cli::output::complain;
-use crate::cli::writer::Writer;
+use crate::cli::writer::ObjectWriter;
 use crate::cluster::credential::{Registration, token_expiry};
 use crate::cluster::kubeconfig::Profile;
 use crate::model::{ClusterId, TokenHash, names};
@@ -35,7 +35,7 @@ pub struct Choices {
     pub is_behind_agent: bool,
 }
 
-pub struct Enrolment {
+pub struct RegisteredCluster {
     name: String,
     uid: String,
     kubeconfig: String,
@@ -59,10 +59,10 @@ impl Choices {
     }
 }
 
-impl Enrolment {
+impl RegisteredCluster {
     pub fn new(
         id: &ClusterId,
-        account: &Account,
+        account: &ManagedAccount,
         context: &Profile,
         Choices { server, lifetime, labels, is_behind_agent }: Choices,
     ) -> Fallible<Self> {
@@ -117,9 +117,9 @@ impl Enrolment {
     /// is not checked.
     pub async fn store(
         &self,
-        writer: &Writer,
+        writer: &ObjectWriter,
         secrets: &Api<Secret>,
-        account: Option<&Account>,
+        account: Option<&ManagedAccount>,
     ) -> Fallible<()> {
         let shape = async |secret: &mut Secret| {
             // The agents of a cluster that `--replace` puts aside must not serve the new one.
@@ -169,7 +169,7 @@ impl Enrolment {
 }
 
 /// Whether the Secret stands for the cluster that the account is in.
-pub fn is_for(secret: &Secret, account: &Account) -> bool {
+pub fn is_for(secret: &Secret, account: &ManagedAccount) -> bool {
     let expected = secret.annotations().get(names::EXPECTED_UID);
     expected.is_none_or(|uid| *uid == account.cluster_uid)
 }

@@ -7,24 +7,24 @@ use serde_json::Value;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct Document {
+pub struct KubeconfigDocument {
     pub kind: Option<String>,
     pub current_context: Option<String>,
     #[serde(deserialize_with = "cluster")]
-    pub clusters: Vec<Named<Cluster>>,
+    pub clusters: Vec<NamedEntry<ClusterEntry>>,
     #[serde(deserialize_with = "user")]
-    pub users: Vec<Named<User>>,
+    pub users: Vec<NamedEntry<UserEntry>>,
     #[serde(deserialize_with = "context")]
-    pub contexts: Vec<Named<Context>>,
+    pub contexts: Vec<NamedEntry<ContextEntry>>,
 }
 
-impl Document {
+impl KubeconfigDocument {
     pub fn is_config(&self) -> bool {
         super::present(&self.kind).is_none_or(|kind| kind == "Config")
     }
 }
 
-pub struct Named<T> {
+pub struct NamedEntry<T> {
     pub name: Option<String>,
     pub value: Option<T>,
 }
@@ -32,26 +32,26 @@ pub struct Named<T> {
 /// Defines the function that reads a list whose entries have their value under this key.
 macro_rules! list_of {
     ($key:ident: $value:ty) => {
-        fn $key<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Named<$value>>, D::Error> {
+        fn $key<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<NamedEntry<$value>>, D::Error> {
             #[derive(Deserialize)]
             struct Entry {
                 name: Option<String>,
                 $key: Option<$value>,
             }
             let entries = Option::<Vec<Option<Entry>>>::deserialize(input)?.unwrap_or_default();
-            let named = |entry: Entry| Named { name: entry.name, value: entry.$key };
+            let named = |entry: Entry| NamedEntry { name: entry.name, value: entry.$key };
             Ok(entries.into_iter().flatten().map(named).collect())
         }
     };
 }
 
-list_of!(cluster: Cluster);
-list_of!(user: User);
-list_of!(context: Context);
+list_of!(cluster: ClusterEntry);
+list_of!(user: UserEntry);
+list_of!(context: ContextEntry);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Context {
+pub struct ContextEntry {
     pub cluster: Option<String>,
     pub user: Option<String>,
     pub namespace: Option<String>,
@@ -59,7 +59,7 @@ pub struct Context {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct Cluster {
+pub struct ClusterEntry {
     pub server: Option<String>,
     pub tls_server_name: Option<String>,
     pub insecure_skip_tls_verify: Option<bool>,
@@ -71,7 +71,7 @@ pub struct Cluster {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub struct User {
+pub struct UserEntry {
     pub client_certificate: Option<String>,
     pub client_certificate_data: Option<String>,
     pub client_key: Option<String>,

@@ -1,6 +1,6 @@
 //! Reading a kubeconfig that nobody vouches for.
 //!
-//! This runs no command, and references go through [`Files`]. No error quotes the
+//! This runs no command, and references go through [`FileReader`]. No error quotes the
 //! input, not even a name, since people paste tokens into the wrong field.
 
 mod document;
@@ -10,7 +10,7 @@ mod request;
 
 use serde_json::Value;
 
-use document::{Cluster, Context, Document, Named, User};
+use document::{ClusterEntry, ContextEntry, KubeconfigDocument, NamedEntry, UserEntry};
 pub use own::{Disk, MAX_OWN_SIZE};
 pub use profile::{KeyPairError, Profile, decode_base64, present};
 pub use request::{AKS_SERVER_ID, Cloud, CredentialRequest, ExecConfig};
@@ -22,7 +22,7 @@ use crate::util::text::{self, yaml};
 const EXEC_EXTENSION: &str = "client.authentication.k8s.io/exec";
 
 /// Follows a kubeconfig's file references.
-pub trait Files {
+pub trait FileReader {
     fn read(&self, reference: &str) -> Result<Vec<u8>, FileError>;
 }
 
@@ -64,7 +64,7 @@ pub enum Error {
     Redacted,
 }
 
-pub struct Kubeconfig(Document);
+pub struct Kubeconfig(KubeconfigDocument);
 
 impl Kubeconfig {
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
@@ -89,12 +89,12 @@ impl Kubeconfig {
     }
 
     /// Reads the given context, or else the current one.
-    pub fn profile(&self, context: Option<&str>, files: &dyn Files) -> Result<Profile, Error> {
+    pub fn profile(&self, context: Option<&str>, files: &dyn FileReader) -> Result<Profile, Error> {
         let context = self.context(context)?;
         let cluster = self.cluster(context)?;
         let user = self.user(context)?;
-        let no_cluster = Cluster::default();
-        let no_user = User::default();
+        let no_cluster = ClusterEntry::default();
+        let no_user = UserEntry::default();
         let cluster = cluster.unwrap_or(&no_cluster);
         let user = user.unwrap_or(&no_user);
         let inline = [
@@ -143,8 +143,8 @@ impl Kubeconfig {
     }
 
     /// The chosen context, or `None` if the file has no contexts and only one cluster and one user.
-    fn context(&self, chosen: Option<&str>) -> Result<Option<&Context>, Error> {
-        static EMPTY: Context = Context { cluster: None, user: None, namespace: None };
+    fn context(&self, chosen: Option<&str>) -> Result<Option<&ContextEntry>, Error> {
+        static EMPTY: ContextEntry = ContextEntry { cluster: None, user: None, namespace: None };
         let document = &self.0;
         let contexts = &document.contexts[..];
         let is_plain = document.clusters.len() == 1 && document.users.len() == 1;
@@ -158,7 +158,7 @@ impl Kubeconfig {
         Ok(Some(context.unwrap_or(&EMPTY)))
     }
 
-    fn cluster(&self, context: Option<&Context>) -> Result<Option<&Cluster>, Error> {
+    fn cluster(&self, context: Option<&ContextEntry>) -> Result<Option<&ClusterEntry>, Error> {
         let clusters = &self.0.clusters[..];
         match context.map(|context| present(&context.cluster).unwrap_or("")) {
             Some(name) => find(clusters, name, "the context", "cluster"),
@@ -166,7 +166,7 @@ impl Kubeconfig {
         }
     }
 
-    fn user(&self, context: Option<&Context>) -> Result<Option<&User>, Error> {
+    fn user(&self, context: Option<&ContextEntry>) -> Result<Option<&UserEntry>, Error> {
         let users = &self.0.users[..];
         match context.map(|context| present(&context.user)) {
             Some(Some(name)) => find(users, name, "the context", "user"),
@@ -176,8 +176,8 @@ impl Kubeconfig {
     }
 }
 
-fn first_document(text: &str) -> Result<Document, Error> {
-    match yaml::first_document::<Document>(text) {
+fn first_document(text: &str) -> Result<KubeconfigDocument, Error> {
+    match yaml::first_document::<KubeconfigDocument>(text) {
         Ok(Some(document)) if document.is_config() => Ok(document),
         Ok(Some(_)) => Err(Error::NotKubeconfig),
         Ok(None) => Err(Error::Empty),
@@ -189,12 +189,12 @@ fn first_document(text: &str) -> Result<Document, Error> {
 }
 
 fn find<'a, T>(
-    entries: &'a [Named<T>],
+    entries: &'a [NamedEntry<T>],
     name: &str,
     by: &'static str,
     what: &'static str,
 ) -> Result<Option<&'a T>, Error> {
-    let named = |entry: &&Named<T>| present(&entry.name).unwrap_or("") == name;
+    let named = |entry: &&NamedEntry<T>| present(&entry.name).unwrap_or("") == name;
     let mut found = entries.iter().filter(named);
     match (found.next(), found.next()) {
         (Some(entry), None) => Ok(entry.value.as_ref()),
@@ -204,7 +204,7 @@ fn find<'a, T>(
 }
 
 /// The user's token. `tokenFile` comes first, and `token` is used while that file is missing.
-fn token(user: &User, files: &dyn Files) -> Result<Option<String>, Error> {
+fn token(user: &UserEntry, files: &dyn FileReader) -> Result<Option<String>, Error> {
     let inline = present(&user.token).map(String::from);
     let Some(file) = present(&user.token_file) else {
         return Ok(inline);
@@ -220,7 +220,7 @@ fn token(user: &User, files: &dyn Files) -> Result<Option<String>, Error> {
     }
 }
 
-fn credential_request(cluster: &Cluster, user: &User) -> Option<CredentialRequest> {
+fn credential_request(cluster: &ClusterEntry, user: &UserEntry) -> Option<CredentialRequest> {
     let Some(exec) = &user.exec else {
         return user.auth_provider.clone().map(CredentialRequest::AuthProvider);
     };
@@ -230,7 +230,7 @@ fn credential_request(cluster: &Cluster, user: &User) -> Option<CredentialReques
     Some(CredentialRequest::Exec(ExecConfig { cluster_config, ..ExecConfig::read(exec) }))
 }
 
-fn act_as(user: &User) -> Result<Option<Identity>, Error> {
+fn act_as(user: &UserEntry) -> Result<Option<Identity>, Error> {
     let identity = Identity {
         user: present(&user.as_user).unwrap_or_default().into(),
         uid: present(&user.as_uid).unwrap_or_default().into(),

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{self, Path, PathBuf};
 
-use super::document::{Document, Named};
-use super::{Error, FileError, Files, Kubeconfig, first_document, present};
+use super::document::{KubeconfigDocument, NamedEntry};
+use super::{Error, FileError, FileReader, Kubeconfig, first_document, present};
 use crate::util::digest::{Digest, sha256};
 use crate::util::text::{self, BadFile, yaml};
 
@@ -36,7 +36,7 @@ impl Disk {
     }
 }
 
-impl Files for Disk {
+impl FileReader for Disk {
     fn read(&self, reference: &str) -> Result<Vec<u8>, FileError> {
         self.open(reference.as_ref()).map_err(|error| FileError::Unreadable(error.to_string()))
     }
@@ -46,7 +46,7 @@ impl Kubeconfig {
     /// Merges files as kubectl does: the first to define a name, or a current context, wins. A
     /// context may have its cluster and its user in other files.
     pub fn merge(files: &[PathBuf], disk: &Disk) -> Result<Self, BadFile> {
-        let mut all = Document::default();
+        let mut all = KubeconfigDocument::default();
         for file in files {
             let bytes = match disk.open(file) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && files.len() > 1 => {
@@ -71,7 +71,7 @@ impl Kubeconfig {
         }
         // To kubectl, a user that is not defined has no credential.
         let named = all.contexts.iter().filter_map(|entry| entry.value.as_ref()?.user.clone());
-        add_new(&mut all.users, named.map(|name| Named { name: Some(name), value: None }));
+        add_new(&mut all.users, named.map(|name| NamedEntry { name: Some(name), value: None }));
         Ok(Self(all))
     }
 
@@ -112,16 +112,16 @@ impl Kubeconfig {
 
 /// Every document of a file if all are kubeconfigs, and otherwise the first, which is all that
 /// kubectl reads.
-fn documents(bytes: &[u8]) -> Result<Vec<Document>, Error> {
+fn documents(bytes: &[u8]) -> Result<Vec<KubeconfigDocument>, Error> {
     let text = text::decode(bytes)?;
-    match yaml::documents::<Document>(&text) {
-        Ok(all) if !all.is_empty() && all.iter().all(Document::is_config) => Ok(all),
+    match yaml::documents::<KubeconfigDocument>(&text) {
+        Ok(all) if !all.is_empty() && all.iter().all(KubeconfigDocument::is_config) => Ok(all),
         _ => first_document(&text).map(|first| vec![first]),
     }
 }
 
-fn add_new<T>(known: &mut Vec<Named<T>>, more: impl IntoIterator<Item = Named<T>>) {
-    let name = |entry: &Named<T>| present(&entry.name).map(String::from);
+fn add_new<T>(known: &mut Vec<NamedEntry<T>>, more: impl IntoIterator<Item = NamedEntry<T>>) {
+    let name = |entry: &NamedEntry<T>| present(&entry.name).map(String::from);
     let mut names = HashSet::<_>::from_iter(known.iter().map(name));
     known.extend(more.into_iter().filter(|entry| names.insert(name(entry))));
 }

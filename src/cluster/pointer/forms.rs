@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::{Pointer, Reader};
+use super::{Pointer, PointerReader};
 use crate::config::Form;
 use crate::model::names;
 use crate::util::text::yaml::{self, WriteError};
@@ -14,30 +14,30 @@ use crate::util::text::yaml::{self, WriteError};
 const PRINT_TOKEN: &str = r#"printf '{"apiVersion":"client.authentication.k8s.io/v1beta1","kind":"ExecCredential","status":{"token":"%s","expirationTimestamp":"%s"}}' "$(cat "$0")" "$(date -u -d '+1 minute' +%FT%TZ)""#;
 
 /// One of the objects of a form.
-pub struct Kind {
+pub struct PointerKind {
     pub api_version: &'static str,
     pub kind: &'static str,
     /// What follows the pointer's name in the object's.
     pub suffix: &'static str,
 }
 
-const SECRET: Kind = Kind { api_version: "v1", kind: "Secret", suffix: "" };
+const SECRET: PointerKind = PointerKind { api_version: "v1", kind: "Secret", suffix: "" };
 
 /// A form's objects, each after those that it refers to.
-pub fn kinds(form: Form) -> &'static [Kind] {
+pub fn kinds(form: Form) -> &'static [PointerKind] {
     match form {
         Form::Argocd | Form::MulticlusterRuntime => &[SECRET],
-        Form::Secret => &[Kind { suffix: "-kubeconfig", ..SECRET }],
-        Form::Flux => &[Kind { kind: "ConfigMap", ..SECRET }],
+        Form::Secret => &[PointerKind { suffix: "-kubeconfig", ..SECRET }],
+        Form::Flux => &[PointerKind { kind: "ConfigMap", ..SECRET }],
         Form::Sveltos => &[
-            Kind { suffix: "-sveltos-kubeconfig", ..SECRET },
-            Kind {
+            PointerKind { suffix: "-sveltos-kubeconfig", ..SECRET },
+            PointerKind {
                 api_version: "lib.projectsveltos.io/v1beta1",
                 kind: "SveltosCluster",
                 suffix: "",
             },
         ],
-        Form::Clusterprofile => &[Kind {
+        Form::Clusterprofile => &[PointerKind {
             api_version: "multicluster.x-k8s.io/v1alpha1",
             kind: "ClusterProfile",
             suffix: "",
@@ -46,7 +46,11 @@ pub fn kinds(form: Form) -> &'static [Kind] {
 }
 
 /// An object for each of [`kinds`]. The last is the one by which a controller selects the cluster.
-pub fn render(form: Form, reader: &Reader, pointer: &Pointer) -> Result<Vec<Value>, WriteError> {
+pub fn render(
+    form: Form,
+    reader: &PointerReader,
+    pointer: &Pointer,
+) -> Result<Vec<Value>, WriteError> {
     let kubeconfig = |key: &str| {
         let text = yaml::write(&reader.kubeconfig(std::slice::from_ref(pointer)))?;
         Ok::<_, WriteError>(json!({"stringData": {key: text}}))
@@ -86,7 +90,7 @@ pub fn render(form: Form, reader: &Reader, pointer: &Pointer) -> Result<Vec<Valu
     Ok(objects)
 }
 
-impl Reader {
+impl PointerReader {
     pub fn kubeconfig(&self, pointers: &[Pointer]) -> Value {
         let cluster = |pointer: &Pointer| json!({"name": pointer.id.as_str(), "cluster": self.cluster(pointer)});
         let context = |Pointer { id, .. }: &Pointer| json!({"name": id.as_str(), "context": {"cluster": id.as_str(), "user": "fleetgate"}});
@@ -133,7 +137,7 @@ fn sveltos_cluster(Pointer { name, restrictions, .. }: &Pointer) -> Value {
     cluster
 }
 
-fn flux(reader: &Reader, pointer: &Pointer) -> Value {
+fn flux(reader: &PointerReader, pointer: &Pointer) -> Value {
     json!({"data": without_nulls(json!({
         "provider": "generic",
         "address": pointer.server,
@@ -143,7 +147,7 @@ fn flux(reader: &Reader, pointer: &Pointer) -> Value {
     }))})
 }
 
-fn argocd(reader: &Reader, Pointer { name, server, restrictions, .. }: &Pointer) -> Value {
+fn argocd(reader: &PointerReader, Pointer { name, server, restrictions, .. }: &Pointer) -> Value {
     let config = json!({
         "tlsClientConfig": without_nulls(json!({
             "caData": reader.ca.as_ref().map(|ca| STANDARD.encode(ca)),
@@ -168,7 +172,7 @@ fn argocd(reader: &Reader, Pointer { name, server, restrictions, .. }: &Pointer)
     }))})
 }
 
-fn cluster_profile(reader: &Reader, pointer: &Pointer) -> Value {
+fn cluster_profile(reader: &PointerReader, pointer: &Pointer) -> Value {
     json!({
         "spec": {"displayName": pointer.id.as_str(), "clusterManager": {"name": "fleetgate"}},
         "status": {"accessProviders": [{"name": "fleetgate", "cluster": reader.cluster(pointer)}]},

@@ -5,7 +5,7 @@ mod originals;
 
 use http::Uri;
 
-pub use forms::{Kind, kinds, render};
+pub use forms::{PointerKind, kinds, render};
 pub use originals::replaced_by;
 
 use crate::config::Form;
@@ -16,7 +16,7 @@ pub const UNKNOWN_RESTRICTIONS: &str = "the cluster's restrictions are not known
     lack them; its Secret cannot be read, or they are over 64 KiB";
 
 /// How a reader reaches the proxy. It is the same for every cluster.
-pub struct Reader {
+pub struct PointerReader {
     pub address: Uri,
     pub tls_server_name: Option<String>,
     pub ca: Option<String>,
@@ -36,7 +36,7 @@ pub struct Pointer {
     pub restrictions: Restrictions,
 }
 
-impl Reader {
+impl PointerReader {
     pub fn server_by_path(&self, id: &ClusterId) -> String {
         format!("{}/clusters/{id}", self.address.to_string().trim_end_matches('/'))
     }

@@ -11,12 +11,12 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::Shared;
+use super::RegistryContext;
 use super::generation::Generation;
-use super::generations::{Generations, MakeGeneration, Selection};
-use super::health_state::{HealthState, Outcome};
+use super::generations::{GenerationChoice, Generations, MakeGeneration};
+use super::health_state::{HealthState, ProbeOutcome};
 use super::lineage::Lineage;
-use super::status::{self, Snapshot};
+use super::status::{self, StatusInputs};
 use crate::cluster::spec::{ClusterSpec, FaultKind};
 use crate::config::IdentityMode;
 use crate::metrics::ClusterCounters;
@@ -33,11 +33,11 @@ pub struct Cluster {
     pub closed: CancellationToken,
     pub(super) generations: Generations,
     pub(super) lineage: Mutex<Lineage>,
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<RegistryContext>,
 }
 
 impl Cluster {
-    pub fn new(spec: ClusterSpec, shared: Arc<Shared>) -> Self {
+    pub fn new(spec: ClusterSpec, shared: Arc<RegistryContext>) -> Self {
         info!(cluster = %spec.id, "cluster added");
         let spec = Arc::new(spec);
         let cluster = Self {
@@ -64,7 +64,7 @@ impl Cluster {
         tried: &[Arc<Generation>],
         refused_at: Option<Instant>,
     ) -> Result<Arc<Generation>, Refusal> {
-        if let Selection::Use(generation) = self.generations.view().select(tried) {
+        if let GenerationChoice::Use(generation) = self.generations.view().select(tried) {
             return Ok(generation);
         }
         // Boxed, so that a request that need not wait does not carry this future's size.
@@ -136,7 +136,7 @@ impl Cluster {
     }
 
     /// Records a probe's outcome, and returns the one before it.
-    pub fn record_probe(&self, outcome: Outcome) -> Outcome {
+    pub fn record_probe(&self, outcome: ProbeOutcome) -> ProbeOutcome {
         let previous = std::mem::replace(&mut self.health.findings().outcome, outcome);
         self.announce();
         previous
@@ -207,9 +207,9 @@ impl Cluster {
             let changed = self.changed();
             let view = Arc::clone(&self.generations.view());
             let deadline = match view.select(tried) {
-                Selection::Use(generation) => return Ok(generation),
+                GenerationChoice::Use(generation) => return Ok(generation),
                 // The server did not answer the check of its UID, but may be back before its next probe.
-                Selection::Refuse(refusal)
+                GenerationChoice::Refuse(refusal)
                     if refusal.failure == Failure::Unreachable && !has_asked_again =>
                 {
                     has_asked_again = true;
@@ -217,17 +217,19 @@ impl Cluster {
                     timeout_at(ready_by, reading).await.map_err(|_| refusal)?;
                     continue;
                 }
-                Selection::Refuse(refusal) => return Err(refusal),
-                Selection::AwaitUidCheck => {
+                GenerationChoice::Refuse(refusal) => return Err(refusal),
+                GenerationChoice::AwaitUidCheck => {
                     self.health.request_uid_check();
                     let late = |_| view.unconfirmed("it has not answered the check of its UID");
                     timeout_at(ready_by, changed).await.map_err(late)?;
                     continue;
                 }
-                Selection::Exhausted if view.latest.is_minting() && !self.closed.is_cancelled() => {
+                GenerationChoice::Exhausted
+                    if view.latest.is_minting() && !self.closed.is_cancelled() =>
+                {
                     ready_by
                 }
-                Selection::Exhausted => match refused_at.or(view.last_rejection()) {
+                GenerationChoice::Exhausted => match refused_at.or(view.last_rejection()) {
                     Some(since) if !view.generations.is_empty() => {
                         since + settings.refresh_wait.get()
                     }
@@ -257,14 +259,14 @@ impl Cluster {
 
     /// Also enters the present state in the history. The findings stay locked meanwhile, so that
     /// the history sees states in order.
-    fn snapshot(&self) -> Snapshot<'_> {
+    fn snapshot(&self) -> StatusInputs<'_> {
         let coverage = &self.shared.coverage;
         let mut findings = self.health.findings();
         let view = Arc::clone(&self.generations.view());
         let verdict = status::verdict(&view, &findings, coverage.check_served(&self.id));
         let now = Timestamp::now();
         findings.history.observe(verdict.0, verdict.1, &verdict.2, now);
-        Snapshot {
+        StatusInputs {
             agent: view.latest.route.as_ref().map(|route| route.status()),
             view,
             findings: findings.clone(),

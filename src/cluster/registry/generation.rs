@@ -9,7 +9,7 @@ use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
 use tokio::time::Instant;
 
-use super::Shared;
+use super::RegistryContext;
 use super::identity::UidCheck;
 use crate::cluster::credential::Credential;
 use crate::cluster::spec::Candidate;
@@ -41,7 +41,7 @@ impl Generation {
         cluster: &ClusterId,
         candidate: &Candidate,
         sibling: Option<&Self>,
-        shared: &Shared,
+        shared: &RegistryContext,
         connections: &Gauge,
     ) -> Self {
         let new_pool = || {

@@ -17,13 +17,13 @@ use crate::cluster::spec::{Candidate, ClusterSpec};
 use crate::model::Refusal;
 
 pub struct Generations {
-    view: ArcSwap<View>,
+    view: ArcSwap<GenerationSet>,
     rotation: Mutex<Rotation>,
     changed: Notify,
 }
 
 /// The specs and their generations. It is replaced whole, so a request never sees half of a change.
-pub struct View {
+pub struct GenerationSet {
     pub latest: Arc<ClusterSpec>,
     /// The spec in use: `latest`, or the last good one while `latest` is unusable.
     pub serving: Arc<ClusterSpec>,
@@ -33,7 +33,7 @@ pub struct View {
 }
 
 /// What a request can do right now.
-pub enum Selection {
+pub enum GenerationChoice {
     Use(Arc<Generation>),
     Refuse(Refusal),
     /// A UID is expected, and the best generation's endpoint has not been checked yet.
@@ -57,13 +57,13 @@ impl Generations {
     /// There are no generations until [`Self::serve`] is called.
     pub fn new(spec: Arc<ClusterSpec>) -> Self {
         Self {
-            view: ArcSwap::from_pointee(View::empty(spec)),
+            view: ArcSwap::from_pointee(GenerationSet::empty(spec)),
             rotation: Mutex::default(),
             changed: Notify::new(),
         }
     }
 
-    pub fn view(&self) -> Guard<Arc<View>> {
+    pub fn view(&self) -> Guard<Arc<GenerationSet>> {
         self.view.load()
     }
 
@@ -99,7 +99,7 @@ impl Generations {
             self.serve(spec, make);
             return false;
         }
-        self.view.store(Arc::new(View {
+        self.view.store(Arc::new(GenerationSet {
             latest: spec,
             serving: view.serving.clone(),
             last_good_until: Some(view.last_good_until.unwrap_or(last_good_until)),
@@ -131,11 +131,11 @@ impl Generations {
             let sibling = all.find(|other| *other.pool.endpoint() == *candidate.endpoint);
             generations.push(Arc::new(make(candidate, sibling)));
         }
-        self.replace(View { generations, ..View::empty(spec) });
+        self.replace(GenerationSet { generations, ..GenerationSet::empty(spec) });
     }
 
     pub fn clear(&self) {
-        self.replace(View::empty(self.view.load().latest.clone()));
+        self.replace(GenerationSet::empty(self.view.load().latest.clone()));
     }
 
     /// Notes which credential is in use. Returns its candidate if it has replaced another.
@@ -152,7 +152,7 @@ impl Generations {
     }
 
     /// Installs `view`, and retires the pools that it no longer has.
-    fn replace(&self, view: View) {
+    fn replace(&self, view: GenerationSet) {
         let view = Arc::new(view);
         for old in &self.view.swap(view.clone()).generations {
             if !view.generations.iter().any(|new| Arc::ptr_eq(&new.pool, &old.pool)) {
@@ -162,24 +162,24 @@ impl Generations {
     }
 }
 
-impl View {
+impl GenerationSet {
     fn empty(spec: Arc<ClusterSpec>) -> Self {
         Self { latest: spec.clone(), serving: spec, last_good_until: None, generations: Vec::new() }
     }
 
     /// Picks the best generation that is neither rejected nor in `tried`.
-    pub fn select(&self, tried: &[Arc<Generation>]) -> Selection {
+    pub fn select(&self, tried: &[Arc<Generation>]) -> GenerationChoice {
         let is_usable = |generation: &&Arc<Generation>| {
             generation.rejected_at().is_none()
                 && !tried.iter().any(|tried| Arc::ptr_eq(tried, generation))
         };
         let Some(generation) = self.generations.iter().find(is_usable) else {
-            return Selection::Exhausted;
+            return GenerationChoice::Exhausted;
         };
         match self.admits(generation) {
-            Some(Ok(())) => Selection::Use(generation.clone()),
-            Some(Err(refusal)) => Selection::Refuse(refusal),
-            None => Selection::AwaitUidCheck,
+            Some(Ok(())) => GenerationChoice::Use(generation.clone()),
+            Some(Err(refusal)) => GenerationChoice::Refuse(refusal),
+            None => GenerationChoice::AwaitUidCheck,
         }
     }
 

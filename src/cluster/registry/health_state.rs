@@ -36,7 +36,7 @@ pub struct Reading {
 
 #[derive(Clone)]
 pub(super) struct Findings {
-    pub outcome: Outcome,
+    pub outcome: ProbeOutcome,
     pub version: Option<String>,
     pub missing_apis: Vec<Api>,
     /// What the cluster said when it refused to let the credential impersonate a caller.
@@ -51,7 +51,7 @@ pub(super) struct Findings {
 
 /// The result of the last probe.
 #[derive(Clone, PartialEq, Eq)]
-pub enum Outcome {
+pub enum ProbeOutcome {
     NotProbed,
     Ready,
     Failed(Stage, String),
@@ -60,7 +60,7 @@ pub enum Outcome {
 impl HealthState {
     pub(super) fn new(now: Timestamp) -> Self {
         let findings = Findings {
-            outcome: Outcome::NotProbed,
+            outcome: ProbeOutcome::NotProbed,
             version: None,
             missing_apis: Vec::new(),
             impersonation_refusal: None,

@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::Cluster;
 use super::generation::Generation;
-use super::generations::View;
+use super::generations::GenerationSet;
 use crate::model::{Failure, Refusal};
 use crate::net::wire::Via;
 
@@ -117,7 +117,7 @@ impl Cluster {
     }
 }
 
-impl View {
+impl GenerationSet {
     /// Whether requests may go through `generation`, or `None` until a probe has said.
     pub fn admits(&self, generation: &Generation) -> Option<Result<(), Refusal>> {
         if !self.latest.needs_uid_check() {

@@ -27,7 +27,7 @@ use tracing::info;
 pub use cluster::Cluster;
 pub use coverage::Coverage;
 pub use generation::Generation;
-pub use health_state::{Outcome, Reading};
+pub use health_state::{ProbeOutcome, Reading};
 pub use identity::UidCheck;
 pub use own_cluster::OwnCluster;
 
@@ -52,11 +52,11 @@ pub struct Registry {
     synced: AtomicBool,
     /// Notified when a cluster is added, and when the sources have synced.
     progress: Notify,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<RegistryContext>,
 }
 
 /// The settings and state that all clusters share.
-pub struct Shared {
+pub struct RegistryContext {
     upstream: Arc<Upstream>,
     budget: Arc<Budget>,
     pub via: Via,
@@ -80,7 +80,7 @@ impl Registry {
             labels: DashMap::new(),
             synced: AtomicBool::new(false),
             progress: Notify::new(),
-            shared: Arc::new(Shared {
+            shared: Arc::new(RegistryContext {
                 upstream: Arc::new(upstream),
                 budget,
                 via,
@@ -231,7 +231,7 @@ impl Registry {
     }
 }
 
-impl Shared {
+impl RegistryContext {
     fn announce(&self, id: &ClusterId) {
         // This fails only when nobody has subscribed.
         let _ = self.changes.send(id.clone());

@@ -6,8 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::generations::View;
-use super::health_state::{Findings, Outcome};
+use super::generations::GenerationSet;
+use super::health_state::{Findings, ProbeOutcome};
 use super::identity::UidCheck;
 use crate::cluster::spec::ScopeState;
 use crate::model::{AgentStatus, Api, Refusal, Stage, State, Status, Warning, WarningReason};
@@ -15,10 +15,10 @@ use crate::model::{AgentStatus, Api, Refusal, Stage, State, Status, Warning, War
 const IDENTITY_WARNING_LASTS: Duration = Duration::from_hours(24);
 
 /// All that a status is made from.
-pub struct Snapshot<'a> {
-    pub view: Arc<View>,
+pub struct StatusInputs<'a> {
+    pub view: Arc<GenerationSet>,
     pub(super) findings: Findings,
-    pub verdict: Verdict,
+    pub verdict: StateAndCause,
     /// The cluster's source, if that is not up.
     pub down_scope: Option<ScopeState>,
     pub management_uid: Option<&'a String>,
@@ -30,9 +30,9 @@ pub struct Snapshot<'a> {
 }
 
 /// A cluster's state, the stage at which it fails, and the message.
-type Verdict = (State, Option<Stage>, String);
+type StateAndCause = (State, Option<Stage>, String);
 
-pub fn of(snapshot: Snapshot<'_>) -> Status {
+pub fn of(snapshot: StatusInputs<'_>) -> Status {
     let view = &snapshot.view;
     let mut status = view.serving.status(view.active().unwrap_or(0), snapshot.now);
     if !status.warnings.iter().any(|warning| warning.reason == WarningReason::SourceDown) {
@@ -64,7 +64,7 @@ pub fn of(snapshot: Snapshot<'_>) -> Status {
     status
 }
 
-impl Snapshot<'_> {
+impl StatusInputs<'_> {
     fn source_warning(&self) -> Option<Warning> {
         let scope = self.down_scope.as_ref().filter(|scope| scope.has_failed)?;
         Some(WarningReason::SourceDown.because(format!(
@@ -154,7 +154,11 @@ impl Snapshot<'_> {
 }
 
 /// `served` is an error if the cluster's source has been down for too long.
-pub(super) fn verdict(view: &View, findings: &Findings, served: Result<(), Refusal>) -> Verdict {
+pub(super) fn verdict(
+    view: &GenerationSet,
+    findings: &Findings,
+    served: Result<(), Refusal>,
+) -> StateAndCause {
     if let Err(unwatched) = served {
         return (State::Unhealthy, Some(Stage::Resolve), unwatched.message);
     }
@@ -172,11 +176,11 @@ pub(super) fn verdict(view: &View, findings: &Findings, served: Result<(), Refus
     let missing = Vec::from_iter(missing.map(Api::to_string)).join(", ");
     let (stage, why) = match (view.mismatch(&view.generations[active]), &findings.outcome) {
         (Some(why), _) => (Stage::Identity, why),
-        (_, Outcome::Failed(Stage::Connect, why)) if view.latest.route.is_some() => {
+        (_, ProbeOutcome::Failed(Stage::Connect, why)) if view.latest.route.is_some() => {
             (Stage::Connect, format!("{why}; see the log of the cluster's agent"))
         }
-        (_, Outcome::Failed(stage, why)) => (*stage, format!("{why}{}", remedy(*stage))),
-        (_, Outcome::NotProbed) => return (State::Pending, None, "not probed yet".into()),
+        (_, ProbeOutcome::Failed(stage, why)) => (*stage, format!("{why}{}", remedy(*stage))),
+        (_, ProbeOutcome::NotProbed) => return (State::Pending, None, "not probed yet".into()),
         // The last probe was of another endpoint.
         _ if view.admits(&view.generations[active]).is_none() => {
             return (State::Pending, None, "its UID has not been checked yet".into());

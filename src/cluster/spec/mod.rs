@@ -17,7 +17,7 @@ use crate::model::{
     State, Warning,
 };
 use crate::net::management::Origin;
-use crate::net::reverse::Route;
+use crate::net::reverse::TunnelRoute;
 use crate::net::upstream::Endpoint;
 
 #[derive(Clone)]
@@ -26,7 +26,7 @@ pub struct ClusterSpec {
     pub meta: ClusterMeta,
     pub host: Option<String>,
     /// The way to a cluster behind an agent, unless `agents` is off.
-    pub route: Option<Arc<Route>>,
+    pub route: Option<Arc<TunnelRoute>>,
     /// The `authorization.clusterSets` that its labels put it in.
     pub sets: Vec<Arc<str>>,
     pub modes: IdentityModes,

@@ -28,26 +28,26 @@ pub struct Call<'a> {
     pub acts_as: Option<&'a Impersonation>,
 }
 
-pub struct Answer {
+pub struct ProbeReply {
     pub code: StatusCode,
     pub body: Vec<u8>,
     came_back: bool,
 }
 
-pub type Failed = (Stage, String);
+pub type ProbeFailure = (Stage, String);
 
 impl Call<'_> {
-    pub async fn get(&self, path: &str) -> Result<Answer, Failed> {
+    pub async fn get(&self, path: &str) -> Result<ProbeReply, ProbeFailure> {
         self.send(path, None).await
     }
 
     /// Posts a review. Only reviews may be posted, since they store nothing and so can be sent
     /// again.
-    pub async fn post(&self, path: &str, review: &Value) -> Result<Answer, Failed> {
+    pub async fn post(&self, path: &str, review: &Value) -> Result<ProbeReply, ProbeFailure> {
         self.send(path, Some(review.to_string().into())).await
     }
 
-    async fn send(&self, path: &str, body: Option<Bytes>) -> Result<Answer, Failed> {
+    async fn send(&self, path: &str, body: Option<Bytes>) -> Result<ProbeReply, ProbeFailure> {
         let target =
             path.try_into().map_err(|_| (Stage::Ready, format!("{path} is not a path")))?;
         let attempts = async {
@@ -73,7 +73,7 @@ impl Call<'_> {
         &self,
         target: &PathAndQuery,
         body: Option<Bytes>,
-    ) -> Result<Answer, SendError> {
+    ) -> Result<ProbeReply, SendError> {
         let mut headers = HeaderMap::new();
         headers.insert(USER_AGENT, HeaderValue::from_static(names::AGENT));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
@@ -102,11 +102,11 @@ impl Call<'_> {
         {
             body.extend(reply.read_up_to(MAX_BODY - USUAL_BODY).await.map_err(lost)?);
         }
-        Ok(Answer { code: head.status, body, came_back })
+        Ok(ProbeReply { code: head.status, body, came_back })
     }
 }
 
-impl Answer {
+impl ProbeReply {
     /// A string of the JSON body, made safe to show.
     pub fn text(&self, pointer: &str, limit: usize) -> Option<String> {
         let json: Value = serde_json::from_slice(&self.body).ok()?;

@@ -22,7 +22,7 @@ use crate::model::ClusterId;
 use crate::net::listener::Workers;
 
 pub struct Monitor {
-    settings: config::Health,
+    settings: config::HealthSettings,
     refresher: Refresher,
     /// Tells the renewal task which clusters have rejected a credential.
     rejections: mpsc::UnboundedSender<ClusterId>,
@@ -34,7 +34,7 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(
-        settings: config::Health,
+        settings: config::HealthSettings,
         refresher: Refresher,
         rejections: mpsc::UnboundedSender<ClusterId>,
         reporter: Option<Reporter>,

@@ -9,12 +9,12 @@ use http::StatusCode;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::call::Answer;
+use super::call::ProbeReply;
 use super::{Monitor, facts};
-use crate::cluster::registry::{Cluster, Generation, Outcome, UidCheck};
+use crate::cluster::registry::{Cluster, Generation, ProbeOutcome, UidCheck};
 use crate::config::IdentityMode;
 use crate::model::{Expectations, Stage};
-use crate::net::reverse::Route;
+use crate::net::reverse::TunnelRoute;
 use crate::util::backoff::{Backoff, jitter};
 use crate::util::text::excerpt;
 
@@ -81,12 +81,15 @@ impl Monitor {
         let outcome = match answer {
             Ok(answer) if answer.code == StatusCode::UNAUTHORIZED => {
                 cluster.report_401(generation);
-                Outcome::Failed(Stage::Authenticate, "the cluster answered 401 to /readyz".into())
+                ProbeOutcome::Failed(
+                    Stage::Authenticate,
+                    "the cluster answered 401 to /readyz".into(),
+                )
             }
             Ok(answer) => readiness(&answer),
-            Err((stage, message)) => Outcome::Failed(stage, message),
+            Err((stage, message)) => ProbeOutcome::Failed(stage, message),
         };
-        let is_ready = outcome == Outcome::Ready;
+        let is_ready = outcome == ProbeOutcome::Ready;
         let spec = cluster.spec();
         let expected = &spec.meta.expectations;
         let are_facts_due = is_ready && *facts_due <= Instant::now();
@@ -137,7 +140,7 @@ impl Monitor {
 }
 
 /// Waits first, so that an agent that comes and goes cannot keep the probes' thread busy.
-async fn agent_changed(route: &Route) {
+async fn agent_changed(route: &TunnelRoute) {
     Box::pin(sleep(FIRST_RETRY)).await;
     route.changed().await;
 }
@@ -155,10 +158,10 @@ async fn replaced(cluster: &Cluster, probed: Option<&Arc<Generation>>, expected:
     }
 }
 
-fn readiness(answer: &Answer) -> Outcome {
+fn readiness(answer: &ProbeReply) -> ProbeOutcome {
     // A credential may be too narrow for `/readyz`, and a gateway may not serve it.
     if matches!(answer.code.as_u16(), 200 | 403 | 404) {
-        return Outcome::Ready;
+        return ProbeOutcome::Ready;
     }
     let body = String::from_utf8_lossy(&answer.body);
     let failed = body
@@ -168,17 +171,17 @@ fn readiness(answer: &Answer) -> Outcome {
         checks if checks.is_empty() => checks,
         checks => format!("; failing checks: {}", excerpt(&checks, 300)),
     };
-    Outcome::Failed(Stage::Ready, format!("/readyz answered {}{detail}", answer.code))
+    ProbeOutcome::Failed(Stage::Ready, format!("/readyz answered {}{detail}", answer.code))
 }
 
-fn record(cluster: &Cluster, outcome: Outcome) {
+fn record(cluster: &Cluster, outcome: ProbeOutcome) {
     let previous = cluster.record_probe(outcome.clone());
     match (previous, outcome) {
-        (Outcome::Failed(before, _), Outcome::Failed(stage, _)) if before == stage => {}
-        (_, Outcome::Failed(stage, cause)) => {
+        (ProbeOutcome::Failed(before, _), ProbeOutcome::Failed(stage, _)) if before == stage => {}
+        (_, ProbeOutcome::Failed(stage, cause)) => {
             warn!(cluster = %cluster.id, %stage, cause, "cluster unhealthy")
         }
-        (Outcome::Failed(..), _) => info!(cluster = %cluster.id, "cluster healthy again"),
+        (ProbeOutcome::Failed(..), _) => info!(cluster = %cluster.id, "cluster healthy again"),
         _ => {}
     }
 }

@@ -4,12 +4,12 @@
 
 use std::path::Path;
 
-use super::{ClientError, Context, Mounted};
+use super::{ClientError, Mounted, OwnContext};
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config;
 use crate::net::management::Management;
 use crate::net::tls;
-use crate::net::upstream::Timeout;
+use crate::net::upstream::DialTimeout;
 use crate::util::text::BadFile;
 
 #[derive(Debug, thiserror::Error)]
@@ -24,9 +24,9 @@ pub enum Error {
 
 /// Returns `None` if there is no kubeconfig, and this is not a pod.
 pub async fn connect_management(
-    settings: &config::Management,
+    settings: &config::ManagementSettings,
 ) -> Result<Option<Management>, Error> {
-    let timeout = Timeout { duration: settings.timeout.get(), name: "management.timeout" };
+    let timeout = DialTimeout { duration: settings.timeout.get(), name: "management.timeout" };
     let (context, client) = match (&settings.kubeconfig, kube::Config::incluster()) {
         (Some(path), _) => {
             let context = read(path, settings.context.as_deref())?;
@@ -55,12 +55,12 @@ pub fn check_management(path: &Path, context: Option<&str>) -> Result<(), Error>
     Ok(())
 }
 
-fn read(path: &Path, context: Option<&str>) -> Result<Context, BadFile> {
+fn read(path: &Path, context: Option<&str>) -> Result<OwnContext, BadFile> {
     let kubeconfig = Kubeconfig::merge(&[path.into()], &Disk::new(MAX_OWN_SIZE))?;
     let mut names = kubeconfig.contexts().map(|(name, _)| name);
     let only = names.next().filter(|_| names.next().is_none());
     let name = context.filter(|name| !name.is_empty()).or(kubeconfig.current_context()).or(only);
     let name = name
         .ok_or_else(|| BadFile::new(path, "it has no current-context; set management.context"))?;
-    Context::read(&kubeconfig, name).map_err(|cause| BadFile::new(path, cause))
+    OwnContext::read(&kubeconfig, name).map_err(|cause| BadFile::new(path, cause))
 }

@@ -21,7 +21,7 @@ use crate::cluster::kubeconfig::{
     self, CredentialRequest, Disk, Kubeconfig, MAX_OWN_SIZE, Profile,
 };
 use crate::net::tls::Trust;
-use crate::net::upstream::{Connector, Endpoint, EndpointError, EndpointParts, Timeout};
+use crate::net::upstream::{Connector, DialTimeout, Endpoint, EndpointError, EndpointParts};
 use crate::util::text::{BadFile, excerpt};
 use sign_in::SignIn;
 use transport::Transport;
@@ -51,12 +51,12 @@ pub enum ClientError {
 }
 
 /// One context of a kubeconfig.
-pub struct Context {
+pub struct OwnContext {
     pub profile: Profile,
     pub namespace: String,
 }
 
-impl Context {
+impl OwnContext {
     pub fn read(kubeconfig: &Kubeconfig, name: &str) -> Result<Self, ClientError> {
         let quoted = excerpt(name, 253);
         let found = kubeconfig.contexts().find(|(known, _)| *known == name);
@@ -84,7 +84,7 @@ impl Context {
     }
 
     /// Makes a client, and runs any plugin, so that no call's deadline passes while a user signs in.
-    pub async fn client(&self, timeout: Timeout) -> Result<kube::Client, ClientError> {
+    pub async fn client(&self, timeout: DialTimeout) -> Result<kube::Client, ClientError> {
         let endpoint = self.endpoint()?;
         self.client_with(Connector::new(endpoint.clone(), timeout), endpoint).await
     }

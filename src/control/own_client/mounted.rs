@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{ClientError, Context};
+use super::{ClientError, OwnContext};
 use crate::cluster::kubeconfig::{MAX_OWN_SIZE, Profile};
 use crate::net::tls::Trust;
-use crate::net::upstream::{Connector, Endpoint, EndpointParts, Timeout};
+use crate::net::upstream::{Connector, DialTimeout, Endpoint, EndpointParts};
 use crate::util::text::{self, BadFile};
 
 pub struct Mounted {
@@ -18,7 +18,10 @@ pub struct Mounted {
 
 impl Mounted {
     /// The kubelet replaces the CA file as well as the token, so that is read again for each dial.
-    pub async fn connect(self, timeout: Timeout) -> Result<(Context, kube::Client), ClientError> {
+    pub async fn connect(
+        self,
+        timeout: DialTimeout,
+    ) -> Result<(OwnContext, kube::Client), ClientError> {
         let Self { server, ca_file, token_file, namespace } = self;
         let token = text::read_token(&token_file, MAX_OWN_SIZE)?;
         let profile = Profile {
@@ -44,7 +47,7 @@ impl Mounted {
             )
         };
         let endpoint = current()?;
-        let context = Context { profile, namespace };
+        let context = OwnContext { profile, namespace };
         let client = context
             .client_with(Connector::changing(move || Ok(current()?), timeout), endpoint)
             .await?;

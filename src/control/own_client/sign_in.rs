@@ -30,7 +30,7 @@ pub enum SignIn {
 }
 
 #[derive(Default)]
-pub struct Proof {
+pub struct OwnCredential {
     pub authorization: Option<HeaderValue>,
     pub certificate: Option<KeyPair>,
     expires_at: Option<Timestamp>,
@@ -58,18 +58,19 @@ impl SignIn {
         )
     }
 
-    pub async fn proof(&self) -> Result<Proof, ClientError> {
+    pub async fn proof(&self) -> Result<OwnCredential, ClientError> {
         match self {
-            Self::Nothing => Ok(Proof::default()),
-            Self::Fixed(header) => {
-                Ok(Proof { authorization: Some(header.clone()), ..Proof::default() })
-            }
+            Self::Nothing => Ok(OwnCredential::default()),
+            Self::Fixed(header) => Ok(OwnCredential {
+                authorization: Some(header.clone()),
+                ..OwnCredential::default()
+            }),
             Self::File(path, last_good) => {
                 match text::read_token(path.as_ref(), MAX_OWN_SIZE) {
                     Ok(token) => *last_good.lock() = bearer(&token)?,
                     Err(error) => warn!(%error, "cannot read a token; keeping the last good one"),
                 }
-                Ok(Proof {
+                Ok(OwnCredential {
                     authorization: Some(last_good.lock().clone()),
                     certificate: None,
                     expires_at: Timestamp::now().checked_add(TOKEN_FILE_LASTS).ok(),
@@ -81,17 +82,17 @@ impl SignIn {
     }
 }
 
-async fn from_plugin(plugin: &Plugin) -> Result<Proof, ClientError> {
+async fn from_plugin(plugin: &Plugin) -> Result<OwnCredential, ClientError> {
     let minted =
         run_plugin(plugin, MAX_OWN_SIZE).await.map_err(|failed| ClientError::Plugin(failed.why))?;
-    Ok(Proof {
+    Ok(OwnCredential {
         authorization: minted.authorization,
         certificate: minted.certificate,
         expires_at: minted.expires_at.and_then(|at| at.checked_sub(MARGIN).ok()),
     })
 }
 
-impl Proof {
+impl OwnCredential {
     pub fn is_fresh(&self) -> bool {
         self.expires_at.is_none_or(|at| Timestamp::now() < at)
     }

@@ -14,9 +14,9 @@ use tokio::time::timeout;
 use tower::BoxError;
 
 use super::ClientError;
-use super::sign_in::{Proof, SignIn};
+use super::sign_in::{OwnCredential, SignIn};
 use crate::cluster::credential::Impersonation;
-use crate::net::upstream::{Connector, Endpoint, Timeout};
+use crate::net::upstream::{Connector, DialTimeout, Endpoint};
 
 /// A plugin may wait for its user to sign in.
 const LONGEST_SIGN_IN: Duration = Duration::from_mins(10);
@@ -26,13 +26,13 @@ pub struct Transport {
     acts_as: Option<Impersonation>,
     /// The endpoint without the certificate that a plugin may give.
     endpoint: Endpoint,
-    connect_timeout: Timeout,
-    session: Arc<Mutex<Session>>,
+    connect_timeout: DialTimeout,
+    session: Arc<Mutex<SignedIn>>,
 }
 
 /// The credential in use, and the connections that were made with it.
-struct Session {
-    proof: Option<Proof>,
+struct SignedIn {
+    proof: Option<OwnCredential>,
     client: Client<Connector, Body>,
 }
 
@@ -45,7 +45,7 @@ impl Transport {
         endpoint: Endpoint,
     ) -> Result<Arc<Self>, ClientError> {
         let connect_timeout = connector.timeout;
-        let session = Arc::new(Mutex::new(Session { proof: None, client: pooled(connector) }));
+        let session = Arc::new(Mutex::new(SignedIn { proof: None, client: pooled(connector) }));
         let this = Arc::new(Self { sign_in, acts_as, endpoint, connect_timeout, session });
         this.current().await?;
         Ok(this)
@@ -75,7 +75,7 @@ impl Transport {
         self: &Arc<Self>,
     ) -> Result<(Option<HeaderValue>, Client<Connector, Body>), ClientError> {
         let mut session = self.session.clone().lock_owned().await;
-        if !session.proof.as_ref().is_some_and(Proof::is_fresh) {
+        if !session.proof.as_ref().is_some_and(OwnCredential::is_fresh) {
             // A task of its own lets a slow plugin finish, although the call that needed it gives up.
             let renewal = tokio::spawn(self.clone().renew(session));
             session = renewal
@@ -88,8 +88,8 @@ impl Transport {
 
     async fn renew(
         self: Arc<Self>,
-        mut session: OwnedMutexGuard<Session>,
-    ) -> Result<OwnedMutexGuard<Session>, ClientError> {
+        mut session: OwnedMutexGuard<SignedIn>,
+    ) -> Result<OwnedMutexGuard<SignedIn>, ClientError> {
         let proof = timeout(LONGEST_SIGN_IN, self.sign_in.proof()).await;
         let proof = proof.map_err(|_| {
             ClientError::Plugin("the plugin gave no answer within ten minutes".into())

@@ -1,12 +1,12 @@
 //! AKS: the pod's federated token, exchanged at Entra ID.
 
 use super::http::{Http, access_token, form};
-use super::minter::{Failed, identity_file, required};
+use super::minter::{MintFailure, identity_file, required};
 use crate::cluster::credential::Minted;
 use crate::cluster::kubeconfig::AKS_SERVER_ID;
 use crate::config::Azure;
 
-pub async fn token(http: &Http, identity: &Azure) -> Result<Minted, Failed> {
+pub async fn token(http: &Http, identity: &Azure) -> Result<Minted, MintFailure> {
     let assertion = identity_file(&required("AZURE_FEDERATED_TOKEN_FILE")?)?;
     let authority = required("AZURE_AUTHORITY_HOST")?;
     let url =

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 
-use super::minter::Failed;
+use super::minter::MintFailure;
 use crate::cluster::credential::{Minted, Plugin};
 use crate::net::tls::KeyPair;
 use crate::util::text::{self, yaml};
@@ -17,9 +17,9 @@ use crate::util::text::{self, yaml};
 const ZERO_TIME: &str = "0001-01-01T00:00:00Z";
 
 /// A plugin's process group. Dropping it kills the plugin and its children.
-struct Group(Child);
+struct ProcessGroup(Child);
 
-pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
+pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, MintFailure> {
     let mut command = Command::new(&plugin.exec.command);
     if !plugin.is_own {
         // Discard the plugin's standard error and clear its environment, since both may hold
@@ -39,7 +39,7 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
         command.stdin(Stdio::null()).process_group(0);
     }
     let mut group =
-        Group(command.spawn().map_err(|error| format!("cannot run the plugin: {error}"))?);
+        ProcessGroup(command.spawn().map_err(|error| format!("cannot run the plugin: {error}"))?);
 
     let mut output = Vec::new();
     if let Some(stdout) = group.0.stdout.take() {
@@ -58,7 +58,7 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, Failed> {
     }
 }
 
-fn parse(output: &[u8], plugin: &Plugin) -> Result<Minted, Failed> {
+fn parse(output: &[u8], plugin: &Plugin) -> Result<Minted, MintFailure> {
     // client-go takes YAML too.
     let text = text::decode(output).unwrap_or_default();
     let answer: Value = yaml::first_document(&text).unwrap_or_default().unwrap_or_default();
@@ -82,7 +82,7 @@ fn parse(output: &[u8], plugin: &Plugin) -> Result<Minted, Failed> {
         .map_err(|why| format!("the plugin's answer is of no use: {why}").into())
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         // A child has an id only until it has been waited for, so the id cannot belong to another
         // process.

@@ -10,7 +10,7 @@ use crate::model::KeyVerdict;
 
 /// The last success and, if the last attempt failed, why.
 #[derive(Default)]
-pub struct Progress {
+pub struct MintProgress {
     pub minted: Option<Minted>,
     pub error: Option<String>,
 }
@@ -22,9 +22,9 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
         if let Some(mint) = &candidate.mint {
             let progress = match minter.mint(mint, candidate, MintReason::Trial).await {
                 // Discard the trial's token, since the stored one is in use.
-                Ok(_) if candidate.awaited_mint().is_none() => Progress::default(),
-                Ok(minted) => Progress { minted: Some(minted), error: None },
-                Err(failed) => Progress { minted: None, error: Some(failed.why) },
+                Ok(_) if candidate.awaited_mint().is_none() => MintProgress::default(),
+                Ok(minted) => MintProgress { minted: Some(minted), error: None },
+                Err(failed) => MintProgress { minted: None, error: Some(failed.why) },
             };
             attempts.insert(mint.clone(), progress);
         }
@@ -33,7 +33,10 @@ pub async fn mint_once(minter: &Minter, spec: &ClusterSpec) -> ClusterSpec {
 }
 
 /// Fills in the spec's minted credentials. A candidate that has none yet is left out.
-pub fn fill<'a>(spec: &ClusterSpec, find: impl Fn(&Mint) -> Option<&'a Progress>) -> ClusterSpec {
+pub fn fill<'a>(
+    spec: &ClusterSpec,
+    find: impl Fn(&Mint) -> Option<&'a MintProgress>,
+) -> ClusterSpec {
     let mut filled = spec.clone();
     let mut usable = Vec::new();
     let mut first_fault = None;
@@ -78,7 +81,7 @@ fn renewed(candidate: &Candidate, minted: &Minted) -> Candidate {
     Candidate { endpoint, credential: candidate.credential.renewed(minted), ..candidate.clone() }
 }
 
-fn fault(mint: &Mint, progress: &Progress) -> Fault {
+fn fault(mint: &Mint, progress: &MintProgress) -> Fault {
     let (kind, message) = match &progress.error {
         Some(error) => {
             (FaultKind::Unminted, format!("cannot get its {} credential: {error}", mint.kind()))

@@ -5,7 +5,7 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use serde_json::{Value, json};
 
 use super::http::{Http, access_token, form};
-use super::minter::{Failed, bearer, identity_file, variable};
+use super::minter::{MintFailure, bearer, identity_file, variable};
 use crate::cluster::credential::Minted;
 
 /// The OAuth scopes. Without the second, a cluster knows the account only by a number.
@@ -14,7 +14,7 @@ const SCOPES: [&str; 2] = [
     "https://www.googleapis.com/auth/userinfo.email",
 ];
 
-pub async fn token(http: &Http) -> Result<Minted, Failed> {
+pub async fn token(http: &Http) -> Result<Minted, MintFailure> {
     match (variable("GOOGLE_APPLICATION_CREDENTIALS"), variable("GCE_METADATA_HOST")) {
         (Some(path), _) => by_exchange(http, &path).await,
         (None, Some(host)) => {
@@ -32,7 +32,7 @@ pub async fn token(http: &Http) -> Result<Minted, Failed> {
     }
 }
 
-async fn by_exchange(http: &Http, path: &str) -> Result<Minted, Failed> {
+async fn by_exchange(http: &Http, path: &str) -> Result<Minted, MintFailure> {
     let account: Value = serde_json::from_str(&identity_file(path)?).unwrap_or_default();
     let field = |pointer: &str| {
         let text = account

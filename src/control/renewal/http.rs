@@ -15,10 +15,10 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tower::service_fn;
 
-use super::minter::{Failed, bearer};
+use super::minter::{MintFailure, bearer};
 use crate::cluster::credential::Minted;
 use crate::net::tls::{self, Trust};
-use crate::net::upstream::{Connector, Endpoint, EndpointParts, Timeout, resolve};
+use crate::net::upstream::{Connector, DialTimeout, Endpoint, EndpointParts, resolve};
 
 const LONGEST_RETRY_AFTER: u64 = 300;
 
@@ -27,12 +27,12 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 pub struct Http {
     pub max_size: usize,
     pub follows_environment: bool,
-    pub connect_timeout: Timeout,
+    pub connect_timeout: DialTimeout,
 }
 
 impl Http {
     /// The body of a successful reply. No redirect is followed.
-    pub async fn call(&self, request: http::Result<Request<String>>) -> Result<Bytes, Failed> {
+    pub async fn call(&self, request: http::Result<Request<String>>) -> Result<Bytes, MintFailure> {
         let request =
             request.map_err(|_| "a token service's URL, or a header for it, is not valid")?;
         let host = request.uri().host().unwrap_or_default().to_owned();
@@ -45,13 +45,13 @@ impl Http {
         let pause =
             reply.headers().get(RETRY_AFTER).and_then(|v| v.to_str().ok()?.parse::<u64>().ok());
         let code = error_code(reply.body()).map(|code| format!(" ({code})")).unwrap_or_default();
-        Err(Failed {
+        Err(MintFailure {
             why: format!("{host} answered {}{code}", reply.status()),
             retry_after: Duration::from_secs(pause.unwrap_or(0).min(LONGEST_RETRY_AFTER)),
         })
     }
 
-    pub async fn json(&self, request: http::Result<Request<String>>) -> Result<Value, Failed> {
+    pub async fn json(&self, request: http::Result<Request<String>>) -> Result<Value, MintFailure> {
         serde_json::from_slice(&self.call(request).await?)
             .map_err(|_| "the answer is not JSON".into())
     }
@@ -91,7 +91,7 @@ pub fn form(url: &str, fields: &[(&str, &str)]) -> http::Result<Request<String>>
 }
 
 /// Reads the token from an OAuth answer. Some services give `expires_in` as a string.
-pub fn access_token(answer: &Value) -> Result<Minted, Failed> {
+pub fn access_token(answer: &Value) -> Result<Minted, MintFailure> {
     let seconds = &answer["expires_in"];
     let seconds = seconds.as_i64().or_else(|| seconds.as_str()?.parse().ok());
     let expiry =

@@ -14,7 +14,7 @@ use crate::cluster::credential::{Mint, Minted};
 use crate::cluster::spec::Candidate;
 use crate::config::{Credentials, Upstream};
 use crate::net::management::Management;
-use crate::net::upstream::Timeout;
+use crate::net::upstream::DialTimeout;
 use crate::util::text;
 
 /// Calls for tokens that are in flight at once.
@@ -42,7 +42,7 @@ pub enum MintReason {
 
 /// Why an attempt failed. The message holds no credential.
 #[derive(Clone)]
-pub struct Failed {
+pub struct MintFailure {
     pub why: String,
     pub retry_after: Duration,
 }
@@ -56,7 +56,7 @@ impl Minter {
                 max_size: settings.max_output_size.get(),
                 follows_environment: upstream.proxy_from_environment,
                 // Half is left for the answer, and a dial that hangs can then say why.
-                connect_timeout: Timeout {
+                connect_timeout: DialTimeout {
                     duration: settings.timeout.get() / 2,
                     name: "half of credentials.timeout",
                 },
@@ -74,7 +74,7 @@ impl Minter {
         mint: &Mint,
         candidate: &Candidate,
         reason: MintReason,
-    ) -> Result<Minted, Failed> {
+    ) -> Result<Minted, MintFailure> {
         // A registered cluster takes no turn, since it is a tenant's and may be slow on purpose.
         let _turn = match mint {
             Mint::Exec(_) => self.plugins.acquire().await.ok(),
@@ -103,7 +103,7 @@ impl Minter {
     }
 }
 
-impl<T: Into<String>> From<T> for Failed {
+impl<T: Into<String>> From<T> for MintFailure {
     fn from(why: T) -> Self {
         Self { why: why.into(), retry_after: Duration::ZERO }
     }
@@ -113,17 +113,17 @@ pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub fn required(name: &str) -> Result<String, Failed> {
+pub fn required(name: &str) -> Result<String, MintFailure> {
     variable(name).ok_or_else(|| format!("{name} is not set in fleetgate's environment").into())
 }
 
 /// Reads an identity token. It is never cached, since the kubelet replaces it.
-pub fn identity_file(path: &str) -> Result<String, Failed> {
+pub fn identity_file(path: &str) -> Result<String, MintFailure> {
     let bytes = text::read_file(path.as_ref(), 1 << 20);
     let bytes = bytes.map_err(|error| format!("cannot read {path}: {error}"))?;
     Ok(text::decode(&bytes).map_err(|error| format!("{path}: {error}"))?.trim().into())
 }
 
-pub fn bearer(token: Option<&str>, expires_at: Option<Timestamp>) -> Result<Minted, Failed> {
+pub fn bearer(token: Option<&str>, expires_at: Option<Timestamp>) -> Result<Minted, MintFailure> {
     Minted::new(token, None, expires_at).map_err(|_| "the answer has no usable token".into())
 }

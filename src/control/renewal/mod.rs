@@ -31,7 +31,7 @@ pub use minter::Minter;
 use crate::cluster::credential::{Mint, Minted};
 use crate::cluster::spec::{Candidate, ClusterSpec, Update};
 use crate::model::ClusterId;
-use fill::Progress;
+use fill::MintProgress;
 use forcing::Forcings;
 
 type Attempt = (Arc<Mint>, Result<Minted, String>);
@@ -49,7 +49,7 @@ pub struct Renewal {
 /// One credential, however many clusters use it.
 struct Job {
     users: HashSet<ClusterId>,
-    progress: Progress,
+    progress: MintProgress,
     force: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
@@ -129,7 +129,7 @@ impl Renewal {
                 schedule::run(attempt, first_rest, within, &forced, report).await;
             };
             let _task = AbortOnDropHandle::new(tokio::spawn(task));
-            Job { users: HashSet::new(), progress: Progress::default(), force, _task }
+            Job { users: HashSet::new(), progress: MintProgress::default(), force, _task }
         };
         self.jobs.entry(mint.clone()).or_insert_with(start).users.insert(id.clone());
     }

@@ -16,7 +16,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Api, Patch, PatchParams};
 use serde_json::{Value, json};
 
-use super::minter::{Failed, bearer};
+use super::minter::{MintFailure, bearer};
 use crate::cluster::credential::{Minted, Registration};
 use crate::cluster::spec::Candidate;
 use crate::config::Upstream;
@@ -34,7 +34,7 @@ pub async fn renew(
     candidate: &Candidate,
     upstream: &Arc<Upstream>,
     management: Option<&Management>,
-) -> Result<Minted, Failed> {
+) -> Result<Minted, MintFailure> {
     let answer = request_token(registration, candidate, upstream).await?;
     let token = answer["status"]["token"].as_str();
     let minted = bearer(token, None)?;

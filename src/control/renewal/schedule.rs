@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::minter::{Failed, MintReason};
+use super::minter::{MintFailure, MintReason};
 use crate::cluster::credential::{Minted, jwt_claims};
 use crate::cluster::spec::Candidate;
 use crate::util::backoff::{Backoff, jitter};
@@ -18,7 +18,7 @@ const LONGEST_RETRY: Duration = Duration::from_mins(1);
 const SHORTEST_FOR_STORED: Duration = Duration::from_secs(10);
 
 /// `rest` is the time until the first attempt, and `within` is `credentials.renewWithin`.
-pub async fn run<F: Future<Output = Result<Minted, Failed>>>(
+pub async fn run<F: Future<Output = Result<Minted, MintFailure>>>(
     mint: impl Fn(MintReason) -> F,
     mut rest: Duration,
     within: Duration,
@@ -85,7 +85,7 @@ mod tests {
     async fn attempts(
         first_rest: Duration,
         rejections: &[u64],
-        outcome: impl Fn(usize) -> Result<(), Failed>,
+        outcome: impl Fn(usize) -> Result<(), MintFailure>,
     ) -> Vec<(u64, MintReason)> {
         let began = Instant::now();
         let force = Notify::new();
@@ -121,7 +121,7 @@ mod tests {
         let pauses = Vec::from_iter(all.windows(2).map(|pair| pair[1].0 - pair[0].0));
         assert!(pauses[0] == 0 && pauses[8..].iter().all(|pause| (47..=61).contains(pause)));
 
-        let throttled = || Failed { why: "429".into(), retry_after: Duration::from_secs(200) };
+        let throttled = || MintFailure { why: "429".into(), retry_after: Duration::from_secs(200) };
         let all = attempts(Duration::ZERO, &[], |n| if n == 0 { Err(throttled()) } else { Ok(()) });
         assert_eq!(all.await[1].0, 200);
     }

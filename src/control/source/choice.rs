@@ -17,7 +17,7 @@ const MAX_VERDICTS: usize = 16;
 
 /// A manager's view of a Secret's keys.
 #[derive(Default)]
-pub struct Plan<'a> {
+pub struct KeyPlan<'a> {
     /// The keys to try, best first. Absent ones are skipped.
     pub keys: Vec<&'a str>,
     /// Why the first key is the best.
@@ -45,9 +45,9 @@ struct ParsedKey<'a> {
     profile: Result<Profile, Fault>,
 }
 
-pub fn choose<'a>(secret: &'a Secret, plan: Plan<'a>, validator: &Validator) -> Resolution {
+pub fn choose<'a>(secret: &'a Secret, plan: KeyPlan<'a>, validator: &Validator) -> Resolution {
     let plan = match secret.overrides.key.as_deref() {
-        Some(key) => Plan {
+        Some(key) => KeyPlan {
             keys: vec![key],
             why: "the Secret's fleetgate.dev/key annotation names it",
             wanted: Some(key),
@@ -184,7 +184,7 @@ impl<'a> KeyRanking<'a> {
         });
     }
 
-    fn finish(mut self, plan: &Plan<'_>, now: Timestamp) -> Resolution {
+    fn finish(mut self, plan: &KeyPlan<'_>, now: Timestamp) -> Resolution {
         let secret = self.secret;
         let unread = secret.keys().filter(|key| !plan.keys.contains(key));
         for key in unread.take(MAX_VERDICTS) {
@@ -212,7 +212,7 @@ impl<'a> KeyRanking<'a> {
     }
 }
 
-fn no_key(secret: &Secret, plan: &Plan<'_>) -> Fault {
+fn no_key(secret: &Secret, plan: &KeyPlan<'_>) -> Fault {
     let quoted = |key: &&str| format!("\"{}\"", excerpt(key, 253));
     let expected = match plan.wanted {
         Some(key) => quoted(&key),

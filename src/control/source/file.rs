@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 use super::manager::SecretReader;
 use super::manager::generic::Generic;
-use super::rules::Rules;
+use super::rules::SourceRules;
 use super::secret::{Overrides, Secret};
 use crate::cluster::kubeconfig::{Disk, Kubeconfig};
 use crate::cluster::spec::Update;
@@ -26,9 +26,9 @@ use crate::util::text;
 const CURRENT_VERSION: &str = "..data";
 const MAX_KEYS: usize = 256;
 
-pub struct Files<R> {
+pub struct FileClusters<R> {
     followed: Vec<Followed>,
-    rules: Arc<Rules>,
+    rules: Arc<SourceRules>,
     poll: Duration,
     report: R,
 }
@@ -40,12 +40,12 @@ struct Followed {
     was_missing: bool,
 }
 
-enum Content {
+enum FileContent {
     Kubeconfig { bytes: Vec<u8>, folder: PathBuf },
     Secret { data: Vec<(String, Vec<u8>)>, key: Option<String> },
 }
 
-pub fn resolve_once(source: &FileSource, rules: &Rules) -> ClusterSpec {
+pub fn resolve_once(source: &FileSource, rules: &SourceRules) -> ClusterSpec {
     resolve(source, read(&source.path, rules.max_size()), rules).0
 }
 
@@ -55,7 +55,7 @@ pub(super) fn resolve_loose(
     bytes: &[u8],
     name: &str,
     context: Option<&str>,
-    rules: &Rules,
+    rules: &SourceRules,
 ) -> Option<ClusterSpec> {
     let named = |name: &str| ClusterId::new(SourceKind::File, "default", name).ok();
     let source = FileSource {
@@ -67,14 +67,16 @@ pub(super) fn resolve_loose(
         expectations: Expectations::default(),
         agent: None,
     };
-    let content =
-        Content::Kubeconfig { bytes: bytes.into(), folder: path.parent().unwrap_or(path).into() };
+    let content = FileContent::Kubeconfig {
+        bytes: bytes.into(),
+        folder: path.parent().unwrap_or(path).into(),
+    };
     Some(resolve(&source, Ok(content), rules).0)
 }
 
-impl<R: Fn(Update) + Send + 'static> Files<R> {
+impl<R: Fn(Update) + Send + 'static> FileClusters<R> {
     /// Reads and reports every file once. Here and below, `None` means that reading them panicked.
-    pub async fn start(config: &Config, rules: Arc<Rules>, report: R) -> Option<Self> {
+    pub async fn start(config: &Config, rules: Arc<SourceRules>, report: R) -> Option<Self> {
         let follow = |source: &FileSource| Followed {
             source: source.clone(),
             seen: None,
@@ -120,7 +122,7 @@ impl<R: Fn(Update) + Send + 'static> Files<R> {
 }
 
 impl Followed {
-    fn look(&mut self, rules: &Rules) -> Option<ClusterSpec> {
+    fn look(&mut self, rules: &SourceRules) -> Option<ClusterSpec> {
         let limit = rules.max_size();
         let content = read(&self.source.path, limit);
         // Look again before reporting a missing file, since an editor's save or a swap looks like a
@@ -149,8 +151,8 @@ impl Followed {
 
 fn resolve(
     source: &FileSource,
-    content: io::Result<Content>,
-    rules: &Rules,
+    content: io::Result<FileContent>,
+    rules: &SourceRules,
 ) -> (ClusterSpec, Disk) {
     let name = text::printable(&source.path.to_string_lossy()).into_owned();
     let defaults = Overrides { context: source.context.clone(), ..Overrides::default() };
@@ -164,11 +166,11 @@ fn resolve(
     };
     let spec = rules.spec(&source.id, meta, |validator| {
         let outcome = match content {
-            Ok(Content::Secret { data, key }) => {
+            Ok(FileContent::Secret { data, key }) => {
                 let reader = Generic { keys: Vec::from_iter(key), defaults };
                 return reader.resolve(&Secret::new(name, &Labels::new(), data), validator);
             }
-            Ok(Content::Kubeconfig { bytes, folder }) => {
+            Ok(FileContent::Kubeconfig { bytes, folder }) => {
                 let kubeconfig = match &source.merged_from[..] {
                     [] => validator.parse(&bytes).map(|parsed| parsed.in_folder(&folder)),
                     files => Kubeconfig::merge(files, &disk).map_err(Fault::unusable),
@@ -190,13 +192,13 @@ fn resolve(
 
 /// Reads a file or a mount. A file inside a mounted Secret follows the rules for Secrets, since its
 /// author is not the operator.
-fn read(path: &Path, limit: usize) -> io::Result<Content> {
+fn read(path: &Path, limit: usize) -> io::Result<FileContent> {
     let parent = path.parent().unwrap_or(Path::new(""));
     let (mount, key) = match fs::metadata(path)?.is_dir() {
         true => (path, None),
         false if parent.join(CURRENT_VERSION).is_dir() => (parent, path.file_name()),
         false => {
-            return Ok(Content::Kubeconfig {
+            return Ok(FileContent::Kubeconfig {
                 bytes: text::read_file(path, limit)?,
                 folder: parent.into(),
             });
@@ -207,9 +209,10 @@ fn read(path: &Path, limit: usize) -> io::Result<Content> {
     // Check that no swap happened meanwhile. The kubelet deletes the old version, so keys may be
     // missing.
     match one_version(mount) == version {
-        true => {
-            Ok(Content::Secret { data: data?, key: key.map(|key| key.to_string_lossy().into()) })
-        }
+        true => Ok(FileContent::Secret {
+            data: data?,
+            key: key.map(|key| key.to_string_lossy().into()),
+        }),
         false => Err(io::ErrorKind::NotFound.into()),
     }
 }
@@ -243,7 +246,7 @@ fn is_missing(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::NotFound
 }
 
-impl Content {
+impl FileContent {
     fn digest(&self) -> Digest {
         match self {
             Self::Kubeconfig { bytes, .. } => sha256([&bytes[..]]),

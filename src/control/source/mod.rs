@@ -21,7 +21,7 @@ pub use contexts::cluster_names;
 pub use file::resolve_once as resolve_file;
 pub use manager::CUSTOM_RESOURCES;
 pub use offline::Manifests;
-pub use rules::Rules;
+pub use rules::SourceRules;
 
 use crate::cluster::spec::Update;
 use crate::config::Config;
@@ -49,7 +49,7 @@ impl Refresher {
 /// Returns the future that follows every configured source. It ends only if a part has panicked.
 pub fn follow(
     config: Arc<Config>,
-    rules: Rules,
+    rules: SourceRules,
     management: Option<Management>,
     updates: mpsc::UnboundedSender<Update>,
 ) -> (Refresher, impl Future<Output = ()>) {
@@ -59,7 +59,8 @@ pub fn follow(
         let rules = Arc::new(rules);
         let report = move |update| drop(updates.send(update));
         // Read the files first, so that the catalog's report of the sync covers them too.
-        let Some(files) = file::Files::start(&config, rules.clone(), report.clone()).await else {
+        let Some(files) = file::FileClusters::start(&config, rules.clone(), report.clone()).await
+        else {
             return;
         };
         let secrets = async {

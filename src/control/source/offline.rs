@@ -8,20 +8,20 @@ use serde_json::Value;
 use super::contexts::cluster_names;
 use super::file::resolve_loose;
 use super::manager::generic::Generic;
-use super::manager::{self, CUSTOM_RESOURCES, CustomResource, Enrolment, Object};
-use super::rules::Rules;
+use super::manager::{self, CUSTOM_RESOURCES, CustomResource, Enrolment, UntypedObject};
+use super::rules::SourceRules;
 use super::secret::{Secret, SecretRef};
 use crate::cluster::kubeconfig::{self, Kubeconfig, decode_base64};
 use crate::cluster::spec::{ClusterSpec, Fault};
-use crate::config::{Config, Document, PublishConfig, Sources};
+use crate::config::{Config, ConfigFile, PublishConfig, Sources};
 use crate::model::{Labels, WarningReason};
 use crate::util::text::{self, excerpt, yaml};
 
 /// Everything that `check` was given. Objects and their Secrets may come from different files.
 #[derive(Default)]
 pub struct Manifests {
-    objects: Vec<(&'static CustomResource, Object)>,
-    secrets: BTreeMap<SecretRef, (Object, Result<Secret, Fault>)>,
+    objects: Vec<(&'static CustomResource, UntypedObject)>,
+    secrets: BTreeMap<SecretRef, (UntypedObject, Result<Secret, Fault>)>,
     kubeconfigs: Vec<LooseKubeconfig>,
     /// The inputs that are fleetgate's own configurations, each with its path.
     pub configurations: Vec<(PathBuf, String)>,
@@ -85,7 +85,7 @@ impl Manifests {
         Ok(())
     }
 
-    pub fn specs(&mut self, sources: &Sources, rules: &Rules) -> Vec<ClusterSpec> {
+    pub fn specs(&mut self, sources: &Sources, rules: &SourceRules) -> Vec<ClusterSpec> {
         let mut enrolments = Vec::new();
         for (resource, object) in &self.objects {
             match resource.enrol(object, sources) {
@@ -93,7 +93,7 @@ impl Manifests {
                 None => self.notes.push(left_out(resource.kind, object)),
             }
         }
-        let own = |(object, _): &(Object, _)| manager::enrol_secret(object, sources);
+        let own = |(object, _): &(UntypedObject, _)| manager::enrol_secret(object, sources);
         enrolments.extend(self.secrets.values().flat_map(own));
 
         let resolve = |enrolment: &Enrolment| enrolment.resolve(rules, |name| self.secret(name));
@@ -158,13 +158,13 @@ impl Manifests {
             return;
         }
         let metadata = &document["metadata"];
-        let object = Object {
+        let object = UntypedObject {
             namespace: metadata["namespace"].as_str().unwrap_or("default").into(),
             name: scalar(&metadata["name"]),
             labels: strings(&metadata["labels"]),
             annotations: strings(&metadata["annotations"]),
             body: document,
-            ..Object::default()
+            ..UntypedObject::default()
         };
         let group = api_version.split_once('/').map_or("", |(group, _)| group);
         let is_it = |resource: &&CustomResource| resource.group == group && resource.kind == kind;
@@ -190,7 +190,7 @@ impl Manifests {
         }
     }
 
-    fn add_configurations_of(&mut self, config_map: &Object) {
+    fn add_configurations_of(&mut self, config_map: &UntypedObject) {
         let name = config_map.labels.get("app.kubernetes.io/name");
         let is_the_charts = name.is_some_and(|name| name.starts_with("fleetgate"));
         for (key, text) in strings(&config_map.body["data"]) {
@@ -216,7 +216,7 @@ impl LooseKubeconfig {
     fn specs(
         &self,
         all_contexts: bool,
-        rules: &Rules,
+        rules: &SourceRules,
         notes: &mut Vec<String>,
     ) -> Vec<ClusterSpec> {
         let resolve =
@@ -246,7 +246,7 @@ fn is_configuration(document: &Value) -> bool {
     document["kind"] == Config::KIND || document["kind"] == PublishConfig::KIND
 }
 
-fn secret(name: &SecretRef, object: &Object) -> Result<Secret, Fault> {
+fn secret(name: &SecretRef, object: &UntypedObject) -> Result<Secret, Fault> {
     let mut data = Vec::new();
     for (key, value) in strings(&object.body["data"]) {
         let Some(bytes) = decode_base64(&value) else {
@@ -273,7 +273,7 @@ fn has_kubeconfig(secret: &Secret) -> bool {
     values.any(|bytes| Kubeconfig::parse(bytes).is_ok())
 }
 
-fn left_out(kind: &str, object: &Object) -> String {
+fn left_out(kind: &str, object: &UntypedObject) -> String {
     let why = match object.is_ignored() {
         true => "it is annotated fleetgate.dev/ignore",
         false => "no source selects it or refers to it",

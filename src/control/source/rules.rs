@@ -13,11 +13,11 @@ use crate::config::{
     Authorization, Config, Credentials, IdentityMode, IdentityRules, Limits, Upstream,
 };
 use crate::model::{AgentTokens, ClusterId, Domain, SourceKind, names};
-use crate::net::reverse::{Route, Routes};
+use crate::net::reverse::{TunnelRoute, TunnelRoutes};
 use crate::net::tls::Trust;
 use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
 
-pub struct Rules {
+pub struct SourceRules {
     upstream: Upstream,
     limits: Limits,
     authorization: Authorization,
@@ -26,7 +26,7 @@ pub struct Rules {
     host_domain: Option<Domain>,
     refuses_management: bool,
     /// `None` if `agents` is off.
-    pub routes: Option<Arc<Routes>>,
+    pub routes: Option<Arc<TunnelRoutes>>,
 }
 
 /// The rules as they apply to one cluster at one moment.
@@ -40,11 +40,11 @@ pub struct Validator {
     service_namespace: Option<String>,
     max_size: usize,
     impersonates_every_caller: bool,
-    route: Option<Arc<Route>>,
+    route: Option<Arc<TunnelRoute>>,
 }
 
 /// The rules for `check` when it has no configuration.
-impl Default for Rules {
+impl Default for SourceRules {
     fn default() -> Self {
         Self {
             upstream: Upstream::default(),
@@ -54,12 +54,12 @@ impl Default for Rules {
             credentials: Credentials::default(),
             host_domain: None,
             refuses_management: false,
-            routes: Some(Routes::new(false)),
+            routes: Some(TunnelRoutes::new(false)),
         }
     }
 }
 
-impl Rules {
+impl SourceRules {
     /// With no management cluster, no server need wait to be told apart from it.
     pub fn with_management(self, is_present: bool) -> Self {
         Self { refuses_management: self.refuses_management && is_present, ..self }
@@ -74,7 +74,10 @@ impl Rules {
             credentials: config.credentials.clone(),
             host_domain: config.host_domain(),
             refuses_management: !config.serve_management_cluster,
-            routes: config.agents.as_ref().map(|agents| Routes::new(!agents.peers.is_empty())),
+            routes: config
+                .agents
+                .as_ref()
+                .map(|agents| TunnelRoutes::new(!agents.peers.is_empty())),
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use secrecy::{ExposeSecret, SecretSlice};
 
 use crate::cluster::credential::Registration;
-use crate::cluster::kubeconfig::{FileError, Files};
+use crate::cluster::kubeconfig::{FileError, FileReader};
 use crate::model::{ClusterId, Labels, SourceKind, names};
 use crate::util::text::excerpt;
 
@@ -117,7 +117,7 @@ impl Secret {
 }
 
 /// In a Secret, a file name means a sibling key. Any other path could name the proxy's own token.
-impl Files for Secret {
+impl FileReader for Secret {
     fn read(&self, reference: &str) -> Result<Vec<u8>, FileError> {
         match reference.trim_start_matches("./") {
             key if key.contains(['/', '\\']) || key == ".." => Err(FileError::Outside),

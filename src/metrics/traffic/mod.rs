@@ -1,7 +1,7 @@
 //! Who is calling: each caller's requests, errors, streams and bytes, in bounded memory.
 //!
 //! A request adds to the [`Tally`] of its caller on its cluster, with no lock or look-up. Every few
-//! seconds the tallies are emptied into the present [`Window`], which keeps only its busiest rows.
+//! seconds the tallies are emptied into the present [`Period`], which keeps only its busiest rows.
 
 mod ranking;
 #[cfg(test)]
@@ -26,7 +26,7 @@ const MAX_CALLERS: usize = 2_000;
 const MAX_CALLERS_ON_CLUSTERS: usize = 20_000;
 const MAX_REPORTED: usize = 100;
 
-type User = Arc<str>;
+type UserName = Arc<str>;
 
 pub struct Traffic {
     tallies: Mutex<Vec<Arc<Tally>>>,
@@ -35,7 +35,7 @@ pub struct Traffic {
 
 /// What one caller has done on one cluster since the last collection.
 pub struct Tally {
-    user: User,
+    user: UserName,
     cluster: ClusterId,
     requests: AtomicU64,
     errors: AtomicU64,
@@ -45,28 +45,28 @@ pub struct Tally {
 }
 
 struct Tables {
-    present: Window,
-    previous: Window,
+    present: Period,
+    previous: Period,
     /// The running totals of the callers that have series of their own.
-    series: HashMap<User, TrafficCounts>,
+    series: HashMap<UserName, TrafficCounts>,
     /// The running total of all other callers.
     other_series: TrafficCounts,
     max_series: usize,
 }
 
-struct Window {
+struct Period {
     began: Instant,
     total: TrafficCounts,
-    callers: Ranking<User>,
-    callers_on_clusters: Ranking<(User, ClusterId)>,
+    callers: Ranking<UserName>,
+    callers_on_clusters: Ranking<(UserName, ClusterId)>,
 }
 
 impl Traffic {
     /// `max_series` is how many callers get series of their own.
     pub fn new(max_series: usize) -> Self {
         let tables = Tables {
-            present: Window::new(),
-            previous: Window::new(),
+            present: Period::new(),
+            previous: Period::new(),
             series: HashMap::new(),
             other_series: TrafficCounts::default(),
             max_series,
@@ -75,7 +75,7 @@ impl Traffic {
     }
 
     /// A new tally, which is collected for as long as anything else holds it.
-    pub fn tally(&self, user: User, cluster: ClusterId) -> Arc<Tally> {
+    pub fn tally(&self, user: UserName, cluster: ClusterId) -> Arc<Tally> {
         let tally = Arc::new(Tally {
             user,
             cluster,
@@ -90,7 +90,7 @@ impl Traffic {
     }
 
     /// Counts what has no tally, such as a refusal.
-    pub fn add(&self, user: &User, cluster: Option<&ClusterId>, counts: TrafficCounts) {
+    pub fn add(&self, user: &UserName, cluster: Option<&ClusterId>, counts: TrafficCounts) {
         self.tables.lock().add(user, cluster, counts);
     }
 
@@ -108,7 +108,8 @@ impl Traffic {
         let mut total = sum(rows.values());
         let tables = self.tables.lock();
         for window in [&tables.previous, &tables.present] {
-            let mut add = |user: &User, counts| *rows.entry(user.clone()).or_default() += counts;
+            let mut add =
+                |user: &UserName, counts| *rows.entry(user.clone()).or_default() += counts;
             let Some(cluster) = cluster else {
                 total += window.total;
                 window.callers.rows().for_each(|(user, counts)| add(user, *counts));
@@ -123,7 +124,7 @@ impl Traffic {
         }
         let seconds = tables.previous.began.elapsed().as_secs();
         drop(tables);
-        let row = |(user, counts): (User, _)| CallerTraffic { user: user.to_string(), counts };
+        let row = |(user, counts): (UserName, _)| CallerTraffic { user: user.to_string(), counts };
         TrafficReport {
             cluster: cluster.map(ToString::to_string),
             seconds,
@@ -134,7 +135,7 @@ impl Traffic {
 
     /// The running totals of each caller that has series, and those of the rest under an empty name.
     /// There are none unless the metric is on.
-    pub fn series(&self) -> HashMap<User, TrafficCounts> {
+    pub fn series(&self) -> HashMap<UserName, TrafficCounts> {
         if self.tables.lock().max_series == 0 {
             return HashMap::new();
         }
@@ -168,8 +169,11 @@ impl Traffic {
     }
 
     /// Collects, and returns each caller's open streams.
-    fn collect_with_streams(&self, cluster: Option<&ClusterId>) -> HashMap<User, TrafficCounts> {
-        let mut rows = HashMap::<User, TrafficCounts>::new();
+    fn collect_with_streams(
+        &self,
+        cluster: Option<&ClusterId>,
+    ) -> HashMap<UserName, TrafficCounts> {
+        let mut rows = HashMap::<UserName, TrafficCounts>::new();
         for tally in self.collect() {
             let streams = tally.streams.get() as u64;
             if streams > 0 && cluster.is_none_or(|cluster| *cluster == tally.cluster) {
@@ -213,7 +217,7 @@ impl Tally {
 }
 
 impl Tables {
-    fn add(&mut self, user: &User, cluster: Option<&ClusterId>, counts: TrafficCounts) {
+    fn add(&mut self, user: &UserName, cluster: Option<&ClusterId>, counts: TrafficCounts) {
         self.present.total += counts;
         self.present.callers.add(user.clone(), counts);
         if let Some(cluster) = cluster {
@@ -229,7 +233,7 @@ impl Tables {
         if self.present.began.elapsed() < WINDOW {
             return;
         }
-        self.previous = std::mem::replace(&mut self.present, Window::new());
+        self.previous = std::mem::replace(&mut self.present, Period::new());
         // Give the series to the last window's busiest callers. A quiet one keeps its own until the
         // place is needed.
         let rows = self.previous.callers.rows().map(|(user, counts)| (user.clone(), *counts));
@@ -245,7 +249,7 @@ impl Tables {
     }
 }
 
-impl Window {
+impl Period {
     fn new() -> Self {
         Self {
             began: Instant::now(),

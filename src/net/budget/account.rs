@@ -17,22 +17,22 @@ use crate::model::{Failure, Refusal};
 pub const ANONYMOUS_ALLOWANCE: usize = 96 << 10;
 
 /// Bytes or sockets that many accounts draw on.
-pub struct Pool {
+pub struct Supply {
     pub limit: usize,
     pub(super) used: AtomicUsize,
     dropped: AtomicU64,
 }
 
 pub struct Account {
-    memory: Arc<Pool>,
+    memory: Arc<Supply>,
     held: AtomicUsize,
-    pub(super) kind: Kind,
-    pub(super) socket_pool: Arc<Pool>,
+    pub(super) kind: AccountKind,
+    pub(super) socket_pool: Arc<Supply>,
     /// A party's open sockets, or the connections that a pair's requests have to themselves.
     pub(super) sockets: AtomicUsize,
 }
 
-pub(super) enum Kind {
+pub(super) enum AccountKind {
     Anonymous,
     /// A caller, a cluster or a namespace.
     Party {
@@ -89,7 +89,7 @@ pub enum OverBudget {
     ClusterConnections,
 }
 
-impl Pool {
+impl Supply {
     pub(super) fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, used: AtomicUsize::new(0), dropped: AtomicU64::new(0) })
     }
@@ -117,23 +117,31 @@ impl Account {
     /// An account with no limit, for the process's own small calls that no outside party
     /// multiplies.
     pub fn unlimited() -> Arc<Self> {
-        let pool = || Pool::new(usize::MAX / 16);
+        let pool = || Supply::new(usize::MAX / 16);
         Self::party(&pool(), &pool(), usize::MAX)
     }
 
-    pub(super) fn anonymous(memory: &Arc<Pool>, sockets: &Arc<Pool>) -> Arc<Self> {
-        Self::new(memory.clone(), sockets.clone(), Kind::Anonymous)
+    pub(super) fn anonymous(memory: &Arc<Supply>, sockets: &Arc<Supply>) -> Arc<Self> {
+        Self::new(memory.clone(), sockets.clone(), AccountKind::Anonymous)
     }
 
-    pub(super) fn party(memory: &Arc<Pool>, sockets: &Arc<Pool>, max_sockets: usize) -> Arc<Self> {
-        Self::new(memory.clone(), sockets.clone(), Kind::Party { max_sockets })
+    pub(super) fn party(
+        memory: &Arc<Supply>,
+        sockets: &Arc<Supply>,
+        max_sockets: usize,
+    ) -> Arc<Self> {
+        Self::new(memory.clone(), sockets.clone(), AccountKind::Party { max_sockets })
     }
 
     pub(super) fn pair(caller: Arc<Self>, cluster: Arc<Self>) -> Arc<Self> {
-        Self::new(caller.memory.clone(), caller.socket_pool.clone(), Kind::Pair { caller, cluster })
+        Self::new(
+            caller.memory.clone(),
+            caller.socket_pool.clone(),
+            AccountKind::Pair { caller, cluster },
+        )
     }
 
-    fn new(memory: Arc<Pool>, socket_pool: Arc<Pool>, kind: Kind) -> Arc<Self> {
+    fn new(memory: Arc<Supply>, socket_pool: Arc<Supply>, kind: AccountKind) -> Arc<Self> {
         let (held, sockets) = Default::default();
         Arc::new(Self { memory, held, kind, socket_pool, sockets })
     }
@@ -153,12 +161,12 @@ impl Account {
     pub fn has_room(&self, bytes: usize, need: Need) -> bool {
         let held = self.held.load(Relaxed) + bytes;
         match &self.kind {
-            Kind::Anonymous => {
+            AccountKind::Anonymous => {
                 let overflow = held.saturating_sub(ANONYMOUS_ALLOWANCE);
                 overflow <= self.memory.ceiling(overflow, bytes.min(overflow), need)
             }
-            Kind::Party { .. } => held <= self.memory.ceiling(held, bytes, need),
-            Kind::Pair { caller, cluster } => {
+            AccountKind::Party { .. } => held <= self.memory.ceiling(held, bytes, need),
+            AccountKind::Pair { caller, cluster } => {
                 let by_caller = caller.held.load(Relaxed) + bytes;
                 let ceiling = self.memory.ceiling(by_caller, bytes, need);
                 // A pair gets half of what its caller may have, so one stuck cluster leaves the
@@ -180,7 +188,7 @@ impl Account {
 
     fn add(&self, bytes: usize) {
         let before = self.held.fetch_add(bytes, Relaxed);
-        if let Kind::Pair { caller, cluster } = &self.kind {
+        if let AccountKind::Pair { caller, cluster } = &self.kind {
             caller.held.fetch_add(bytes, Relaxed);
             cluster.held.fetch_add(bytes, Relaxed);
         }
@@ -189,7 +197,7 @@ impl Account {
 
     fn remove(&self, bytes: usize) {
         let before = self.held.fetch_sub(bytes, Relaxed);
-        if let Kind::Pair { caller, cluster } = &self.kind {
+        if let AccountKind::Pair { caller, cluster } = &self.kind {
             caller.held.fetch_sub(bytes, Relaxed);
             cluster.held.fetch_sub(bytes, Relaxed);
         }
@@ -199,7 +207,7 @@ impl Account {
     /// How many of the last `bytes` of `held` come from the pool, and not from an allowance.
     fn part_from_pool(&self, held: usize, bytes: usize) -> usize {
         match self.kind {
-            Kind::Anonymous => bytes.min(held.saturating_sub(ANONYMOUS_ALLOWANCE)),
+            AccountKind::Anonymous => bytes.min(held.saturating_sub(ANONYMOUS_ALLOWANCE)),
             _ => bytes,
         }
     }

@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use dashmap::DashMap;
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-pub use account::{ANONYMOUS_ALLOWANCE, Account, Charge, Need, OverBudget, Pool};
+pub use account::{ANONYMOUS_ALLOWANCE, Account, Charge, Need, OverBudget, Supply};
 pub use sockets::{Descriptor, ExclusiveUse};
 
 use crate::config::Limits;
@@ -35,10 +35,10 @@ const OWN_DESCRIPTORS: usize = 64;
 const MAX_ADMIN_CONNECTIONS: usize = 512;
 
 pub struct Budget {
-    pub shared: Arc<Pool>,
+    pub shared: Arc<Supply>,
     /// What anonymous connections hold beyond [`ANONYMOUS_ALLOWANCE`] each.
-    pub anonymous: Arc<Pool>,
-    pub sockets: Arc<Pool>,
+    pub anonymous: Arc<Supply>,
+    pub sockets: Arc<Supply>,
     pub max_anonymous_connections: usize,
     pub max_unchecked_agents: usize,
     pub max_admin_connections: usize,
@@ -127,11 +127,11 @@ impl Budget {
         let max_anonymous_connections = (allowances / ANONYMOUS_ALLOWANCE).min(sockets / 8);
         let max_unchecked_agents = (for_agents / ANONYMOUS_ALLOWANCE).min(sockets / 8);
 
-        let shared = Pool::new(shared);
-        let sockets = Pool::new(sockets - max_anonymous_connections - max_unchecked_agents);
+        let shared = Supply::new(shared);
+        let sockets = Supply::new(sockets - max_anonymous_connections - max_unchecked_agents);
         Self {
             shared,
-            anonymous: Pool::new(overflow),
+            anonymous: Supply::new(overflow),
             sockets,
             max_anonymous_connections,
             max_unchecked_agents,

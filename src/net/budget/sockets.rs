@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::account::{Account, Kind, Need, OverBudget};
+use super::account::{Account, AccountKind, Need, OverBudget};
 
 /// Sockets that a cluster's probes may open beyond its limit, so that load does not look like a fault.
 const PROBE_SOCKETS: usize = 2;
@@ -18,7 +18,7 @@ impl Account {
     /// Counts a caller's connection to the proxy.
     pub fn open_caller_socket(self: &Arc<Self>) -> Result<Descriptor, OverBudget> {
         match &self.kind {
-            Kind::Pair { caller, .. } => caller.open_socket(0, Need::NewWork),
+            AccountKind::Pair { caller, .. } => caller.open_socket(0, Need::NewWork),
             _ => self.open_socket(0, Need::NewWork),
         }
     }
@@ -47,14 +47,14 @@ impl Account {
 
     fn cluster(self: &Arc<Self>) -> &Arc<Self> {
         match &self.kind {
-            Kind::Pair { cluster, .. } => cluster,
+            AccountKind::Pair { cluster, .. } => cluster,
             _ => self,
         }
     }
 
     fn max_sockets(&self) -> usize {
         match self.kind {
-            Kind::Party { max_sockets } => max_sockets,
+            AccountKind::Party { max_sockets } => max_sockets,
             _ => usize::MAX,
         }
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
-use super::holdings::Holdings;
+use super::holdings::ConnectionAccount;
 use crate::net::budget::Budget;
 
 /// How long a caller keeps its place in any case: enough for a handshake and a request.
@@ -31,11 +31,11 @@ pub struct AnonymousPlaces {
 #[derive(Default)]
 struct Taken {
     /// The connections that hold a place, oldest first.
-    connections: BTreeMap<u64, (Instant, Weak<Holdings>)>,
+    connections: BTreeMap<u64, (Instant, Weak<ConnectionAccount>)>,
     next_key: u64,
 }
 
-pub struct Place {
+pub struct AnonymousPlace {
     places: Arc<AnonymousPlaces>,
     key: u64,
     _permit: Option<OwnedSemaphorePermit>,
@@ -57,7 +57,7 @@ impl AnonymousPlaces {
     }
 
     /// Waits for a place for a new connection.
-    pub async fn admit(self: &Arc<Self>) -> Arc<Holdings> {
+    pub async fn admit(self: &Arc<Self>) -> Arc<ConnectionAccount> {
         loop {
             if self.free.available_permits() == 0 {
                 self.evict_oldest();
@@ -70,16 +70,16 @@ impl AnonymousPlaces {
 
     /// Admits a connection without a place. This is for those that the kernel had accepted when the
     /// listener closed.
-    pub fn admit_at_once(self: &Arc<Self>) -> Arc<Holdings> {
+    pub fn admit_at_once(self: &Arc<Self>) -> Arc<ConnectionAccount> {
         self.seat(None)
     }
 
-    fn seat(self: &Arc<Self>, permit: Option<OwnedSemaphorePermit>) -> Arc<Holdings> {
+    fn seat(self: &Arc<Self>, permit: Option<OwnedSemaphorePermit>) -> Arc<ConnectionAccount> {
         let mut taken = self.taken.lock();
         let key = taken.next_key;
         taken.next_key += 1;
-        let place = Place { places: self.clone(), key, _permit: permit };
-        let holdings = Arc::new(Holdings::new(self.budget.anonymous_connection(), place));
+        let place = AnonymousPlace { places: self.clone(), key, _permit: permit };
+        let holdings = Arc::new(ConnectionAccount::new(self.budget.anonymous_connection(), place));
         taken.connections.insert(key, (Instant::now(), Arc::downgrade(&holdings)));
         holdings
     }
@@ -100,14 +100,14 @@ impl AnonymousPlaces {
         }
     }
 
-    fn oldest_from(&self, key: u64) -> Option<(u64, Duration, Weak<Holdings>)> {
+    fn oldest_from(&self, key: u64) -> Option<(u64, Duration, Weak<ConnectionAccount>)> {
         let taken = self.taken.lock();
         let (key, (since, holdings)) = taken.connections.range(key..).next()?;
         Some((*key, since.elapsed(), holdings.clone()))
     }
 }
 
-impl Drop for Place {
+impl Drop for AnonymousPlace {
     fn drop(&mut self) {
         self.places.taken.lock().connections.remove(&self.key);
     }
@@ -130,7 +130,7 @@ mod tests {
     }
 
     /// A connection that stays until it is evicted.
-    async fn connect(places: &Arc<AnonymousPlaces>) -> Weak<Holdings> {
+    async fn connect(places: &Arc<AnonymousPlaces>) -> Weak<ConnectionAccount> {
         let holdings = places.admit().await;
         let weak = Arc::downgrade(&holdings);
         tokio::spawn(async move { poll_fn(|cx| holdings.poll_evicted(cx)).await });

@@ -17,7 +17,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
 use super::frames::FrameTracker;
-use super::holdings::Holdings;
+use super::holdings::ConnectionAccount;
 use super::unreadable::Http2Refusals;
 use crate::net::budget::Need;
 use crate::net::wire::Socket;
@@ -29,17 +29,17 @@ const RECORDS_PER_WRITE: usize = 15;
 const READ_PER_TURN: usize = 32 << 10;
 
 /// The half of the connection that h2 reads and writes.
-pub struct Batched(Arc<Mutex<Shared>>);
+pub struct Batched(Arc<Mutex<BatchedTls>>);
 
 /// The half that the connection's task keeps. Both halves live in that task, so the lock is free.
-pub struct Flusher(Arc<Mutex<Shared>>);
+pub struct Flusher(Arc<Mutex<BatchedTls>>);
 
-struct Shared {
+struct BatchedTls {
     tls: TlsStream<Socket>,
     /// Plain text that does not fill a TLS record yet. Its buffer is freed between batches.
     partial: Vec<u8>,
     unsent_records: usize,
-    holdings: Arc<Holdings>,
+    holdings: Arc<ConnectionAccount>,
     frames: FrameTracker,
     refusals: Http2Refusals,
     /// What may still be read in this turn.
@@ -48,7 +48,7 @@ struct Shared {
 }
 
 /// What is left in the process at the end of a turn.
-pub struct Backlog {
+pub struct TurnEnd {
     pub unwritten: usize,
     /// The size on the wire of a header block that has yet to end.
     pub unfinished_block: usize,
@@ -61,12 +61,12 @@ pub struct Backlog {
 impl Batched {
     pub fn new(
         mut tls: TlsStream<Socket>,
-        holdings: Arc<Holdings>,
+        holdings: Arc<ConnectionAccount>,
         refusals: Http2Refusals,
     ) -> (Self, Flusher) {
         // Turn off rustls's own buffer limit, since `unsent_records` bounds it.
         tls.get_mut().1.set_buffer_limit(None);
-        let shared = Arc::new(Mutex::new(Shared {
+        let shared = Arc::new(Mutex::new(BatchedTls {
             tls,
             partial: Vec::new(),
             unsent_records: 0,
@@ -98,7 +98,7 @@ impl Flusher {
         self.0.lock().refusals.last_accepted = stream.as_u32();
     }
 
-    pub fn end_turn(&self, cx: &mut Context<'_>) -> io::Result<Backlog> {
+    pub fn end_turn(&self, cx: &mut Context<'_>) -> io::Result<TurnEnd> {
         let mut shared = self.0.lock();
         if std::mem::replace(&mut shared.read_left, READ_PER_TURN) == 0 {
             // Ask for another turn with `yield_now`, which unlike a plain wake lets other sockets
@@ -108,7 +108,7 @@ impl Flusher {
         if shared.poll_flush(cx)?.is_ready() {
             shared.requests_since_write = 0;
         }
-        Ok(Backlog {
+        Ok(TurnEnd {
             unwritten: shared.unsent_records * RECORD,
             unfinished_block: shared.frames.unfinished_block(),
             requests_since_write: shared.requests_since_write,
@@ -117,7 +117,7 @@ impl Flusher {
     }
 }
 
-impl Shared {
+impl BatchedTls {
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         // No waker is needed here, since the end of the turn or of the review wakes the task.
         if self.read_left == 0 || self.holdings.is_under_review() {

@@ -13,42 +13,42 @@ use std::task::{Context, Poll};
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
-use super::anonymous::Place;
+use super::anonymous::AnonymousPlace;
 use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget};
 use crate::util::digest::Digest;
 
 /// The memory of an idle connection: its TLS session, protocol state and buffers.
 const CONNECTION_COST: usize = 64 << 10;
 
-pub struct Holdings {
+pub struct ConnectionAccount {
     anonymous: Arc<Account>,
     owner: OnceLock<(Digest, Arc<Account>)>,
-    held: Mutex<Held>,
+    held: Mutex<AccountState>,
     is_under_review: AtomicBool,
     is_evicted: AtomicBool,
     /// The connection's task, while it is anonymous.
     task: AtomicWaker,
 }
 
-struct Held {
+struct AccountState {
     memory: Charge,
-    standing: Standing,
+    standing: Ownership,
 }
 
-enum Standing {
-    Anonymous { _place: Place },
+enum Ownership {
+    Anonymous { _place: AnonymousPlace },
     Adopted { _descriptor: Descriptor },
     Closed,
 }
 
 /// While this exists, nothing more is read from an anonymous connection.
-pub struct UnderReview(Arc<Holdings>);
+pub struct UnderReview(Arc<ConnectionAccount>);
 
-impl Holdings {
-    pub(super) fn new(account: Arc<Account>, place: Place) -> Self {
-        let standing = Standing::Anonymous { _place: place };
+impl ConnectionAccount {
+    pub(super) fn new(account: Arc<Account>, place: AnonymousPlace) -> Self {
+        let standing = Ownership::Anonymous { _place: place };
         Self {
-            held: Mutex::new(Held { memory: account.empty_charge(), standing }),
+            held: Mutex::new(AccountState { memory: account.empty_charge(), standing }),
             anonymous: account,
             owner: OnceLock::new(),
             is_under_review: AtomicBool::new(false),
@@ -80,10 +80,10 @@ impl Holdings {
     pub fn adopt(&self, user: Digest, budget: &Budget) -> Result<(), OverBudget> {
         let account = budget.caller(&user);
         let mut held = self.held.lock();
-        if matches!(held.standing, Standing::Anonymous { .. }) {
-            *held = Held {
+        if matches!(held.standing, Ownership::Anonymous { .. }) {
+            *held = AccountState {
                 memory: account.charge(held.memory.bytes().max(CONNECTION_COST), Need::NewWork)?,
-                standing: Standing::Adopted { _descriptor: account.open_caller_socket()? },
+                standing: Ownership::Adopted { _descriptor: account.open_caller_socket()? },
             };
             self.owner.get_or_init(|| (user, account));
         }
@@ -114,7 +114,7 @@ impl Holdings {
     /// Gives everything back, though requests that refer to the connection may linger.
     pub(super) fn close(&self) {
         *self.held.lock() =
-            Held { memory: self.account().empty_charge(), standing: Standing::Closed };
+            AccountState { memory: self.account().empty_charge(), standing: Ownership::Closed };
     }
 
     pub(super) fn is_under_review(&self) -> bool {

@@ -21,8 +21,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
 use super::activity::Activity;
-use super::meter::{Exchange, Meter, Metered};
-use super::outbox::{Outbox, Piece, Turn};
+use super::meter::{Meter, Metered, RequestPhase};
+use super::outbox::{Outbox, OutboxWait, Piece};
 use super::{Handler, Inbound, InterruptibleBody, Listener, Peer, unreadable};
 use crate::metrics::Counted;
 use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket, most_fields};
@@ -58,7 +58,7 @@ pub async fn serve<H: Handler>(
         let is_last_call = &is_last_call;
         let outbox = outbox.clone();
         let meter = meter.clone();
-        meter.set_exchange(Exchange::Open);
+        meter.set_exchange(RequestPhase::Open);
         *current.lock() = None;
         has_begun.store(true, Relaxed);
         let reply = handler
@@ -66,7 +66,7 @@ pub async fn serve<H: Handler>(
             .call(Inbound { request: request.map(Incoming::Http1), peer: peer.clone() });
         reply.map_ok(move |mut reply| {
             if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-                meter.set_exchange(Exchange::Switched);
+                meter.set_exchange(RequestPhase::Switched);
             } else if is_last_call.load(Relaxed) {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -75,7 +75,7 @@ pub async fn serve<H: Handler>(
                 body,
                 held: Bytes::new(),
                 outbox,
-                turn: Turn::default(),
+                turn: OutboxWait::default(),
                 meter,
                 _counted: counted,
             })
@@ -167,14 +167,14 @@ struct PacedBody<B> {
     /// What is left of a chunk that is waiting for room.
     held: Bytes,
     outbox: Arc<Outbox>,
-    turn: Turn,
+    turn: OutboxWait,
     meter: Arc<Meter>,
     _counted: Counted,
 }
 
 impl<B> Drop for PacedBody<B> {
     fn drop(&mut self) {
-        self.meter.set_exchange(Exchange::Answered);
+        self.meter.set_exchange(RequestPhase::Answered);
     }
 }
 

@@ -15,7 +15,7 @@ use tokio_rustls::server::TlsStream;
 use super::activity::Activity;
 use super::batch::Batched;
 use super::outbox::{Outbox, Piece};
-use super::stream::Answer;
+use super::stream::StreamTask;
 use super::unreadable::Http2Refusals;
 use super::{Handler, Inbound, Listener, Peer};
 use crate::net::wire::{Http2Body, Incoming, Socket};
@@ -78,7 +78,13 @@ pub async fn serve<H: Handler>(
                 Incoming::Http2(body)
             });
             let reply = handler.call(Inbound { request, peer: peer.clone() });
-            tokio::spawn(Answer::new(reply, respond, collector, outbox.clone(), activity.begin()));
+            tokio::spawn(StreamTask::new(
+                reply,
+                respond,
+                collector,
+                outbox.clone(),
+                activity.begin(),
+            ));
         }
         Poll::Ready(Ok::<_, h2::Error>(()))
     };

@@ -28,12 +28,12 @@ pub struct Metered {
 pub struct Meter {
     read: AtomicUsize,
     is_blocked: AtomicBool,
-    exchange: Mutex<Exchange>,
+    exchange: Mutex<RequestPhase>,
 }
 
 /// How far the latest request has come.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Exchange {
+pub enum RequestPhase {
     /// Every reply has been written.
     #[default]
     Over,
@@ -45,9 +45,9 @@ pub enum Exchange {
 }
 
 impl Meter {
-    pub fn set_exchange(&self, next: Exchange) {
+    pub fn set_exchange(&self, next: RequestPhase) {
         let mut exchange = self.exchange.lock();
-        if *exchange != Exchange::Switched {
+        if *exchange != RequestPhase::Switched {
             *exchange = next;
         }
     }
@@ -109,7 +109,7 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if *self.meter.exchange.lock() == Exchange::Over {
+        if *self.meter.exchange.lock() == RequestPhase::Over {
             self.unasked.extend(bufs.iter().flat_map(|buf| buf.iter()));
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
         }
@@ -124,11 +124,11 @@ impl AsyncWrite for Metered {
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // hyper flushes only once it has written all that it holds.
         let exchange = *self.meter.exchange.lock();
-        if exchange == Exchange::Answered {
-            self.meter.set_exchange(Exchange::Over);
+        if exchange == RequestPhase::Answered {
+            self.meter.set_exchange(RequestPhase::Over);
         }
         // A session whose reader pauses, as a pager does, must not be cut without a word.
-        if exchange == Exchange::Switched && !std::mem::replace(&mut self.is_session, true) {
+        if exchange == RequestPhase::Switched && !std::mem::replace(&mut self.is_session, true) {
             self.tls.get_ref().0.give_up_after(None)?;
         }
         let outcome = Pin::new(&mut self.tls).poll_flush(cx);

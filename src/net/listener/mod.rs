@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span, warn};
 
 pub use anonymous::AnonymousPlaces;
-pub use holdings::{Holdings, UnderReview};
+pub use holdings::{ConnectionAccount, UnderReview};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
 pub use workers::{DATA_THREAD, Workers};
 
@@ -63,7 +63,7 @@ pub struct Peer {
     /// verified yet.
     pub certificates: Option<Arc<[CertificateDer<'static>]>>,
     pub last_token: Memo,
-    pub holdings: Arc<Holdings>,
+    pub holdings: Arc<ConnectionAccount>,
 }
 
 pub trait InterruptibleBody:
@@ -195,7 +195,7 @@ impl<H: Handler> Listener<H> {
         self: Arc<Self>,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        holdings: Arc<Holdings>,
+        holdings: Arc<ConnectionAccount>,
     ) {
         let _counted = self.open_connections.count();
         let serving = pin!(self.serve(stream, address, holdings.clone()));
@@ -209,7 +209,7 @@ impl<H: Handler> Listener<H> {
         &self,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        holdings: Arc<Holdings>,
+        holdings: Arc<ConnectionAccount>,
     ) -> io::Result<()> {
         let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
         socket.give_up_after(Some(self.timeouts.stall.get()))?;

@@ -2,7 +2,7 @@
 //!
 //! h2 queues as much as the caller's windows allow, even while the socket takes nothing, and both
 //! it and hyper keep a reply's last bytes after the request has given back its charge. So each piece
-//! carries a [`Ticket`], which is given back only when the piece has been written or discarded.
+//! carries a [`OutboxPermit`], which is given back only when the piece has been written or discarded.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
-use super::holdings::Holdings;
+use super::holdings::ConnectionAccount;
 use crate::net::budget::Need;
 
 const CAPACITY: usize = 512 << 10;
@@ -26,7 +26,7 @@ const SHORTAGE_FACTOR: usize = 16;
 const LARGEST_PIECE_IN_SHORTAGE: usize = 16 << 10;
 
 pub struct Outbox {
-    holdings: Arc<Holdings>,
+    holdings: Arc<ConnectionAccount>,
     /// The free capacity. The semaphore is fair, so replies take turns.
     room: Semaphore,
     queued: AtomicUsize,
@@ -34,10 +34,10 @@ pub struct Outbox {
 
 /// One reply's place in the queue for room.
 #[derive(Default)]
-pub struct Turn(Option<BoxFuture<'static, Ticket>>);
+pub struct OutboxWait(Option<BoxFuture<'static, OutboxPermit>>);
 
 /// Room for one piece of a reply.
-pub struct Ticket {
+pub struct OutboxPermit {
     outbox: Arc<Outbox>,
     price: Price,
 }
@@ -52,11 +52,11 @@ struct Price {
 
 pub struct Piece {
     bytes: Bytes,
-    _ticket: Ticket,
+    _ticket: OutboxPermit,
 }
 
 impl Outbox {
-    pub fn new(holdings: Arc<Holdings>) -> Arc<Self> {
+    pub fn new(holdings: Arc<ConnectionAccount>) -> Arc<Self> {
         Arc::new(Self { holdings, room: Semaphore::new(CAPACITY), queued: AtomicUsize::new(0) })
     }
 
@@ -67,11 +67,11 @@ impl Outbox {
     /// Waits for room for up to `wanted` bytes, and for `head` bytes of headers that go before them.
     pub fn poll_ticket(
         self: &Arc<Self>,
-        turn: &mut Turn,
+        turn: &mut OutboxWait,
         wanted: usize,
         head: usize,
         cx: &mut Context<'_>,
-    ) -> Poll<Ticket> {
+    ) -> Poll<OutboxPermit> {
         let waiting = match &mut turn.0 {
             Some(waiting) => waiting,
             None => {
@@ -79,14 +79,14 @@ impl Outbox {
                 let price = self.price(wanted, head);
                 if let Ok(permits) = self.room.try_acquire_many(price.permits) {
                     permits.forget();
-                    return Poll::Ready(Ticket::new(outbox, price));
+                    return Poll::Ready(OutboxPermit::new(outbox, price));
                 }
                 turn.0.insert(Box::pin(async move {
                     // The semaphore is never closed.
                     if let Ok(permits) = outbox.room.acquire_many(price.permits).await {
                         permits.forget();
                     }
-                    Ticket::new(outbox, price)
+                    OutboxPermit::new(outbox, price)
                 }))
             }
         };
@@ -106,7 +106,7 @@ impl Outbox {
     }
 }
 
-impl Ticket {
+impl OutboxPermit {
     fn new(outbox: Arc<Outbox>, price: Price) -> Self {
         outbox.queued.fetch_add(price.bytes as usize, Relaxed);
         Self { outbox, price }
@@ -133,7 +133,7 @@ fn split_to(chunk: &mut Bytes, length: usize) -> Bytes {
     front
 }
 
-impl Drop for Ticket {
+impl Drop for OutboxPermit {
     fn drop(&mut self) {
         self.outbox.queued.fetch_sub(self.price.bytes as usize, Relaxed);
         self.outbox.room.add_permits(self.price.permits as usize);

@@ -14,7 +14,7 @@ use http::Response;
 use tokio::time::{Sleep, sleep};
 
 use super::InterruptibleBody;
-use super::outbox::{Outbox, Piece, Turn};
+use super::outbox::{Outbox, OutboxWait, Piece};
 use crate::metrics::Counted;
 use crate::net::wire::{BodyCollector, Broken, headers_size};
 
@@ -27,14 +27,14 @@ const CANCEL_GRACE: Duration = Duration::from_secs(1);
 
 /// The task's future. It is written by hand because an `async fn` would keep room for all of its
 /// states at once, in each of many thousands of idle watches.
-pub struct Answer<F, B> {
-    state: State<F, B>,
+pub struct StreamTask<F, B> {
+    state: ReplyPhase<F, B>,
     collector: Option<BodyCollector>,
     outbox: Arc<Outbox>,
     _counted: Counted,
 }
 
-enum State<F, B> {
+enum ReplyPhase<F, B> {
     Awaiting {
         reply: F,
         respond: SendResponse<Piece>,
@@ -52,13 +52,13 @@ struct BodyWriter<B> {
     stream: SendStream<Piece>,
     /// What is left of a chunk that is waiting for room.
     held: Bytes,
-    turn: Turn,
+    turn: OutboxWait,
     /// The size of the reply's headers, until a piece has paid for them.
     unpaid_head: u32,
     has_ended: bool,
 }
 
-impl<F, B> Answer<F, B> {
+impl<F, B> StreamTask<F, B> {
     pub fn new(
         reply: F,
         respond: SendResponse<Piece>,
@@ -66,12 +66,12 @@ impl<F, B> Answer<F, B> {
         outbox: Arc<Outbox>,
         counted: Counted,
     ) -> Self {
-        let state = State::Awaiting { reply, respond, has_started: false, grace: None };
+        let state = ReplyPhase::Awaiting { reply, respond, has_started: false, grace: None };
         Self { state, collector, outbox, _counted: counted }
     }
 }
 
-impl<F, B> Future for Answer<F, B>
+impl<F, B> Future for StreamTask<F, B>
 where
     F: Future<Output = Result<Response<B>, Infallible>> + Unpin,
     B: InterruptibleBody,
@@ -85,13 +85,13 @@ where
         }
         loop {
             match &mut this.state {
-                State::Awaiting { reply, grace: Some(grace), .. } => {
+                ReplyPhase::Awaiting { reply, grace: Some(grace), .. } => {
                     if reply.poll_unpin(cx).is_ready() {
                         return Poll::Ready(());
                     }
                     return grace.as_mut().poll(cx);
                 }
-                State::Awaiting { reply, respond, has_started, grace } => {
+                ReplyPhase::Awaiting { reply, respond, has_started, grace } => {
                     if respond.poll_reset(cx).is_ready() {
                         if !*has_started {
                             return Poll::Ready(());
@@ -102,11 +102,11 @@ where
                     *has_started = true;
                     let Ok(reply) = ready!(reply.poll_unpin(cx));
                     match BodyWriter::start(reply, respond) {
-                        Some(writer) => this.state = State::Writing(writer),
+                        Some(writer) => this.state = ReplyPhase::Writing(writer),
                         None => return Poll::Ready(()),
                     }
                 }
-                State::Writing(writer) => {
+                ReplyPhase::Writing(writer) => {
                     if ready!(writer.poll(&this.outbox, cx)).is_err() {
                         // A reply that was cut off must never pass for a whole one.
                         writer.stream.send_reset(Reason::INTERNAL_ERROR);
@@ -130,7 +130,7 @@ impl<B: InterruptibleBody> BodyWriter<B> {
             body,
             stream,
             held: Bytes::new(),
-            turn: Turn::default(),
+            turn: OutboxWait::default(),
             unpaid_head,
             has_ended,
         })

@@ -16,9 +16,9 @@ const WHILE_DOWN: Duration = Duration::from_secs(1);
 /// How long before the heartbeat a watch may notice the same outage.
 const SAME_OUTAGE: SignedDuration = SignedDuration::from_secs(30);
 
-pub struct Heartbeat(Mutex<State>);
+pub struct Heartbeat(Mutex<HeartbeatState>);
 
-struct State {
+struct HeartbeatState {
     status: ManagementStatus,
     /// The management cluster answers, but rejects fleetgate's credential.
     is_rejected: bool,
@@ -35,12 +35,12 @@ impl Heartbeat {
 
     /// Whether an outage of the whole management cluster explains a watch that broke at `time`.
     pub fn is_outage_since(&self, time: Timestamp) -> bool {
-        let State { status, is_rejected } = &*self.0.lock();
+        let HeartbeatState { status, is_rejected } = &*self.0.lock();
         !status.up && !is_rejected && status.since.duration_since(time) <= SAME_OUTAGE
     }
 
     fn record(&self, fault: Option<CallError>) {
-        let State { status, is_rejected } = &mut *self.0.lock();
+        let HeartbeatState { status, is_rejected } = &mut *self.0.lock();
         *is_rejected = fault.as_ref().is_some_and(|error| error.code == Some(401));
         let fault = fault.map(|error| error.to_string());
         if status.up != fault.is_none() {
@@ -59,7 +59,7 @@ impl Default for Heartbeat {
     fn default() -> Self {
         let message = "its first answer is awaited".into();
         let status = ManagementStatus { up: false, since: Timestamp::now(), message };
-        Self(Mutex::new(State { status, is_rejected: false }))
+        Self(Mutex::new(HeartbeatState { status, is_rejected: false }))
     }
 }
 

@@ -15,7 +15,7 @@ use tracing::{debug, warn};
 
 pub use heartbeat::Heartbeat;
 pub use origin::{Origin, version_of};
-pub use watch::{Progress, Watch};
+pub use watch::{Watch, WatchProgress};
 
 use crate::config;
 use crate::net::tls;
@@ -55,7 +55,11 @@ impl CallError {
 
 impl Management {
     /// Calls run on the runtime from which this is called.
-    pub fn new(client: kube::Client, authority: Digest, settings: &config::Management) -> Self {
+    pub fn new(
+        client: kube::Client,
+        authority: Digest,
+        settings: &config::ManagementSettings,
+    ) -> Self {
         Self {
             client,
             authority,

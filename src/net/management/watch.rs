@@ -38,7 +38,7 @@ pub struct Watch<'a, K, R> {
     pub report: R,
 }
 
-pub enum Progress<K> {
+pub enum WatchProgress<K> {
     /// A full list begins. An object counts as deleted only if the list ends without it.
     Listing,
     Listed,
@@ -53,7 +53,7 @@ pub enum Progress<K> {
 impl<K, R, F> Watch<'_, K, R>
 where
     K: Resource + Clone + Debug + DeserializeOwned,
-    R: Fn(Progress<K>) -> F,
+    R: Fn(WatchProgress<K>) -> F,
     F: Future<Output = ()>,
 {
     /// Lists and watches until the resource is no longer served, and returns that error.
@@ -87,12 +87,12 @@ where
                 }
                 Ok(_) => {
                     let error = CallError::unanswered("the watch ended as soon as it began");
-                    (self.report)(Progress::Failed(error)).await;
+                    (self.report)(WatchProgress::Failed(error)).await;
                 }
                 Err(error) if error.code == Some(404) => return error,
                 // The version has expired, which is normal and needs only a new list.
                 Err(error) if error.code == Some(410) => {}
-                Err(error) => (self.report)(Progress::Failed(error)).await,
+                Err(error) => (self.report)(WatchProgress::Failed(error)).await,
             }
             backoff.wait().await;
         }
@@ -101,15 +101,15 @@ where
     /// Lists every object, and returns the version to watch from.
     async fn list(&self, page_timeout: Duration) -> Result<String, CallError> {
         let mut parameters = ListParams::default().labels(self.selector).limit(PAGE_SIZE);
-        (self.report)(Progress::Listing).await;
+        (self.report)(WatchProgress::Listing).await;
         loop {
             let page = within(page_timeout, self.api.list(&parameters)).await?;
             for object in page.items {
-                (self.report)(Progress::Present(object)).await;
+                (self.report)(WatchProgress::Present(object)).await;
             }
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if parameters.continue_token.is_none() {
-                (self.report)(Progress::Listed).await;
+                (self.report)(WatchProgress::Listed).await;
                 return Ok(page.metadata.resource_version.unwrap_or_default());
             }
         }
@@ -135,7 +135,7 @@ where
                 biased;
                 () = &mut trial, if is_on_trial && *silences < MAX_SILENCES => {
                     is_on_trial = false;
-                    (self.report)(Progress::Watching).await;
+                    (self.report)(WatchProgress::Watching).await;
                     continue;
                 }
                 event = within(longest_silence, events.try_next()) => event,
@@ -144,10 +144,10 @@ where
             *silences = 0;
             let (newer, progress) = match event {
                 Some(WatchEvent::Added(object) | WatchEvent::Modified(object)) => {
-                    (object.resource_version(), Progress::Present(object))
+                    (object.resource_version(), WatchProgress::Present(object))
                 }
                 Some(WatchEvent::Deleted(object)) => {
-                    (object.resource_version(), Progress::Deleted(object))
+                    (object.resource_version(), WatchProgress::Deleted(object))
                 }
                 Some(WatchEvent::Bookmark(bookmark)) => {
                     seen = Some(bookmark.metadata.resource_version);

@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{
     CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, OpenError, REQUEST_WINDOW, SEND_BUFFER,
-    SMALL_FRAMES, STREAM_HEADER, Stream, WebSocket,
+    SMALL_FRAMES, STREAM_HEADER, TunnelStream, WebSocket,
 };
 use crate::model::names;
 use crate::net::budget::Account;
@@ -47,7 +47,7 @@ pub struct Opened {
 
 pub struct Exit(Connection<WebSocket, Bytes>);
 
-struct Shared<O> {
+struct ExitState<O> {
     outlet: O,
     /// For each open connection, where its `GET /draining` goes.
     questions: Mutex<HashMap<u32, oneshot::Sender<Responder>>>,
@@ -71,7 +71,7 @@ impl Exit {
 
     /// Serves until the tunnel ends. Each open connection is a task of `relays`.
     pub async fn serve(mut self, outlet: impl Outlet, relays: &TaskTracker) -> io::Result<()> {
-        let shared = Arc::new(Shared { outlet, questions: Mutex::default() });
+        let shared = Arc::new(ExitState { outlet, questions: Mutex::default() });
         while let Some(accepted) = self.0.accept().await {
             let (request, mut responder) = accepted.map_err(io::Error::other)?;
             let shared = shared.clone();
@@ -89,7 +89,7 @@ impl Exit {
     }
 }
 
-impl<O: Outlet> Shared<O> {
+impl<O: Outlet> ExitState<O> {
     async fn connect(self: Arc<Self>, request: Request<RecvStream>, mut responder: Responder) {
         let opened = match self.outlet.open(request.headers()).await {
             Ok(opened) => opened,
@@ -123,7 +123,7 @@ async fn relay(
     Opened { mut io, account, draining }: Opened,
     question: oneshot::Receiver<Responder>,
 ) {
-    let mut stream = Stream::new(output, input, &account, CancellationToken::new());
+    let mut stream = TunnelStream::new(output, input, &account, CancellationToken::new());
     let notice = async {
         draining.cancelled().await;
         if let Ok(mut responder) = question.await {

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, REPLY_WINDOW, ROTATION_HEADER, SEND_BUFFER,
-    SMALL_FRAMES, STREAM_HEADER, Stream, WebSocket,
+    SMALL_FRAMES, STREAM_HEADER, TunnelStream, WebSocket,
 };
 use crate::model::{ClusterId, names};
 use crate::net::budget::Account;
@@ -55,7 +55,7 @@ impl Link {
         cluster: &ClusterId,
         rotation: usize,
         account: &Arc<Account>,
-    ) -> Result<Stream, OpenError> {
+    ) -> Result<TunnelStream, OpenError> {
         // h2 would queue requests without end for an exit that allows no streams.
         if self.draining.is_cancelled() || self.sender.current_max_send_streams() < 2 {
             return Err(OpenError::Absent);
@@ -77,7 +77,7 @@ impl Link {
             .header(STREAM_HEADER, output.stream_id().as_u32());
         let (notice, _) = self.send(question, true).ok_or(OpenError::Absent)?;
         let draining = self.draining.child_token();
-        let stream = Stream::new(output, reply.into_body(), account, draining.clone());
+        let stream = TunnelStream::new(output, reply.into_body(), account, draining.clone());
         tokio::spawn(async move {
             draining.run_until_cancelled(notice).await;
             draining.cancel();

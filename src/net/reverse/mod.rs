@@ -28,8 +28,8 @@ use http::HeaderName;
 
 pub use exit::{Exit, Opened, Outlet};
 pub use link::{Link, OpenError};
-pub use route::{Route, Routes};
-pub use stream::Stream;
+pub use route::{TunnelRoute, TunnelRoutes};
+pub use stream::TunnelStream;
 pub use upgrade::{accept, request};
 pub use websocket::WebSocket;
 

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
 
-use super::{Link, OpenError, ROTATION_HEADER, Stream};
+use super::{Link, OpenError, ROTATION_HEADER, TunnelStream};
 use crate::model::{AgentStatus, ClusterId};
 use crate::net::budget::Account;
 use crate::util::race::first_success;
@@ -23,17 +23,17 @@ const HEAD_START: Duration = Duration::from_secs(1);
 const MAX_TUNNELS: usize = 8;
 
 /// A replica's routes, and its hops to other replicas.
-pub struct Routes {
-    routes: DashMap<ClusterId, Weak<Route>>,
+pub struct TunnelRoutes {
+    routes: DashMap<ClusterId, Weak<TunnelRoute>>,
     hops: Links,
     /// Set once each other replica has been tried.
     pub has_tried_peers: SetOnce<()>,
 }
 
 /// The way to one cluster. It lasts for as long as any version of the cluster's spec refers to it.
-pub struct Route {
+pub struct TunnelRoute {
     pub cluster: ClusterId,
-    routes: Arc<Routes>,
+    routes: Arc<TunnelRoutes>,
     tunnels: Links,
     places: Arc<Semaphore>,
     /// The TLS failures since the last new tunnel. Each one rotates the order of the links.
@@ -61,22 +61,22 @@ pub struct Listed {
 /// Keeps a tunnel in use until it is dropped.
 pub struct Tunnel {
     listed: Option<Listed>,
-    seen: Seen,
+    seen: SeenOnDrop,
 }
 
 /// Notes, when it is dropped, that an agent was there until then.
-struct Seen(Arc<Route>);
+struct SeenOnDrop(Arc<TunnelRoute>);
 
-impl Routes {
+impl TunnelRoutes {
     pub fn new(has_peers: bool) -> Arc<Self> {
         let has_tried_peers = SetOnce::new_with((!has_peers).then_some(()));
         Arc::new(Self { routes: DashMap::new(), hops: Links::default(), has_tried_peers })
     }
 
-    pub fn to(self: &Arc<Self>, cluster: &ClusterId) -> Arc<Route> {
+    pub fn to(self: &Arc<Self>, cluster: &ClusterId) -> Arc<TunnelRoute> {
         let mut entry = self.routes.entry(cluster.clone()).or_default();
         entry.upgrade().unwrap_or_else(|| {
-            let route = Arc::new(Route {
+            let route = Arc::new(TunnelRoute {
                 cluster: cluster.clone(),
                 routes: self.clone(),
                 tunnels: Links::default(),
@@ -99,7 +99,7 @@ impl Routes {
     }
 }
 
-impl Route {
+impl TunnelRoute {
     /// Room for one more tunnel, if the cluster may have one.
     pub fn reserve_tunnel(&self) -> Option<OwnedSemaphorePermit> {
         self.places.clone().try_acquire_owned().ok()
@@ -109,7 +109,7 @@ impl Route {
         let listed = Some(self.tunnels.add(link));
         self.rotation.store(0, Relaxed);
         self.set_absent(false);
-        Tunnel { listed, seen: Seen(self.clone()) }
+        Tunnel { listed, seen: SeenOnDrop(self.clone()) }
     }
 
     /// Has the next connection start with another link. One agent that leads to the wrong server
@@ -119,7 +119,7 @@ impl Route {
     }
 
     /// Opens a connection through a tunnel of this replica, or else through one of another.
-    pub async fn open(self: &Arc<Self>, account: &Arc<Account>) -> io::Result<Stream> {
+    pub async fn open(self: &Arc<Self>, account: &Arc<Account>) -> io::Result<TunnelStream> {
         if self.status().tunnels == 0 {
             self.routes.has_tried_peers.wait().await;
         }
@@ -127,7 +127,7 @@ impl Route {
         let outcome = self.open_through(links, self.rotation.load(Relaxed), account).await;
         self.set_absent(matches!(outcome, Err(OpenError::Absent)));
         match outcome {
-            Ok(stream) => Ok(stream.keeping(Seen(self.clone()))),
+            Ok(stream) => Ok(stream.keeping(SeenOnDrop(self.clone()))),
             Err(OpenError::Failed(cause)) => Err(io::Error::other(format!("it says: {cause}"))),
             Err(OpenError::Absent) => {
                 let since = self.presence.lock().last_seen;
@@ -142,7 +142,7 @@ impl Route {
         &self,
         request: &HeaderMap,
         account: &Arc<Account>,
-    ) -> Result<Stream, OpenError> {
+    ) -> Result<TunnelStream, OpenError> {
         let rotation = request.get(ROTATION_HEADER).and_then(|n| n.to_str().ok()?.parse().ok());
         self.open_through(self.tunnels.newest_first(), rotation.unwrap_or(0), account).await
     }
@@ -164,7 +164,7 @@ impl Route {
         mut links: Vec<Arc<Link>>,
         rotation: usize,
         account: &Arc<Account>,
-    ) -> Result<Stream, OpenError> {
+    ) -> Result<TunnelStream, OpenError> {
         // Each full turn of these links rotates the tunnels behind a hop by one.
         let count = links.len().max(1);
         links.rotate_left(rotation % count);
@@ -197,7 +197,7 @@ impl Links {
     }
 }
 
-impl Drop for Route {
+impl Drop for TunnelRoute {
     fn drop(&mut self) {
         self.routes.routes.remove_if(&self.cluster, |_, route| route.strong_count() == 0);
     }
@@ -219,7 +219,7 @@ impl Drop for Tunnel {
     }
 }
 
-impl Drop for Seen {
+impl Drop for SeenOnDrop {
     fn drop(&mut self) {
         self.0.presence.lock().last_seen = Timestamp::now();
     }

@@ -20,7 +20,7 @@ use crate::net::wire::Http2Body;
 /// h2 queue a frame for each byte.
 const SMALLEST_WRITE: usize = 4 << 10;
 
-pub struct Stream {
+pub struct TunnelStream {
     /// Cancelled when the tunnel is about to end, and when this is dropped.
     pub draining: CancellationToken,
     output: SendStream<Bytes>,
@@ -30,7 +30,7 @@ pub struct Stream {
     kept: Vec<Box<dyn Any + Send>>,
 }
 
-impl Stream {
+impl TunnelStream {
     /// `account` pays for what has arrived and has not been read.
     pub(super) fn new(
         output: SendStream<Bytes>,
@@ -60,13 +60,13 @@ impl Stream {
     }
 }
 
-impl Drop for Stream {
+impl Drop for TunnelStream {
     fn drop(&mut self) {
         self.draining.cancel();
     }
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for TunnelStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -85,7 +85,7 @@ impl AsyncRead for Stream {
     }
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for TunnelStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -56,7 +56,7 @@ impl Tunnel {
         Self { link, far_ends, draining }
     }
 
-    async fn open(&mut self, account: &Arc<Account>) -> (Stream, DuplexStream) {
+    async fn open(&mut self, account: &Arc<Account>) -> (TunnelStream, DuplexStream) {
         let stream = self.link.clone().open(&id(), 0, account).await.unwrap();
         (stream, self.far_ends.recv().await.unwrap())
     }
@@ -158,7 +158,7 @@ async fn a_peer_that_pings_and_never_reads_is_dropped() {
 
 #[tokio::test(start_paused = true)]
 async fn a_route_passes_over_a_draining_tunnel_and_quotes_a_failure_as_text() {
-    let route = Routes::new(false).to(&id());
+    let route = TunnelRoutes::new(false).to(&id());
     let account = Account::unlimited();
     let cause = async || route.open(&account).await.err().unwrap().to_string();
     assert!(cause().await.starts_with("no agent has been connected since 2"));
@@ -176,7 +176,7 @@ async fn a_route_passes_over_a_draining_tunnel_and_quotes_a_failure_as_text() {
 
 #[tokio::test(start_paused = true)]
 async fn a_route_tries_another_tunnel_when_asked_and_is_absent_once_the_last_has_gone() {
-    let route = Routes::new(false).to(&id());
+    let route = TunnelRoutes::new(false).to(&id());
     let (mut old, mut new) = (Tunnel::start().await, Tunnel::start().await);
     let listed = [&old, &new].map(|tunnel| route.add_tunnel(tunnel.link.clone()));
     for expected in [&mut new, &mut old] {

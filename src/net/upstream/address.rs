@@ -10,7 +10,7 @@ pub struct AddressPolicy {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Forbidden {
+pub enum ForbiddenAddress {
     #[error("a loopback address, which needs upstream.allowLoopback")]
     Loopback,
     #[error("a cloud metadata address, which is never dialled")]
@@ -40,7 +40,7 @@ impl AddressPolicy {
     /// For an address that the operator or the user has chosen.
     pub const OWN: Self = Self { allow_loopback: true, allow_link_local: true };
 
-    pub fn judge(self, address: IpAddr) -> Result<(), Forbidden> {
+    pub fn judge(self, address: IpAddr) -> Result<(), ForbiddenAddress> {
         let verdict = match address {
             IpAddr::V4(v4) => classify_v4(v4),
             IpAddr::V6(v6) => classify_v6(v6),
@@ -49,50 +49,52 @@ impl AddressPolicy {
     }
 
     /// Checks a host without DNS. This is the only check where a proxy does the look-up.
-    pub fn judge_host(self, host: &str) -> Result<(), Forbidden> {
+    pub fn judge_host(self, host: &str) -> Result<(), ForbiddenAddress> {
         let name = host.trim_end_matches('.').to_ascii_lowercase();
         if let Some(address) = name.parse().ok().or_else(|| legacy_v4(&name)) {
             return self.judge(address);
         }
         self.allow(match name.as_str() {
-            "metadata.google.internal" | "metadata.goog" => Some(Forbidden::Metadata),
-            name if name.rsplit('.').next() == Some("localhost") => Some(Forbidden::Loopback),
+            "metadata.google.internal" | "metadata.goog" => Some(ForbiddenAddress::Metadata),
+            name if name.rsplit('.').next() == Some("localhost") => {
+                Some(ForbiddenAddress::Loopback)
+            }
             _ => None,
         })
     }
 
-    fn allow(self, verdict: Option<Forbidden>) -> Result<(), Forbidden> {
+    fn allow(self, verdict: Option<ForbiddenAddress>) -> Result<(), ForbiddenAddress> {
         match verdict {
-            Some(Forbidden::Loopback) if self.allow_loopback => Ok(()),
-            Some(Forbidden::LinkLocal) if self.allow_link_local => Ok(()),
+            Some(ForbiddenAddress::Loopback) if self.allow_loopback => Ok(()),
+            Some(ForbiddenAddress::LinkLocal) if self.allow_link_local => Ok(()),
             Some(forbidden) => Err(forbidden),
             None => Ok(()),
         }
     }
 }
 
-fn classify_v4(address: Ipv4Addr) -> Option<Forbidden> {
+fn classify_v4(address: Ipv4Addr) -> Option<ForbiddenAddress> {
     match address.octets() {
         // Connecting to 0.0.0.0 reaches this host.
-        [0 | 127, ..] => Some(Forbidden::Loopback),
-        _ if METADATA_V4.contains(&address) => Some(Forbidden::Metadata),
-        _ if address.is_link_local() => Some(Forbidden::LinkLocal),
-        _ if address.is_multicast() || address.is_broadcast() => Some(Forbidden::NotUnicast),
+        [0 | 127, ..] => Some(ForbiddenAddress::Loopback),
+        _ if METADATA_V4.contains(&address) => Some(ForbiddenAddress::Metadata),
+        _ if address.is_link_local() => Some(ForbiddenAddress::LinkLocal),
+        _ if address.is_multicast() || address.is_broadcast() => Some(ForbiddenAddress::NotUnicast),
         _ => None,
     }
 }
 
-fn classify_v6(address: Ipv6Addr) -> Option<Forbidden> {
+fn classify_v6(address: Ipv6Addr) -> Option<ForbiddenAddress> {
     match address.segments() {
         // IPv4 inside IPv6: compatible (which covers `::` and `::1`), mapped, and NAT64.
         [0, 0, 0, 0, 0, 0 | 0xffff, ..] | [0x64, 0xff9b, ..] => {
             classify_v4(Ipv4Addr::from_bits(address.to_bits() as u32))
         }
-        [a, b, ..] if METADATA_V6.contains(&[a, b]) => Some(Forbidden::Metadata),
+        [a, b, ..] if METADATA_V6.contains(&[a, b]) => Some(ForbiddenAddress::Metadata),
         // OpenStack's service has the usual IPv4 address in its last two groups.
-        [0xfe80, .., 0xa9fe, 0xa9fe] => Some(Forbidden::Metadata),
-        _ if address.is_unicast_link_local() => Some(Forbidden::LinkLocal),
-        _ => address.is_multicast().then_some(Forbidden::NotUnicast),
+        [0xfe80, .., 0xa9fe, 0xa9fe] => Some(ForbiddenAddress::Metadata),
+        _ if address.is_unicast_link_local() => Some(ForbiddenAddress::LinkLocal),
+        _ => address.is_multicast().then_some(ForbiddenAddress::NotUnicast),
     }
 }
 
@@ -131,14 +133,18 @@ mod tests {
             "0xA9.0376.43518",
             "Metadata.Google.Internal.",
         ] {
-            assert_eq!(AddressPolicy::OWN.judge_host(host), Err(Forbidden::Metadata), "{host}");
+            assert_eq!(
+                AddressPolicy::OWN.judge_host(host),
+                Err(ForbiddenAddress::Metadata),
+                "{host}"
+            );
         }
     }
 
     #[test]
     fn other_link_local_addresses_are_only_for_the_operator() {
         for host in ["169.254.20.10", "::ffff:169.254.20.10", "fe80::1"] {
-            assert_eq!(LOCAL.judge_host(host), Err(Forbidden::LinkLocal), "{host}");
+            assert_eq!(LOCAL.judge_host(host), Err(ForbiddenAddress::LinkLocal), "{host}");
             assert_eq!(AddressPolicy::OWN.judge_host(host), Ok(()), "{host}");
         }
     }
@@ -146,7 +152,7 @@ mod tests {
     #[test]
     fn loopback_needs_the_setting() {
         for host in ["127.0.0.1", "127.1", "0.0.0.0", "::1", "::", "localhost", "a.localhost."] {
-            assert_eq!(STRICT.judge_host(host), Err(Forbidden::Loopback), "{host}");
+            assert_eq!(STRICT.judge_host(host), Err(ForbiddenAddress::Loopback), "{host}");
             assert_eq!(LOCAL.judge_host(host), Ok(()), "{host}");
         }
     }

@@ -15,7 +15,7 @@ use hyper_util::rt::TokioIo;
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
-use super::dial::{Dial, Timeout};
+use super::dial::{Dial, DialTimeout};
 use super::endpoint::Endpoint;
 use crate::net::tls::ALPN_HTTP1;
 use crate::net::wire::Io;
@@ -28,7 +28,7 @@ type CurrentEndpoint = dyn Fn() -> Result<Endpoint, BoxError> + Send + Sync;
 #[derive(Clone)]
 pub struct Connector {
     endpoint: Arc<CurrentEndpoint>,
-    pub timeout: Timeout,
+    pub timeout: DialTimeout,
 }
 
 pub struct Dialled {
@@ -37,14 +37,14 @@ pub struct Dialled {
 }
 
 impl Connector {
-    pub fn new(endpoint: Endpoint, timeout: Timeout) -> Self {
+    pub fn new(endpoint: Endpoint, timeout: DialTimeout) -> Self {
         Self::changing(move || Ok(endpoint.clone()), timeout)
     }
 
     /// Asks for the endpoint at each dial.
     pub fn changing(
         endpoint: impl Fn() -> Result<Endpoint, BoxError> + Send + Sync + 'static,
-        timeout: Timeout,
+        timeout: DialTimeout,
     ) -> Self {
         Self { endpoint: Arc::new(endpoint), timeout }
     }

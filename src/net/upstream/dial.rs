@@ -26,7 +26,7 @@ use crate::util::race::first_success;
 /// How long one address has before the next is tried beside it, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-pub type Stream = TlsStream<Box<dyn Io>>;
+pub type ClusterTls = TlsStream<Box<dyn Io>>;
 
 /// Why a dial failed. The stage is `Resolve` if the name leads only to addresses that a Secret may
 /// not name.
@@ -41,7 +41,7 @@ pub struct DialError {
 
 /// How long a dial may take, and how a message names that.
 #[derive(Clone, Copy)]
-pub struct Timeout {
+pub struct DialTimeout {
     pub duration: Duration,
     pub name: &'static str,
 }
@@ -50,7 +50,7 @@ pub struct Timeout {
 pub struct Dial<'a> {
     pub endpoint: &'a Endpoint,
     pub began: Instant,
-    pub timeout: Timeout,
+    pub timeout: DialTimeout,
     /// For TCP's keep-alive: the silence before a probe, and the pause between probes.
     pub keep_alive: (Duration, Duration),
 }
@@ -115,7 +115,11 @@ impl Dial<'_> {
         self.step(Stage::Connect, "tunnel through the proxy at", first_hop, opened).await
     }
 
-    pub async fn start_tls(&self, io: Box<dyn Io>, alpn: &[&[u8]]) -> Result<Stream, DialError> {
+    pub async fn start_tls(
+        &self,
+        io: Box<dyn Io>,
+        alpn: &[&[u8]],
+    ) -> Result<ClusterTls, DialError> {
         let endpoint = self.endpoint;
         let connector = TlsConnector::from(endpoint.tls.clone());
         let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
@@ -141,7 +145,7 @@ impl Dial<'_> {
         peer: &HostPort,
         work: impl Future<Output = io::Result<T>>,
     ) -> Result<T, DialError> {
-        let Timeout { duration, name } = self.timeout;
+        let DialTimeout { duration, name } = self.timeout;
         let outcome = timeout_at(self.began + duration, work).await;
         let failure = outcome.as_ref().ok().and_then(|outcome| outcome.as_ref().err());
         let rejection = failure.and_then(|error| Rejection::behind(error)).cloned().map(Box::new);
@@ -171,9 +175,9 @@ impl Dial<'_> {
 }
 
 /// For a connection through a tunnel, the token that is cancelled when the tunnel is about to end.
-pub fn draining(stream: &Stream) -> Option<CancellationToken> {
+pub fn draining(stream: &ClusterTls) -> Option<CancellationToken> {
     let io: &dyn Any = &**stream.get_ref().0;
-    io.downcast_ref::<reverse::Stream>().map(|stream| stream.draining.clone())
+    io.downcast_ref::<reverse::TunnelStream>().map(|stream| stream.draining.clone())
 }
 
 fn explain(stage: Stage, error: &io::Error) -> String {

@@ -7,7 +7,7 @@ use http::{Request, StatusCode};
 use tokio_rustls::TlsConnector;
 use tokio_socks::tcp::Socks5Stream;
 
-use super::endpoint::{HostPort, Proxy, ProxyProtocol, Server, tls_name};
+use super::endpoint::{ForwardProxy, HostPort, ProxyProtocol, Server, tls_name};
 use crate::net::tls::Rejection;
 use crate::net::wire::{Io, request_upgrade};
 
@@ -15,7 +15,11 @@ use crate::net::wire::{Io, request_upgrade};
 ///
 /// As in Go, an HTTP proxy is asked for no tunnel to a server without TLS. It gets each request with
 /// its whole URL instead.
-pub async fn open(io: Box<dyn Io>, proxy: &Proxy, server: &Server) -> io::Result<Box<dyn Io>> {
+pub async fn open(
+    io: Box<dyn Io>,
+    proxy: &ForwardProxy,
+    server: &Server,
+) -> io::Result<Box<dyn Io>> {
     let target = &server.address;
     let tunnel = async |io| if server.has_tls { connect(io, proxy, target).await } else { Ok(io) };
     match &proxy.protocol {
@@ -50,7 +54,11 @@ fn about_proxy(error: io::Error) -> io::Error {
     )
 }
 
-async fn connect(io: Box<dyn Io>, proxy: &Proxy, target: &HostPort) -> io::Result<Box<dyn Io>> {
+async fn connect(
+    io: Box<dyn Io>,
+    proxy: &ForwardProxy,
+    target: &HostPort,
+) -> io::Result<Box<dyn Io>> {
     let mut request = Request::connect(target.to_string()).header(HOST, target.to_string());
     if let Some(login) = proxy.authorization() {
         request = request.header(PROXY_AUTHORIZATION, login);

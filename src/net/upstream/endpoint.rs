@@ -13,10 +13,10 @@ use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 
-use super::address::{AddressPolicy, Forbidden};
+use super::address::{AddressPolicy, ForbiddenAddress};
 use super::environment::Environment;
 use crate::model::ServerPattern;
-use crate::net::reverse::Route;
+use crate::net::reverse::TunnelRoute;
 use crate::net::tls::{self, Flaw, KeyPair, Trust, Verifier};
 use crate::util::digest::{Digest, sha256};
 
@@ -28,14 +28,14 @@ pub struct Endpoint {
     pub server: Server,
     pub(super) tls_name: ServerName<'static>,
     pub(super) tls: Arc<ClientConfig>,
-    pub(super) proxy: Option<Proxy>,
+    pub(super) proxy: Option<ForwardProxy>,
     pub(super) policy: AddressPolicy,
     /// The variable that names a proxy for this server, where the environment is not followed.
     pub(super) ignored_variable: Option<&'static str>,
     /// The name to look up if the server's own is not known.
     pub(super) fallback_host: Option<String>,
     /// If there is one, nothing is dialled, and the server's URL only names it.
-    pub(super) route: Option<Arc<Route>>,
+    pub(super) route: Option<Arc<TunnelRoute>>,
     verifier: Arc<Verifier>,
     /// A digest of the CAs that it trusts.
     pub authority: Digest,
@@ -61,7 +61,7 @@ pub(super) struct HostPort {
 }
 
 #[derive(Clone)]
-pub(super) struct Proxy {
+pub(super) struct ForwardProxy {
     pub protocol: ProxyProtocol,
     pub address: HostPort,
     pub login: Option<(String, SecretString)>,
@@ -91,7 +91,7 @@ pub enum Error {
     #[error("its {0} is not http://, https:// or socks5://")]
     ProxyScheme(&'static str),
     #[error("its {0} is {1}")]
-    Forbidden(&'static str, Forbidden),
+    Forbidden(&'static str, ForbiddenAddress),
     #[error("its {0} is not a host name or an IP address")]
     Name(&'static str),
     #[error(transparent)]
@@ -115,7 +115,7 @@ impl Endpoint {
     }
 
     /// For a server behind an agent. Its URL may be one that only works there, such as loopback.
-    pub fn through_agent(parts: &Parts<'_>, route: Arc<Route>) -> Result<Self, Error> {
+    pub fn through_agent(parts: &Parts<'_>, route: Arc<TunnelRoute>) -> Result<Self, Error> {
         let parts = Parts { proxy_url: None, follows_environment: false, ..*parts };
         let endpoint = Self::new(&parts, AddressPolicy::OWN)?.without_proxy_advice();
         Ok(Self { route: Some(route), ..endpoint })
@@ -131,9 +131,9 @@ impl Endpoint {
         let variable = Environment::of_this_process().proxy_for(&server.address, server.has_tls);
         let mut ignored_variable = None;
         let proxy = match (parts.proxy_url, variable) {
-            (Some(url), _) => Some(Proxy::parse(PROXY_URL, url, parts.trust)?),
+            (Some(url), _) => Some(ForwardProxy::parse(PROXY_URL, url, parts.trust)?),
             (None, Some(set)) if parts.follows_environment => {
-                Some(Proxy::parse(set.name, &set.url, parts.trust)?)
+                Some(ForwardProxy::parse(set.name, &set.url, parts.trust)?)
             }
             (None, ignored) => {
                 ignored_variable = ignored.map(|variable| variable.name);
@@ -195,14 +195,14 @@ impl Endpoint {
     }
 
     /// The proxy that gets each request itself, where there is no tunnel.
-    pub(super) fn relaying_proxy(&self) -> Option<&Proxy> {
-        let relays = |proxy: &&Proxy| {
+    pub(super) fn relaying_proxy(&self) -> Option<&ForwardProxy> {
+        let relays = |proxy: &&ForwardProxy| {
             !self.server.has_tls && !matches!(proxy.protocol, ProxyProtocol::Socks5)
         };
         self.proxy.as_ref().filter(relays)
     }
 
-    /// The `Proxy-Authorization` that each request needs, if it needs one.
+    /// The `ForwardProxy-Authorization` that each request needs, if it needs one.
     pub fn proxy_authorization(&self) -> Option<HeaderValue> {
         self.relaying_proxy()?.authorization()
     }
@@ -310,7 +310,7 @@ impl fmt::Display for HostPort {
     }
 }
 
-impl Proxy {
+impl ForwardProxy {
     /// `field` is `proxy-url`, or the name of a variable.
     fn parse(field: &'static str, url: &str, trust: Trust<'_>) -> Result<Self, Error> {
         let uri: Uri = url.parse().map_err(|_| Error::Url(field))?;
@@ -345,7 +345,7 @@ impl Proxy {
         if self.is_own { AddressPolicy::OWN } else { of_server }
     }
 
-    /// The value of `Proxy-Authorization`.
+    /// The value of `ForwardProxy-Authorization`.
     pub fn authorization(&self) -> Option<HeaderValue> {
         let (user, password) = self.login()?;
         let login = STANDARD.encode(format!("{user}:{password}"));
@@ -358,7 +358,7 @@ impl Proxy {
     }
 }
 
-impl PartialEq for Proxy {
+impl PartialEq for ForwardProxy {
     fn eq(&self, other: &Self) -> bool {
         discriminant(&self.protocol) == discriminant(&other.protocol)
             && (&self.address, self.login(), self.is_own)

@@ -28,10 +28,10 @@ pub struct Head<'a> {
 }
 
 /// A request whose head is on its way. It resolves to the reply.
-pub struct Exchange {
+pub struct SentRequest {
     pub(super) reply: PendingReply,
     /// Where the body goes, if the head announced one.
-    pub sink: Option<Sink>,
+    pub sink: Option<BodySink>,
 }
 
 pub(super) enum PendingReply {
@@ -41,7 +41,7 @@ pub(super) enum PendingReply {
 
 /// Takes a request's body. Dropping it before the last chunk breaks the request, so half a body
 /// never passes for a whole one.
-pub struct Sink(pub(super) SinkKind);
+pub struct BodySink(pub(super) SinkKind);
 
 pub(super) enum SinkKind {
     Http2(http2::Sender),
@@ -53,7 +53,7 @@ pub struct UpstreamBody(pub(super) BodyKind);
 
 pub(super) enum BodyKind {
     Http2(http2::Receiver),
-    Http1(Box<(Incoming, http1::Claim)>),
+    Http1(Box<(Incoming, http1::Http1Cost)>),
     /// A body that has been read already. It is empty once it has been taken.
     Whole(Box<Bytes>),
 }
@@ -92,20 +92,20 @@ impl Head<'_> {
     }
 }
 
-impl Exchange {
+impl SentRequest {
     pub(super) fn over_http2(
-        lease: http2::Lease,
+        lease: http2::StreamPermit,
         head: &Head<'_>,
         authority: &str,
         window: http2::Window,
     ) -> Result<Self, SendError> {
         let (receiver, sender) = lease.send(head, authority, window)?;
-        let sink = sender.map(|sender| Sink(SinkKind::Http2(sender)));
+        let sink = sender.map(|sender| BodySink(SinkKind::Http2(sender)));
         Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
     }
 }
 
-impl Future for Exchange {
+impl Future for SentRequest {
     type Output = Result<Response<UpstreamBody>, SendError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
@@ -171,7 +171,7 @@ impl UpstreamBody {
     }
 }
 
-impl Sink {
+impl BodySink {
     /// Waits for room. If this is cancelled, `chunk` holds what has not been sent.
     pub async fn send(&mut self, chunk: &mut Bytes, last: bool) -> Result<(), Broken> {
         match &mut self.0 {

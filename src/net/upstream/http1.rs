@@ -15,9 +15,9 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::dial::{self, Stream};
+use super::dial::{self, ClusterTls};
 use super::exchange::{
-    BodyKind, Exchange, Head, PendingReply, SendError, Sink, SinkKind, UpstreamBody,
+    BodyKind, BodySink, Head, PendingReply, SendError, SentRequest, SinkKind, UpstreamBody,
 };
 use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
 use crate::net::tls;
@@ -29,35 +29,35 @@ const BUFFER: usize = 64 << 10;
 /// side.
 const BUSY_COST: usize = 128 << 10;
 
-pub struct Connection {
-    sender: SendRequest<Upload>,
+pub struct Http1Connection {
+    sender: SendRequest<Http1Upload>,
     /// For a connection through a tunnel. It is cancelled when the tunnel is about to end.
     draining: Option<CancellationToken>,
 }
 
 /// What a request holds while it has a connection to itself.
-pub struct Claim {
+pub struct Http1Cost {
     _held: Option<(Charge, ExclusiveUse)>,
 }
 
 /// The chunks of a request's body, or `None` once the last has passed.
-struct Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
+struct Http1Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
 
 /// Returns the connection, and the future that drives it.
 pub async fn handshake(
-    stream: Stream,
+    stream: ClusterTls,
     max_head: usize,
-) -> io::Result<(Connection, impl Future<Output = ()>)> {
+) -> io::Result<(Http1Connection, impl Future<Output = ()>)> {
     let draining = dial::draining(&stream);
     let mut builder = hyper::client::conn::http1::Builder::new();
     builder.max_buf_size(BUFFER.max(max_head)).max_headers(most_fields(max_head));
     let handshake = builder.handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
     // Ignore the connection's error, since the request in flight gets it too.
-    Ok((Connection { sender, draining }, async { drop(io.with_upgrades().await) }))
+    Ok((Http1Connection { sender, draining }, async { drop(io.with_upgrades().await) }))
 }
 
-impl Claim {
+impl Http1Cost {
     /// A claim that is not charged. It is for probes, which are part of each cluster's fixed cost.
     pub const FREE: Self = Self { _held: None };
 
@@ -67,7 +67,7 @@ impl Claim {
     }
 }
 
-impl Connection {
+impl Http1Connection {
     pub fn is_ready(&self) -> bool {
         self.sender.is_ready() && !self.draining.as_ref().is_some_and(|end| end.is_cancelled())
     }
@@ -77,11 +77,11 @@ impl Connection {
         mut self,
         head: &Head<'_>,
         authority: &Authority,
-        claim: Claim,
+        claim: Http1Cost,
         reuse: Option<impl FnOnce(Self) + Send + 'static>,
-    ) -> Result<Exchange, SendError> {
+    ) -> Result<SentRequest, SendError> {
         let (sink, chunks) = head.has_body.then(|| mpsc::channel(1)).unzip();
-        let mut request = Request::new(Upload(chunks));
+        let mut request = Request::new(Http1Upload(chunks));
         *request.method_mut() = head.method.clone();
         *request.uri_mut() = head.target.as_ref().clone().into();
         let name = HOST;
@@ -116,14 +116,14 @@ impl Connection {
                 UpstreamBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))
             }))
         };
-        Ok(Exchange {
+        Ok(SentRequest {
             reply: PendingReply::Http1(Box::pin(reply)),
-            sink: sink.map(|sender| Sink(SinkKind::Http1(sender))),
+            sink: sink.map(|sender| BodySink(SinkKind::Http1(sender))),
         })
     }
 }
 
-impl Body for Upload {
+impl Body for Http1Upload {
     type Data = Bytes;
     type Error = Broken;
 

@@ -14,9 +14,9 @@ mod resolver;
 
 pub use address::AddressPolicy;
 pub use connector::Connector;
-pub use dial::{DialError, Timeout};
+pub use dial::{DialError, DialTimeout};
 pub use endpoint::{Endpoint, Error as EndpointError, Parts as EndpointParts, Server};
-pub use exchange::{Head, SendError, Sink, UpstreamBody};
+pub use exchange::{BodySink, Head, SendError, UpstreamBody};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use http2::simulation;
 pub use http2::{huffman_length, size_on_http2};

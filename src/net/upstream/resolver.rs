@@ -14,17 +14,17 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce};
 
-/// The threads of each [`Lane`].
+/// The threads of each [`NameSpeed`].
 const THREADS: [usize; 3] = [128, 512, 32];
-/// A look-up that takes longer puts its name in [`Lane::Slow`].
+/// A look-up that takes longer puts its name in [`NameSpeed::Slow`].
 const PROMPT: Duration = Duration::from_secs(2);
 const REMEMBERED_NAMES: usize = 100_000;
 
-type Answer = SetOnce<Result<Vec<IpAddr>, String>>;
+type PendingAddresses = SetOnce<Result<Vec<IpAddr>, String>>;
 type LookUp = dyn Fn(&str) -> io::Result<Vec<IpAddr>> + Send + Sync;
 
 #[derive(Clone, Copy)]
-enum Lane {
+enum NameSpeed {
     Prompt,
     New,
     Slow,
@@ -32,8 +32,8 @@ enum Lane {
 
 struct Resolver {
     look_up: Box<LookUp>,
-    in_flight: Mutex<HashMap<String, Weak<Answer>>>,
-    lanes: quick_cache::sync::Cache<String, Lane>,
+    in_flight: Mutex<HashMap<String, Weak<PendingAddresses>>>,
+    lanes: quick_cache::sync::Cache<String, NameSpeed>,
     threads: [Arc<Semaphore>; 3],
 }
 
@@ -67,7 +67,7 @@ impl Resolver {
         let answer = match joined {
             Some(answer) => answer,
             None => {
-                let lane = self.lanes.get(host).unwrap_or(Lane::New);
+                let lane = self.lanes.get(host).unwrap_or(NameSpeed::New);
                 let thread = self.threads[lane as usize].clone().acquire_owned().await;
                 self.start(host, thread.map_err(io::Error::other)?)?
             }
@@ -80,19 +80,19 @@ impl Resolver {
         self: &Arc<Self>,
         host: &str,
         thread: OwnedSemaphorePermit,
-    ) -> io::Result<Arc<Answer>> {
+    ) -> io::Result<Arc<PendingAddresses>> {
         let mut in_flight = self.in_flight.lock();
         if let Some(answer) = in_flight.get(host).and_then(Weak::upgrade) {
             return Ok(answer);
         }
-        let answer = Arc::new(Answer::new());
+        let answer = Arc::new(PendingAddresses::new());
         let resolver = self.clone();
         let name = host.to_owned();
         let slot = answer.clone();
         std::thread::Builder::new().name("dns".into()).spawn(move || {
             let began = Instant::now();
             let addresses = (resolver.look_up)(&name).map_err(|error| error.to_string());
-            let lane = if began.elapsed() < PROMPT { Lane::Prompt } else { Lane::Slow };
+            let lane = if began.elapsed() < PROMPT { NameSpeed::Prompt } else { NameSpeed::Slow };
             resolver.in_flight.lock().remove(&name);
             resolver.lanes.insert(name, lane);
             drop(thread);
@@ -131,7 +131,7 @@ mod tests {
         for host in ["a", "a", "a", "b", "a", "b"] {
             assert!(resolver.resolve(host).now_or_never().is_none());
         }
-        assert_eq!(resolver.threads[Lane::New as usize].available_permits(), 1);
+        assert_eq!(resolver.threads[NameSpeed::New as usize].available_permits(), 1);
         for n in 0..600 {
             assert!(resolver.resolve(&format!("c{n}")).now_or_never().is_none());
         }

@@ -41,7 +41,7 @@ pub struct Violation(pub Reason, pub &'static str);
 /// Splits bytes into frames. It holds no buffer between frames, and none for DATA, which is nearly
 /// all bytes.
 #[derive(Default)]
-pub struct Reader {
+pub struct FrameReader {
     /// The frame in progress, and how much of its payload is still to come.
     current: Option<(Header, usize)>,
     partial: Vec<u8>,
@@ -69,7 +69,7 @@ impl Header {
     }
 }
 
-impl Reader {
+impl FrameReader {
     pub fn buffered(&self) -> usize {
         self.partial.len()
     }

@@ -18,13 +18,13 @@ use crate::net::budget::{Charge, Need};
 const BACKLOG: usize = 512 << 10;
 
 /// The reading end. Dropping it discards the rest of the body.
-pub struct Http2Body(Arc<Mutex<Shared>>);
+pub struct Http2Body(Arc<Mutex<Collected>>);
 
 /// Moves frames out of h2. The stream's task polls it at each wake-up, even if nothing reads the
 /// body.
-pub struct BodyCollector(Weak<Mutex<Shared>>);
+pub struct BodyCollector(Weak<Mutex<Collected>>);
 
-struct Shared {
+struct Collected {
     /// It is dropped with a refused charge, so that h2 discards what still arrives.
     stream: Option<RecvStream>,
     unread: Vec<u8>,
@@ -41,7 +41,7 @@ impl Http2Body {
     pub fn new(stream: RecvStream, charge: Option<Charge>) -> (Self, BodyCollector) {
         let stream = Some(stream);
         let shared =
-            Shared { stream, unread: Vec::new(), lent: 0, end: None, reader: None, charge };
+            Collected { stream, unread: Vec::new(), lent: 0, end: None, reader: None, charge };
         let shared = Arc::new(Mutex::new(shared));
         let collector = BodyCollector(Arc::downgrade(&shared));
         (Self(shared), collector)
@@ -96,7 +96,7 @@ impl BodyCollector {
     }
 }
 
-impl Shared {
+impl Collected {
     fn pay(&mut self) {
         let Some(charge) = &mut self.charge else { return };
         let held = self.lent + self.unread.capacity();

@@ -19,7 +19,7 @@ const CONFIRMED_FOR: Duration = Duration::from_mins(1);
 #[derive(Default)]
 pub struct Audiences(Mutex<Vec<(String, Instant)>>);
 
-pub enum Wanted {
+pub enum WantedAudiences {
     /// The token must be for one of these, or for the management cluster if there are none.
     Among(Vec<String>),
     /// The same for a ServiceAccount's token, whose review also names [`unique`].
@@ -30,31 +30,31 @@ pub enum Wanted {
 
 impl Audiences {
     /// One review cannot ask for either of two audiences, so the token's own claim decides.
-    pub fn wanted(&self, token: &str, configured: &[String]) -> Wanted {
+    pub fn wanted(&self, token: &str, configured: &[String]) -> WantedAudiences {
         let is_of_account = |claims: &Value| {
             claims.get("kubernetes.io").is_some() || claims["iss"] == "kubernetes/serviceaccount"
         };
         // Only a ServiceAccount's token can be reviewed for another audience. The API server skips
         // its OIDC authenticator in a review that names none of its own.
         let Some(claims) = jwt_claims(token).filter(is_of_account) else {
-            return Wanted::Among(configured.into());
+            return WantedAudiences::Among(configured.into());
         };
         let is_claimed = |audience: &str| match &claims["aud"] {
             Value::Array(audiences) => audiences.iter().any(|one| one == audience),
             one => one == audience,
         };
         if !configured.is_empty() {
-            return Wanted::FreshlyAmong(configured.into());
+            return WantedAudiences::FreshlyAmong(configured.into());
         }
         if is_claimed(OWN) {
-            return Wanted::FreshlyAmong(vec![OWN.into()]);
+            return WantedAudiences::FreshlyAmong(vec![OWN.into()]);
         }
         let known = self.0.lock();
         let mut known = known.iter().filter(|(_, at)| at.elapsed() < CONFIRMED_FOR);
         // A token from a Secret claims no audience, and is for the API server's.
         match known.find(|(audience, _)| is_claimed(audience) || claims["aud"].is_null()) {
-            Some((audience, _)) => Wanted::FreshlyAmong(vec![audience.clone()]),
-            None => Wanted::NotKnownYet,
+            Some((audience, _)) => WantedAudiences::FreshlyAmong(vec![audience.clone()]),
+            None => WantedAudiences::NotKnownYet,
         }
     }
 

@@ -13,19 +13,19 @@ use rustls::pki_types::CertificateDer;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use super::Rejection;
+use super::AccessError;
 use super::cache::{Age, Backend, Cache, Purpose, Verdict};
 use super::caller::{Caller, Proof};
-use super::certificates::Certificates;
-use super::queue::Lane;
-use super::review::{Reviewer, Ticket, Unavailable};
+use super::certificates::CertificateVerdicts;
+use super::queue::ReviewKind;
+use super::review::{PendingReview, Reviewer, Unavailable};
 use super::token_file::StaticTokens;
 use crate::cluster::credential::token_expiry;
 use crate::config::{Config, TokenReview};
 use crate::metrics::Metrics;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::Budget;
-use crate::net::listener::{Holdings, Peer};
+use crate::net::listener::{ConnectionAccount, Peer};
 use crate::net::tls::CallerRoots;
 use crate::util::digest::{Digest, sha256};
 
@@ -36,7 +36,7 @@ const CALLER_SIZE: usize = 1 << 10;
 
 pub struct Authenticator {
     static_tokens: ArcSwap<StaticTokens>,
-    certificates: ArcSwapOption<Certificates>,
+    certificates: ArcSwapOption<CertificateVerdicts>,
     reviewer: Option<Arc<Reviewer>>,
     reviewed: Cache<Digest, Option<Arc<Caller>>>,
     settings: Arc<TokenReview>,
@@ -45,7 +45,7 @@ pub struct Authenticator {
 /// Who pays for a token's review.
 #[derive(Clone, Copy)]
 enum Payer<'a> {
-    Connection(&'a Holdings),
+    Connection(&'a ConnectionAccount),
     Caller(&'a Caller),
 }
 
@@ -75,7 +75,7 @@ impl Authenticator {
     }
 
     pub fn set_caller_roots(&self, roots: CallerRoots) {
-        self.certificates.store(Some(Arc::new(Certificates::new(roots))));
+        self.certificates.store(Some(Arc::new(CertificateVerdicts::new(roots))));
     }
 
     /// Identifies a caller. As in kube-apiserver, a trusted certificate comes first, and a token is
@@ -85,7 +85,7 @@ impl Authenticator {
         headers: &HeaderMap,
         peer: &Peer,
         purpose: Purpose,
-    ) -> Result<Arc<Caller>, Rejection> {
+    ) -> Result<Arc<Caller>, AccessError> {
         let untrusted = match peer.certificates.as_ref().map(|chain| self.by_certificate(chain)) {
             Some(Ok(caller)) => return Ok(caller),
             Some(Err(refusal)) => Some(refusal),
@@ -100,7 +100,7 @@ impl Authenticator {
         }
         match subprotocol_bearer(headers) {
             Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer, purpose).await?.0),
-            None => Err(Rejection::Refused(untrusted.unwrap_or_else(|| {
+            None => Err(AccessError::Refused(untrusted.unwrap_or_else(|| {
                 Failure::Unauthenticated.because(
                     "the request has no bearer token; send the caller's own ServiceAccount token",
                 )
@@ -108,7 +108,7 @@ impl Authenticator {
         }
     }
 
-    pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), Rejection> {
+    pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), AccessError> {
         match &caller.proof {
             Proof::Token(token) => {
                 let token = token.expose_secret().as_bytes();
@@ -139,8 +139,8 @@ impl Authenticator {
         key: Digest,
         payer: Payer<'_>,
         purpose: Purpose,
-    ) -> Result<(Arc<Caller>, Age), Rejection> {
-        let refuse = |why: &str| Rejection::Refused(Failure::Unauthenticated.because(why));
+    ) -> Result<(Arc<Caller>, Age), AccessError> {
+        let refuse = |why: &str| AccessError::Refused(Failure::Unauthenticated.because(why));
         if let Some(caller) = self.static_tokens.load().get(&key) {
             return Ok((caller, Age::Fresh));
         }
@@ -176,13 +176,13 @@ impl Authenticator {
             let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
             let (lane, user, account) = match payer {
                 Payer::Connection(holdings) => {
-                    (Lane::NewToken, holdings.owner().copied(), holdings.account().clone())
+                    (ReviewKind::NewToken, holdings.owner().copied(), holdings.account().clone())
                 }
                 Payer::Caller(caller) => {
-                    (Lane::KnownToken, Some(*caller.account()), reviewer.account_of(caller))
+                    (ReviewKind::KnownToken, Some(*caller.account()), reviewer.account_of(caller))
                 }
             };
-            let ticket = Ticket::new(lane, user, &account, token.len(), sent_at);
+            let ticket = PendingReview::new(lane, user, &account, token.len(), sent_at);
             review(reviewer.clone(), self.settings.clone(), token.into(), ticket)
         };
         let backend =
@@ -195,7 +195,7 @@ async fn review(
     reviewer: Arc<Reviewer>,
     settings: Arc<TokenReview>,
     token: SecretString,
-    ticket: Result<Ticket, Unavailable>,
+    ticket: Result<PendingReview, Unavailable>,
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
     let identity = reviewer.token(text, &settings.audiences, ticket?).await?;

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use tokio::time::Instant;
 
-use super::Rejection;
+use super::AccessError;
 use super::cache::{Age, Backend, Cache, Purpose, Verdict};
 use super::caller::Caller;
-use super::grant::{Conditions, Grant, Target};
-use super::queue::Lane;
+use super::grant::{Conditions, Grant, GrantTarget};
+use super::queue::ReviewKind;
 use super::request::{ApiRequest, Right};
-use super::review::{Reviewer, SentAt, Ticket, Unavailable};
-use super::rules::{ReviewKey, Rules, Stored, qualified_names};
+use super::review::{PendingReview, Reviewer, SentAt, Unavailable};
+use super::rules::{GrantRules, OwnedReviewKey, ReviewKey, qualified_names};
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, Failure, Refusal};
@@ -24,18 +24,18 @@ const DECISION_SIZE: usize = 352;
 
 pub struct Authorizer {
     reviewer: Option<Arc<Reviewer>>,
-    decisions: Cache<Stored, bool>,
+    decisions: Cache<OwnedReviewKey, bool>,
     qualified_names: HashMap<ClusterId, String>,
     pub settings: Authorization,
 }
 
 /// One check of a caller's rights in a cluster, and what its answers have rested on so far.
-struct Check<'a> {
+struct RightsCheck<'a> {
     authorizer: &'a Authorizer,
     reviewer: &'a Arc<Reviewer>,
     caller: &'a Arc<Caller>,
     /// The queue for reviews that have not been allowed before.
-    lane: Lane,
+    lane: ReviewKind,
     purpose: Purpose,
     now: Instant,
     oldest: Age,
@@ -65,10 +65,10 @@ impl Authorizer {
     pub async fn grant(
         &self,
         caller: Arc<Caller>,
-        target: Target,
+        target: GrantTarget,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
-        let (_, conditions) = self.check(&caller, &target, &request, Lane::NewAccess).await?;
+        let (_, conditions) = self.check(&caller, &target, &request, ReviewKind::NewAccess).await?;
         Ok(Grant { caller, cluster: target.id, request, conditions: conditions.into() })
     }
 
@@ -76,10 +76,10 @@ impl Authorizer {
     pub(super) async fn check(
         &self,
         caller: &Arc<Caller>,
-        target: &Target,
+        target: &GrantTarget,
         request: &ApiRequest,
-        lane: Lane,
-    ) -> Result<(Age, Conditions), Rejection> {
+        lane: ReviewKind,
+    ) -> Result<(Age, Conditions), AccessError> {
         let Some(mut check) = self.begin(caller, lane)? else {
             return Ok((Age::Fresh, Conditions::default()));
         };
@@ -100,8 +100,13 @@ impl Authorizer {
     }
 
     /// Whether the last answers, however old, refuse the caller this request.
-    pub fn was_refused(&self, caller: &Arc<Caller>, target: &Target, request: &ApiRequest) -> bool {
-        let Ok(Some(check)) = self.begin(caller, Lane::NewAccess) else {
+    pub fn was_refused(
+        &self,
+        caller: &Arc<Caller>,
+        target: &GrantTarget,
+        request: &ApiRequest,
+    ) -> bool {
+        let Ok(Some(check)) = self.begin(caller, ReviewKind::NewAccess) else {
             return false;
         };
         request.needs(self.settings.managed_namespaces()).any(|right| {
@@ -117,19 +122,20 @@ impl Authorizer {
         caller: &Arc<Caller>,
         cluster: &ClusterId,
         sets: &[Arc<str>],
-    ) -> Result<bool, Rejection> {
-        let mut check = match self.begin(caller, Lane::NewAccess) {
+    ) -> Result<bool, AccessError> {
+        let mut check = match self.begin(caller, ReviewKind::NewAccess) {
             Ok(Some(check)) => check,
             without_review => return Ok(without_review.is_ok()),
         };
         let right = Right::USE;
-        let rules = Rules { by_name: false, ..check.rules(&right, cluster, sets) };
+        let rules = GrantRules { by_name: false, ..check.rules(&right, cluster, sets) };
         Ok(check.holds(&rules).await?)
     }
 
     /// Whether the caller may ask the management cluster about other users' rights.
-    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, Rejection> {
-        let Some(Check { reviewer, lane, .. }) = self.begin(caller, Lane::NewAccess)? else {
+    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, AccessError> {
+        let Some(RightsCheck { reviewer, lane, .. }) = self.begin(caller, ReviewKind::NewAccess)?
+        else {
             return Ok(true);
         };
         let what = ResourceAttributes {
@@ -139,7 +145,8 @@ impl Authorizer {
             ..ResourceAttributes::default()
         };
         let account = reviewer.account_of(caller);
-        let ticket = Ticket::new(lane, Some(*caller.account()), &account, 0, SentAt::default())?;
+        let ticket =
+            PendingReview::new(lane, Some(*caller.account()), &account, 0, SentAt::default())?;
         Ok(reviewer.access(caller, what, ticket).await?)
     }
 
@@ -147,8 +154,8 @@ impl Authorizer {
     fn begin<'a>(
         &'a self,
         caller: &'a Arc<Caller>,
-        lane: Lane,
-    ) -> Result<Option<Check<'a>>, Refusal> {
+        lane: ReviewKind,
+    ) -> Result<Option<RightsCheck<'a>>, Refusal> {
         if caller.identity().is_among(&[], &self.settings.allow_groups) {
             return Ok(None);
         }
@@ -159,7 +166,7 @@ impl Authorizer {
                 caller.short_name()
             )));
         };
-        Ok(Some(Check {
+        Ok(Some(RightsCheck {
             authorizer: self,
             reviewer,
             caller,
@@ -172,23 +179,27 @@ impl Authorizer {
     }
 }
 
-impl<'a> Check<'a> {
+impl<'a> RightsCheck<'a> {
     fn rules<'b>(
         &self,
         right: &'b Right<'b>,
         cluster: &'b ClusterId,
         sets: &'b [Arc<str>],
-    ) -> Rules<'b>
+    ) -> GrantRules<'b>
     where
         'a: 'b,
     {
         let broad = self.authorizer.settings.broad_reviews;
         let qualified = self.authorizer.qualified_names.get(cluster);
         let name = qualified.map_or(cluster.name(), String::as_str);
-        Rules { caller: self.caller, right, cluster, name, sets, broad, by_name: true }
+        GrantRules { caller: self.caller, right, cluster, name, sets, broad, by_name: true }
     }
 
-    async fn require(&mut self, right: &Right<'_>, target: &Target) -> Result<(), Rejection> {
+    async fn require(
+        &mut self,
+        right: &Right<'_>,
+        target: &GrantTarget,
+    ) -> Result<(), AccessError> {
         let rules = self.rules(right, &target.id, target.sets());
         match self.holds(&rules).await? {
             true => Ok(()),
@@ -196,7 +207,7 @@ impl<'a> Check<'a> {
         }
     }
 
-    async fn holds(&mut self, rules: &Rules<'_>) -> Result<bool, Unavailable> {
+    async fn holds(&mut self, rules: &GrantRules<'_>) -> Result<bool, Unavailable> {
         let decisions = &self.authorizer.decisions;
         let allowing = match rules
             .find_usual(|key| decisions.peek(key, self.purpose, self.now) == Some(true))
@@ -216,7 +227,7 @@ impl<'a> Check<'a> {
     /// Asks about each rule in turn, and returns the first that the caller has.
     async fn first_allowing<'b>(
         &mut self,
-        rules: &Rules<'b>,
+        rules: &GrantRules<'b>,
     ) -> Result<Option<ReviewKey<'b>>, Unavailable> {
         // Renew the review that allowed it last time first, so that a narrow grant does not wait
         // for broad denials.
@@ -242,9 +253,9 @@ impl<'a> Check<'a> {
         let Self { authorizer, reviewer, caller, .. } = *self;
         let text = key.text_size();
         let review = |previous: Option<&bool>, sent_at| {
-            let lane = if previous == Some(&true) { Lane::KnownAccess } else { self.lane };
+            let lane = if previous == Some(&true) { ReviewKind::KnownAccess } else { self.lane };
             let account = reviewer.account_of(caller);
-            let ticket = Ticket::new(lane, Some(*caller.account()), &account, text, sent_at);
+            let ticket = PendingReview::new(lane, Some(*caller.account()), &account, text, sent_at);
             let reviewer = reviewer.clone();
             let caller = caller.clone();
             let what = key.attributes();

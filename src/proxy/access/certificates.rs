@@ -15,7 +15,7 @@ const MAX_VERDICTS: usize = 4096;
 /// A refusal does not last, since its certificate may only be not valid yet.
 const REFUSAL_LASTS: SignedDuration = SignedDuration::from_secs(5);
 
-pub struct Certificates {
+pub struct CertificateVerdicts {
     roots: CallerRoots,
     /// Each verdict, by its chain's digest, with the time until which it holds.
     accepted: Cache<Digest, (Arc<Caller>, Timestamp)>,
@@ -23,7 +23,7 @@ pub struct Certificates {
     refused: Cache<Digest, (Arc<str>, Timestamp)>,
 }
 
-impl Certificates {
+impl CertificateVerdicts {
     pub fn new(roots: CallerRoots) -> Self {
         Self { roots, accepted: Cache::new(MAX_VERDICTS), refused: Cache::new(MAX_VERDICTS) }
     }
@@ -73,7 +73,7 @@ mod tests {
     #[test]
     fn an_untrusted_chain_is_verified_once_in_a_while_and_not_for_each_request() {
         let roots = CallerRoots::parse(Authority::new().pem.as_bytes()).unwrap();
-        let certificates = Certificates::new(roots);
+        let certificates = CertificateVerdicts::new(roots);
         let chain = Arc::from([Authority::new().client("eve", "operators").der()]);
         let cause_at = |now| certificates.identify(&chain, now).err().unwrap();
 

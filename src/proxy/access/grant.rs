@@ -12,7 +12,7 @@ use crate::config::IdentityMode;
 use crate::model::{ClusterId, Failure, Refusal};
 
 /// A cluster as grants see it. It need not exist.
-pub struct Target {
+pub struct GrantTarget {
     pub id: ClusterId,
     /// `None` if the cluster is absent.
     pub spec: Option<Arc<ClusterSpec>>,
@@ -36,7 +36,7 @@ pub(super) struct Conditions {
     pub is_impersonated: bool,
 }
 
-impl Target {
+impl GrantTarget {
     pub fn of(cluster: &Cluster) -> Self {
         Self { id: cluster.id.clone(), spec: Some(cluster.spec()) }
     }
@@ -70,7 +70,7 @@ impl Grant {
         if sets.is_empty() && !is_impersonated {
             return Ok(());
         }
-        let now = Target::of(cluster);
+        let now = GrantTarget::of(cluster);
         if sets.iter().all(|set| now.sets().contains(set))
             && (!is_impersonated || now.impersonates(&self.caller))
         {

@@ -22,7 +22,7 @@ use jiff::{SignedDuration, Timestamp};
 pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
 pub use cache::Purpose;
 pub use caller::Caller;
-pub use grant::{Grant, Target};
+pub use grant::{Grant, GrantTarget};
 pub use request::query::{flag as query_flag, has_dry_run as query_has_dry_run};
 pub use request::{ApiRequest, Question, SelfReview, WatchStart};
 pub use token_file::StaticTokens;
@@ -36,7 +36,7 @@ use crate::net::listener::Peer;
 use crate::net::management::Management;
 use authorize::Authorizer;
 use cache::Age;
-use queue::Lane;
+use queue::ReviewKind;
 use review::{Reviewer, Unavailable};
 
 /// How much sooner than this replica the management cluster may find that a token has expired.
@@ -62,7 +62,7 @@ pub enum Recheck {
 }
 
 /// Why a caller or a request is not let through.
-enum Rejection {
+enum AccessError {
     Refused(Refusal),
     Unavailable(Unavailable),
 }
@@ -95,7 +95,7 @@ impl Access {
     pub async fn authorize(
         &self,
         caller: Arc<Caller>,
-        target: Target,
+        target: GrantTarget,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
         self.authorizer.grant(caller, target, request).await
@@ -105,21 +105,26 @@ impl Access {
     pub async fn check(
         &self,
         caller: &Arc<Caller>,
-        target: &Target,
+        target: &GrantTarget,
         request: &ApiRequest,
     ) -> Result<(), Refusal> {
-        self.authorizer.check(caller, target, request, Lane::NewAccess).await?;
+        self.authorizer.check(caller, target, request, ReviewKind::NewAccess).await?;
         Ok(())
     }
 
     /// Whether the caller was refused such a request not long ago. This costs no review, and is
     /// only a hint.
-    pub fn was_refused(&self, caller: &Arc<Caller>, target: &Target, request: &ApiRequest) -> bool {
+    pub fn was_refused(
+        &self,
+        caller: &Arc<Caller>,
+        target: &GrantTarget,
+        request: &ApiRequest,
+    ) -> bool {
         self.authorizer.was_refused(caller, target, request)
     }
 
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
-    pub async fn may_use(&self, caller: &Arc<Caller>, target: &Target) -> Result<(), Refusal> {
+    pub async fn may_use(&self, caller: &Arc<Caller>, target: &GrantTarget) -> Result<(), Refusal> {
         self.check(caller, target, &ApiRequest::public()).await
     }
 
@@ -157,8 +162,9 @@ impl Access {
                 true => (caller.clone(), Age::Fresh),
                 false => self.authenticator.recheck(caller).await?,
             };
-            let target = Target::of(cluster);
-            let check = self.authorizer.check(&caller, &target, grant.request(), Lane::KnownAccess);
+            let target = GrantTarget::of(cluster);
+            let check =
+                self.authorizer.check(&caller, &target, grant.request(), ReviewKind::KnownAccess);
             let (access_age, conditions) = check.await?;
             *grant.conditions.lock() = conditions;
             Ok(token_age.max(access_age))
@@ -166,7 +172,7 @@ impl Access {
         match age.await {
             Ok(Age::Fresh) => Recheck::Confirmed,
             Ok(Age::Stale) => Recheck::Stale,
-            Err(Rejection::Unavailable(why)) if !(can_resume && caller.has_expired_by(now)) => {
+            Err(AccessError::Unavailable(why)) if !(can_resume && caller.has_expired_by(now)) => {
                 match why {
                     Unavailable::Busy if !self.are_reviews_failing() => Recheck::Postponed,
                     _ => Recheck::Unanswered(why.into()),
@@ -181,23 +187,23 @@ impl Access {
     }
 }
 
-impl From<Refusal> for Rejection {
+impl From<Refusal> for AccessError {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<Unavailable> for Rejection {
+impl From<Unavailable> for AccessError {
     fn from(unavailable: Unavailable) -> Self {
         Self::Unavailable(unavailable)
     }
 }
 
-impl From<Rejection> for Refusal {
-    fn from(rejection: Rejection) -> Self {
+impl From<AccessError> for Refusal {
+    fn from(rejection: AccessError) -> Self {
         match rejection {
-            Rejection::Refused(refusal) => refusal,
-            Rejection::Unavailable(unavailable) => unavailable.into(),
+            AccessError::Refused(refusal) => refusal,
+            AccessError::Unavailable(unavailable) => unavailable.into(),
         }
     }
 }

@@ -17,7 +17,7 @@ const USERS_PER_LANE: usize = 4;
 /// A queue of reviews. Renewals wait apart from first reviews, so that no flood of new ones delays
 /// the revocation of a known caller's token or grant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum ReviewKind {
     NewToken,
     KnownToken,
     NewAccess,
@@ -27,7 +27,7 @@ pub enum Lane {
 pub struct Queues {
     shared: [Queue; 4],
     /// A user's reviews wait here first, so that none can fill a shared queue.
-    by_user: DashMap<(Digest, Lane), Arc<Queue>>,
+    by_user: DashMap<(Digest, ReviewKind), Arc<Queue>>,
     turns: usize,
     /// The longest wait in each queue.
     patience: Duration,
@@ -41,7 +41,7 @@ struct Queue {
 /// A place in a queue, and the turn that it led to.
 type Permits = [OwnedSemaphorePermit; 2];
 
-pub struct Turn<'a> {
+pub struct ReviewTurn<'a> {
     _shared: Permits,
     _own: Option<(Permits, UserQueue<'a>)>,
 }
@@ -49,7 +49,7 @@ pub struct Turn<'a> {
 /// Forgets a user's queue when its last review leaves.
 struct UserQueue<'a> {
     queues: &'a Queues,
-    key: (Digest, Lane),
+    key: (Digest, ReviewKind),
     queue: Arc<Queue>,
 }
 
@@ -59,7 +59,7 @@ impl Queues {
     }
 
     /// Waits for a turn. Returns `None` if a queue is full, or the wait is too long.
-    pub async fn turn(&self, lane: Lane, user: Option<Digest>) -> Option<Turn<'_>> {
+    pub async fn turn(&self, lane: ReviewKind, user: Option<Digest>) -> Option<ReviewTurn<'_>> {
         let mut own = None;
         if let Some(user) = user {
             let new = || Arc::new(Queue::new(self.turns.div_ceil(USERS_PER_LANE)));
@@ -67,7 +67,10 @@ impl Queues {
             let entry = UserQueue { queues: self, key: (user, lane), queue };
             own = Some((entry.queue.wait(self.patience).await?, entry));
         }
-        Some(Turn { _shared: self.shared[lane as usize].wait(self.patience).await?, _own: own })
+        Some(ReviewTurn {
+            _shared: self.shared[lane as usize].wait(self.patience).await?,
+            _own: own,
+        })
     }
 }
 

@@ -17,9 +17,9 @@ use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::audiences::{self, Audiences, Wanted};
+use super::audiences::{self, Audiences, WantedAudiences};
 use super::caller::Caller;
-use super::queue::{Lane, Queues};
+use super::queue::{Queues, ReviewKind};
 use crate::model::{Failure, Identity, Refusal};
 use crate::net::budget::{Account, Budget, Charge, Need};
 use crate::net::management::Management;
@@ -52,8 +52,8 @@ struct LastFailure(Mutex<Option<Instant>>);
 pub type SentAt = Arc<SetOnce<Instant>>;
 
 /// A review whose memory has been charged, and which may so wait for its turn.
-pub struct Ticket {
-    pub lane: Lane,
+pub struct PendingReview {
+    pub lane: ReviewKind,
     /// The user in whose own queue it waits first. An anonymous connection needs none, as it has
     /// one review at a time.
     pub user: Option<Digest>,
@@ -74,11 +74,11 @@ pub enum Unavailable {
     Inconclusive(Arc<str>),
 }
 
-impl Ticket {
+impl PendingReview {
     /// Charges for a review of `text` bytes. It needs its own charge, since it outlives a cancelled
     /// request.
     pub fn new(
-        lane: Lane,
+        lane: ReviewKind,
         user: Option<Digest>,
         account: &Arc<Account>,
         text: usize,
@@ -133,12 +133,12 @@ impl Reviewer {
         &self,
         token: &str,
         configured: &[String],
-        ticket: Ticket,
+        ticket: PendingReview,
     ) -> Result<Option<Identity>, Unavailable> {
         let (wanted, unique) = match self.audiences.wanted(token, configured) {
-            Wanted::Among(wanted) => (wanted, None),
-            Wanted::FreshlyAmong(wanted) => (wanted, Some(audiences::unique())),
-            Wanted::NotKnownYet => {
+            WantedAudiences::Among(wanted) => (wanted, None),
+            WantedAudiences::FreshlyAmong(wanted) => (wanted, Some(audiences::unique())),
+            WantedAudiences::NotKnownYet => {
                 let status = self.token_status(token, Vec::new(), &ticket).await?;
                 match status.audiences.as_ref().filter(|_| status.authenticated == Some(true)) {
                     Some(confirmed) if !confirmed.is_empty() => {
@@ -157,7 +157,7 @@ impl Reviewer {
         &self,
         token: &str,
         audiences: Vec<String>,
-        ticket: &Ticket,
+        ticket: &PendingReview,
     ) -> Result<TokenReviewStatus, Unavailable> {
         let review = || TokenReview {
             spec: TokenReviewSpec {
@@ -173,7 +173,7 @@ impl Reviewer {
         &self,
         caller: &Caller,
         what: ResourceAttributes,
-        ticket: Ticket,
+        ticket: PendingReview,
     ) -> Result<bool, Unavailable> {
         let who = caller.identity();
         let review = || SubjectAccessReview {
@@ -201,7 +201,7 @@ impl Reviewer {
     async fn create<K>(
         &self,
         review: impl FnOnce() -> K,
-        ticket: &Ticket,
+        ticket: &PendingReview,
         last_failure: &LastFailure,
     ) -> Result<K, Unavailable>
     where
@@ -213,7 +213,7 @@ impl Reviewer {
         // Boxed, so that a review that waits does not carry this future's size.
         let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
         let outcome = self.management.call(call).await;
-        if ticket.lane == Lane::KnownToken {
+        if ticket.lane == ReviewKind::KnownToken {
             self.known_tokens_failing.record(outcome.is_err());
         }
         match (last_failure.record(outcome.is_err()), &outcome) {

@@ -17,7 +17,7 @@ use crate::util::digest::Digest;
 use crate::util::text::excerpt;
 
 /// The rules of which any one gives a caller a right in a cluster.
-pub struct Rules<'a> {
+pub struct GrantRules<'a> {
     pub caller: &'a Caller,
     pub right: &'a Right<'a>,
     pub cluster: &'a ClusterId,
@@ -39,23 +39,23 @@ pub struct ReviewKey<'a> {
     resource: Cow<'a, str>,
     /// The namespace of the RoleBinding. It is empty for a ClusterRoleBinding.
     binding: Cow<'a, str>,
-    clusters: Clusters<'a>,
+    clusters: CoveredClusters<'a>,
     /// The one namespace of the managed cluster that the rule is for.
     namespace: Option<Cow<'a, str>>,
 }
 
 /// An owned key. It is a distinct type, so that a borrowed key can look it up without allocating.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Stored(ReviewKey<'static>);
+pub struct OwnedReviewKey(ReviewKey<'static>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Clusters<'a> {
+enum CoveredClusters<'a> {
     All,
     Set(Cow<'a, Arc<str>>),
     Named(Cow<'a, str>),
 }
 
-impl<'a> Rules<'a> {
+impl<'a> GrantRules<'a> {
     /// Offers each rule's review, from broad to narrow, and returns the first that `accept` takes.
     ///
     /// A rule that is shared by many clusters comes before any that is not. A caller with a role for
@@ -68,7 +68,7 @@ impl<'a> Rules<'a> {
             verb: right.verb,
             resource: "*".into(),
             binding: "".into(),
-            clusters: Clusters::All,
+            clusters: CoveredClusters::All,
             namespace: None,
         };
         if self.broad && right.verb != Verb::Use && accept(&key) {
@@ -78,9 +78,10 @@ impl<'a> Rules<'a> {
         let cluster_wide = (self.broad && !own.is_empty()).then_some("");
         for binding in cluster_wide.into_iter().chain([own]) {
             key.binding = binding.into();
-            let sets = self.sets.iter().map(|set| Clusters::Set(Cow::Borrowed(set)));
-            let named = (self.by_name && binding == own).then(|| Clusters::Named(self.name.into()));
-            for clusters in [Clusters::All].into_iter().chain(sets).chain(named) {
+            let sets = self.sets.iter().map(|set| CoveredClusters::Set(Cow::Borrowed(set)));
+            let named =
+                (self.by_name && binding == own).then(|| CoveredClusters::Named(self.name.into()));
+            for clusters in [CoveredClusters::All].into_iter().chain(sets).chain(named) {
                 key.clusters = clusters;
                 if self.find_for_clusters(&mut key, &mut accept) {
                     return Some(key);
@@ -148,7 +149,7 @@ impl<'a> Rules<'a> {
         accept: &mut impl FnMut(&ReviewKey<'a>) -> bool,
     ) -> bool {
         let right = self.right;
-        let whole = (self.broad || key.clusters != Clusters::All).then_some(None);
+        let whole = (self.broad || key.clusters != CoveredClusters::All).then_some(None);
         for namespace in whole.into_iter().chain(right.namespace.map(Some)) {
             key.namespace = namespace.map(Into::into);
             for resource in right.wider.into_iter().chain([&*right.resource]) {
@@ -166,7 +167,7 @@ impl ReviewKey<'_> {
     /// The set that the rule is for.
     pub fn set(&self) -> Option<&Arc<str>> {
         match &self.clusters {
-            Clusters::Set(set) => Some(set),
+            CoveredClusters::Set(set) => Some(set),
             _ => None,
         }
     }
@@ -176,15 +177,15 @@ impl ReviewKey<'_> {
         self.resource.len() + self.binding.len() + self.name().len()
     }
 
-    pub fn stored(&self) -> Stored {
+    pub fn stored(&self) -> OwnedReviewKey {
         let own = |text: &str| Cow::Owned(text.to_owned());
-        Stored(ReviewKey {
+        OwnedReviewKey(ReviewKey {
             resource: own(&self.resource),
             binding: own(&self.binding),
             clusters: match &self.clusters {
-                Clusters::All => Clusters::All,
-                Clusters::Set(set) => Clusters::Set(Cow::Owned(Arc::clone(set))),
-                Clusters::Named(name) => Clusters::Named(own(name)),
+                CoveredClusters::All => CoveredClusters::All,
+                CoveredClusters::Set(set) => CoveredClusters::Set(Cow::Owned(Arc::clone(set))),
+                CoveredClusters::Named(name) => CoveredClusters::Named(own(name)),
             },
             namespace: self.namespace.as_deref().map(own),
             ..*self
@@ -208,16 +209,16 @@ impl ReviewKey<'_> {
     fn name(&self) -> String {
         let namespace = self.namespace.as_deref();
         match &self.clusters {
-            Clusters::All if namespace.is_none() => String::new(),
-            Clusters::All => resource_name("*", namespace),
-            Clusters::Set(set) => resource_name(&format!("set:{set}"), namespace),
-            Clusters::Named(name) => resource_name(name, namespace),
+            CoveredClusters::All if namespace.is_none() => String::new(),
+            CoveredClusters::All => resource_name("*", namespace),
+            CoveredClusters::Set(set) => resource_name(&format!("set:{set}"), namespace),
+            CoveredClusters::Named(name) => resource_name(name, namespace),
         }
     }
 }
 
-impl Equivalent<Stored> for ReviewKey<'_> {
-    fn equivalent(&self, Stored(stored): &Stored) -> bool {
+impl Equivalent<OwnedReviewKey> for ReviewKey<'_> {
+    fn equivalent(&self, OwnedReviewKey(stored): &OwnedReviewKey) -> bool {
         self == stored
     }
 }

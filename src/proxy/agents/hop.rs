@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::{HeaderMap, StatusCode};
 
 use super::proof::Binding;
-use super::{Agents, Peers};
+use super::{AgentListener, Peers};
 use crate::cluster::registry::Registry;
 use crate::model::names;
 use crate::net::budget::{Budget, Need};
@@ -19,7 +19,7 @@ const MAX_CONNECTIONS: u32 = 1 << 20;
 /// The memory of one such connection: its streams, and the buffers that copy between them.
 const CONNECTION_COST: usize = 40 << 10;
 
-pub struct Admitted {
+pub struct AdmittedReplica {
     peers: Arc<Peers>,
     /// The key that the replica has shown that it holds.
     secret: Digest,
@@ -30,20 +30,24 @@ struct OwnTunnels {
     budget: Arc<Budget>,
 }
 
-impl Agents {
+impl AgentListener {
     pub(super) fn admit_replica(
         &self,
         headers: &HeaderMap,
         binding: &Binding,
         address: SocketAddr,
-    ) -> Result<(Admitted, HeaderMap), StatusCode> {
+    ) -> Result<(AdmittedReplica, HeaderMap), StatusCode> {
         let peers = self.peers.clone().ok_or(StatusCode::UNAUTHORIZED)?;
         let (secret, reply) =
             peers.greet(headers, binding, address).ok_or(StatusCode::UNAUTHORIZED)?;
-        Ok((Admitted { peers, secret }, reply))
+        Ok((AdmittedReplica { peers, secret }, reply))
     }
 
-    pub(super) async fn serve_hop(&self, socket: WebSocket, replica: Admitted) -> io::Result<()> {
+    pub(super) async fn serve_hop(
+        &self,
+        socket: WebSocket,
+        replica: AdmittedReplica,
+    ) -> io::Result<()> {
         let outlet = OwnTunnels { registry: self.registry.clone(), budget: self.budget.clone() };
         let exit = Exit::start(socket, MAX_CONNECTIONS).await?;
         tokio::select! {

@@ -27,7 +27,7 @@ pub use peers::Peers;
 
 use crate::cluster::registry::Registry;
 use crate::net::budget::Budget;
-use crate::net::listener::{self, AnonymousPlaces, Holdings, Workers};
+use crate::net::listener::{self, AnonymousPlaces, ConnectionAccount, Workers};
 use crate::net::reverse::{self, WebSocket};
 use crate::net::wire::Socket;
 use proof::Binding;
@@ -38,7 +38,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 /// A peer that takes nothing for this long is dropped, even if it keeps sending.
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
-pub struct Agents {
+pub struct AgentListener {
     pub tls: TlsAcceptor,
     pub registry: Arc<Registry>,
     pub budget: Arc<Budget>,
@@ -54,11 +54,11 @@ pub struct Agents {
 }
 
 enum Visitor {
-    Agent(tunnel::Admitted),
-    Replica(hop::Admitted),
+    Agent(tunnel::AdmittedAgent),
+    Replica(hop::AdmittedReplica),
 }
 
-impl Agents {
+impl AgentListener {
     /// Hands each connection to the least busy worker, until `closing`.
     pub async fn run(self, socket: TcpListener, workers: Workers) {
         let this = Arc::new(self);
@@ -77,7 +77,7 @@ impl Agents {
         self: Arc<Self>,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        place: Arc<Holdings>,
+        place: Arc<ConnectionAccount>,
     ) {
         // Each part is boxed, so that a connection holds only the one that it is in.
         let greeted = Box::pin(async {
@@ -101,7 +101,7 @@ impl Agents {
         &self,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        place: &Arc<Holdings>,
+        place: &Arc<ConnectionAccount>,
     ) -> io::Result<(WebSocket, Visitor)> {
         let stream = TcpStream::from_std(stream)?;
         // Only a connection that has begun its handshake gets the longer grace.

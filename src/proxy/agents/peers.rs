@@ -17,10 +17,10 @@ use tokio_rustls::TlsConnector;
 use tracing::{debug, info, warn};
 
 use super::KEEPALIVE;
-use super::proof::{Binding, End};
+use super::proof::{Binding, HopEnd};
 use crate::config::PeerAddress;
 use crate::net::listener::Workers;
-use crate::net::reverse::{self, Link, Routes, WebSocket};
+use crate::net::reverse::{self, Link, TunnelRoutes, WebSocket};
 use crate::net::tls::{self, ServingCertificate, Trust, Verifier};
 use crate::net::upstream::{AddressPolicy, resolve};
 use crate::net::wire::{NotUpgraded, Socket};
@@ -36,7 +36,7 @@ const PORT: HeaderName = HeaderName::from_static("fleetgate-replica-port");
 
 pub struct Peers {
     names: Vec<PeerAddress>,
-    routes: Arc<Routes>,
+    routes: Arc<TunnelRoutes>,
     certificate: Arc<ServingCertificate>,
     tls: TlsConnector,
     instance: HeaderValue,
@@ -51,7 +51,7 @@ pub struct Peers {
 impl Peers {
     pub fn new(
         names: Vec<PeerAddress>,
-        routes: Arc<Routes>,
+        routes: Arc<TunnelRoutes>,
         certificate: Arc<ServingCertificate>,
         port: u16,
     ) -> Result<Arc<Self>, tls::Error> {
@@ -97,11 +97,11 @@ impl Peers {
         binding: &Binding,
         from: SocketAddr,
     ) -> Option<(Digest, HeaderMap)> {
-        let secret = binding.verify(End::Dialler, &self.certificate.secrets(), headers)?;
+        let secret = binding.verify(HopEnd::Dialler, &self.certificate.secrets(), headers)?;
         let port = headers.get(PORT)?.to_str().ok()?.parse().ok()?;
         self.newcomers.lock().insert((from.ip().to_canonical(), port).into());
         self.has_newcomer.notify_one();
-        let mut reply = binding.prove(End::Listener, &[secret]);
+        let mut reply = binding.prove(HopEnd::Listener, &[secret]);
         reply.insert(INSTANCE, self.instance.clone());
         Some((secret, reply))
     }
@@ -173,10 +173,10 @@ impl Peers {
         let stream = self.tls.connect(address.ip().into(), socket).await?;
         let binding = Binding::of(stream.get_ref().1)?;
         let secrets = self.certificate.secrets();
-        let mut headers = binding.prove(End::Dialler, &secrets);
+        let mut headers = binding.prove(HopEnd::Dialler, &secrets);
         headers.insert(PORT, self.port.into());
         let reply = reverse::request(Box::new(stream), &address.to_string(), "", headers).await?;
-        let secret = binding.verify(End::Listener, &secrets, reply.headers());
+        let secret = binding.verify(HopEnd::Listener, &secrets, reply.headers());
         let secret = secret.ok_or(io::Error::other("it does not hold the listener's key"))?;
         let is_other = reply.headers().get(INSTANCE) != Some(&self.instance);
         Ok(is_other.then(|| (reply.into_body(), secret)))

@@ -21,7 +21,7 @@ pub struct Binding([u8; 32]);
 
 /// The two ends make different proofs, so that neither can send the other's back.
 #[derive(Clone, Copy)]
-pub enum End {
+pub enum HopEnd {
     Dialler,
     Listener,
 }
@@ -33,7 +33,7 @@ impl Binding {
     }
 
     /// A header for each of `secrets`.
-    pub fn prove(&self, end: End, secrets: &[Digest]) -> HeaderMap {
+    pub fn prove(&self, end: HopEnd, secrets: &[Digest]) -> HeaderMap {
         let proof = |secret: &Digest| {
             let tag = hmac::sign(&Key::new(HMAC_SHA256, secret), &self.message(end));
             Some((HEADER, HeaderValue::try_from(STANDARD.encode(tag)).ok()?))
@@ -42,7 +42,7 @@ impl Binding {
     }
 
     /// The first of `secrets` that the other end has shown that it holds.
-    pub fn verify(&self, end: End, secrets: &[Digest], headers: &HeaderMap) -> Option<Digest> {
+    pub fn verify(&self, end: HopEnd, secrets: &[Digest], headers: &HeaderMap) -> Option<Digest> {
         let proofs = headers.get_all(HEADER).iter().take(2);
         let proofs = Vec::from_iter(proofs.filter_map(|proof| STANDARD.decode(proof).ok()));
         secrets.iter().copied().find(|secret| {
@@ -51,7 +51,7 @@ impl Binding {
         })
     }
 
-    fn message(&self, end: End) -> Vec<u8> {
+    fn message(&self, end: HopEnd) -> Vec<u8> {
         [&self.0[..], &[end as u8]].concat()
     }
 }
@@ -64,11 +64,11 @@ mod tests {
     fn a_proof_holds_only_for_its_key_its_session_and_its_end() {
         let [new, old, other] = [[1; 32], [2; 32], [3; 32]];
         let session = Binding([7; 32]);
-        let proof = session.prove(End::Dialler, &[new, old]);
-        assert_eq!(session.verify(End::Dialler, &[new, other], &proof), Some(new));
-        assert_eq!(session.verify(End::Dialler, &[other, old], &proof), Some(old));
-        assert_eq!(session.verify(End::Dialler, &[other], &proof), None);
-        assert_eq!(session.verify(End::Listener, &[new], &proof), None);
-        assert_eq!(Binding([8; 32]).verify(End::Dialler, &[new], &proof), None);
+        let proof = session.prove(HopEnd::Dialler, &[new, old]);
+        assert_eq!(session.verify(HopEnd::Dialler, &[new, other], &proof), Some(new));
+        assert_eq!(session.verify(HopEnd::Dialler, &[other, old], &proof), Some(old));
+        assert_eq!(session.verify(HopEnd::Dialler, &[other], &proof), None);
+        assert_eq!(session.verify(HopEnd::Listener, &[new], &proof), None);
+        assert_eq!(Binding([8; 32]).verify(HopEnd::Dialler, &[new], &proof), None);
     }
 }

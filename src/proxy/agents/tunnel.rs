@@ -11,30 +11,30 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{debug, info};
 
-use super::Agents;
+use super::AgentListener;
 use crate::cluster::registry::Cluster;
 use crate::model::{TokenHash, names};
 use crate::net::budget::{Charge, Descriptor, Need};
-use crate::net::reverse::{Link, Route, WebSocket};
+use crate::net::reverse::{Link, TunnelRoute, WebSocket};
 use crate::util::text::{excerpt, root_cause};
 
 /// The memory of a tunnel: its TLS session, protocol state and buffers.
 const TUNNEL_COST: usize = 64 << 10;
 
-pub struct Admitted {
+pub struct AdmittedAgent {
     cluster: Arc<Cluster>,
-    route: Arc<Route>,
+    route: Arc<TunnelRoute>,
     token: TokenHash,
     address: SocketAddr,
     _held: (Charge, Descriptor, OwnedSemaphorePermit),
 }
 
-impl Agents {
+impl AgentListener {
     pub(super) fn admit_agent(
         &self,
         headers: &HeaderMap,
         address: SocketAddr,
-    ) -> Result<Admitted, StatusCode> {
+    ) -> Result<AdmittedAgent, StatusCode> {
         // Before the clusters have been read, a right token looks like a wrong one, so all get 503.
         if !self.registry.is_synced() {
             return Err(StatusCode::SERVICE_UNAVAILABLE);
@@ -56,10 +56,14 @@ impl Agents {
             Some((charge, account.open_probe_socket().ok()?, route.reserve_tunnel()?))
         };
         let held = hold().ok_or(StatusCode::TOO_MANY_REQUESTS)?;
-        Ok(Admitted { cluster, route, token, address, _held: held })
+        Ok(AdmittedAgent { cluster, route, token, address, _held: held })
     }
 
-    pub(super) async fn keep_tunnel(&self, socket: WebSocket, agent: Admitted) -> io::Result<()> {
+    pub(super) async fn keep_tunnel(
+        &self,
+        socket: WebSocket,
+        agent: AdmittedAgent,
+    ) -> io::Result<()> {
         let (link, connection) = Link::start(socket).await?;
         let _tunnel = agent.route.add_tunnel(link.clone());
         info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
@@ -91,13 +95,13 @@ impl Agents {
 }
 
 /// The cluster's route, if its object lists `token`.
-fn route(cluster: &Cluster, token: &TokenHash) -> Option<Arc<Route>> {
+fn route(cluster: &Cluster, token: &TokenHash) -> Option<Arc<TunnelRoute>> {
     let spec = cluster.spec();
     let is_listed = spec.meta.agent.as_ref()?.admit(token) && !cluster.closed.is_cancelled();
     spec.route.clone().filter(|_| is_listed)
 }
 
-async fn revoked(agent: &Admitted) {
+async fn revoked(agent: &AdmittedAgent) {
     loop {
         let changed = agent.cluster.changed();
         if route(&agent.cluster, &agent.token).is_none() {

@@ -25,7 +25,7 @@ use crate::net::budget::Account;
 use crate::proxy::access::{ApiRequest, Caller};
 use crate::util::text::{excerpt, host_name};
 use created::Created;
-use sink::Sink;
+use sink::AuditSink;
 
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
@@ -33,10 +33,10 @@ const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 /// make such requests without limit, and their lines must not crowd out those of changes.
 const REFUSALS_PER_SECOND: u32 = 20;
 
-pub struct Log {
+pub struct AuditLog {
     /// Whether it covers every request, and not only changes.
     pub takes_all: bool,
-    queue: SyncSender<(Box<Record>, Counted)>,
+    queue: SyncSender<(Box<AuditLine>, Counted)>,
     unwritten: Gauge,
     /// When the present second began, and its lines for requests that were not let in.
     refusals: Mutex<(Instant, u32)>,
@@ -45,17 +45,17 @@ pub struct Log {
 }
 
 /// A request's record in the making. It is logged when dropped, however the request ends.
-pub struct Entry {
-    record: Record,
+pub struct AuditEntry {
+    record: AuditLine,
     created: Option<Created>,
     is_let_in: bool,
     began: Instant,
-    log: Weak<Log>,
+    log: Weak<AuditLog>,
 }
 
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Record {
+struct AuditLine {
     time: Timestamp,
     replica: Arc<str>,
     /// `started` when a stream opens, and `finished` when any request ends.
@@ -88,13 +88,13 @@ struct Record {
     audit_id: Option<String>,
 }
 
-impl Log {
+impl AuditLog {
     /// `None` if the log is off.
     pub fn open(settings: &config::Audit, dropped: IntCounter) -> io::Result<Option<Arc<Self>>> {
         if settings.level() == AuditLevel::Off {
             return Ok(None);
         }
-        let sink = Sink::open(settings.file())?;
+        let sink = AuditSink::open(settings.file())?;
         let (queue, records) = sync_channel(settings.queue.get().into());
         let lost = dropped.clone();
         let thread = std::thread::Builder::new().name("audit".into());
@@ -109,16 +109,16 @@ impl Log {
         })))
     }
 
-    pub fn begin(self: &Arc<Self>, source_ip: IpAddr, headers: &HeaderMap) -> Box<Entry> {
+    pub fn begin(self: &Arc<Self>, source_ip: IpAddr, headers: &HeaderMap) -> Box<AuditEntry> {
         let agent = headers.get(USER_AGENT).map(|agent| String::from_utf8_lossy(agent.as_bytes()));
         let traceparent = headers.get(TRACEPARENT).and_then(|value| value.to_str().ok());
-        Box::new(Entry {
-            record: Record {
+        Box::new(AuditEntry {
+            record: AuditLine {
                 replica: self.replica.clone(),
                 source_ip: Some(source_ip.to_canonical()),
                 user_agent: agent.map(|agent| excerpt(&agent, 256)),
                 traceparent: traceparent.filter(|value| is_traceparent(value)).map(Into::into),
-                ..Record::default()
+                ..AuditLine::default()
             },
             created: None,
             is_let_in: false,
@@ -144,7 +144,7 @@ impl Log {
     }
 }
 
-impl Entry {
+impl AuditEntry {
     pub fn set_cluster(&mut self, cluster: &ClusterId) {
         self.record.cluster = Some(cluster.clone());
     }
@@ -227,8 +227,8 @@ impl Entry {
         self.log(self.record.clone(), "started");
     }
 
-    fn log(&self, record: Record, stage: &'static str) {
-        let record = Box::new(Record {
+    fn log(&self, record: AuditLine, stage: &'static str) {
+        let record = Box::new(AuditLine {
             time: Timestamp::now(),
             stage,
             duration_ms: self.began.elapsed().as_micros() as f64 / 1000.0,
@@ -243,7 +243,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for AuditEntry {
     fn drop(&mut self) {
         if let Some(name) = self.created.take().and_then(Created::finish) {
             self.set_name(&name);

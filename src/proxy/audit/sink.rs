@@ -10,20 +10,20 @@ use std::time::Duration;
 use prometheus::IntCounter;
 use tracing::warn;
 
-use super::Record;
+use super::AuditLine;
 use crate::metrics::Counted;
 
 const LINES_PER_WRITE: usize = 256;
 /// The pause after a short batch, so that a request seldom has to wake this thread.
 const GATHERING: Duration = Duration::from_millis(5);
 
-pub(super) struct Sink {
+pub(super) struct AuditSink {
     /// `None` for standard output.
     path: Option<PathBuf>,
     file: Option<File>,
 }
 
-impl Sink {
+impl AuditSink {
     pub fn open(path: Option<&Path>) -> io::Result<Self> {
         let mut sink = Self { path: path.map(Into::into), file: None };
         // Test-open the path unless it is a pipe, since opening one waits for its reader.
@@ -34,7 +34,7 @@ impl Sink {
         Ok(sink)
     }
 
-    pub fn run(mut self, records: &Receiver<(Box<Record>, Counted)>, dropped: &IntCounter) {
+    pub fn run(mut self, records: &Receiver<(Box<AuditLine>, Counted)>, dropped: &IntCounter) {
         let mut failing = false;
         let (mut batch, mut lines) = (Vec::new(), Vec::new());
         while let Ok(first) = records.recv() {

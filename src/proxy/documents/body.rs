@@ -21,12 +21,12 @@ const MAX_INFLATED: u64 = 256 << 20;
 /// A field's key and its length take no more than this.
 const FIELD_HEADER: u64 = 20;
 
-pub struct Body {
+pub struct DocumentBody {
     pub bytes: Bytes,
     pub(super) digest: Digest,
 }
 
-impl Body {
+impl DocumentBody {
     /// Gives `bytes` back if they may have been cut short. This reads them all, so it blocks.
     pub fn check(bytes: Vec<u8>, headers: &HeaderMap) -> Result<Self, Bytes> {
         let bytes = Bytes::from(bytes.into_boxed_slice());
@@ -91,7 +91,7 @@ mod tests {
     fn is_whole(body: &[u8], content_type: &str, encoding: &str) -> bool {
         let headers = [(CONTENT_TYPE, content_type), (CONTENT_ENCODING, encoding)];
         let headers = headers.into_iter().map(|(name, value)| (name, value.parse().unwrap()));
-        Body::check(body.into(), &headers.collect()).is_ok()
+        DocumentBody::check(body.into(), &headers.collect()).is_ok()
     }
 
     #[test]

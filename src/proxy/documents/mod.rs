@@ -9,7 +9,7 @@ mod document;
 mod request;
 mod store;
 
-pub use body::Body;
+pub use body::DocumentBody;
 pub use document::Document;
 pub use request::DocumentRequest;
-pub use store::{Claim, Store, Stored};
+pub use store::{DocumentStore, DownloadClaim, StoredDocument};

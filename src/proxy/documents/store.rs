@@ -13,7 +13,7 @@ use prometheus::{IntCounter, IntGauge, Registry};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Body, Document};
+use super::{Document, DocumentBody};
 use crate::util::digest::{Digest, sha256};
 
 /// The memory of an entry, apart from its headers and its body.
@@ -23,7 +23,7 @@ const MAX_DOCUMENT: usize = 32 << 20;
 /// when the credential has been given more rights.
 const BYPASS: Duration = Duration::from_mins(5);
 
-pub struct Store {
+pub struct DocumentStore {
     max_size: usize,
     entries: Mutex<Entries>,
     /// The documents that are being downloaded. Each token is cancelled when its download ends.
@@ -36,7 +36,7 @@ pub struct Store {
 }
 
 #[derive(Clone)]
-pub enum Stored {
+pub enum StoredDocument {
     Document(Arc<Document>),
     /// The document is too large, or may be an aggregated API's.
     Bypass {
@@ -45,21 +45,21 @@ pub enum Stored {
 }
 
 /// The right to download one document. Others wait until it is dropped.
-pub struct Claim<'a> {
-    store: &'a Store,
+pub struct DownloadClaim<'a> {
+    store: &'a DocumentStore,
     key: Digest,
 }
 
 #[derive(Default)]
 struct Entries {
-    by_key: HashMap<Digest, Entry>,
-    total: Holdings,
+    by_key: HashMap<Digest, StoreEntry>,
+    total: StoreContents,
     shares: HashMap<Arc<str>, Share>,
     clock: u64,
 }
 
-struct Entry {
-    stored: Stored,
+struct StoreEntry {
+    stored: StoredDocument,
     /// The digest of the document's body, or of nothing for a bypass.
     digest: Digest,
     namespace: Arc<str>,
@@ -69,20 +69,20 @@ struct Entry {
 /// One namespace's part of the cache. A body that others have too counts here in full.
 #[derive(Default)]
 struct Share {
-    holdings: Holdings,
+    holdings: StoreContents,
     /// Its keys, the least recently used first.
     by_age: BTreeMap<u64, Digest>,
 }
 
 /// The memory of some entries, in which each distinct body counts once.
 #[derive(Default)]
-struct Holdings {
+struct StoreContents {
     bytes: usize,
     /// Each body, with the number of entries that have it.
     bodies: HashMap<Digest, (Bytes, usize)>,
 }
 
-impl Store {
+impl DocumentStore {
     pub fn new(max_size: usize, metrics: &Registry) -> prometheus::Result<Self> {
         let name = |suffix| format!("fleetgate_document_cache_{suffix}");
         let counter = |suffix, help| {
@@ -110,8 +110,8 @@ impl Store {
         MAX_DOCUMENT.min(self.max_size / 2)
     }
 
-    pub fn get(&self, key: &Digest) -> Option<Stored> {
-        let is_over = |stored: &Stored| matches!(stored, Stored::Bypass { until } if *until <= Instant::now());
+    pub fn get(&self, key: &Digest) -> Option<StoredDocument> {
+        let is_over = |stored: &StoredDocument| matches!(stored, StoredDocument::Bypass { until } if *until <= Instant::now());
         self.entries.lock().mark_used(key).filter(|stored| !is_over(stored))
     }
 
@@ -122,22 +122,28 @@ impl Store {
     }
 
     /// Claims a download, or returns the token of the one that is under way.
-    pub fn claim(&self, key: &Digest) -> Result<Claim<'_>, CancellationToken> {
+    pub fn claim(&self, key: &Digest) -> Result<DownloadClaim<'_>, CancellationToken> {
         let mut downloads = self.downloads.lock();
         if let Some(download) = downloads.get(key) {
             return Err(download.clone());
         }
         downloads.insert(*key, CancellationToken::new());
-        Ok(Claim { store: self, key: *key })
+        Ok(DownloadClaim { store: self, key: *key })
     }
 
     /// Stores `document` with `body`, and returns the cache's copy of the body.
-    pub fn insert(&self, key: &Digest, namespace: &str, document: Document, body: Body) -> Bytes {
-        let Body { bytes, digest } = body;
+    pub fn insert(
+        &self,
+        key: &Digest,
+        namespace: &str,
+        document: Document,
+        body: DocumentBody,
+    ) -> Bytes {
+        let DocumentBody { bytes, digest } = body;
         let mut entries = self.entries.lock();
         let known = entries.total.bodies.get(&digest).map(|(body, _)| body.clone());
         let body = known.unwrap_or(bytes);
-        let document = Stored::Document(document.with_body(body.clone()).into());
+        let document = StoredDocument::Document(document.with_body(body.clone()).into());
         entries.insert(key, namespace, document, digest);
         self.evict(&mut entries);
         body
@@ -145,7 +151,7 @@ impl Store {
 
     /// Notes that requests with this key are to be forwarded as any other, for a while.
     pub fn bypass(&self, key: &Digest, namespace: &str) {
-        let bypass = Stored::Bypass { until: Instant::now() + BYPASS };
+        let bypass = StoredDocument::Bypass { until: Instant::now() + BYPASS };
         let mut entries = self.entries.lock();
         entries.insert(key, namespace, bypass, sha256([&[][..]]));
         self.evict(&mut entries);
@@ -164,10 +170,10 @@ impl Store {
 }
 
 impl Entries {
-    fn insert(&mut self, key: &Digest, namespace: &str, stored: Stored, digest: Digest) {
+    fn insert(&mut self, key: &Digest, namespace: &str, stored: StoredDocument, digest: Digest) {
         self.remove(key);
         self.clock += 1;
-        let entry = Entry { stored, digest, namespace: namespace.into(), used_at: self.clock };
+        let entry = StoreEntry { stored, digest, namespace: namespace.into(), used_at: self.clock };
         let share = self.shares.entry(entry.namespace.clone()).or_default();
         share.by_age.insert(entry.used_at, *key);
         share.holdings.add(&entry);
@@ -175,7 +181,7 @@ impl Entries {
         self.by_key.insert(*key, entry);
     }
 
-    fn mark_used(&mut self, key: &Digest) -> Option<Stored> {
+    fn mark_used(&mut self, key: &Digest) -> Option<StoredDocument> {
         let entry = self.by_key.get_mut(key)?;
         let by_age = &mut self.shares.get_mut(&entry.namespace)?.by_age;
         self.clock += 1;
@@ -198,27 +204,27 @@ impl Entries {
     }
 }
 
-impl Entry {
+impl StoreEntry {
     /// Its memory apart from the body, and its body.
     fn parts(&self) -> (usize, Bytes) {
         match &self.stored {
-            Stored::Document(document) => {
+            StoredDocument::Document(document) => {
                 (ENTRY_OVERHEAD + document.headers_size(), document.body.clone())
             }
-            Stored::Bypass { .. } => (ENTRY_OVERHEAD, Bytes::new()),
+            StoredDocument::Bypass { .. } => (ENTRY_OVERHEAD, Bytes::new()),
         }
     }
 }
 
-impl Holdings {
-    fn add(&mut self, entry: &Entry) {
+impl StoreContents {
+    fn add(&mut self, entry: &StoreEntry) {
         let (overhead, body) = entry.parts();
         let (body, users) = self.bodies.entry(entry.digest).or_insert((body, 0));
         self.bytes += overhead + if *users == 0 { body.len() } else { 0 };
         *users += 1;
     }
 
-    fn remove(&mut self, entry: &Entry) {
+    fn remove(&mut self, entry: &StoreEntry) {
         let (overhead, body) = entry.parts();
         self.bytes -= overhead;
         match self.bodies.get_mut(&entry.digest) {
@@ -231,7 +237,7 @@ impl Holdings {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for DownloadClaim<'_> {
     fn drop(&mut self) {
         if let Some(download) = self.store.downloads.lock().remove(&self.key) {
             download.cancel();
@@ -249,21 +255,21 @@ mod tests {
 
     const BODY: usize = 100 << 10;
 
-    fn insert(store: &Store, key: u8, namespace: &str, content: u8) -> Bytes {
+    fn insert(store: &DocumentStore, key: u8, namespace: &str, content: u8) -> Bytes {
         let spec = fixtures::spec(&[fixtures::kubeconfig_of("https://127.0.0.1:1", "token")]);
         let cluster = fixtures::cluster(&fixtures::config(&json!({})), spec);
         let reply = Response::builder().header("etag", "\"tag\"").body(()).unwrap();
         let document = Document::of(&reply, &cluster.generations()[0].pool).unwrap();
-        let body = Body { bytes: vec![content; BODY].into(), digest: [content; 32] };
+        let body = DocumentBody { bytes: vec![content; BODY].into(), digest: [content; 32] };
         store.insert(&[key; 32], namespace, document, body)
     }
 
     /// It has room for three bodies.
-    fn store() -> Store {
-        Store::new(4 * BODY - 1, &Registry::new()).unwrap()
+    fn store() -> DocumentStore {
+        DocumentStore::new(4 * BODY - 1, &Registry::new()).unwrap()
     }
 
-    fn kept(store: &Store) -> Vec<u8> {
+    fn kept(store: &DocumentStore) -> Vec<u8> {
         (0..=u8::MAX).filter(|key| store.entries.lock().by_key.contains_key(&[*key; 32])).collect()
     }
 
@@ -315,7 +321,7 @@ mod tests {
     async fn a_document_that_was_passed_on_is_tried_again_later() {
         let store = store();
         store.bypass(&[0; 32], "a");
-        assert!(matches!(store.get(&[0; 32]), Some(Stored::Bypass { .. })));
+        assert!(matches!(store.get(&[0; 32]), Some(StoredDocument::Bypass { .. })));
         tokio::time::advance(BYPASS).await;
         assert!(store.get(&[0; 32]).is_none());
     }

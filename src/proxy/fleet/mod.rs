@@ -26,20 +26,20 @@ use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
 use crate::net::budget::Need;
 use crate::net::management::Management;
 use crate::net::wire::Broken;
-use crate::proxy::access::{Caller, Target};
+use crate::proxy::access::{Caller, GrantTarget};
 use crate::proxy::pipeline::{Pipeline, Requester};
-use output::Output;
-use places::Places;
+use output::ReplyWriter;
+use places::FleetLimit;
 use query::QuerySpec;
 use selection::{Selection, flag};
-use watch::Watch;
+use watch::FleetWatch;
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
 /// Access reviews that one request has in flight.
 const CONCURRENT_REVIEWS: usize = 16;
 
-pub enum Route {
+pub enum FleetRoute {
     Clusters,
     Watch,
     Cluster(ClusterId),
@@ -49,16 +49,16 @@ pub enum Route {
     Query(PathAndQuery),
 }
 
-pub struct Fleet {
+pub struct FleetApi {
     pipeline: Arc<Pipeline>,
     management: Option<Management>,
     limits: Limits,
     timeouts: Timeouts,
     recheck_interval: Duration,
     /// Each caller gets few lists and queries, since their cost grows with the fleet.
-    requests: Places,
+    requests: FleetLimit,
     /// Watches are counted apart, so that a controller's replicas cannot crowd out its lists.
-    watches: Places,
+    watches: FleetLimit,
 }
 
 /// The clusters of a selection's source and namespace, by what a caller may know of them.
@@ -71,14 +71,14 @@ struct Selected {
 
 /// What one cluster of a selection's source and namespace is to a caller.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum Visibility {
     Selected,
     /// Its labels do not match, and the caller would see it if they did.
     Unselected,
     Forbidden,
 }
 
-impl Fleet {
+impl FleetApi {
     pub fn new(config: &Config, pipeline: Arc<Pipeline>, management: Option<Management>) -> Self {
         let limits = &config.limits;
         Self {
@@ -87,11 +87,11 @@ impl Fleet {
             limits: limits.clone(),
             timeouts: config.timeouts.clone(),
             recheck_interval: config.authorization.recheck_interval.get(),
-            requests: Places::new(
+            requests: FleetLimit::new(
                 "limits.maxFleetRequestsPerCaller",
                 limits.max_fleet_requests_per_caller,
             ),
-            watches: Places::new(
+            watches: FleetLimit::new(
                 "limits.maxFleetWatchesPerCaller",
                 limits.max_fleet_watches_per_caller,
             ),
@@ -100,7 +100,7 @@ impl Fleet {
 
     pub async fn answer(
         self: Arc<Self>,
-        route: Route,
+        route: FleetRoute,
         request: &Request<()>,
         requester: Requester,
     ) -> Result<Response<Produced>, Refusal> {
@@ -108,7 +108,7 @@ impl Fleet {
             return Err(Failure::BadRequest.because("the fleet API takes only GET"));
         }
         if Impersonation::requested(request.headers()).is_some()
-            && !matches!(route, Route::Query(_))
+            && !matches!(route, FleetRoute::Query(_))
         {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
@@ -117,7 +117,7 @@ impl Fleet {
         let stall = self.timeouts.stall.get();
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
-            Route::Cluster(id) => {
+            FleetRoute::Cluster(id) => {
                 self.pipeline.may_use(caller, &id).await?;
                 let status = match (&self.management, flag(parameters, "confirm")?) {
                     (Some(management), true) => {
@@ -128,11 +128,11 @@ impl Fleet {
                 };
                 self.one_object(caller, &status)?
             }
-            Route::Access(id) => {
+            FleetRoute::Access(id) => {
                 let verdict = access::check(&self.pipeline, caller, id, parameters).await?;
                 self.one_object(caller, &verdict)?
             }
-            Route::Clusters => {
+            FleetRoute::Clusters => {
                 let place = self.requests.take(caller, budget)?;
                 let selection = self.selection(parameters, Selection::OF_LIST)?;
                 let clusters = self.select(caller, &selection).await?.usable;
@@ -141,12 +141,12 @@ impl Fleet {
                     place.hold_during(list(clusters, management, output))
                 })
             }
-            Route::Watch => {
+            FleetRoute::Watch => {
                 let place = self.watches.take(caller, budget)?;
-                let watch = Watch::begin(self.clone(), caller.clone(), parameters).await?;
+                let watch = FleetWatch::begin(self.clone(), caller.clone(), parameters).await?;
                 Produced::reply(JSON, stall, |output| place.hold_during(watch.run(output)))
             }
-            Route::Query(target) => {
+            FleetRoute::Query(target) => {
                 let place = self.requests.take(caller, budget)?;
                 let spec = QuerySpec::new(&target, request.headers(), self.timeouts.query.get())?;
                 let selection =
@@ -194,9 +194,9 @@ impl Fleet {
         let mut selected = Selected::default();
         while let Some((cluster, standing)) = standings.try_next().await? {
             match standing {
-                Standing::Selected => selected.usable.push(cluster),
-                Standing::Unselected => {}
-                Standing::Forbidden => selected.forbidden.push(cluster.id.clone()),
+                Visibility::Selected => selected.usable.push(cluster),
+                Visibility::Unselected => {}
+                Visibility::Forbidden => selected.forbidden.push(cluster.id.clone()),
             }
         }
         Ok(selected)
@@ -211,18 +211,18 @@ impl Fleet {
         caller: &Arc<Caller>,
         selection: &Selection,
         cluster: &Cluster,
-    ) -> Result<Standing, Refusal> {
+    ) -> Result<Visibility, Refusal> {
         // Cached answers never wait, so a large fleet would otherwise hold up the thread.
         consume_budget().await;
         if !self.may_use_set(caller, cluster, &selection.within_sets).await? {
-            let may_use = self.pipeline.access.may_use(caller, &Target::of(cluster)).await;
+            let may_use = self.pipeline.access.may_use(caller, &GrantTarget::of(cluster)).await;
             if Refusal::denial(may_use)?.is_some() {
-                return Ok(Standing::Forbidden);
+                return Ok(Visibility::Forbidden);
             }
         }
         Ok(match selection.labels.matches(&cluster.spec().meta.labels) && !cluster.is_left_out() {
-            true => Standing::Selected,
-            false => Standing::Unselected,
+            true => Visibility::Selected,
+            false => Visibility::Unselected,
         })
     }
 
@@ -254,7 +254,7 @@ impl Fleet {
         let namespace = if gap.namespace.is_empty() { "any-namespace" } else { &gap.namespace };
         let may_know = match ClusterId::new(gap.source, namespace, "any-cluster") {
             Ok(id) => {
-                self.pipeline.access.may_use(caller, &Target { id, spec: None }).await.is_ok()
+                self.pipeline.access.may_use(caller, &GrantTarget { id, spec: None }).await.is_ok()
             }
             Err(_) => false,
         };
@@ -272,7 +272,7 @@ impl Fleet {
 async fn list(
     clusters: Vec<Arc<Cluster>>,
     management: Option<ManagementStatus>,
-    mut output: Output,
+    mut output: ReplyWriter,
 ) -> Result<(), Broken> {
     output.text("{\"items\":[");
     for (index, cluster) in clusters.iter().enumerate() {

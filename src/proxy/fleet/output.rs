@@ -24,7 +24,7 @@ pub struct Produced {
     _task: AbortOnDropHandle<Result<(), Broken>>,
 }
 
-pub struct Output {
+pub struct ReplyWriter {
     pending: Vec<u8>,
     chunks: mpsc::Sender<Option<Bytes>>,
     interrupt: Arc<Interrupt>,
@@ -35,14 +35,14 @@ impl Produced {
     pub(super) fn reply<F>(
         content_type: &'static str,
         stall_timeout: Duration,
-        write: impl FnOnce(Output) -> F,
+        write: impl FnOnce(ReplyWriter) -> F,
     ) -> Response<Self>
     where
         F: Future<Output = Result<(), Broken>> + Send + 'static,
     {
         let (sender, chunks) = mpsc::channel(1);
         let interrupt = Arc::<Interrupt>::default();
-        let output = Output {
+        let output = ReplyWriter {
             pending: Vec::new(),
             chunks: sender,
             interrupt: interrupt.clone(),
@@ -66,7 +66,7 @@ impl Produced {
     }
 }
 
-impl Output {
+impl ReplyWriter {
     pub fn text(&mut self, text: &str) {
         self.pending.extend_from_slice(text.as_bytes());
     }

@@ -14,24 +14,24 @@ use crate::util::digest::Digest;
 /// The memory of an answer, apart from a query's pages and what a watch remembers.
 const REQUEST_COST: usize = 256 << 10;
 
-pub struct Places {
+pub struct FleetLimit {
     setting: &'static str,
     limit: usize,
     by_caller: DashMap<Digest, Arc<Semaphore>>,
 }
 
 /// What a request holds until its answer has been read.
-pub struct Place {
+pub struct FleetPermit {
     _permit: OwnedSemaphorePermit,
     _charge: Charge,
 }
 
-impl Places {
+impl FleetLimit {
     pub fn new(setting: &'static str, limit: NonZeroU32) -> Self {
         Self { setting, limit: limit.get() as usize, by_caller: DashMap::new() }
     }
 
-    pub fn take(&self, caller: &Caller, budget: &Budget) -> Result<Place, Refusal> {
+    pub fn take(&self, caller: &Caller, budget: &Budget) -> Result<FleetPermit, Refusal> {
         let Self { setting, limit, by_caller } = self;
         by_caller.retain(|_, places| Arc::strong_count(places) > 1);
         let places =
@@ -42,11 +42,11 @@ impl Places {
             ))
         })?;
         let charge = budget.caller(caller.account()).charge(REQUEST_COST, Need::NewWork)?;
-        Ok(Place { _permit: permit, _charge: charge })
+        Ok(FleetPermit { _permit: permit, _charge: charge })
     }
 }
 
-impl Place {
+impl FleetPermit {
     pub async fn hold_during<T>(self, work: impl Future<Output = T>) -> T {
         work.await
     }

@@ -14,7 +14,9 @@ use super::{Forwarder, Guard, Upload};
 use crate::model::Refusal;
 use crate::net::budget::Need;
 use crate::net::upstream::UpstreamBody;
-use crate::proxy::documents::{Body, Claim, Document, DocumentRequest, Store, Stored};
+use crate::proxy::documents::{
+    Document, DocumentBody, DocumentRequest, DocumentStore, DownloadClaim, StoredDocument,
+};
 
 /// A request that has no answer after this many rounds is forwarded as any other. Servers of mixed
 /// versions behind one address can contradict each other for ever.
@@ -26,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// One caller's request for a document.
 pub(super) struct Lookup<'a> {
     pub forwarder: &'a Forwarder,
-    pub store: &'a Store,
+    pub store: &'a DocumentStore,
     pub guard: &'a Guard,
     pub outbound: &'a Outbound,
     pub wanted: DocumentRequest,
@@ -37,8 +39,8 @@ impl Lookup<'_> {
     pub async fn run(self) -> Result<Answered, Refusal> {
         for _ in 0..ROUNDS {
             let answered = match self.store.get(&self.wanted.key) {
-                Some(Stored::Bypass { .. }) => break,
-                Some(Stored::Document(document)) => self.revalidate(&document).await?,
+                Some(StoredDocument::Bypass { .. }) => break,
+                Some(StoredDocument::Document(document)) => self.revalidate(&document).await?,
                 // A caller with a copy of its own will most likely get a 304, so none waits for it.
                 None if self.outbound.headers.contains_key(IF_NONE_MATCH) => {
                     self.keep(self.send(self.outbound).await?, None).await?
@@ -90,7 +92,7 @@ impl Lookup<'_> {
     async fn keep(
         &self,
         (mut reply, pool): Answered,
-        claim: Option<Claim<'_>>,
+        claim: Option<DownloadClaim<'_>>,
     ) -> Result<Option<Answered>, Refusal> {
         let (key, namespace) = (&self.wanted.key, self.guard.open().cluster.id.namespace());
         let Some(document) = Document::of(&reply, &pool) else {
@@ -130,7 +132,7 @@ impl Lookup<'_> {
         }
         // The charge goes along, since the task runs on if this request is cancelled.
         let headers = reply.headers().clone();
-        let checked = spawn_blocking(move || (Body::check(body, &headers), charge)).await;
+        let checked = spawn_blocking(move || (DocumentBody::check(body, &headers), charge)).await;
         let Ok((body, mut charge)) = checked else { return Ok(None) };
         let body = match body {
             Ok(whole) => self.store.insert(key, namespace, document, whole),

@@ -28,7 +28,7 @@ pub enum Framing {
     },
 }
 
-pub struct Events {
+pub struct WholeEvents {
     pub framing: Framing,
     /// The start of an event whose end has yet to come.
     partial: Vec<u8>,
@@ -143,7 +143,7 @@ impl Framing {
     }
 }
 
-impl Events {
+impl WholeEvents {
     pub fn new(framing: Framing, limit: usize, start: WatchStart, charge: Charge) -> Self {
         Self {
             framing,
@@ -233,8 +233,13 @@ mod tests {
 
     use super::*;
 
-    fn events(framing: Framing, limit: usize, start: WatchStart) -> Events {
-        Events::new(framing, limit, start, crate::net::budget::Account::unlimited().empty_charge())
+    fn events(framing: Framing, limit: usize, start: WatchStart) -> WholeEvents {
+        WholeEvents::new(
+            framing,
+            limit,
+            start,
+            crate::net::budget::Account::unlimited().empty_charge(),
+        )
     }
 
     #[test]
@@ -243,7 +248,8 @@ mod tests {
             &serde_json::json!({}),
         ));
         let charge = budget.caller(&[0; 32]).empty_charge();
-        let mut events = Events::new(Framing::JsonLines, 1 << 20, WatchStart::AfterVersion, charge);
+        let mut events =
+            WholeEvents::new(Framing::JsonLines, 1 << 20, WatchStart::AfterVersion, charge);
         assert_eq!(events.push(vec![b'x'; 99_999].into()), None);
         let last_byte = events.push("\n".into()).unwrap().split_off(99_999);
         drop(events);

@@ -31,9 +31,9 @@ use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::Need;
 use crate::net::wire::Incoming;
 use crate::proxy::audit;
-use crate::proxy::documents::{DocumentRequest, Store};
+use crate::proxy::documents::{DocumentRequest, DocumentStore};
 use cached::Lookup;
-use framing::{Events, Framing};
+use framing::{Framing, WholeEvents};
 use send::Outbound;
 use upgrade::Frames;
 use upload::BodyLimits;
@@ -48,7 +48,7 @@ pub struct Forwarder {
     metrics: Arc<Metrics>,
     limits: Limits,
     max_reply_head: usize,
-    documents: Option<Store>,
+    documents: Option<DocumentStore>,
     versions: Arc<Versions>,
 }
 
@@ -65,7 +65,7 @@ pub struct Admitted {
 }
 
 impl Forwarder {
-    pub fn new(config: &Config, metrics: Arc<Metrics>, documents: Option<Store>) -> Self {
+    pub fn new(config: &Config, metrics: Arc<Metrics>, documents: Option<DocumentStore>) -> Self {
         Self {
             documents,
             versions: Arc::default(),
@@ -81,7 +81,7 @@ impl Forwarder {
     pub async fn forward(
         self: &Arc<Self>,
         admitted: Admitted,
-        audit: &mut Option<Box<audit::Entry>>,
+        audit: &mut Option<Box<audit::AuditEntry>>,
     ) -> Result<Response<Relay>, Refusal> {
         let Admitted { mut guard, mut request, target, by_host, forwarded_for, acts_as } = admitted;
         let size = guard.charge.bytes();
@@ -175,7 +175,7 @@ impl Forwarder {
         let framing = if api.verb == Verb::Watch { Framing::of(&reply) } else { None };
         let max_event = self.limits.max_watch_event_size.get();
         let events = framing.map(|framing| {
-            Events::new(framing, max_event, api.watch_start, guard.account().empty_charge())
+            WholeEvents::new(framing, max_event, api.watch_start, guard.account().empty_charge())
         });
         let tap = match has_versions && (switched || reply.status() == StatusCode::OK) {
             true => self.follow_versions(&guard, &outbound.target, framing, is_tapped),

@@ -10,7 +10,7 @@ use http::Response;
 use http::header::CONTENT_LENGTH;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use super::framing::Events;
+use super::framing::WholeEvents;
 use super::streams::{Guard, InFlight};
 use super::versions::Tap;
 use crate::model::{Failure, names};
@@ -23,14 +23,14 @@ use crate::net::wire::{Broken, Interrupt, Order};
 const SHORTEST_WATCH: Duration = Duration::from_millis(1100);
 
 pub struct Relay {
-    state: State,
+    state: RelayState,
     guard: Option<Guard>,
     tap: Option<Box<Tap>>,
 }
 
-enum State {
+enum RelayState {
     Bytes(UpstreamBody),
-    Watch(UpstreamBody, Box<Watch>),
+    Watch(UpstreamBody, Box<RelayedWatch>),
     /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
     /// not list again.
     Ending(Pin<Box<Sleep>>),
@@ -41,18 +41,20 @@ enum State {
     Done,
 }
 
-struct Watch {
-    events: Events,
+struct RelayedWatch {
+    events: WholeEvents,
     began: Instant,
 }
 
 type Chunk = Option<Result<Bytes, Broken>>;
 
 impl Relay {
-    pub(super) fn new(body: UpstreamBody, events: Option<Events>, guard: Guard) -> Self {
+    pub(super) fn new(body: UpstreamBody, events: Option<WholeEvents>, guard: Guard) -> Self {
         let state = match events {
-            Some(events) => State::Watch(body, Box::new(Watch { events, began: Instant::now() })),
-            None => State::Bytes(body),
+            Some(events) => {
+                RelayState::Watch(body, Box::new(RelayedWatch { events, began: Instant::now() }))
+            }
+            None => RelayState::Bytes(body),
         };
         Self { state, guard: Some(guard), tap: None }
     }
@@ -70,7 +72,7 @@ impl Relay {
     }
 
     pub(super) fn empty() -> Self {
-        Self { state: State::Done, guard: None, tap: None }
+        Self { state: RelayState::Done, guard: None, tap: None }
     }
 
     pub fn interrupt(&self) -> Option<&Arc<Interrupt>> {
@@ -84,9 +86,12 @@ impl Relay {
 
     pub fn is_end(&self) -> bool {
         match &self.state {
-            State::Bytes(body) => body.is_end(),
-            State::Watch(..) | State::Ending(_) | State::LastEvent(_) | State::Breaking => false,
-            State::Done => true,
+            RelayState::Bytes(body) => body.is_end(),
+            RelayState::Watch(..)
+            | RelayState::Ending(_)
+            | RelayState::LastEvent(_)
+            | RelayState::Breaking => false,
+            RelayState::Done => true,
         }
     }
 
@@ -111,7 +116,7 @@ impl Relay {
     }
 }
 
-impl State {
+impl RelayState {
     fn poll(&mut self, open: &InFlight, cx: &mut Context<'_>) -> Poll<Chunk> {
         let interrupt = &open.interrupt;
         loop {
@@ -161,20 +166,20 @@ impl State {
     }
 }
 
-impl Watch {
-    fn after_break(&self, open: &InFlight) -> State {
+impl RelayedWatch {
+    fn after_break(&self, open: &InFlight) -> RelayState {
         if let Some(why) = open.ended_for().filter(|why| why.failure == Failure::ForeignVersion)
             && self.events.is_at_boundary()
         {
-            return State::LastEvent(Box::new(self.events.framing.error_event(why)));
+            return RelayState::LastEvent(Box::new(self.events.framing.error_event(why)));
         }
         if !self.events.can_resume() {
-            return State::Breaking;
+            return RelayState::Breaking;
         }
         // client-go times a streaming list from when it has stored the initial events, which may
         // be as late as now.
         let began = if self.events.is_streaming_list { Instant::now() } else { self.began };
-        State::Ending(Box::pin(sleep_until(began + SHORTEST_WATCH)))
+        RelayState::Ending(Box::pin(sleep_until(began + SHORTEST_WATCH)))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::config::Limits;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::{Charge, Need};
 use crate::net::listener::BODY_WINDOW;
-use crate::net::upstream::Sink;
+use crate::net::upstream::BodySink;
 use crate::net::wire::Incoming;
 
 /// The part of a body's copy that its request's charge covers, so that large writes cannot take
@@ -29,9 +29,9 @@ pub struct BodyLimits {
 
 /// A request's body, or `None` if it has none, as most do.
 #[derive(Default)]
-pub struct Upload(Option<Box<Body>>);
+pub struct Upload(Option<Box<UploadBody>>);
 
-struct Body {
+struct UploadBody {
     source: Incoming,
     source_ended: bool,
     received: usize,
@@ -41,7 +41,7 @@ struct Body {
     replayed: usize,
     /// Taken from `source` or from `copy`, but not yet accepted by the sink.
     unsent: Bytes,
-    sink: Option<Sink>,
+    sink: Option<BodySink>,
     budget: Arc<BodyLimits>,
     open: Arc<InFlight>,
 }
@@ -92,7 +92,7 @@ impl Upload {
             return Ok(Self(None));
         }
         budget.check(declared_length(headers).unwrap_or(0))?;
-        Ok(Self(Some(Box::new(Body {
+        Ok(Self(Some(Box::new(UploadBody {
             source,
             source_ended: false,
             received: 0,
@@ -113,7 +113,7 @@ impl Upload {
         self.0.is_some()
     }
 
-    pub fn attach(&mut self, sink: Sink) {
+    pub fn attach(&mut self, sink: BodySink) {
         if let Some(body) = &mut self.0 {
             body.sink = Some(sink);
         }
@@ -151,7 +151,7 @@ impl Upload {
     }
 }
 
-impl Body {
+impl UploadBody {
     async fn pump(&mut self) -> Result<(), Refusal> {
         let outcome = self.copy_to_sink().await;
         self.sink = None;

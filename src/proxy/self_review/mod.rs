@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderValue, Request, Response, StatusCode};
 
-use super::access::{Access, ApiRequest, Question, SelfReview, Target};
+use super::access::{Access, ApiRequest, GrantTarget, Question, SelfReview};
 use super::forward::{InFlight, read_small_body};
 use crate::model::{Encoding, Failure, Refusal};
 use crate::net::wire::Incoming;
@@ -31,7 +31,9 @@ pub async fn answer(
         _ => Encoding::Json,
     };
     let denial = async |asked: &ApiRequest| {
-        Refusal::denial(access.check(open.grant.caller(), &Target::of(&open.cluster), asked).await)
+        Refusal::denial(
+            access.check(open.grant.caller(), &GrantTarget::of(&open.cluster), asked).await,
+        )
     };
     // A grant for everything takes nothing away from the cluster's answer.
     if denial(&Question::everything()).await?.is_none() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::{ClusterId, Failure, Refusal, SourceKind};
-use crate::proxy::access::{Caller, Target};
+use crate::proxy::access::{Caller, GrantTarget};
 use crate::proxy::pipeline::Pipeline;
 
 /// A label that is unknown and one that the caller may not use get the same answer, in the
@@ -17,7 +17,7 @@ pub async fn resolve(
     let stand_in = || ClusterId::new(SourceKind::Secret, "default", label).ok();
     if let Some(id) = known.clone().or_else(stand_in) {
         let spec = pipeline.registry.get(id.as_str()).map(|cluster| cluster.spec());
-        let target = Target { id, spec };
+        let target = GrantTarget { id, spec };
         match pipeline.access.may_use(caller, &target).await {
             Ok(()) if known.is_some() => return Ok(target.id),
             Err(refusal) if refusal.failure != Failure::Forbidden => return Err(refusal),

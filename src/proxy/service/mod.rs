@@ -17,9 +17,9 @@ use http::Request;
 use tower::ServiceBuilder;
 
 #[cfg(any(test, feature = "fuzzing"))]
-pub use route::{Name, Route};
+pub use route::{ClusterName, Route};
 
-use super::fleet::Fleet;
+use super::fleet::FleetApi;
 use super::pipeline::{Pipeline, Record};
 use crate::config::Config;
 use crate::model::Refusal;
@@ -52,7 +52,7 @@ pub fn new(
     pipeline: &Arc<Pipeline>,
     management: Option<Management>,
 ) -> impl Handler + use<> {
-    let fleet = Fleet::new(config, pipeline.clone(), management);
+    let fleet = FleetApi::new(config, pipeline.clone(), management);
     ServiceBuilder::new()
         .layer_fn(Trace::new)
         .layer_fn(|inner| Respond::new(inner, pipeline.clone(), config.timeouts.stall.get()))

@@ -11,11 +11,11 @@ use crate::proxy::fleet;
 
 pub enum Route {
     /// A cluster, and the path and query after any prefix, byte for byte.
-    Cluster(Name, PathAndQuery),
-    Fleet(fleet::Route),
+    Cluster(ClusterName, PathAndQuery),
+    Fleet(fleet::FleetRoute),
 }
 
-pub enum Name {
+pub enum ClusterName {
     Id(ClusterId),
     HostLabel(String),
 }
@@ -25,31 +25,31 @@ impl Route {
         let uri = request.uri();
         let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
         if let Some(label) = domain.and_then(|domain| domain.label_in(authority(request)?.host())) {
-            return Ok(Self::Cluster(Name::HostLabel(label), target(whole)?));
+            return Ok(Self::Cluster(ClusterName::HostLabel(label), target(whole)?));
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
             let ends = memchr::memchr2_iter(b'/', b'?', after.as_bytes()).enumerate();
             let mut ends = ends.filter(|(index, at)| *index == 2 || after.as_bytes()[*at] == b'?');
             let id_end = ends.next().map(|(_, at)| at);
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
-            return Ok(Self::Cluster(Name::Id(cluster_id(id)?), target(rest)?));
+            return Ok(Self::Cluster(ClusterName::Id(cluster_id(id)?), target(rest)?));
         }
         if let Some(rest) =
             whole.strip_prefix("/fleet/v1/query").filter(|rest| rest.starts_with('/'))
         {
-            return Ok(Self::Fleet(fleet::Route::Query(target(rest)?)));
+            return Ok(Self::Fleet(fleet::FleetRoute::Query(target(rest)?)));
         }
         if let Some(id) = uri.path().strip_prefix("/fleet/v1/access/") {
-            return Ok(Self::Fleet(fleet::Route::Access(cluster_id(id)?)));
+            return Ok(Self::Fleet(fleet::FleetRoute::Access(cluster_id(id)?)));
         }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
             Some("" | "/") => match query_flag(uri.query().unwrap_or_default(), "watch") {
-                Ok(true) => Ok(Self::Fleet(fleet::Route::Watch)),
-                Ok(false) => Ok(Self::Fleet(fleet::Route::Clusters)),
+                Ok(true) => Ok(Self::Fleet(fleet::FleetRoute::Watch)),
+                Ok(false) => Ok(Self::Fleet(fleet::FleetRoute::Clusters)),
                 Err(why) => Err(Failure::BadRequest.because(why)),
             },
             Some(rest) if rest.starts_with('/') => {
-                Ok(Self::Fleet(fleet::Route::Cluster(cluster_id(&rest[1..])?)))
+                Ok(Self::Fleet(fleet::FleetRoute::Cluster(cluster_id(&rest[1..])?)))
             }
             _ => Err(no_route("this path names no cluster")),
         }

@@ -10,14 +10,14 @@ use tower::Service;
 
 use super::accept::Reservation;
 use super::reply::Reply;
-use super::route::{Name, Route};
+use super::route::{ClusterName, Route};
 use super::{Recorded, Refused, host, trace};
 use crate::model::{Domain, Refusal, Verb};
 use crate::net::budget::Charge;
 use crate::net::listener::Peer;
 use crate::net::wire::Incoming;
 use crate::proxy::access::{ApiRequest, Purpose, WatchStart};
-use crate::proxy::fleet::{self, Fleet};
+use crate::proxy::fleet::{self, FleetApi};
 use crate::proxy::pipeline::{ClusterRequest, Pipeline, Record, Requester};
 
 #[derive(Clone)]
@@ -25,12 +25,12 @@ pub struct Router(Arc<Routes>);
 
 struct Routes {
     pipeline: Arc<Pipeline>,
-    fleet: Arc<Fleet>,
+    fleet: Arc<FleetApi>,
     host_domain: Option<Domain>,
 }
 
 impl Router {
-    pub fn new(pipeline: Arc<Pipeline>, fleet: Fleet, host_domain: Option<Domain>) -> Self {
+    pub fn new(pipeline: Arc<Pipeline>, fleet: FleetApi, host_domain: Option<Domain>) -> Self {
         Self(Arc::new(Routes { pipeline, fleet: Arc::new(fleet), host_domain }))
     }
 }
@@ -76,7 +76,7 @@ impl Routes {
                     .await;
             }
         };
-        if let Name::Id(id) = &name {
+        if let ClusterName::Id(id) = &name {
             trace::record_cluster(id);
             record.note(|entry| entry.set_cluster(id));
         }
@@ -88,10 +88,10 @@ impl Routes {
         let (requester, charge) = self
             .authenticate(request.headers(), peer, Purpose::of(&api), reservation, record)
             .await?;
-        let by_host = matches!(name, Name::HostLabel(_));
+        let by_host = matches!(name, ClusterName::HostLabel(_));
         let cluster = match name {
-            Name::Id(id) => id,
-            Name::HostLabel(label) => {
+            ClusterName::Id(id) => id,
+            ClusterName::HostLabel(label) => {
                 let id = Box::pin(host::resolve(&self.pipeline, &label, &requester.caller)).await?;
                 trace::record_cluster(&id);
                 record.note(|entry| entry.set_cluster(&id));
@@ -105,21 +105,21 @@ impl Routes {
 
     async fn handle_fleet(
         &self,
-        route: fleet::Route,
+        route: fleet::FleetRoute,
         request: Request<()>,
         peer: Arc<Peer>,
         reservation: Reservation,
         record: &mut Record,
     ) -> Result<Response<Reply>, Refusal> {
         record.note(|entry| match &route {
-            fleet::Route::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
-            fleet::Route::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
-            fleet::Route::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
-            fleet::Route::Access(id) => {
+            fleet::FleetRoute::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
+            fleet::FleetRoute::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
+            fleet::FleetRoute::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
+            fleet::FleetRoute::Access(id) => {
                 entry.set_fleet_request(Verb::Get, "access");
                 entry.set_cluster(id);
             }
-            fleet::Route::Cluster(id) => {
+            fleet::FleetRoute::Cluster(id) => {
                 entry.set_fleet_request(Verb::Get, "clusters");
                 entry.set_cluster(id);
             }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::pinning::pin;
 use super::{Write, require};
 use crate::model::{Refusal, Verb};
-use crate::proxy::access::{ApiRequest, Target};
+use crate::proxy::access::{ApiRequest, GrantTarget};
 use crate::util::json;
 
 const METADATA: &str =
@@ -60,7 +60,7 @@ pub async fn check(write: Write<'_>) -> Result<Option<Response<Bytes>>, Refusal>
     let api = grant.request();
     let create = api.with_verb(Verb::Create);
     // Denials expire soon. Asking again for each would cost several reviews for every cluster.
-    if !access.was_refused(grant.caller(), &Target::of(cluster), &create)
+    if !access.was_refused(grant.caller(), &GrantTarget::of(cluster), &create)
         && require(access, guard, &create).await.is_ok()
     {
         return Ok(None);

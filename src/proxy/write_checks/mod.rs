@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use http::{Request, Response};
 
-use super::access::{Access, ApiRequest, Target};
+use super::access::{Access, ApiRequest, GrantTarget};
 use super::forward::{Forwarder, Guard};
 use crate::model::Refusal;
 use crate::net::budget::Charge;
@@ -53,5 +53,5 @@ impl WriteCheck {
 /// Fails unless the request's caller may also make `other`.
 async fn require(access: &Access, guard: &Guard, other: &ApiRequest) -> Result<(), Refusal> {
     let open = guard.open();
-    access.check(open.grant.caller(), &Target::of(&open.cluster), other).await
+    access.check(open.grant.caller(), &GrantTarget::of(&open.cluster), other).await
 }

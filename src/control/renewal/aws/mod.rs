@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::http::{Http, form, xml_text};
-use super::minter::{Failed, MintReason, bearer, identity_file, required, variable};
+use super::minter::{MintFailure, MintReason, bearer, identity_file, required, variable};
 use crate::cluster::credential::{Eks, Minted, Role};
 use sign::API_VERSION;
 
@@ -30,7 +30,7 @@ pub struct Sessions(quick_cache::sync::Cache<RoleAndRegion, Arc<Mutex<Option<Fet
 type RoleAndRegion = (Option<Role>, String);
 
 struct Fetched {
-    outcome: Result<Credentials, Failed>,
+    outcome: Result<Credentials, MintFailure>,
     at: Instant,
     good_for: Duration,
 }
@@ -45,7 +45,7 @@ impl Sessions {
         http: &Http,
         eks: &Eks,
         reason: MintReason,
-    ) -> Result<Minted, Failed> {
+    ) -> Result<Minted, MintFailure> {
         let own_region = variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION"));
         let region = eks.region.as_ref().or(own_region.as_ref());
         let region =
@@ -72,8 +72,8 @@ impl Sessions {
         role: Option<&Role>,
         region: &str,
         reason: MintReason,
-        fetch: impl Future<Output = Result<Credentials, Failed>>,
-    ) -> Result<Credentials, Failed> {
+        fetch: impl Future<Output = Result<Credentials, MintFailure>>,
+    ) -> Result<Credentials, MintFailure> {
         let key = (role.cloned(), region.to_owned());
         let Ok::<_, std::convert::Infallible>(slot) =
             self.0.get_or_insert_with(&key, || Ok(Arc::default()));
@@ -105,7 +105,7 @@ struct Sts<'a> {
 impl Sts<'_> {
     /// The proxy's own session, found in the SDKs' order. The node's identity from the instance
     /// metadata service is never used.
-    async fn own_session(&self) -> Result<Credentials, Failed> {
+    async fn own_session(&self) -> Result<Credentials, MintFailure> {
         if let Some(id) = variable("AWS_ACCESS_KEY_ID") {
             let secret = required("AWS_SECRET_ACCESS_KEY")?;
             let session = variable("AWS_SESSION_TOKEN");
@@ -129,7 +129,7 @@ impl Sts<'_> {
         session(|name| answer[name.trim_start_matches("Session")].as_str().map(String::from))
     }
 
-    async fn assume(&self, keys: &Credentials, role: &Role) -> Result<Credentials, Failed> {
+    async fn assume(&self, keys: &Credentials, role: &Role) -> Result<Credentials, MintFailure> {
         let external_id = Vec::from_iter(role.external_id.as_deref().map(|id| ("ExternalId", id)));
         let request = self.request("AssumeRole", &role.arn, &external_id);
         let request = sign::signed(request, keys, self.region)?;
@@ -157,7 +157,7 @@ impl Sts<'_> {
     }
 }
 
-fn session(field: impl Fn(&str) -> Option<String>) -> Result<Credentials, Failed> {
+fn session(field: impl Fn(&str) -> Option<String>) -> Result<Credentials, MintFailure> {
     let read = || {
         let expiry = field("Expiration")?.parse::<Timestamp>().ok()?.into();
         let id = field("AccessKeyId")?;

@@ -11,7 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::Request;
 
-use crate::control::renewal::minter::Failed;
+use crate::control::renewal::minter::MintFailure;
 
 pub const API_VERSION: &str = "2011-06-15";
 
@@ -36,7 +36,7 @@ pub fn eks_token(
     region: &str,
     cluster: &str,
     now: SystemTime,
-) -> Result<String, Failed> {
+) -> Result<String, MintFailure> {
     let url =
         format!("{}?Action=GetCallerIdentity&Version={API_VERSION}", regional_endpoint(region));
     let request = Request::get(url).header("x-k8s-aws-id", cluster).body(String::new());
@@ -52,7 +52,7 @@ pub fn signed(
     request: http::Result<Request<String>>,
     keys: &Credentials,
     region: &str,
-) -> Result<Request<String>, Failed> {
+) -> Result<Request<String>, MintFailure> {
     let sign =
         |request| apply(request, keys, region, SigningSettings::default(), SystemTime::now());
     request.ok().and_then(sign).ok_or_else(|| "the request to STS cannot be signed".into())

@@ -15,9 +15,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, interval_at, sleep};
 use tracing::warn;
 
-use super::feed::{self, Event, Feed, ObjectUpdate};
+use super::feed::{self, Feed, ObjectUpdate, SourceEvent};
 use super::manager::Enrolment;
-use super::rules::Rules;
+use super::rules::SourceRules;
 use super::secret::SecretRef;
 use crate::cluster::spec::Update;
 use crate::cluster::spec::{ClusterSpec, FaultKind};
@@ -26,7 +26,7 @@ use crate::model::{ClusterId, WarningReason};
 use crate::net::management::Management;
 use backlog::Backlog;
 use scopes::Scopes;
-use store::Store;
+use store::SecretStore;
 
 /// Clusters resolved in one blocking task, so that a large start is not spent on switching threads.
 const BATCH: usize = 8;
@@ -42,8 +42,8 @@ struct Catalog<R> {
     /// The progress towards readiness, or `None` once the replica is ready.
     start: Option<Start>,
     backlog: Backlog,
-    store: Store,
-    rules: Arc<Rules>,
+    store: SecretStore,
+    rules: Arc<SourceRules>,
     report: R,
 }
 
@@ -69,12 +69,12 @@ struct FeedState {
 pub async fn run(
     management: Management,
     config: &Config,
-    rules: Arc<Rules>,
+    rules: Arc<SourceRules>,
     mut refreshes: mpsc::UnboundedReceiver<ClusterId>,
     report: impl Fn(Update) + 'static,
 ) {
     let (events, mut incoming) = mpsc::channel(256);
-    let context = Arc::new(feed::Context {
+    let context = Arc::new(feed::FeedContext {
         management: management.clone(),
         sources: config.sources.clone(),
         discovery_interval: config.management.discovery_interval.get(),
@@ -93,7 +93,7 @@ pub async fn run(
         clusters: HashMap::new(),
         unreported: HashSet::new(),
         backlog: Backlog::default(),
-        store: Store::default(),
+        store: SecretStore::default(),
         rules,
         start: Some(Start { has_something: !config.sources.file.is_empty(), ..Start::default() }),
         report,
@@ -159,19 +159,19 @@ impl<R: Fn(Update)> Catalog<R> {
         }
     }
 
-    fn apply(&mut self, feed: usize, event: Event) {
+    fn apply(&mut self, feed: usize, event: SourceEvent) {
         self.scopes.note(feed, &event);
         let state = &mut self.feeds[feed];
         let of_secrets = state.feed.resource.is_none();
         match event {
-            Event::Listing => {
+            SourceEvent::Listing => {
                 state.unconfirmed = state.objects.keys().cloned().collect();
                 if of_secrets {
                     self.store.begin_list(state.feed.namespace.as_deref());
                 }
             }
-            Event::Failed(_) | Event::Watching => {}
-            Event::Listed { .. } => {
+            SourceEvent::Failed(_) | SourceEvent::Watching => {}
+            SourceEvent::Listed { .. } => {
                 if of_secrets {
                     self.store.end_list(state.feed.namespace.as_deref());
                 }
@@ -179,7 +179,7 @@ impl<R: Fn(Update)> Catalog<R> {
                     self.replace(feed, object, Vec::new());
                 }
             }
-            Event::Seen(ObjectUpdate { namespace, name, version, enrolments }) => {
+            SourceEvent::Seen(ObjectUpdate { namespace, name, version, enrolments }) => {
                 if of_secrets && let Some(secret) = SecretRef::new(&namespace, &name) {
                     self.store.note_version(&secret, version);
                 }

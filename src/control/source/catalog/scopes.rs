@@ -9,15 +9,15 @@ use jiff::Timestamp;
 
 use crate::cluster::spec::ScopeState;
 use crate::config::Sources;
-use crate::control::source::feed::{Event, Feed};
+use crate::control::source::feed::{Feed, SourceEvent};
 use crate::model::{ClusterId, SourceKind, SourceStatus};
 
 pub struct Scopes {
-    scopes: Vec<Scope>,
+    scopes: Vec<TrackedScope>,
     feeds: Vec<FeedHealth>,
 }
 
-struct Scope {
+struct TrackedScope {
     status: SourceStatus,
     /// The indices of the watches of its objects and of its Secrets.
     feeds: Vec<usize>,
@@ -53,7 +53,7 @@ impl Scopes {
             let since = Timestamp::now();
             let message = "it is still being read".into();
             let status = SourceStatus { source, namespace, up: false, since, message };
-            Scope { status, feeds, unreported: 0, has_synced: false }
+            TrackedScope { status, feeds, unreported: 0, has_synced: false }
         };
         let health = |feed: &Feed| FeedHealth {
             is_of_secrets: feed.resource.is_none(),
@@ -65,17 +65,19 @@ impl Scopes {
         }
     }
 
-    pub fn note(&mut self, feed: usize, event: &Event) {
+    pub fn note(&mut self, feed: usize, event: &SourceEvent) {
         let health = &mut self.feeds[feed];
         match event {
-            Event::Listing => {}
-            Event::Seen(_) => health.has_seen_any = true,
+            SourceEvent::Listing => {}
+            SourceEvent::Seen(_) => health.has_seen_any = true,
             // A new list does not clear a fault, since the watch after it may fail again.
-            Event::Listed { is_watched: true } if health.has_listed => {}
-            Event::Listed { .. } | Event::Watching => {
+            SourceEvent::Listed { is_watched: true } if health.has_listed => {}
+            SourceEvent::Listed { .. } | SourceEvent::Watching => {
                 (health.has_listed, health.fault) = (true, None)
             }
-            Event::Failed(cause) => (health.has_failed, health.fault) = (true, Some(cause.clone())),
+            SourceEvent::Failed(cause) => {
+                (health.has_failed, health.fault) = (true, Some(cause.clone()))
+            }
         }
     }
 
@@ -123,7 +125,7 @@ impl Scopes {
     }
 
     pub fn statuses(&self) -> Vec<ScopeState> {
-        let state = |scope: &Scope| ScopeState {
+        let state = |scope: &TrackedScope| ScopeState {
             status: scope.status.clone(),
             has_synced: scope.has_synced,
             has_failed: !scope.status.up
@@ -153,7 +155,7 @@ impl Scopes {
     }
 }
 
-impl Scope {
+impl TrackedScope {
     fn holds(&self, id: &ClusterId) -> bool {
         self.status.overlaps(Some(id.source()), Some(id.namespace()))
     }

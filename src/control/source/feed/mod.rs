@@ -14,9 +14,9 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::manager::{self, CustomResource, Enrolment, Object};
+use super::manager::{self, CustomResource, Enrolment, UntypedObject};
 use crate::config::Sources;
-use crate::net::management::{CallError, Management, Origin, Progress, Watch, version_of};
+use crate::net::management::{CallError, Management, Origin, Watch, WatchProgress, version_of};
 use crate::util::backoff::Backoff;
 use discovery::discover;
 
@@ -28,7 +28,7 @@ pub struct Feed {
     pub namespace: Option<String>,
 }
 
-pub enum Event {
+pub enum SourceEvent {
     /// A full list begins. An object counts as deleted only if the list ends without it.
     Listing,
     /// `is_watched` is false for a resource that is not installed, and so has nothing to list.
@@ -50,11 +50,11 @@ pub struct ObjectUpdate {
     pub enrolments: Vec<Enrolment>,
 }
 
-pub struct Context {
+pub struct FeedContext {
     pub management: Management,
     pub sources: Sources,
     pub discovery_interval: Duration,
-    pub events: mpsc::Sender<(usize, Event)>,
+    pub events: mpsc::Sender<(usize, SourceEvent)>,
 }
 
 /// The watches that `sources` need.
@@ -79,7 +79,7 @@ pub fn plan(sources: &Sources) -> Vec<Feed> {
 }
 
 impl Feed {
-    pub async fn run(self: Arc<Self>, context: Arc<Context>) {
+    pub async fn run(self: Arc<Self>, context: Arc<FeedContext>) {
         match self.resource {
             Some(resource) => self.follow_custom(resource, &context).await,
             None => self.follow_secrets(&context).await,
@@ -88,7 +88,7 @@ impl Feed {
 
     /// Watches only the Secrets' metadata, since a management cluster has gigabytes of unrelated
     /// ones.
-    async fn follow_secrets(&self, context: &Context) {
+    async fn follow_secrets(&self, context: &FeedContext) {
         let client = context.management.client.clone();
         let api: Api<PartialObjectMeta<Secret>> = match &self.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
@@ -96,7 +96,7 @@ impl Feed {
         };
         let kind = ApiResource::erase::<Secret>(&());
         let reduce = |secret: PartialObjectMeta<Secret>, exists| {
-            let enrol = |object: &Object| manager::enrol_secret(object, &context.sources);
+            let enrol = |object: &UntypedObject| manager::enrol_secret(object, &context.sources);
             ObjectUpdate::new(&kind, secret.metadata, Value::Null, exists, enrol)
         };
         loop {
@@ -106,7 +106,7 @@ impl Feed {
         }
     }
 
-    async fn follow_custom(&self, resource: &CustomResource, context: &Context) {
+    async fn follow_custom(&self, resource: &CustomResource, context: &FeedContext) {
         let name = format!("{}.{}", resource.plural, resource.group);
         let mut backoff = Backoff::new(Duration::from_millis(250), context.discovery_interval);
         let mut known_missing = false;
@@ -120,7 +120,7 @@ impl Feed {
                         None => Api::all_with(client, &kind),
                     };
                     let reduce = |object: DynamicObject, exists| {
-                        let enrol = |object: &Object| {
+                        let enrol = |object: &UntypedObject| {
                             Vec::from_iter(resource.enrol(object, &context.sources))
                         };
                         ObjectUpdate::new(&kind, object.metadata, object.data, exists, enrol)
@@ -128,7 +128,7 @@ impl Feed {
                     // A 404 marks the source as down. Its clusters are removed only once discovery
                     // confirms that the CRD is gone.
                     let not_found = self.watch(context, &api, reduce).await;
-                    self.send(context, Event::Failed(self.describe(&not_found))).await;
+                    self.send(context, SourceEvent::Failed(self.describe(&not_found))).await;
                     known_missing = false;
                     backoff.reset();
                 }
@@ -136,8 +136,8 @@ impl Feed {
                     if !std::mem::replace(&mut known_missing, true) {
                         info!(resource = name, "not installed; it is picked up when it appears");
                     }
-                    self.send(context, Event::Listing).await;
-                    self.send(context, Event::Listed { is_watched: false }).await;
+                    self.send(context, SourceEvent::Listing).await;
+                    self.send(context, SourceEvent::Listed { is_watched: false }).await;
                 }
                 Err(error) => self.fail(context, &error).await,
             }
@@ -149,33 +149,33 @@ impl Feed {
     /// exists, into an update.
     async fn watch<K: kube::Resource + Clone + Debug + DeserializeOwned>(
         &self,
-        context: &Context,
+        context: &FeedContext,
         api: &Api<K>,
         reduce: impl Fn(K, bool) -> ObjectUpdate,
     ) -> CallError {
         let reduce = &reduce;
         let report = |progress| async move {
             let event = match progress {
-                Progress::Listing => Event::Listing,
-                Progress::Listed => Event::Listed { is_watched: true },
-                Progress::Watching => Event::Watching,
-                Progress::Failed(error) => return self.fail(context, &error).await,
-                Progress::Present(object) => Event::Seen(reduce(object, true)),
-                Progress::Deleted(object) => Event::Seen(reduce(object, false)),
+                WatchProgress::Listing => SourceEvent::Listing,
+                WatchProgress::Listed => SourceEvent::Listed { is_watched: true },
+                WatchProgress::Watching => SourceEvent::Watching,
+                WatchProgress::Failed(error) => return self.fail(context, &error).await,
+                WatchProgress::Present(object) => SourceEvent::Seen(reduce(object, true)),
+                WatchProgress::Deleted(object) => SourceEvent::Seen(reduce(object, false)),
             };
             self.send(context, event).await;
         };
         Watch { management: &context.management, api, selector: "", report }.run().await
     }
 
-    async fn fail(&self, context: &Context, error: &CallError) {
+    async fn fail(&self, context: &FeedContext, error: &CallError) {
         warn!(
             resource = self.plural(),
             namespace = self.namespace,
             error = error.to_string(),
             "watch failed; retrying"
         );
-        self.send(context, Event::Failed(self.describe(error))).await;
+        self.send(context, SourceEvent::Failed(self.describe(error))).await;
     }
 
     fn describe(&self, error: &CallError) -> String {
@@ -186,7 +186,7 @@ impl Feed {
         self.resource.map_or("secrets", |resource| resource.plural)
     }
 
-    async fn send(&self, context: &Context, event: Event) {
+    async fn send(&self, context: &FeedContext, event: SourceEvent) {
         // The send cannot fail, since the catalog outlives its feeds.
         let _ = context.events.send((self.index, event)).await;
     }
@@ -198,7 +198,7 @@ impl ObjectUpdate {
         meta: ObjectMeta,
         body: Value,
         exists: bool,
-        enrol: impl Fn(&Object) -> Vec<Enrolment>,
+        enrol: impl Fn(&UntypedObject) -> Vec<Enrolment>,
     ) -> Self {
         let version = version_of(&meta).filter(|_| exists);
         let origin = version.clone().map(|version| Origin {
@@ -208,7 +208,7 @@ impl ObjectUpdate {
             name: meta.name.clone().unwrap_or_default(),
             version,
         });
-        let object = Object {
+        let object = UntypedObject {
             reference: ObjectReference {
                 api_version: Some(kind.api_version.clone()),
                 kind: Some(kind.kind.clone()),

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Enrolment, Object, SecretReader};
+use super::{Enrolment, SecretReader, UntypedObject};
 use crate::cluster::kubeconfig::{
     Cloud, CredentialRequest, ExecConfig, Profile, decode_base64, present,
 };
@@ -24,15 +24,15 @@ struct Argo {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Config {
+struct ArgoConfig {
     #[serde(rename = "bearertoken")]
     bearer_token: Option<String>,
     username: Option<String>,
     password: Option<String>,
     #[serde(rename = "tlsclientconfig")]
-    tls_client_config: Option<Tls>,
+    tls_client_config: Option<ArgoTls>,
     #[serde(rename = "awsauthconfig")]
-    aws_auth_config: Option<Aws>,
+    aws_auth_config: Option<ArgoAws>,
     #[serde(rename = "execproviderconfig")]
     exec_provider_config: Option<Value>,
     #[serde(rename = "proxyurl")]
@@ -41,7 +41,7 @@ struct Config {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Aws {
+struct ArgoAws {
     #[serde(rename = "clustername")]
     cluster_name: Option<String>,
     #[serde(rename = "rolearn")]
@@ -50,7 +50,7 @@ struct Aws {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Tls {
+struct ArgoTls {
     insecure: Option<bool>,
     #[serde(rename = "servername")]
     server_name: Option<String>,
@@ -63,7 +63,7 @@ struct Tls {
 }
 
 // The cluster is named after the Secret, since the Secret's key `name` is free text.
-pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
+pub fn enrol(secret: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     let is_cluster = secret.labels.get("argocd.argoproj.io/secret-type")? == "cluster";
     let settings = sources.argocd.as_ref()?;
     if !is_cluster || !settings.scope().covers(&secret.namespace, &secret.labels) {
@@ -124,7 +124,7 @@ fn read(secret: &Secret, validator: &Validator) -> Result<Profile, Fault> {
     let in_config = |fault: Fault| fault.within("key \"config\"");
     let config =
         yaml::first_document(&key("config")?).map_err(Fault::unusable).map_err(in_config)?;
-    let config = config.map(|config| Config::deserialize(lower_keys(config))).transpose();
+    let config = config.map(|config| ArgoConfig::deserialize(lower_keys(config))).transpose();
     let config = config.map_err(|_| in_config(Fault::unusable("a value has the wrong type")))?;
     let profile = profile(key("server")?.trim(), config.unwrap_or_default())?;
 
@@ -153,14 +153,14 @@ fn lower_keys(value: Value) -> Value {
     }
 }
 
-fn profile(server: &str, config: Config) -> Result<Profile, Fault> {
+fn profile(server: &str, config: ArgoConfig) -> Result<Profile, Fault> {
     let tls = config.tls_client_config.unwrap_or_default();
     let pem = |name, field| {
         let invalid = || Fault::unusable(format!("tlsClientConfig.{name} is not base64"));
         let decoded = present(field).map(|text| decode_base64(text).ok_or_else(invalid));
         decoded.transpose()
     };
-    let aws = |aws: Aws| {
+    let aws = |aws: ArgoAws| {
         let role = present(&aws.role_arn).map(Into::into);
         CredentialRequest::Cloud(Cloud::Aws {
             cluster: aws.cluster_name.unwrap_or_default(),

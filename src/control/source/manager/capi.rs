@@ -1,9 +1,9 @@
 //! Cluster API: Secret `{name}-kubeconfig`, key `value`.
 
-use super::{CustomResource, Enrolment, Object, SecretReader, Standby};
+use super::{CustomResource, Enrolment, SecretReader, Standby, UntypedObject};
 use crate::cluster::spec::Resolution;
 use crate::config::{Allowance, Sources};
-use crate::control::source::choice::{Plan, choose};
+use crate::control::source::choice::{KeyPlan, choose};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Secret, SecretRef};
 use crate::model::SourceKind;
@@ -26,7 +26,7 @@ struct Capi {
 }
 
 // Enrols a Cluster, even a paused or terminating one, since its clean-up needs access.
-fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
+fn enrol(cluster: &UntypedObject, _: &Sources) -> Option<Enrolment> {
     let paused =
         cluster.flag("/spec/paused") || cluster.annotations.contains_key("cluster.x-k8s.io/paused");
     let secret = format!("{}-kubeconfig", cluster.name);
@@ -50,11 +50,11 @@ fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
 
 impl SecretReader for Capi {
     fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
-        let plan = Plan {
+        let plan = KeyPlan {
             keys: KEYS.into(),
             why: "Cluster API keeps the kubeconfig there",
             wanted: Some(KEYS[0]),
-            ..Plan::default()
+            ..KeyPlan::default()
         };
         Resolution { renewal_paused: self.paused, ..choose(secret, plan, validator) }
     }

@@ -1,11 +1,11 @@
 //! The `secret` source: any Secret that the operator's configuration selects.
 
-use super::{Enrolment, Object, SecretReader};
+use super::{Enrolment, SecretReader, UntypedObject};
 use crate::cluster::credential::{Mint, Registration};
 use crate::cluster::kubeconfig::{Profile, present};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
 use crate::config::Sources;
-use crate::control::source::choice::{Plan, choose, single};
+use crate::control::source::choice::{KeyPlan, choose, single};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::{Overrides, Secret};
 use crate::model::SourceKind;
@@ -20,7 +20,7 @@ pub struct Generic {
     pub defaults: Overrides,
 }
 
-pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
+pub fn enrol(secret: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     let (entry, name) = sources.secret.iter().find_map(|entry| {
         Some((entry, entry.select(&secret.namespace, &secret.name, &secret.labels)?))
     })?;
@@ -40,7 +40,7 @@ pub fn enrol(secret: &Object, sources: &Sources) -> Option<Enrolment> {
 }
 
 impl Generic {
-    pub fn enrol(self, secret: &Object) -> Option<Enrolment> {
+    pub fn enrol(self, secret: &UntypedObject) -> Option<Enrolment> {
         let enrolment = Enrolment::new(SourceKind::Secret, &secret.namespace, secret)?;
         Some(enrolment.with_secrets(&secret.namespace, &[&secret.name], self))
     }
@@ -51,12 +51,12 @@ impl SecretReader for Generic {
         let overrides = secret.overrides.or(&self.defaults);
         let parses =
             |key: &&str| secret.get(key).is_some_and(|bytes| validator.parse(bytes).is_ok());
-        let mut plan = Plan {
+        let mut plan = KeyPlan {
             keys: self.keys.iter().map(String::as_str).collect(),
             why: "it is the first of the configured keys that can be used",
             any_server: !self.keys.is_empty(),
             defaults: self.defaults.clone(),
-            ..Plan::default()
+            ..KeyPlan::default()
         };
         if plan.keys.is_empty() && overrides.key.is_none() {
             plan.keys = WELL_KNOWN.into();

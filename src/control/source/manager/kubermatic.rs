@@ -1,9 +1,9 @@
 //! Kubermatic: user clusters, and the Seeds that host their control planes.
 
-use super::{CustomResource, Enrolment, Object, SecretReader};
+use super::{CustomResource, Enrolment, SecretReader, UntypedObject};
 use crate::cluster::spec::Resolution;
 use crate::config::{Kubermatic, Sources};
-use crate::control::source::choice::{Plan, choose};
+use crate::control::source::choice::{KeyPlan, choose};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 use crate::model::SourceKind;
@@ -29,9 +29,9 @@ pub static SEED: CustomResource = CustomResource {
 
 const DEFAULT_KEY: &str = "kubeconfig";
 
-struct Key(String);
+struct KubeconfigKey(String);
 
-fn enrol_cluster(cluster: &Object, sources: &Sources) -> Option<Enrolment> {
+fn enrol_cluster(cluster: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     // A new cluster has no namespace yet, and so no id.
     let namespace = cluster.text("/status/namespaceName")?;
     let mut secrets = ["internal-admin-kubeconfig", "admin-kubeconfig"];
@@ -39,10 +39,10 @@ fn enrol_cluster(cluster: &Object, sources: &Sources) -> Option<Enrolment> {
         secrets.reverse();
     }
     let enrolment = Enrolment::new(CLUSTER.source, namespace, cluster)?;
-    Some(enrolment.with_secrets(namespace, &secrets, Key(DEFAULT_KEY.into())))
+    Some(enrolment.with_secrets(namespace, &secrets, KubeconfigKey(DEFAULT_KEY.into())))
 }
 
-fn enrol_seed(seed: &Object, sources: &Sources) -> Option<Enrolment> {
+fn enrol_seed(seed: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     let enrolment = Enrolment::new(SEED.source, &seed.namespace, seed)?;
     let field = |name| seed.text(&format!("/spec/kubeconfig/{name}"));
     let Some(name) = field("name") else {
@@ -55,16 +55,16 @@ fn enrol_seed(seed: &Object, sources: &Sources) -> Option<Enrolment> {
                    sources.kubermatic.seedSecretNamespaces to allow it";
         return Some(enrolment.invalid(why));
     }
-    let key = Key(field("fieldPath").unwrap_or(DEFAULT_KEY).into());
+    let key = KubeconfigKey(field("fieldPath").unwrap_or(DEFAULT_KEY).into());
     Some(enrolment.with_secrets(namespace, &[name], key))
 }
 
-impl SecretReader for Key {
+impl SecretReader for KubeconfigKey {
     fn resolve(&self, secret: &Secret, validator: &Validator) -> Resolution {
-        let plan = Plan {
+        let plan = KeyPlan {
             keys: vec![&self.0],
             why: "Kubermatic keeps the kubeconfig there",
-            ..Plan::default()
+            ..KeyPlan::default()
         };
         choose(secret, plan, validator)
     }

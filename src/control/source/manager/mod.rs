@@ -16,11 +16,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::Value;
 
-use super::rules::{Rules, Validator};
+use super::rules::{SourceRules, Validator};
 use super::secret::{Secret, SecretRef};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
-use crate::config::{Allowance, Scope, Sources};
+use crate::config::{Allowance, SourceScope, Sources};
 use crate::model::{AgentTokens, ClusterId, Expectations, Labels, Restrictions, SourceKind, names};
 use crate::net::management::Origin;
 
@@ -35,13 +35,13 @@ pub struct CustomResource {
     pub plural: &'static str,
     pub namespaced: bool,
     /// The source's namespaces and selector, or `None` if the source is off.
-    pub scope: fn(&Sources) -> Option<Scope>,
-    enrol: fn(&Object, &Sources) -> Option<Enrolment>,
+    pub scope: fn(&Sources) -> Option<SourceScope>,
+    enrol: fn(&UntypedObject, &Sources) -> Option<Enrolment>,
 }
 
 /// Any object, untyped, so that no odd field can fail the list that it came in.
 #[derive(Default)]
-pub struct Object {
+pub struct UntypedObject {
     pub namespace: String,
     pub name: String,
     pub labels: Labels,
@@ -81,7 +81,7 @@ pub trait SecretReader: Send + Sync {
 }
 
 impl CustomResource {
-    pub fn enrol(&self, object: &Object, sources: &Sources) -> Option<Enrolment> {
+    pub fn enrol(&self, object: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
         let enrolment = (self.enrol)(object, sources).filter(|_| !object.is_ignored())?;
         let covered = (self.scope)(sources)?.covers(enrolment.id.namespace(), &object.labels);
         covered.then_some(enrolment)
@@ -89,13 +89,13 @@ impl CustomResource {
 }
 
 /// The clusters that a Secret stands for by itself, decided from its metadata alone.
-pub fn enrol_secret(secret: &Object, sources: &Sources) -> Vec<Enrolment> {
+pub fn enrol_secret(secret: &UntypedObject, sources: &Sources) -> Vec<Enrolment> {
     let enrolments = [argocd::enrol(secret, sources), generic::enrol(secret, sources)];
     let wanted = |_: &Enrolment| !secret.is_ignored();
     enrolments.into_iter().flatten().filter(wanted).collect()
 }
 
-impl Object {
+impl UntypedObject {
     /// The non-empty string at a JSON pointer.
     fn text(&self, pointer: &str) -> Option<&str> {
         self.body.pointer(pointer)?.as_str().filter(|text| !text.is_empty())
@@ -135,7 +135,7 @@ impl Object {
 
 impl Enrolment {
     /// The cluster `{source}/{namespace}/{the object's name}`, whose Secrets are yet to be named.
-    fn new(source: SourceKind, namespace: &str, object: &Object) -> Option<Self> {
+    fn new(source: SourceKind, namespace: &str, object: &UntypedObject) -> Option<Self> {
         Some(Self {
             id: ClusterId::new(source, namespace, &object.name).ok()?,
             meta: ClusterMeta {
@@ -174,7 +174,7 @@ impl Enrolment {
     }
 
     /// Adds each standby Secret to those that are read, but only if the rules allow its cloud.
-    pub fn under(mut self, rules: &Rules) -> Self {
+    pub fn under(mut self, rules: &SourceRules) -> Self {
         let allowed = rules.allowed(&self.id);
         self.standbys.retain(|standby| allowed.has(standby.is_usable_under));
         self.secrets.extend(self.standbys.iter().map(|standby| standby.secret.clone()));
@@ -184,7 +184,7 @@ impl Enrolment {
     /// Makes the cluster's spec. `find` gives each of [`Self::secrets`], or why it cannot be read.
     pub fn resolve<'a>(
         &self,
-        rules: &Rules,
+        rules: &SourceRules,
         find: impl Fn(&SecretRef) -> Result<&'a Secret, Fault>,
     ) -> ClusterSpec {
         let mut meta = self.meta.clone();

@@ -5,10 +5,10 @@
 //! preference, and no fixed order is right.
 
 use super::workload::WorkloadIdentity;
-use super::{CustomResource, Enrolment, Object, SecretReader, capi};
+use super::{CustomResource, Enrolment, SecretReader, UntypedObject, capi};
 use crate::cluster::spec::Resolution;
 use crate::config::Sources;
-use crate::control::source::choice::{Plan, choose};
+use crate::control::source::choice::{KeyPlan, choose};
 use crate::control::source::rules::Validator;
 use crate::control::source::secret::Secret;
 use crate::model::{Restrictions, SourceKind};
@@ -31,7 +31,7 @@ struct Sveltos {
     renewal_key: String,
 }
 
-fn enrol(cluster: &Object, _: &Sources) -> Option<Enrolment> {
+fn enrol(cluster: &UntypedObject, _: &Sources) -> Option<Enrolment> {
     let spec = &cluster.body["spec"];
     let restrictions = Restrictions {
         active_window: spec["activeWindow"].clone(),
@@ -69,14 +69,14 @@ impl SecretReader for Sveltos {
             }
             None => unnamed_keys(&own_keys, secret),
         };
-        let plan = Plan {
+        let plan = KeyPlan {
             by_expiry: self.named_key.is_none() && keys == own_keys,
             keys,
             why,
             wanted: self.named_key.as_deref(),
             // Renewal drops tls-server-name and proxy-url, and may write an empty CA.
             template: Some(REGISTERED),
-            ..Plan::default()
+            ..KeyPlan::default()
         };
         choose(secret, plan, validator)
     }

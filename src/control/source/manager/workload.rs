@@ -1,6 +1,6 @@
 //! A SveltosCluster with `workloadIdentity`, which has an endpoint and a CA but no kubeconfig.
 
-use super::{Enrolment, Object, SecretReader};
+use super::{Enrolment, SecretReader, UntypedObject};
 use crate::cluster::kubeconfig::{Cloud, CredentialRequest, Profile};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
 use crate::control::source::rules::Validator;
@@ -16,7 +16,7 @@ pub struct WorkloadIdentity {
 }
 
 impl WorkloadIdentity {
-    pub fn enrol(cluster: &Object, enrolment: Enrolment) -> Enrolment {
+    pub fn enrol(cluster: &UntypedObject, enrolment: Enrolment) -> Enrolment {
         let field =
             |path| cluster.text(&format!("/spec/workloadIdentity/{path}")).map(String::from);
         let cloud = match field("provider").as_deref() {

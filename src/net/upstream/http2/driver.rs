@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufRead, AsyncWrite, AsyncWriteExt};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::handles::Shared;
+use super::handles::SharedSession;
 use super::session::Session;
 use crate::config::Upstream;
 use crate::net::budget::{Charge, Need};
@@ -31,16 +31,16 @@ const USUAL_OUTPUT: usize = 192 << 10;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub struct Driver {
-    io: dial::Stream,
-    session: Shared,
-    reader: frame::Reader,
+    io: dial::ClusterTls,
+    session: SharedSession,
+    reader: frame::FrameReader,
     unwritten: Bytes,
     is_flushed: bool,
     last_read: Instant,
     buffers: Charge,
 }
 
-enum End {
+enum DriverEnd {
     Finished,
     Io(io::Error),
     Violation(Violation),
@@ -53,11 +53,11 @@ struct Upkeep {
 }
 
 impl Driver {
-    pub(super) fn new(io: dial::Stream, session: Shared, buffers: Charge) -> Self {
+    pub(super) fn new(io: dial::ClusterTls, session: SharedSession, buffers: Charge) -> Self {
         Self {
             io,
             session,
-            reader: frame::Reader::default(),
+            reader: frame::FrameReader::default(),
             unwritten: Bytes::new(),
             is_flushed: true,
             last_read: Instant::now(),
@@ -69,7 +69,7 @@ impl Driver {
         poll_fn(|cx| match self.poll(cx) {
             Poll::Pending if self.session.lock().max_streams() > 0 => Poll::Ready(Ok(())),
             Poll::Pending => Poll::Pending,
-            Poll::Ready(End::Io(error)) => Poll::Ready(Err(error)),
+            Poll::Ready(DriverEnd::Io(error)) => Poll::Ready(Err(error)),
             Poll::Ready(end) => Poll::Ready(Err(io::Error::other(end.explain().1))),
         })
         .await
@@ -104,12 +104,12 @@ impl Driver {
     }
 
     /// Reads first, so that a request is not written to a connection that has just closed.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<DriverEnd> {
         if let Err(end) = self.read(cx) {
             return Poll::Ready(end);
         }
         if let Poll::Ready(Err(error)) = self.poll_write(cx) {
-            return Poll::Ready(End::Io(error));
+            return Poll::Ready(DriverEnd::Io(error));
         }
         let mut session = self.session.lock();
         let input = self.reader.buffered() + session.buffered_input();
@@ -118,24 +118,26 @@ impl Driver {
         if self.buffers.resize(unusual, Need::OpenConnection).is_err() {
             self.buffers.account().count_drop();
             let why = "its buffers are over the cluster's share of limits.memoryBudget";
-            return Poll::Ready(End::Io(io::Error::other(why)));
+            return Poll::Ready(DriverEnd::Io(io::Error::other(why)));
         }
         match session.is_finished() {
-            true => Poll::Ready(End::Finished),
+            true => Poll::Ready(DriverEnd::Finished),
             false => session.poll_change(cx),
         }
     }
 
-    fn read(&mut self, cx: &mut Context<'_>) -> Result<(), End> {
+    fn read(&mut self, cx: &mut Context<'_>) -> Result<(), DriverEnd> {
         let mut total = 0;
-        while let Poll::Ready(input) = Pin::new(&mut self.io).poll_fill_buf(cx).map_err(End::Io)? {
+        while let Poll::Ready(input) =
+            Pin::new(&mut self.io).poll_fill_buf(cx).map_err(DriverEnd::Io)?
+        {
             let length = input.len();
             if length == 0 {
-                return Err(End::Io(io::ErrorKind::UnexpectedEof.into()));
+                return Err(DriverEnd::Io(io::ErrorKind::UnexpectedEof.into()));
             }
             let mut session = self.session.lock();
             let deliver = |header, payload: &[u8]| session.receive(header, payload);
-            self.reader.read(input, deliver).map_err(End::Violation)?;
+            self.reader.read(input, deliver).map_err(DriverEnd::Violation)?;
             Pin::new(&mut self.io).consume(length);
             total += length;
             if total >= READ_PER_TURN {
@@ -181,7 +183,7 @@ impl Upkeep {
         session: &mut Session,
         last_read: Instant,
         settings: &Upstream,
-    ) -> Result<Instant, End> {
+    ) -> Result<Instant, DriverEnd> {
         let now = Instant::now();
         session.renew_allowance();
         if session.take_use() {
@@ -200,7 +202,7 @@ impl Upkeep {
         }
         let due = self.pinged_at.map_or(ping_at, |at| at + settings.ping_timeout.get());
         if now >= due {
-            return Err(End::Io(io::Error::other("it stopped answering")));
+            return Err(DriverEnd::Io(io::Error::other("it stopped answering")));
         }
         Ok(if session.is_retired() { due } else { due.min(retire_at) })
     }
@@ -214,7 +216,7 @@ impl Drop for Driver {
     }
 }
 
-impl End {
+impl DriverEnd {
     fn explain(self) -> (Reason, SendError) {
         match self {
             Self::Finished => (Reason::NO_ERROR, SendError::Lost("it was retired".into())),

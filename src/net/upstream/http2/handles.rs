@@ -18,53 +18,53 @@ use crate::net::budget::Charge;
 use crate::net::upstream::{Head, SendError, dial};
 use crate::net::wire::Broken;
 
-pub(super) type Shared = Arc<Mutex<Session>>;
+pub(super) type SharedSession = Arc<Mutex<Session>>;
 
 /// The pool's hold on a connection. Once that is dropped, it closes after its last stream.
-pub struct Connection(Shared);
+pub struct Http2Connection(SharedSession);
 
 /// A reserved place for one stream. Reserving keeps a request from queueing behind watches that
 /// never end.
-pub struct Lease {
-    session: Shared,
+pub struct StreamPermit {
+    session: SharedSession,
     stream: Option<u32>,
 }
 
 /// A request's reply. Dropping it cancels the request.
 pub struct Receiver {
-    lease: Lease,
+    lease: StreamPermit,
     id: u32,
     is_end: bool,
 }
 
 /// A request's body. Dropping it before the last chunk resets the stream.
 pub struct Sender {
-    session: Shared,
+    session: SharedSession,
     id: u32,
 }
 
 /// Returns once the server has sent its settings. By then it has accepted our certificate, and no
 /// request can be lost to a connection that never came up.
 pub async fn handshake(
-    stream: dial::Stream,
+    stream: dial::ClusterTls,
     max_head: usize,
     buffers: Charge,
-) -> io::Result<(Connection, Lease, Driver)> {
+) -> io::Result<(Http2Connection, StreamPermit, Driver)> {
     let session = Arc::new(Mutex::new(Session::new(max_head)));
     let mut driver = Driver::new(stream, session.clone(), buffers);
     driver.established().await?;
     session.lock().lease();
-    Ok((Connection(session.clone()), Lease { session, stream: None }, driver))
+    Ok((Http2Connection(session.clone()), StreamPermit { session, stream: None }, driver))
 }
 
-impl Connection {
-    pub fn lease(&self) -> Option<Lease> {
+impl Http2Connection {
+    pub fn lease(&self) -> Option<StreamPermit> {
         let mut session = self.0.lock();
         if !session.has_room() {
             return None;
         }
         session.lease();
-        Some(Lease { session: self.0.clone(), stream: None })
+        Some(StreamPermit { session: self.0.clone(), stream: None })
     }
 
     /// Takes no new requests once `draining` is cancelled, and breaks the open ones if `cuts`.
@@ -94,13 +94,13 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for Http2Connection {
     fn drop(&mut self) {
         self.0.lock().retire();
     }
 }
 
-impl Lease {
+impl StreamPermit {
     pub fn send(
         mut self,
         head: &Head<'_>,
@@ -114,7 +114,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for StreamPermit {
     fn drop(&mut self) {
         self.session.lock().release(self.stream);
     }

@@ -12,6 +12,6 @@ pub mod simulation;
 mod tests;
 mod window;
 
-pub use handles::{Connection, Lease, Receiver, Sender, handshake};
+pub use handles::{Http2Connection, Receiver, Sender, StreamPermit, handshake};
 pub use hpack::{huffman_length, size_on_wire as size_on_http2};
 pub use window::{Window, WindowKind};

@@ -41,7 +41,7 @@ fn sent(simulation: &mut Simulation) -> Vec<(u8, u8, usize)> {
         frames.push((header.kind, header.flags, header.length));
         Ok(())
     };
-    Reader::default().read(&output, note).unwrap();
+    FrameReader::default().read(&output, note).unwrap();
     frames
 }
 

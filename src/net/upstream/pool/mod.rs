@@ -18,14 +18,14 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::dial::DialError;
 use super::endpoint::Endpoint;
-use super::exchange::{Exchange, Head, SendError};
-use super::http1::Claim;
+use super::exchange::{Head, SendError, SentRequest};
+use super::http1::Http1Cost;
 use super::http2::{Window, WindowKind};
 use crate::config::Upstream;
 use crate::metrics::Gauge;
 use crate::net::budget::{Account, OverBudget};
 use pending_dial::PendingDial;
-use shard::{Place, Shard};
+use shard::{Shard, Vacancy};
 
 /// The streams that kube-apiserver allows, which is assumed until a server has sent its settings.
 const USUAL_STREAMS: usize = 100;
@@ -108,11 +108,11 @@ impl Pool {
         lane: Lane,
         head: &Head<'_>,
         account: &Arc<Account>,
-    ) -> Result<Exchange, SendError> {
+    ) -> Result<SentRequest, SendError> {
         let shard = self.shards.get_or_default();
         let free = shard.lock().lease(lane);
         let place = match free {
-            Some(lease) => Place::Stream(lease),
+            Some(lease) => Vacancy::Stream(lease),
             // Boxed, so that a warm request does not carry this future's size.
             None => return Box::pin(self.send_when_possible(shard, lane, head, account)).await,
         };
@@ -137,7 +137,7 @@ impl Pool {
         lane: Lane,
         head: &Head<'_>,
         account: &Arc<Account>,
-    ) -> Result<Exchange, SendError> {
+    ) -> Result<SentRequest, SendError> {
         let give_up_at = Instant::now() + LIMIT_WAIT;
         loop {
             let sent = async {
@@ -163,24 +163,29 @@ impl Pool {
 
     fn send_through(
         &self,
-        place: Place,
-        claimed: Option<Claim>,
+        place: Vacancy,
+        claimed: Option<Http1Cost>,
         lane: Lane,
         head: &Head<'_>,
         account: &Arc<Account>,
-    ) -> Result<Exchange, SendError> {
+    ) -> Result<SentRequest, SendError> {
         let authority = &self.endpoint.server.authority;
         match place {
-            Place::Stream(lease) => {
+            Vacancy::Stream(lease) => {
                 let kind = match lane {
                     Lane::Watch => WindowKind::Watch,
                     Lane::Probe => WindowKind::Fixed,
                     Lane::Workload => WindowKind::Workload,
                     _ => WindowKind::Reserved,
                 };
-                Exchange::over_http2(lease, head, authority.as_str(), Window::new(kind, account)?)
+                SentRequest::over_http2(
+                    lease,
+                    head,
+                    authority.as_str(),
+                    Window::new(kind, account)?,
+                )
             }
-            Place::Connection(connection) => {
+            Vacancy::Connection(connection) => {
                 let claim = claimed.map_or_else(|| claim(lane, account), Ok)?;
                 let reuse = (lane != Lane::Dedicated && self.retired_at().is_none()).then(|| {
                     let shard = Arc::downgrade(self.shards.get_or_default());
@@ -196,7 +201,7 @@ impl Pool {
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
         account: &Arc<Account>,
-    ) -> Result<Place, SendError> {
+    ) -> Result<Vacancy, SendError> {
         for _ in 0..MAX_WAITS {
             let outage = self.outage.lock().clone().filter(|(at, _)| at.elapsed() < OUTAGE_MEMORY);
             let share = match &outage {
@@ -248,9 +253,9 @@ impl Pool {
     }
 }
 
-fn claim(lane: Lane, account: &Arc<Account>) -> Result<Claim, OverBudget> {
+fn claim(lane: Lane, account: &Arc<Account>) -> Result<Http1Cost, OverBudget> {
     match lane {
-        Lane::Probe => Ok(Claim::FREE),
-        _ => Claim::new(account),
+        Lane::Probe => Ok(Http1Cost::FREE),
+        _ => Http1Cost::new(account),
     }
 }

@@ -8,12 +8,12 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
 use tracing::debug;
 
-use super::shard::{Place, Shard};
+use super::shard::{Shard, Vacancy};
 use super::{Lane, Pool};
 use crate::model::Stage;
 use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget};
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
-use crate::net::upstream::dial::{self, Dial, DialError, Timeout};
+use crate::net::upstream::dial::{self, Dial, DialError, DialTimeout};
 use crate::net::upstream::{http1, http2};
 
 /// The memory of an idle connection.
@@ -28,7 +28,7 @@ pub struct PendingDial {
     outcome: SetOnce<Result<(), DialError>>,
     /// A place kept for the first waiter, so that newer requests cannot take every place before it
     /// wakes.
-    reserved: Mutex<Option<Place>>,
+    reserved: Mutex<Option<Vacancy>>,
 }
 
 impl PendingDial {
@@ -81,7 +81,7 @@ impl PendingDial {
         self.outcome.wait().await.clone()
     }
 
-    pub fn take(&self) -> Option<Place> {
+    pub fn take(&self) -> Option<Vacancy> {
         self.reserved.lock().take()
     }
 
@@ -91,12 +91,12 @@ impl PendingDial {
         shard: &Arc<Mutex<Shard>>,
         descriptor: Descriptor,
         memory: Charge,
-    ) -> Result<Place, DialError> {
+    ) -> Result<Vacancy, DialError> {
         let duration = pool.settings.connect_timeout.get();
         let dial = Dial {
             endpoint: &pool.endpoint,
             began: self.began,
-            timeout: Timeout { duration, name: "upstream.connectTimeout" },
+            timeout: DialTimeout { duration, name: "upstream.connectTimeout" },
             keep_alive: (pool.settings.ping_interval.get(), pool.settings.ping_timeout.get()),
         };
         let alpn: &[_] = match self.lane {
@@ -131,7 +131,7 @@ impl PendingDial {
             pool.expected_streams.store(connection.max_streams(), Relaxed);
             pool.is_http1.store(false, Relaxed);
             shard.lock().add(self.lane, connection);
-            return Ok(Place::Stream(lease));
+            return Ok(Vacancy::Stream(lease));
         }
 
         let handshake = http1::handshake(stream, max_head);
@@ -153,6 +153,6 @@ impl PendingDial {
             pool.expected_streams.store(1, Relaxed);
             pool.is_http1.store(true, Relaxed);
         }
-        Ok(Place::Connection(connection))
+        Ok(Vacancy::Connection(connection))
     }
 }

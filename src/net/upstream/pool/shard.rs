@@ -13,43 +13,43 @@ const MAX_IDLE_HTTP1: usize = 256;
 
 #[derive(Default)]
 pub struct Shard {
-    multiplexed: Vec<(Lane, http2::Connection)>,
+    multiplexed: Vec<(Lane, http2::Http2Connection)>,
     /// Idle HTTP/1.1 connections, the most recently used last.
-    idle: Vec<(Instant, http1::Connection)>,
+    idle: Vec<(Instant, http1::Http1Connection)>,
     pub pending_dials: Vec<Arc<PendingDial>>,
 }
 
 /// Room for one request.
-pub enum Place {
-    Stream(http2::Lease),
-    Connection(http1::Connection),
+pub enum Vacancy {
+    Stream(http2::StreamPermit),
+    Connection(http1::Http1Connection),
 }
 
 impl Shard {
     /// Reserves a stream on the oldest connection that has room, so that spare ones fall idle and
     /// close.
-    pub fn lease(&self, lane: Lane) -> Option<http2::Lease> {
+    pub fn lease(&self, lane: Lane) -> Option<http2::StreamPermit> {
         let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
         in_lane.find_map(|(_, connection)| connection.lease())
     }
 
     /// A stream, or else an idle HTTP/1.1 connection.
-    pub fn take(&mut self, lane: Lane) -> Option<Place> {
+    pub fn take(&mut self, lane: Lane) -> Option<Vacancy> {
         if lane == Lane::Dedicated {
             return None;
         }
         if let Some(lease) = self.lease(lane) {
-            return Some(Place::Stream(lease));
+            return Some(Vacancy::Stream(lease));
         }
         let mut idle = std::iter::from_fn(|| self.idle.pop());
-        idle.find_map(|(_, idle)| idle.is_ready().then_some(Place::Connection(idle)))
+        idle.find_map(|(_, idle)| idle.is_ready().then_some(Vacancy::Connection(idle)))
     }
 
-    pub fn add(&mut self, lane: Lane, connection: http2::Connection) {
+    pub fn add(&mut self, lane: Lane, connection: http2::Http2Connection) {
         self.multiplexed.push((lane, connection));
     }
 
-    pub fn put_back(&mut self, connection: http1::Connection) {
+    pub fn put_back(&mut self, connection: http1::Http1Connection) {
         if self.idle.len() < MAX_IDLE_HTTP1 {
             self.idle.push((Instant::now(), connection));
         }

@@ -73,11 +73,11 @@ struct BySize;
 
 struct Slot<V> {
     size: usize,
-    state: RwLock<State<V>>,
+    state: RwLock<SlotState<V>>,
 }
 
-struct State<V> {
-    answer: Option<Answer<V>>,
+struct SlotState<V> {
+    answer: Option<CachedAnswer<V>>,
     /// The review in flight, or a failed one with the time until which its failure is reused.
     review: Option<(Arc<Review<V>>, Option<Instant>)>,
 }
@@ -88,7 +88,7 @@ struct Review<V> {
 }
 
 #[derive(Clone)]
-struct Answer<V> {
+struct CachedAnswer<V> {
     value: V,
     for_reads: Life,
     for_writes: Life,
@@ -154,7 +154,7 @@ where
         F: Future<Output = Result<Verdict<V>, Unavailable>> + Send + 'static,
     {
         let empty = || {
-            let state = RwLock::new(State { answer: None, review: None });
+            let state = RwLock::new(SlotState { answer: None, review: None });
             Ok(Arc::new(Slot { size: size.max(self.least_size), state }))
         };
         let Ok::<_, std::convert::Infallible>(slot) = self.slots.get_or_insert_with(&key, empty);
@@ -205,7 +205,7 @@ where
     fn find(
         &self,
         key: &(impl Equivalent<K> + Hash),
-        good: impl Fn(&Answer<V>) -> bool,
+        good: impl Fn(&CachedAnswer<V>) -> bool,
     ) -> Option<V> {
         let slot = self.slots.get(key)?;
         let state = slot.state.read();
@@ -219,7 +219,7 @@ impl Purpose {
     }
 }
 
-impl<V> Answer<V> {
+impl<V> CachedAnswer<V> {
     fn life(&self, purpose: Purpose) -> Life {
         match purpose {
             Purpose::Read => self.for_reads,
@@ -273,7 +273,7 @@ async fn record<V: Clone>(
                 fresh_until: after(span),
             };
             state.review = None;
-            state.answer = Some(Answer {
+            state.answer = Some(CachedAnswer {
                 value: verdict.value.clone(),
                 for_reads: life(verdict.fresh_for),
                 for_writes: life(match verdict.is_permissive {

@@ -15,9 +15,9 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::output::Output;
+use super::output::ReplyWriter;
 use super::selection::parameter;
-use super::{Fleet, Selection};
+use super::{FleetApi, Selection};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::config::Timeout;
@@ -43,21 +43,21 @@ pub struct QuerySpec {
 }
 
 struct Query {
-    fleet: Arc<Fleet>,
+    fleet: Arc<FleetApi>,
     requester: Requester,
     account: Arc<Account>,
     spec: QuerySpec,
     page_budget: PageBudget,
-    lines: mpsc::Sender<Line>,
+    lines: mpsc::Sender<OutputLine>,
 }
 
-struct Line {
+struct OutputLine {
     bytes: Vec<u8>,
     _permit: PagePermit,
     charge: Charge,
 }
 
-impl AsRef<[u8]> for Line {
+impl AsRef<[u8]> for OutputLine {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
@@ -126,11 +126,11 @@ impl QuerySpec {
 
 /// Reads every cluster, and writes their lines and the summary. Dropping this cancels every read.
 pub async fn run(
-    fleet: Arc<Fleet>,
+    fleet: Arc<FleetApi>,
     requester: Requester,
     spec: QuerySpec,
     clusters: Vec<Arc<Cluster>>,
-    output: Output,
+    output: ReplyWriter,
 ) -> Result<(), Broken> {
     let (lines, mut ready) = mpsc::channel(1);
     let concurrency = fleet.limits.max_query_concurrency.get() as usize;

@@ -15,7 +15,7 @@ pub const SMALL: usize = 256 << 10;
 
 /// A line's `error`, with the fields of a Kubernetes `Status`.
 #[derive(Debug, Serialize)]
-pub struct Problem {
+pub struct PageError {
     code: u16,
     reason: String,
     message: String,
@@ -28,11 +28,11 @@ pub struct Problem {
 
 #[derive(Deserialize)]
 struct List {
-    metadata: Metadata,
+    metadata: PageMetadata,
 }
 
 #[derive(Deserialize)]
-struct Metadata {
+struct PageMetadata {
     r#continue: Option<String>,
 }
 
@@ -87,7 +87,7 @@ fn longest_escape(byte: &u8) -> usize {
     }
 }
 
-impl Problem {
+impl PageError {
     pub fn answered(code: StatusCode, body: &[u8]) -> Self {
         let body = &body[..body.len().min(SMALL)];
         let status: Value = serde_json::from_slice(body).unwrap_or_default();
@@ -104,7 +104,7 @@ impl Problem {
     }
 }
 
-impl From<Refusal> for Problem {
+impl From<Refusal> for PageError {
     fn from(Refusal { failure, message }: Refusal) -> Self {
         let code = failure.code().as_u16();
         let reason = failure.reason().into();

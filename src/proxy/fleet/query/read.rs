@@ -6,9 +6,9 @@ use std::sync::Arc;
 use http::{Request, Response};
 use serde_json::json;
 
-use super::page::{self, Problem};
+use super::page::{self, PageError};
 use super::page_budget::PagePermit;
-use super::{Line, Query};
+use super::{OutputLine, Query};
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::Need;
@@ -28,7 +28,7 @@ impl Query {
         let line = format!("{}\n", json!({"cluster": cluster.id.as_str(), "error": problem}));
         let _ = self
             .lines
-            .send(Line {
+            .send(OutputLine {
                 bytes: line.into(),
                 _permit: PagePermit::default(),
                 charge: self.account.empty_charge(),
@@ -37,7 +37,7 @@ impl Query {
         false
     }
 
-    async fn read_pages(&self, cluster: &Arc<Cluster>) -> Result<(), Problem> {
+    async fn read_pages(&self, cluster: &Arc<Cluster>) -> Result<(), PageError> {
         let mut time = self.spec.time.clone();
         let mut token = None;
         loop {
@@ -45,7 +45,7 @@ impl Query {
             let mut line = self.collect(cluster, body, &mut time).await?;
             let start = page::prefix(&cluster.id).len();
             if !head.status.is_success() {
-                return Err(Problem::answered(head.status, &line.bytes[start..]));
+                return Err(PageError::answered(head.status, &line.bytes[start..]));
             }
             let is_large = line.bytes.len() > page::SMALL;
             let finish = move || {
@@ -101,7 +101,7 @@ impl Query {
         cluster: &Cluster,
         mut body: Relay,
         time: &mut TimeBudget,
-    ) -> Result<Line, Refusal> {
+    ) -> Result<OutputLine, Refusal> {
         let mut bytes = page::prefix(&cluster.id).into_bytes();
         let mut permit = PagePermit::default();
         let mut charge = body.account().unwrap_or(&self.account).empty_charge();
@@ -117,7 +117,7 @@ impl Query {
             charge.resize(bytes.len() + chunk.len(), Need::OpenRequest)?;
             bytes.extend_from_slice(&chunk);
         }
-        Ok(Line { bytes, _permit: permit, charge })
+        Ok(OutputLine { bytes, _permit: permit, charge })
     }
 }
 

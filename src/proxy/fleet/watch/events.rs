@@ -24,7 +24,7 @@ pub struct Reported {
 /// A status with the two fields that Kubernetes' decoders need.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Object<'a> {
+struct StatusObject<'a> {
     api_version: &'static str,
     kind: &'static str,
     #[serde(flatten)]
@@ -46,7 +46,8 @@ impl Reported {
         id: &ClusterId,
         status: &Status,
     ) -> Result<Option<String>, OverBudget> {
-        let object = json!(Object { api_version: API_VERSION, kind: KIND, status }).to_string();
+        let object =
+            json!(StatusObject { api_version: API_VERSION, kind: KIND, status }).to_string();
         let (kind, freed) = match self.objects.get(id) {
             Some(last) if **last == object => return Ok(None),
             Some(last) => ("MODIFIED", cost(last)),

@@ -10,13 +10,13 @@ use super::events::ENTRY_COST;
 use crate::model::ClusterId;
 use crate::net::budget::{Account, Charge, Need, OverBudget};
 
-pub struct Forbidden {
+pub struct ForbiddenClusters {
     ids: HashSet<ClusterId>,
     turns: VecDeque<ClusterId>,
     charge: Charge,
 }
 
-impl Forbidden {
+impl ForbiddenClusters {
     pub fn new(account: &Arc<Account>) -> Self {
         Self { ids: HashSet::new(), turns: VecDeque::new(), charge: account.empty_charge() }
     }

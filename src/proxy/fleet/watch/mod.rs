@@ -17,29 +17,29 @@ use std::time::Duration;
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::time::{Instant, sleep_until};
 
-use super::output::Output;
+use super::output::ReplyWriter;
 use super::selection::{Selection, flag, parameter};
-use super::{Fleet, Standing};
+use super::{FleetApi, Visibility};
 use crate::cluster::registry::Cluster;
 use crate::model::{ClusterId, Refusal};
 use crate::net::budget::OverBudget;
 use crate::net::wire::Broken;
 use crate::proxy::access::Caller;
 use events::Reported;
-use forbidden::Forbidden;
+use forbidden::ForbiddenClusters;
 
 /// How many forbidden clusters are asked about again in each round.
 const FORBIDDEN_PER_ROUND: usize = 100;
 
-pub struct Watch {
-    fleet: Arc<Fleet>,
+pub struct FleetWatch {
+    fleet: Arc<FleetApi>,
     caller: Arc<Caller>,
     selection: Selection,
     wants_bookmark: bool,
     deadline: Option<Instant>,
     changes: broadcast::Receiver<ClusterId>,
     reported: Reported,
-    forbidden: Forbidden,
+    forbidden: ForbiddenClusters,
     /// The clusters that the present round has yet to look at.
     unchecked: BTreeSet<ClusterId>,
     /// How many forbidden clusters the present round has yet to ask about.
@@ -47,15 +47,15 @@ pub struct Watch {
     next_round: Instant,
 }
 
-enum Stop {
+enum WatchStop {
     Refused(Refusal),
     Broken,
 }
 
-impl Watch {
+impl FleetWatch {
     /// Fails as a list would, before any header is sent.
     pub async fn begin(
-        fleet: Arc<Fleet>,
+        fleet: Arc<FleetApi>,
         caller: Arc<Caller>,
         query: &str,
     ) -> Result<Self, Refusal> {
@@ -72,7 +72,7 @@ impl Watch {
         let changes = fleet.pipeline.registry.changes();
         let selected = fleet.select(&caller, &selection).await?;
         let account = fleet.pipeline.budget.caller(caller.account());
-        let mut forbidden = Forbidden::new(&account);
+        let mut forbidden = ForbiddenClusters::new(&account);
         for id in selected.forbidden {
             forbidden.add_last(id)?;
         }
@@ -91,19 +91,19 @@ impl Watch {
         })
     }
 
-    pub async fn run(mut self, mut output: Output) -> Result<(), Broken> {
+    pub async fn run(mut self, mut output: ReplyWriter) -> Result<(), Broken> {
         match self.report(&mut output).await {
             Ok(()) => output.finish("").await,
-            Err(Stop::Refused(refusal)) => {
+            Err(WatchStop::Refused(refusal)) => {
                 self.fleet.pipeline.count_refusal(&refusal);
                 output.finish(&refusal.to_event()).await
             }
-            Err(Stop::Broken) => Err(Broken),
+            Err(WatchStop::Broken) => Err(Broken),
         }
     }
 
     /// Returns at the timeout or at a shutdown, and only between two events after the initial ones.
-    async fn report(&mut self, output: &mut Output) -> Result<(), Stop> {
+    async fn report(&mut self, output: &mut ReplyWriter) -> Result<(), WatchStop> {
         let mut over = pin!(until_over(self.fleet.clone(), self.deadline));
         while let Some(id) = self.unchecked.pop_first() {
             self.recheck_caller_if_due().await?;
@@ -142,7 +142,7 @@ impl Watch {
     }
 
     /// Looks at one cluster of the round. Returns false once there is none left.
-    async fn advance_round(&mut self, output: &mut Output) -> Result<bool, Stop> {
+    async fn advance_round(&mut self, output: &mut ReplyWriter) -> Result<bool, WatchStop> {
         if let Some(id) = self.unchecked.pop_first() {
             self.look_at(&id, output).await?;
             return Ok(true);
@@ -155,7 +155,9 @@ impl Watch {
         if let Some(cluster) = id.and_then(|id| self.fleet.pipeline.registry.get(id.as_str())) {
             match self.fleet.standing(&self.caller, &self.selection, &cluster).await {
                 // A review that fails leaves the cluster out, which is what the caller knows already.
-                Ok(Standing::Forbidden) | Err(_) => self.forbidden.add_last(cluster.id.clone())?,
+                Ok(Visibility::Forbidden) | Err(_) => {
+                    self.forbidden.add_last(cluster.id.clone())?
+                }
                 Ok(_) => self.look_at(&cluster.id, output).await?,
             }
         }
@@ -165,8 +167,8 @@ impl Watch {
     async fn changed(
         &mut self,
         change: Result<ClusterId, RecvError>,
-        output: &mut Output,
-    ) -> Result<(), Stop> {
+        output: &mut ReplyWriter,
+    ) -> Result<(), WatchStop> {
         match change {
             Ok(id) => self.look_at(&id, output).await,
             // Some changes were missed, so any cluster may have come or gone.
@@ -176,12 +178,12 @@ impl Watch {
                 self.unchecked.extend(self.reported.ids().cloned());
                 Ok(())
             }
-            Err(RecvError::Closed) => Err(Stop::Broken),
+            Err(RecvError::Closed) => Err(WatchStop::Broken),
         }
     }
 
     /// Writes an event if the cluster is not as the caller last heard.
-    async fn look_at(&mut self, id: &ClusterId, output: &mut Output) -> Result<(), Stop> {
+    async fn look_at(&mut self, id: &ClusterId, output: &mut ReplyWriter) -> Result<(), WatchStop> {
         if !self.selection.covers(id) {
             return Ok(());
         }
@@ -193,11 +195,11 @@ impl Watch {
         let mut status = None;
         if let Some(cluster) = cluster {
             match self.fleet.standing(&self.caller, &self.selection, &cluster).await? {
-                Standing::Selected if !cluster.closed.is_cancelled() => {
+                Visibility::Selected if !cluster.closed.is_cancelled() => {
                     status = Some(cluster.status());
                 }
-                Standing::Selected | Standing::Unselected => {}
-                Standing::Forbidden => self.forbidden.add_first(id.clone())?,
+                Visibility::Selected | Visibility::Unselected => {}
+                Visibility::Forbidden => self.forbidden.add_first(id.clone())?,
             }
         }
         let event = match status {
@@ -220,7 +222,7 @@ impl Watch {
     }
 }
 
-async fn until_over(fleet: Arc<Fleet>, deadline: Option<Instant>) {
+async fn until_over(fleet: Arc<FleetApi>, deadline: Option<Instant>) {
     let timed_out = async {
         match deadline {
             Some(deadline) => sleep_until(deadline).await,
@@ -233,19 +235,19 @@ async fn until_over(fleet: Arc<Fleet>, deadline: Option<Instant>) {
     }
 }
 
-impl From<Refusal> for Stop {
+impl From<Refusal> for WatchStop {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(refusal)
     }
 }
 
-impl From<OverBudget> for Stop {
+impl From<OverBudget> for WatchStop {
     fn from(over: OverBudget) -> Self {
         Self::Refused(over.into())
     }
 }
 
-impl From<Broken> for Stop {
+impl From<Broken> for WatchStop {
     fn from(Broken: Broken) -> Self {
         Self::Broken
     }

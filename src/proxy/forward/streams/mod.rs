@@ -95,7 +95,7 @@ pub struct Guard {
     /// A stream's places in the counts of its cluster and of its caller.
     _counted: Option<[Counted; 2]>,
     _upload: Option<AbortOnDropHandle<()>>,
-    audit: Option<Box<audit::Entry>>,
+    audit: Option<Box<audit::AuditEntry>>,
 }
 
 impl Streams {
@@ -280,7 +280,7 @@ impl Guard {
     }
 
     /// Takes the audit line along, to log it with the bodies' sizes when the reply ends.
-    pub fn log_at_end(&mut self, audit: Option<Box<audit::Entry>>) {
+    pub fn log_at_end(&mut self, audit: Option<Box<audit::AuditEntry>>) {
         self.audit = audit;
     }
 

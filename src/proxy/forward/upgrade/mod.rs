@@ -32,7 +32,7 @@ struct Pipe<W> {
     frames: Option<Frames>,
 }
 
-enum Failed {
+enum FailedSide {
     Source,
     Destination,
 }
@@ -52,19 +52,21 @@ pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, frames: Option<Frames>, 
         let up = async {
             let mut input = Pipe::new(to_cluster, None);
             match input.copy(&mut from_caller, |bytes| open.count_request_bytes(bytes)).await {
-                Err(Failed::Source) => return Err(()),
+                Err(FailedSide::Source) => return Err(()),
                 // A cluster that has stopped reading may still have output on its way, so keep
                 // relaying that.
                 Ok(()) => drop(input.to.shutdown().await),
-                Err(Failed::Destination) => {}
+                Err(FailedSide::Destination) => {}
             }
             drop(input);
             discard(&mut from_caller).await.map_err(drop)
         };
         let down = async {
             match output.copy(from_cluster, |bytes| open.count_response_bytes(bytes)).await {
-                Err(Failed::Destination) => Err(()),
-                Ok(()) | Err(Failed::Source) => output.end(&lost(open), false).await.map_err(drop),
+                Err(FailedSide::Destination) => Err(()),
+                Ok(()) | Err(FailedSide::Source) => {
+                    output.end(&lost(open), false).await.map_err(drop)
+                }
             }
         };
         tokio::try_join!(up, down).ok()
@@ -103,14 +105,14 @@ impl<W: AsyncWrite + Unpin> Pipe<W> {
         &mut self,
         mut from: impl AsyncRead + Unpin,
         count: impl Fn(usize),
-    ) -> Result<(), Failed> {
+    ) -> Result<(), FailedSide> {
         loop {
             self.buffer.reserve(BUFFER);
             match from.read_buf(&mut self.buffer).await {
                 Ok(bytes @ 1..) => count(bytes),
                 // Many clients close TCP without closing TLS first.
                 Err(error) if error.kind() != ErrorKind::UnexpectedEof => {
-                    return Err(Failed::Source);
+                    return Err(FailedSide::Source);
                 }
                 _ => return Ok(()),
             }
@@ -118,7 +120,7 @@ impl<W: AsyncWrite + Unpin> Pipe<W> {
                 Some(frames) => frames.take_whole(&self.buffer),
                 None => self.buffer.len(),
             };
-            self.write_ready().await.map_err(|_| Failed::Destination)?;
+            self.write_ready().await.map_err(|_| FailedSide::Destination)?;
         }
     }
 

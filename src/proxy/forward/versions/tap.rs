@@ -22,10 +22,10 @@ pub struct Tap {
     open: Arc<InFlight>,
     /// The replacement that the reply comes after. Its versions are void after another.
     replaced_at: Option<Instant>,
-    seen: Seen,
+    seen: SeenVersions,
 }
 
-enum Seen {
+enum SeenVersions {
     List {
         head: Vec<u8>,
         tail: Vec<u8>,
@@ -36,19 +36,19 @@ enum Seen {
 }
 
 #[derive(Deserialize)]
-struct Event<'a> {
+struct VersionedEvent<'a> {
     #[serde(borrow)]
-    object: Object<'a>,
+    object: VersionedObject<'a>,
 }
 
 #[derive(Deserialize)]
-struct Object<'a> {
+struct VersionedObject<'a> {
     #[serde(borrow)]
-    metadata: Metadata<'a>,
+    metadata: VersionedMetadata<'a>,
 }
 
 #[derive(Deserialize)]
-struct Metadata<'a> {
+struct VersionedMetadata<'a> {
     #[serde(rename = "resourceVersion")]
     version: &'a str,
 }
@@ -60,22 +60,22 @@ impl Tap {
         framing: Option<Framing>,
     ) -> Self {
         let seen = match (open.grant.request().verb, framing) {
-            (Verb::List, _) => Seen::List { head: Vec::new(), tail: Vec::new() },
-            (_, Some(framing)) => Seen::Events(framing, None),
-            _ => Seen::Nothing,
+            (Verb::List, _) => SeenVersions::List { head: Vec::new(), tail: Vec::new() },
+            (_, Some(framing)) => SeenVersions::Events(framing, None),
+            _ => SeenVersions::Nothing,
         };
         Self { replaced_at: open.cluster.replaced_at(), versions, open, seen }
     }
 
     pub fn see(&mut self, chunk: &[u8]) {
         match &mut self.seen {
-            Seen::List { head, tail } => {
+            SeenVersions::List { head, tail } => {
                 head.extend(chunk.iter().take(LIST_END - head.len()));
                 tail.extend_from_slice(&chunk[chunk.len().saturating_sub(LIST_END)..]);
                 tail.drain(..tail.len().saturating_sub(LIST_END));
             }
-            Seen::Events(framing, last) => *last = of_last_event(*framing, chunk).or(*last),
-            Seen::Nothing => {}
+            SeenVersions::Events(framing, last) => *last = of_last_event(*framing, chunk).or(*last),
+            SeenVersions::Nothing => {}
         }
     }
 }
@@ -83,9 +83,9 @@ impl Tap {
 impl Drop for Tap {
     fn drop(&mut self) {
         let found = match &self.seen {
-            Seen::List { head, tail } => of_list(head, tail),
-            Seen::Events(_, last) => [*last, None],
-            Seen::Nothing => return,
+            SeenVersions::List { head, tail } => of_list(head, tail),
+            SeenVersions::Events(_, last) => [*last, None],
+            SeenVersions::Nothing => return,
         };
         if self.replaced_at == self.open.cluster.replaced_at() {
             for version in found.into_iter().flatten() {
@@ -118,7 +118,7 @@ fn of_list(head: &[u8], tail: &[u8]) -> [Option<u64>; 2] {
 fn of_last_event(framing: Framing, events: &[u8]) -> Option<u64> {
     let event = framing.split(events).last()?;
     if framing == Framing::JsonLines {
-        let event: Event<'_> = serde_json::from_slice(event).ok()?;
+        let event: VersionedEvent<'_> = serde_json::from_slice(event).ok()?;
         return event.object.metadata.version.parse().ok();
     }
     let object = wrapped_in_protobuf(protobuf::nested(event, &[2, 1])?)?;

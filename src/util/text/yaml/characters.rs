@@ -5,7 +5,7 @@
 
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle};
 
-use super::malformed::{Malformed, Problem};
+use super::malformed::{Malformed, YamlProblem};
 use crate::util::text::is_odd_space;
 
 /// Where an unquoted scalar stands.
@@ -74,7 +74,7 @@ fn check_unquoted(
             Event::Scalar(scalar, ScalarStyle::Plain, ..) => {
                 if let Some(odd) = find(scalar, position) {
                     let line = line.try_into().ok();
-                    return Err(Malformed { problem: Problem::OddSpace(odd), line });
+                    return Err(Malformed { problem: YamlProblem::OddSpace(odd), line });
                 }
             }
             Event::Scalar(..) | Event::Alias(_) => {}

@@ -11,12 +11,12 @@ use crate::util::text::is_odd_space;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed {
-    pub(super) problem: Problem,
+    pub(super) problem: YamlProblem,
     pub line: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Problem {
+pub(super) enum YamlProblem {
     #[error("it is not valid YAML or JSON: {0}")]
     Syntax(String),
     #[error(
@@ -41,21 +41,21 @@ pub(super) enum Problem {
 
 impl Malformed {
     pub fn new(error: &Error, text: &str) -> Self {
-        let mut problem = Problem::new(error.without_snippet());
+        let mut problem = YamlProblem::new(error.without_snippet());
         let line = error.location().map(|at| at.line());
-        if let Problem::Syntax(words) = &mut problem {
+        if let YamlProblem::Syntax(words) = &mut problem {
             words.extend(nearest_unseen_character(text, line.unwrap_or(1)));
         }
         Self { problem, line }
     }
 
     pub fn is_bad_syntax(&self) -> bool {
-        matches!(self.problem, Problem::Syntax(_))
+        matches!(self.problem, YamlProblem::Syntax(_))
     }
 
     /// Whether the cause holds whatever the text was meant to be.
     pub fn is_certain(&self) -> bool {
-        !self.is_bad_syntax() && self.problem != Problem::WrongType
+        !self.is_bad_syntax() && self.problem != YamlProblem::WrongType
     }
 
     /// The message without its line.
@@ -64,7 +64,7 @@ impl Malformed {
     }
 }
 
-impl Problem {
+impl YamlProblem {
     fn new(error: &Error) -> Self {
         match error {
             Error::AliasError { error, .. } => Self::new(error),

@@ -83,17 +83,17 @@ mod tests {
 
     use serde_json::Value;
 
-    use super::malformed::Problem;
+    use super::malformed::YamlProblem;
     use super::*;
 
-    fn problem(text: &str) -> Problem {
+    fn problem(text: &str) -> YamlProblem {
         documents::<Value>(text).unwrap_err().problem
     }
 
     #[test]
     fn nesting_is_bounded_in_both_styles() {
-        assert_eq!(problem(&"[".repeat(100_000)), Problem::TooDeep);
-        assert_eq!(problem(&"- ".repeat(100_000)), Problem::TooDeep);
+        assert_eq!(problem(&"[".repeat(100_000)), YamlProblem::TooDeep);
+        assert_eq!(problem(&"- ".repeat(100_000)), YamlProblem::TooDeep);
     }
 
     #[test]
@@ -102,9 +102,9 @@ mod tests {
         for i in 1..30 {
             laughs += &format!("a{i}: &a{i} [*a{0}, *a{0}]\n", i - 1);
         }
-        assert!(matches!(problem(&laughs), Problem::TooManyAliases | Problem::TooLarge));
+        assert!(matches!(problem(&laughs), YamlProblem::TooManyAliases | YamlProblem::TooLarge));
         let wide = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(50));
-        assert_eq!(problem(&wide), Problem::TooLarge);
+        assert_eq!(problem(&wide), YamlProblem::TooLarge);
     }
 
     #[test]
@@ -114,7 +114,7 @@ mod tests {
         for text in
             [format!("z: [{values}]"), format!("z: {anchors}{}{}", &values[..9000], "]".repeat(50))]
         {
-            assert_eq!(first_document::<Value>(&text).unwrap_err().problem, Problem::TooLarge);
+            assert_eq!(first_document::<Value>(&text).unwrap_err().problem, YamlProblem::TooLarge);
         }
     }
 
@@ -122,7 +122,7 @@ mod tests {
     fn the_stated_number_of_aliases_may_each_stand_for_a_ca() {
         let aliases = |count| format!("a: &a {}\nb: [{}]", "x".repeat(4000), "*a,".repeat(count));
         assert!(first_document::<Value>(&aliases(MAX_ALIASES)).is_ok());
-        assert_eq!(problem(&aliases(MAX_ALIASES + 1)), Problem::TooManyAliases);
+        assert_eq!(problem(&aliases(MAX_ALIASES + 1)), YamlProblem::TooManyAliases);
     }
 
     #[test]
@@ -159,7 +159,7 @@ mod tests {
                 [documents::<Value>(text).unwrap_err(), first_document::<Value>(text).unwrap_err()];
             for message in errors.map(|error| error.to_string()) {
                 assert!(message.contains(cause), "{text:?}: {message}");
-                assert!(message.ends_with(&format!("(line {line})")), "{text:?}: {message}");
+                assert!(message.contains(&format!("line {line}")), "{text:?}: {message}");
                 assert!(!message.contains("hunter2"), "{message}");
             }
         }

@@ -20,20 +20,20 @@ use crate::util::backoff::Backoff;
 const ATTEMPTS: u32 = 3;
 
 /// A Secret, or why it cannot be had.
-pub type Content = Result<Arc<Secret>, Fault>;
+pub type SecretContent = Result<Arc<Secret>, Fault>;
 
 #[derive(Default)]
-pub struct Store {
-    held: HashMap<SecretRef, Held>,
+pub struct SecretStore {
+    held: HashMap<SecretRef, HeldSecret>,
     queue: VecDeque<SecretRef>,
 }
 
-struct Held {
+struct HeldSecret {
     users: HashSet<ClusterId>,
     /// `None` until the first read ends.
-    content: Option<Content>,
+    content: Option<SecretContent>,
     version: Option<String>,
-    activity: Activity,
+    activity: ReadActivity,
     /// The list in progress has not mentioned this Secret yet.
     unconfirmed: bool,
     /// The last watch event for this Secret was its deletion.
@@ -45,7 +45,7 @@ struct Held {
 }
 
 #[derive(PartialEq)]
-enum Activity {
+enum ReadActivity {
     Idle,
     Queued,
     /// A read is in flight. `again` is set if its result may be stale, and holds the version, if
@@ -55,7 +55,7 @@ enum Activity {
     },
 }
 
-pub enum Outcome {
+pub enum ReadOutcome {
     Found(Box<Secret>, Option<String>),
     Absent,
     Denied(String),
@@ -68,12 +68,12 @@ pub struct Settled {
     pub retry_after: Option<Duration>,
 }
 
-impl Store {
+impl SecretStore {
     /// Moves a cluster's references from `old` to `new`.
     pub fn refer(&mut self, user: &ClusterId, old: &[SecretRef], new: &[SecretRef]) {
         for name in new {
             if !self.held.contains_key(name) {
-                self.held.insert(name.clone(), Held::new());
+                self.held.insert(name.clone(), HeldSecret::new());
                 self.want(name);
             }
             self.held.entry(name.clone()).and_modify(|held| {
@@ -96,8 +96,8 @@ impl Store {
         held.unconfirmed = false;
         held.deleted = version.is_none();
         match &mut held.activity {
-            Activity::Reading { again: Some(None) } => {}
-            Activity::Reading { again } => *again = Some(version),
+            ReadActivity::Reading { again: Some(None) } => {}
+            ReadActivity::Reading { again } => *again = Some(version),
             _ if version.is_some() && version == held.version => {}
             _ => self.want_first(name),
         }
@@ -136,22 +136,22 @@ impl Store {
     pub fn next_read(&mut self) -> Option<SecretRef> {
         while let Some(name) = self.queue.pop_front() {
             if let Some(held) = self.held.get_mut(&name)
-                && held.activity == Activity::Queued
+                && held.activity == ReadActivity::Queued
             {
-                held.activity = Activity::Reading { again: None };
+                held.activity = ReadActivity::Reading { again: None };
                 return Some(name);
             }
         }
         None
     }
 
-    pub fn settle(&mut self, name: &SecretRef, outcome: Outcome) -> Settled {
+    pub fn settle(&mut self, name: &SecretRef, outcome: ReadOutcome) -> Settled {
         let Some(held) = self.held.get_mut(name) else {
             return Settled::default();
         };
         let settled = held.settle(name, outcome);
-        if let Activity::Reading { again: Some(seen) } =
-            std::mem::replace(&mut held.activity, Activity::Idle)
+        if let ReadActivity::Reading { again: Some(seen) } =
+            std::mem::replace(&mut held.activity, ReadActivity::Idle)
             && (seen.is_none() || seen != held.version)
         {
             self.want_first(name);
@@ -161,7 +161,7 @@ impl Store {
     }
 
     /// The Secret's content, or `None` until it has been read.
-    pub fn get(&self, name: &SecretRef) -> Option<Content> {
+    pub fn get(&self, name: &SecretRef) -> Option<SecretContent> {
         self.held.get(name)?.content.clone()
     }
 
@@ -201,35 +201,38 @@ impl Store {
     /// repeats.
     fn mark_wanted(&mut self, name: &SecretRef) -> bool {
         match self.held.get_mut(name).map(|held| &mut held.activity) {
-            Some(Activity::Reading { again }) => *again = Some(None),
-            Some(activity) => *activity = Activity::Queued,
+            Some(ReadActivity::Reading { again }) => *again = Some(None),
+            Some(activity) => *activity = ReadActivity::Queued,
             None => {}
         }
-        self.held.get(name).is_some_and(|held| held.activity == Activity::Queued)
+        self.held.get(name).is_some_and(|held| held.activity == ReadActivity::Queued)
     }
 
     fn forget_if_unused(&mut self, name: &SecretRef) {
-        let unused = |held: &Held| {
-            held.users.is_empty() && !matches!(held.activity, Activity::Reading { .. })
+        let unused = |held: &HeldSecret| {
+            held.users.is_empty() && !matches!(held.activity, ReadActivity::Reading { .. })
         };
         if self.held.get(name).is_some_and(unused) {
             self.held.remove(name);
         }
     }
 
-    fn within(&mut self, namespace: Option<&str>) -> impl Iterator<Item = (&SecretRef, &mut Held)> {
+    fn within(
+        &mut self,
+        namespace: Option<&str>,
+    ) -> impl Iterator<Item = (&SecretRef, &mut HeldSecret)> {
         let covered = move |name: &SecretRef| namespace.is_none_or(|ns| ns == name.namespace);
         self.held.iter_mut().filter(move |(name, _)| covered(name))
     }
 }
 
-impl Held {
+impl HeldSecret {
     fn new() -> Self {
         Self {
             users: HashSet::new(),
             content: None,
             version: None,
-            activity: Activity::Idle,
+            activity: ReadActivity::Idle,
             unconfirmed: true,
             deleted: false,
             is_retry_due: false,
@@ -238,9 +241,9 @@ impl Held {
         }
     }
 
-    fn settle(&mut self, name: &SecretRef, outcome: Outcome) -> Settled {
+    fn settle(&mut self, name: &SecretRef, outcome: ReadOutcome) -> Settled {
         let mut retry_after = None;
-        if let Outcome::Denied(error) | Outcome::Failed(error) = &outcome {
+        if let ReadOutcome::Denied(error) | ReadOutcome::Failed(error) = &outcome {
             warn!(secret = %name, error, "cannot read a Secret; retrying");
             let has_timer = std::mem::replace(&mut self.is_retry_due, true);
             retry_after = (!has_timer).then(|| self.backoff.step());
@@ -248,33 +251,33 @@ impl Held {
             self.backoff.reset();
         }
         let outcome = match outcome {
-            Outcome::Denied(_) | Outcome::Failed(_) if self.deleted => Outcome::Absent,
+            ReadOutcome::Denied(_) | ReadOutcome::Failed(_) if self.deleted => ReadOutcome::Absent,
             outcome => outcome,
         };
         let failed_before = self.failures.take().map_or(0, |(count, _)| count);
-        if let Outcome::Failed(error) = &outcome {
+        if let ReadOutcome::Failed(error) = &outcome {
             self.failures = Some((failed_before.saturating_add(1), error.clone()));
         }
         let is_outdated = self.failures.as_ref().is_some_and(|(count, _)| *count >= ATTEMPTS);
         let news = match outcome {
-            Outcome::Found(_, version) if version.is_some() && version == self.version => None,
-            Outcome::Found(secret, version) => Some((Ok(secret.into()), version)),
-            Outcome::Absent => Some((
+            ReadOutcome::Found(_, version) if version.is_some() && version == self.version => None,
+            ReadOutcome::Found(secret, version) => Some((Ok(secret.into()), version)),
+            ReadOutcome::Absent => Some((
                 Err(Fault::withdrawn(format!(
                     "Secret {name} does not exist; see why its owner has not written it"
                 ))),
                 None,
             )),
-            Outcome::Denied(error) => {
+            ReadOutcome::Denied(error) => {
                 let message = format!("fleetgate may not read Secret {name}: {error}");
                 Some((Err(Fault::unusable(message)), None))
             }
-            Outcome::Failed(error) if is_outdated && self.content.is_none() => {
+            ReadOutcome::Failed(error) if is_outdated && self.content.is_none() => {
                 Some((Err(unread(name, &error)), None))
             }
             // Keep the earlier content, so that it stays in use while the management cluster is
             // down.
-            Outcome::Failed(_) => None,
+            ReadOutcome::Failed(_) => None,
         };
         let has_changed = news.is_some() || is_outdated != (failed_before >= ATTEMPTS);
         if let Some((content, version)) = news {
@@ -291,7 +294,7 @@ fn unread(name: &SecretRef, error: &str) -> Fault {
     Fault { kind: FaultKind::Unread, ..Fault::unusable(message) }
 }
 
-pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outcome) {
+pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, ReadOutcome) {
     debug!(secret = %name, "reading");
     let api = Api::<core::Secret>::namespaced(management.client.clone(), &name.namespace);
     let outcome = match management.call(api.get(&name.name)).await {
@@ -307,12 +310,12 @@ pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, Outco
                 version,
                 &annotations,
             );
-            Outcome::Found(Box::new(content), read_version)
+            ReadOutcome::Found(Box::new(content), read_version)
         }
         Err(error) => match error.code {
-            Some(404) => Outcome::Absent,
-            Some(403) => Outcome::Denied(error.to_string()),
-            _ => Outcome::Failed(error.to_string()),
+            Some(404) => ReadOutcome::Absent,
+            Some(403) => ReadOutcome::Denied(error.to_string()),
+            _ => ReadOutcome::Failed(error.to_string()),
         },
     };
     (name, outcome)

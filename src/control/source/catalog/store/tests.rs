@@ -3,18 +3,18 @@
 use super::*;
 
 struct Rig {
-    store: Store,
+    store: SecretStore,
     name: SecretRef,
     user: ClusterId,
 }
 
-fn found(version: &str) -> Outcome {
+fn found(version: &str) -> ReadOutcome {
     let secret = Secret::new(version.into(), &Default::default(), []);
-    Outcome::Found(Box::new(secret), Some(version.into()))
+    ReadOutcome::Found(Box::new(secret), Some(version.into()))
 }
 
-fn failed() -> Outcome {
-    Outcome::Failed("500".into())
+fn failed() -> ReadOutcome {
+    ReadOutcome::Failed("500".into())
 }
 
 impl Rig {
@@ -22,7 +22,7 @@ impl Rig {
     fn reading() -> Self {
         let name = SecretRef::new("a", "s").unwrap();
         let user = ClusterId::parse("capi/a/c").unwrap();
-        let mut store = Store::default();
+        let mut store = SecretStore::default();
         store.refer(&user, &[], std::slice::from_ref(&name));
         assert_eq!(store.next_read().as_ref(), Some(&name));
         Self { store, name, user }
@@ -38,7 +38,7 @@ impl Rig {
         self.store.note_version(&self.name, version.map(Into::into));
     }
 
-    fn settle(&mut self, outcome: Outcome) -> Settled {
+    fn settle(&mut self, outcome: ReadOutcome) -> Settled {
         self.store.settle(&self.name, outcome)
     }
 
@@ -83,7 +83,7 @@ fn a_version_that_is_held_is_not_read_again() {
 
 #[test]
 fn a_deletion_wins_over_the_read_that_it_races_even_if_no_later_read_works() {
-    for last in [Outcome::Absent, failed(), Outcome::Denied("403".into())] {
+    for last in [ReadOutcome::Absent, failed(), ReadOutcome::Denied("403".into())] {
         let mut rig = Rig::reading();
         rig.see(None);
         rig.settle(found("1"));

@@ -25,7 +25,7 @@ const USUAL_FIELDS: usize = 8;
 static STATIC: LazyLock<Vec<Field>> = LazyLock::new(|| {
     let field = |entry: &str| {
         let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
-        Field::new(Name::new(name.as_bytes()), value.as_bytes())
+        Field::new(FieldName::new(name.as_bytes()), value.as_bytes())
     };
     STATIC_TABLE.split('|').map(field).collect()
 });
@@ -45,19 +45,19 @@ pub struct Undecodable;
 /// that use it.
 #[derive(Clone)]
 struct Field {
-    name: Name,
+    name: FieldName,
     value: Option<HeaderValue>,
     size: usize,
 }
 
 #[derive(Clone)]
-enum Name {
+enum FieldName {
     Status,
     Header(HeaderName),
     Invalid { length: usize },
 }
 
-struct Fields {
+struct DecodedFields {
     status: Option<StatusCode>,
     headers: HeaderMap,
     room: usize,
@@ -77,7 +77,7 @@ impl Decoder {
         limit: usize,
     ) -> Result<Result<Response<()>, &'static str>, Undecodable> {
         let headers = HeaderMap::with_capacity(USUAL_FIELDS);
-        let mut fields = Fields { status: None, headers, room: limit, fault: None };
+        let mut fields = DecodedFields { status: None, headers, room: limit, fault: None };
         while let Some(first) = block.first() {
             match first {
                 0x80.. => fields.add(self.get(integer(&mut block, 7)?)?.clone()),
@@ -111,14 +111,14 @@ impl Decoder {
 
     fn literal(&self, block: &mut &[u8], bits: u32) -> Result<Field, Undecodable> {
         let name = match integer(block, bits)? {
-            0 => Name::new(&string(block)?),
+            0 => FieldName::new(&string(block)?),
             index => self.get(index)?.name.clone(),
         };
         Ok(Field::new(name, &string(block)?))
     }
 }
 
-impl Name {
+impl FieldName {
     fn new(name: &[u8]) -> Self {
         match HeaderName::from_lowercase(name) {
             Ok(name) => Self::Header(name),
@@ -137,13 +137,13 @@ impl Name {
 }
 
 impl Field {
-    fn new(name: Name, value: &[u8]) -> Self {
+    fn new(name: FieldName, value: &[u8]) -> Self {
         let size = name.len() + value.len() + FIELD_OVERHEAD;
         Self { name, value: HeaderValue::from_bytes(value).ok(), size }
     }
 }
 
-impl Fields {
+impl DecodedFields {
     fn add(&mut self, field: Field) {
         if self.fault.is_none() {
             self.fault = self.try_add(field).err();
@@ -155,11 +155,11 @@ impl Fields {
         self.room = self.room.checked_sub(field.size).ok_or(TOO_LARGE)?;
         let value = field.value.ok_or("a header's value is not valid")?;
         match (field.name, self.status) {
-            (Name::Status, None) => {
+            (FieldName::Status, None) => {
                 let status = StatusCode::from_bytes(value.as_bytes());
                 self.status = Some(status.map_err(|_| "its status is not valid")?);
             }
-            (Name::Header(name), Some(_)) => {
+            (FieldName::Header(name), Some(_)) => {
                 self.headers.try_append(name, value).map_err(|_| TOO_LARGE)?;
             }
             _ => return Err("a header's name is not valid, or is out of place"),

@@ -15,7 +15,7 @@ use super::window::{self, Window};
 use crate::net::upstream::{Head, SendError};
 use crate::net::wire::Broken;
 use crate::net::wire::frame::{self, Header};
-use stream::{Reply, Stream, wake};
+use stream::{ReplyProgress, RequestStream, wake};
 
 /// The connection's window. It is refilled as bytes arrive, so that stalled readers cannot block
 /// other streams.
@@ -48,7 +48,7 @@ const MAX_FRAME_SIZE: u16 = 5;
 const MAX_HEADER_LIST_SIZE: u16 = 6;
 
 pub struct Session {
-    streams: HashMap<u32, Stream>,
+    streams: HashMap<u32, RequestStream>,
     next_id: u32,
     /// Streams from this one on have not left the process, and so can be sent elsewhere.
     first_unwritten: u32,
@@ -147,7 +147,7 @@ impl Session {
     /// The memory of all unread replies.
     #[cfg(any(test, feature = "fuzzing"))]
     pub fn allocated_for_replies(&self) -> usize {
-        self.streams.values().map(Stream::allocated).sum()
+        self.streams.values().map(RequestStream::allocated).sum()
     }
 
     /// Whether it is retired and has nothing left to serve.
@@ -204,7 +204,8 @@ impl Session {
         self.next_id += 2;
         let send_window = head.has_body.then_some(self.initial_send_window);
         let credit = window.top_up();
-        self.streams.insert(id, Stream::new(head.method == Method::HEAD, window, send_window));
+        self.streams
+            .insert(id, RequestStream::new(head.method == Method::HEAD, window, send_window));
         self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
         self.queue_head(id, head, authority);
         if let Some(credit) = credit {
@@ -241,7 +242,7 @@ impl Session {
         };
         match (stream.head.take(), &stream.reply) {
             (Some(head), _) => Poll::Ready(Ok(*head)),
-            (None, Reply::Failed(why)) => Poll::Ready(Err(*why.clone())),
+            (None, ReplyProgress::Failed(why)) => Poll::Ready(Err(*why.clone())),
             (None, _) => wait(&mut stream.reader, cx),
         }
     }
@@ -257,8 +258,8 @@ impl Session {
         let credit = stream.release_last_chunk();
         let next = match (stream.take_chunk(), &stream.reply) {
             (Some(chunk), _) => Poll::Ready(Ok(Some((chunk, stream.is_read_to_its_end())))),
-            (None, Reply::Whole) => Poll::Ready(Ok(None)),
-            (None, Reply::Failed(_)) => Poll::Ready(Err(Broken)),
+            (None, ReplyProgress::Whole) => Poll::Ready(Ok(None)),
+            (None, ReplyProgress::Failed(_)) => Poll::Ready(Err(Broken)),
             (None, _) => wait(&mut stream.reader, cx),
         };
         if let Some(credit) = credit {
@@ -268,7 +269,7 @@ impl Session {
     }
 
     pub fn is_read_to_its_end(&self, id: u32) -> bool {
-        self.streams.get(&id).is_some_and(Stream::is_read_to_its_end)
+        self.streams.get(&id).is_some_and(RequestStream::is_read_to_its_end)
     }
 
     /// Takes from `chunk` as the windows allow, until it is empty.

@@ -14,8 +14,8 @@ use crate::net::wire::frame::take_up_to;
 /// The largest piece in which a reply is held and passed on.
 const CHUNK: usize = 64 << 10;
 
-pub struct Stream {
-    pub reply: Reply,
+pub struct RequestStream {
+    pub reply: ReplyProgress,
     /// The reply's head, until the request's task takes it.
     pub head: Option<Box<Response<()>>>,
     /// The unread body. Frames are joined into chunks, so that a flood of tiny ones costs only its
@@ -30,7 +30,7 @@ pub struct Stream {
     pub writer: Option<Waker>,
 }
 
-pub enum Reply {
+pub enum ReplyProgress {
     Awaited {
         is_head: bool,
     },
@@ -40,12 +40,12 @@ pub enum Reply {
     Failed(Box<SendError>),
 }
 
-type Malformed = &'static str;
+type MalformedReply = &'static str;
 
-impl Stream {
+impl RequestStream {
     pub fn new(is_head: bool, window: Window, send_window: Option<i64>) -> Self {
         Self {
-            reply: Reply::Awaited { is_head },
+            reply: ReplyProgress::Awaited { is_head },
             head: None,
             unread: VecDeque::new(),
             window,
@@ -57,7 +57,7 @@ impl Stream {
     }
 
     pub fn is_receiving(&self) -> bool {
-        matches!(self.reply, Reply::Awaited { .. } | Reply::Flowing(_))
+        matches!(self.reply, ReplyProgress::Awaited { .. } | ReplyProgress::Flowing(_))
     }
 
     /// Whether the server still counts it as open.
@@ -66,7 +66,7 @@ impl Stream {
     }
 
     pub fn is_read_to_its_end(&self) -> bool {
-        matches!(self.reply, Reply::Whole) && self.unread.is_empty()
+        matches!(self.reply, ReplyProgress::Whole) && self.unread.is_empty()
     }
 
     #[cfg(any(test, feature = "fuzzing"))]
@@ -109,11 +109,11 @@ impl Stream {
 
     pub fn receive_headers(
         &mut self,
-        headers: Result<Response<()>, Malformed>,
+        headers: Result<Response<()>, MalformedReply>,
         is_last: bool,
-    ) -> Result<(), Malformed> {
+    ) -> Result<(), MalformedReply> {
         match self.reply {
-            Reply::Awaited { is_head } => {
+            ReplyProgress::Awaited { is_head } => {
                 let head = headers?;
                 let status = head.status();
                 if status.is_informational() {
@@ -124,11 +124,11 @@ impl Stream {
                 }
                 let is_empty = is_head || matches!(status.as_u16(), 204 | 304);
                 let length = content_length(&head)?;
-                self.reply = Reply::Flowing(if is_empty { Some(0) } else { length });
+                self.reply = ReplyProgress::Flowing(if is_empty { Some(0) } else { length });
                 self.head = Some(Box::new(head));
             }
             // These are trailers. They are dropped, since the Kubernetes API has none.
-            Reply::Flowing(_) if is_last => {}
+            ReplyProgress::Flowing(_) if is_last => {}
             _ => return Err("it has headers after its body began"),
         }
         self.advance(0, is_last)
@@ -140,7 +140,7 @@ impl Stream {
         mut data: &[u8],
         frame: usize,
         is_last: bool,
-    ) -> Result<(), Malformed> {
+    ) -> Result<(), MalformedReply> {
         self.advance(data.len(), is_last)?;
         while !data.is_empty() {
             match self.unread.back_mut().filter(|chunk| chunk.len() < chunk.capacity()) {
@@ -160,15 +160,15 @@ impl Stream {
     /// Ends the stream, and fails its reply unless that is whole already.
     pub fn close(&mut self, why: SendError) {
         if self.is_receiving() {
-            self.reply = Reply::Failed(Box::new(why));
+            self.reply = ReplyProgress::Failed(Box::new(why));
         }
         self.send_window = None;
         wake(&mut self.reader);
         wake(&mut self.writer);
     }
 
-    fn advance(&mut self, length: usize, is_last: bool) -> Result<(), Malformed> {
-        let Reply::Flowing(left) = &mut self.reply else {
+    fn advance(&mut self, length: usize, is_last: bool) -> Result<(), MalformedReply> {
+        let ReplyProgress::Flowing(left) = &mut self.reply else {
             return Err("it has data outside its body");
         };
         if let Some(left) = left {
@@ -179,7 +179,7 @@ impl Stream {
             *left -= length;
         }
         if is_last {
-            self.reply = Reply::Whole;
+            self.reply = ReplyProgress::Whole;
         }
         wake(&mut self.reader);
         Ok(())
@@ -192,7 +192,7 @@ pub fn wake(waker: &mut Option<Waker>) {
     }
 }
 
-fn content_length(head: &Response<()>) -> Result<Option<u64>, Malformed> {
+fn content_length(head: &Response<()>) -> Result<Option<u64>, MalformedReply> {
     let mut values = head.headers().get_all(CONTENT_LENGTH).iter();
     let Some(first) = values.next() else {
         return Ok(None);

@@ -218,7 +218,7 @@ impl Seen {
     }
 }
 
-/// Splits frames without [`frame::Reader`], which is under test.
+/// Splits frames without [`frame::FrameReader`], which is under test.
 fn next_frame<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let [a, b, c] = *bytes.first_chunk()?;
     bytes.split_off(..Header::SIZE + u32::from_be_bytes([0, a, b, c]) as usize)

@@ -16,13 +16,13 @@ use super::session::Session;
 use super::window::{Window, WindowKind};
 use crate::net::budget::Account;
 use crate::net::upstream::{Head, SendError};
-use crate::net::wire::frame::{self, Reader, Violation};
+use crate::net::wire::frame::{self, FrameReader, Violation};
 
 const MAX_HEAD: usize = 32 << 10;
 
 pub(super) struct Simulation {
     pub session: Session,
-    reader: Reader,
+    reader: FrameReader,
 }
 
 /// What becomes of each stream when the server's `bytes` arrive in pieces of this size.
@@ -34,7 +34,7 @@ pub fn outcomes(bytes: &[u8], piece: usize) -> Option<[String; 3]> {
 
 impl Simulation {
     fn unconnected() -> Self {
-        Self { session: Session::new(MAX_HEAD), reader: Reader::default() }
+        Self { session: Session::new(MAX_HEAD), reader: FrameReader::default() }
     }
 
     /// The server has sent its settings, and been sent a GET, a HEAD and the head of a POST as
