@@ -19,6 +19,7 @@ const CHILDREN: [(&str, &[&str]); 4] = [
             "access",
             "audit",
             "documents",
+            "in_flight",
             "forward",
             "self_review",
             "delete_options",

@@ -7,6 +7,7 @@ mod delete_options;
 pub mod documents;
 pub mod fleet;
 pub mod forward;
+pub mod in_flight;
 pub mod pipeline;
 mod self_review;
 pub mod service;

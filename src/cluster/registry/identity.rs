@@ -84,6 +84,15 @@ impl Cluster {
         self.lineage.lock().replaced_at
     }
 
+    /// The refusal for a `resourceVersion` that may be a former cluster's.
+    pub fn foreign_version(&self) -> Refusal {
+        Failure::ForeignVersion.because(format!(
+            "cluster {} has been rebuilt, replaced or restored, so this resourceVersion may not be \
+             its own; list again",
+            self.id
+        ))
+    }
+
     /// Whether it has turned out to be the management cluster, which is not to be served. That is no
     /// fault, so it is left out of the fleet, its metrics and its Events.
     pub fn is_left_out(&self) -> bool {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
-use super::holdings::ConnectionAccount;
+use super::account::ConnectionAccount;
 use crate::net::budget::Budget;
 
 /// How long a caller keeps its place in any case: enough for a handshake and a request.
@@ -79,31 +79,31 @@ impl AnonymousPlaces {
         let key = taken.next_key;
         taken.next_key += 1;
         let place = AnonymousPlace { places: self.clone(), key, _permit: permit };
-        let holdings = Arc::new(ConnectionAccount::new(self.budget.anonymous_connection(), place));
-        taken.connections.insert(key, (Instant::now(), Arc::downgrade(&holdings)));
-        holdings
+        let account = Arc::new(ConnectionAccount::new(self.budget.anonymous_connection(), place));
+        taken.connections.insert(key, (Instant::now(), Arc::downgrade(&account)));
+        account
     }
 
     fn evict_oldest(&self) {
         let mut after = 0;
-        // The lock is not held between steps, since dropping a connection's holdings takes it.
-        while let Some((key, age, holdings)) = self.oldest_from(after)
+        // The lock is not held between steps, since dropping a connection's account takes it.
+        while let Some((key, age, account)) = self.oldest_from(after)
             && age >= GRACE
         {
             after = key + 1;
-            let Some(holdings) = holdings.upgrade() else { continue };
-            if age >= GRACE_UNDER_REVIEW || !holdings.is_under_review() {
+            let Some(account) = account.upgrade() else { continue };
+            if age >= GRACE_UNDER_REVIEW || !account.is_under_review() {
                 self.taken.lock().connections.remove(&key);
                 self.budget.count_eviction();
-                return holdings.evict();
+                return account.evict();
             }
         }
     }
 
     fn oldest_from(&self, key: u64) -> Option<(u64, Duration, Weak<ConnectionAccount>)> {
         let taken = self.taken.lock();
-        let (key, (since, holdings)) = taken.connections.range(key..).next()?;
-        Some((*key, since.elapsed(), holdings.clone()))
+        let (key, (since, account)) = taken.connections.range(key..).next()?;
+        Some((*key, since.elapsed(), account.clone()))
     }
 }
 
@@ -131,9 +131,9 @@ mod tests {
 
     /// A connection that stays until it is evicted.
     async fn connect(places: &Arc<AnonymousPlaces>) -> Weak<ConnectionAccount> {
-        let holdings = places.admit().await;
-        let weak = Arc::downgrade(&holdings);
-        tokio::spawn(async move { poll_fn(|cx| holdings.poll_evicted(cx)).await });
+        let account = places.admit().await;
+        let weak = Arc::downgrade(&account);
+        tokio::spawn(async move { poll_fn(|cx| account.poll_evicted(cx)).await });
         weak
     }
 

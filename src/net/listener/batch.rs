@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
+use super::account::ConnectionAccount;
 use super::frames::FrameTracker;
-use super::holdings::ConnectionAccount;
 use super::unreadable::Http2Refusals;
 use crate::net::budget::Need;
 use crate::net::wire::Socket;
@@ -39,7 +39,7 @@ struct BatchedTls {
     /// Plain text that does not fill a TLS record yet. Its buffer is freed between batches.
     partial: Vec<u8>,
     unsent_records: usize,
-    holdings: Arc<ConnectionAccount>,
+    account: Arc<ConnectionAccount>,
     frames: FrameTracker,
     refusals: Http2Refusals,
     /// What may still be read in this turn.
@@ -61,7 +61,7 @@ pub struct TurnEnd {
 impl Batched {
     pub fn new(
         mut tls: TlsStream<Socket>,
-        holdings: Arc<ConnectionAccount>,
+        account: Arc<ConnectionAccount>,
         refusals: Http2Refusals,
     ) -> (Self, Flusher) {
         // Turn off rustls's own buffer limit, since `unsent_records` bounds it.
@@ -70,7 +70,7 @@ impl Batched {
             tls,
             partial: Vec::new(),
             unsent_records: 0,
-            holdings,
+            account,
             frames: FrameTracker::new(),
             refusals,
             read_left: READ_PER_TURN,
@@ -120,11 +120,11 @@ impl Flusher {
 impl BatchedTls {
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         // No waker is needed here, since the end of the turn or of the review wakes the task.
-        if self.read_left == 0 || self.holdings.is_under_review() {
+        if self.read_left == 0 || self.account.is_under_review() {
             return Poll::Pending;
         }
         // An anonymous connection gets to make one request at a time, so nothing is read beyond it.
-        let is_anonymous = self.holdings.owner().is_none();
+        let is_anonymous = self.account.owner().is_none();
         let limit = if is_anonymous { self.frames.until_boundary() } else { usize::MAX };
         let input = ready!(Pin::new(&mut self.tls).poll_fill_buf(cx))?;
         let count = input.len().min(buf.remaining()).min(limit);
@@ -145,7 +145,7 @@ impl BatchedTls {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let is_full = self.unsent_records >= RECORDS_PER_WRITE
-            || (self.unsent_records > 0 && !self.holdings.account().has_room(0, Need::Optional));
+            || (self.unsent_records > 0 && !self.account.payer().has_room(0, Need::Optional));
         if is_full {
             // If this is pending and the task's own flush then succeeds, the waker that is left
             // with the socket still fires, so h2 does try again.

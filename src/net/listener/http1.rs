@@ -44,7 +44,7 @@ pub async fn serve<H: Handler>(
     peer: Arc<Peer>,
 ) -> io::Result<()> {
     let activity = Activity::default();
-    let outbox = Outbox::new(peer.holdings.clone());
+    let outbox = Outbox::new(peer.account.clone());
     let (stream, meter) = Metered::new(stream);
     // The reply in progress can only be aborted by closing the connection.
     let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);

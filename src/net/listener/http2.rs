@@ -41,7 +41,7 @@ pub async fn serve<H: Handler>(
     peer: Arc<Peer>,
 ) -> io::Result<()> {
     let refusals = Http2Refusals::new(listener.limits.max_header_size.get());
-    let (io, flusher) = Batched::new(stream, peer.holdings.clone(), refusals);
+    let (io, flusher) = Batched::new(stream, peer.account.clone(), refusals);
     let max_streams = listener.limits.max_streams_per_connection.get();
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -54,7 +54,7 @@ pub async fn serve<H: Handler>(
     let mut connection = handshake.await??.map_err(io::Error::other)?;
 
     let activity = Activity::default();
-    let outbox = Outbox::new(peer.holdings.clone());
+    let outbox = Outbox::new(peer.account.clone());
     let mut handler = listener.handler.clone();
     let mut expired = pin!(activity.expired(&listener.timeouts, &listener.draining).fuse());
     let mut abandoned = pin!(activity.abandoned(&listener.timeouts));

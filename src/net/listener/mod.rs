@@ -1,10 +1,10 @@
 //! The proxy listener: TCP, TLS, and HTTP/2 or 1.1, in front of a tower service.
 
+mod account;
 mod activity;
 mod anonymous;
 mod batch;
 mod frames;
-mod holdings;
 mod http1;
 mod http2;
 mod meter;
@@ -32,8 +32,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span, warn};
 
+pub use account::{ConnectionAccount, UnderReview};
 pub use anonymous::AnonymousPlaces;
-pub use holdings::{ConnectionAccount, UnderReview};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
 pub use workers::{DATA_THREAD, Workers};
 
@@ -63,7 +63,7 @@ pub struct Peer {
     /// verified yet.
     pub certificates: Option<Arc<[CertificateDer<'static>]>>,
     pub last_token: Memo,
-    pub holdings: Arc<ConnectionAccount>,
+    pub account: Arc<ConnectionAccount>,
 }
 
 pub trait InterruptibleBody:
@@ -144,7 +144,7 @@ impl Peer {
         // Count the certificates twice, since the TLS session keeps a copy.
         let certificates = self.certificates.iter().flat_map(|chain| chain.iter());
         let kept = 2 * certificates.map(|der| der.len()).sum::<usize>();
-        self.holdings.set_buffered(bytes + kept).map_err(io::Error::other)
+        self.account.set_buffered(bytes + kept).map_err(io::Error::other)
     }
 }
 
@@ -162,8 +162,8 @@ impl<H: Handler> Listener<H> {
             was_full = is_full;
             !is_full
         };
-        let start = |stream, address, holdings| {
-            let serving = this.clone().serve_unless_evicted(stream, address, holdings);
+        let start = |stream, address, account| {
+            let serving = this.clone().serve_unless_evicted(stream, address, account);
             let serving = serving.instrument(debug_span!("connection", peer = %address));
             workers.spawn(this.connections.track_future(serving));
         };
@@ -195,21 +195,21 @@ impl<H: Handler> Listener<H> {
         self: Arc<Self>,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        holdings: Arc<ConnectionAccount>,
+        account: Arc<ConnectionAccount>,
     ) {
         let _counted = self.open_connections.count();
-        let serving = pin!(self.serve(stream, address, holdings.clone()));
-        if let Err(error) = holdings.unless_evicted(serving).await {
+        let serving = pin!(self.serve(stream, address, account.clone()));
+        if let Err(error) = account.unless_evicted(serving).await {
             debug!(%error, "a caller's connection failed");
         }
-        holdings.close();
+        account.close();
     }
 
     async fn serve(
         &self,
         stream: std::net::TcpStream,
         address: SocketAddr,
-        holdings: Arc<ConnectionAccount>,
+        account: Arc<ConnectionAccount>,
     ) -> io::Result<()> {
         let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
         socket.give_up_after(Some(self.timeouts.stall.get()))?;
@@ -221,7 +221,7 @@ impl<H: Handler> Listener<H> {
             forwarded_for: address.ip().to_canonical().to_string().try_into().ok(),
             certificates: session.peer_certificates().map(Into::into),
             last_token: Memo::default(),
-            holdings,
+            account,
         });
         match session.alpn_protocol() {
             Some(ALPN_H2) => Box::pin(http2::serve(self, stream, peer)).await,

@@ -13,7 +13,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
-use super::holdings::ConnectionAccount;
+use super::account::ConnectionAccount;
 use crate::net::budget::Need;
 
 const CAPACITY: usize = 512 << 10;
@@ -26,7 +26,7 @@ const SHORTAGE_FACTOR: usize = 16;
 const LARGEST_PIECE_IN_SHORTAGE: usize = 16 << 10;
 
 pub struct Outbox {
-    holdings: Arc<ConnectionAccount>,
+    account: Arc<ConnectionAccount>,
     /// The free capacity. The semaphore is fair, so replies take turns.
     room: Semaphore,
     queued: AtomicUsize,
@@ -56,8 +56,8 @@ pub struct Piece {
 }
 
 impl Outbox {
-    pub fn new(holdings: Arc<ConnectionAccount>) -> Arc<Self> {
-        Arc::new(Self { holdings, room: Semaphore::new(CAPACITY), queued: AtomicUsize::new(0) })
+    pub fn new(account: Arc<ConnectionAccount>) -> Arc<Self> {
+        Arc::new(Self { account, room: Semaphore::new(CAPACITY), queued: AtomicUsize::new(0) })
     }
 
     pub fn queued(&self) -> usize {
@@ -96,7 +96,7 @@ impl Outbox {
     }
 
     fn price(&self, wanted: usize, head: usize) -> Price {
-        let (length, factor) = match self.holdings.account().has_room(0, Need::Optional) {
+        let (length, factor) = match self.account.payer().has_room(0, Need::Optional) {
             true => (wanted.min(LARGEST_PIECE), 1),
             false => (wanted.min(LARGEST_PIECE_IN_SHORTAGE), SHORTAGE_FACTOR),
         };

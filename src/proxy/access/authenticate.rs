@@ -91,7 +91,7 @@ impl Authenticator {
             Some(Err(refusal)) => Some(refusal),
             None => None,
         };
-        let payer = Payer::Connection(&peer.holdings);
+        let payer = Payer::Connection(&peer.account);
         if let Some(token) = bearer(headers)? {
             return Ok(self
                 .by_token(token, peer.last_token.sha256(token), payer, purpose)
@@ -175,8 +175,8 @@ impl Authenticator {
             // Charge a known token's renewal to its own user, whichever connection presents it.
             let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
             let (lane, user, account) = match payer {
-                Payer::Connection(holdings) => {
-                    (ReviewKind::NewToken, holdings.owner().copied(), holdings.account().clone())
+                Payer::Connection(account) => {
+                    (ReviewKind::NewToken, account.owner().copied(), account.payer().clone())
                 }
                 Payer::Caller(caller) => {
                     (ReviewKind::KnownToken, Some(*caller.account()), reviewer.account_of(caller))

@@ -2,8 +2,8 @@
 
 mod access;
 mod confirm;
+mod limit;
 mod output;
-mod places;
 mod query;
 mod selection;
 mod watch;
@@ -28,8 +28,8 @@ use crate::net::management::Management;
 use crate::net::wire::Broken;
 use crate::proxy::access::{Caller, GrantTarget};
 use crate::proxy::pipeline::{Pipeline, Requester};
+use limit::FleetLimit;
 use output::ReplyWriter;
-use places::FleetLimit;
 use query::QuerySpec;
 use selection::{Selection, flag};
 use watch::FleetWatch;

@@ -1,12 +1,10 @@
 //! Sending one request to one cluster: its limits, headers, replays and relayed reply.
 
-mod admission;
 mod cached;
 mod framing;
 mod headers;
 mod relay;
 mod send;
-mod streams;
 mod upgrade;
 mod upload;
 mod urls;
@@ -20,8 +18,8 @@ use http::uri::PathAndQuery;
 use http::{HeaderValue, Request, Response, StatusCode};
 use tokio::time::Instant;
 
+pub use crate::proxy::in_flight::{Guard, InFlight, Streams};
 pub use relay::Relay;
-pub use streams::{Guard, InFlight, Streams};
 pub use upload::{Upload, read_body, read_small_body};
 
 use crate::cluster::credential::Impersonation;

@@ -11,12 +11,12 @@ use http::header::CONTENT_LENGTH;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::framing::WholeEvents;
-use super::streams::{Guard, InFlight};
 use super::versions::Tap;
 use crate::model::{Failure, names};
 use crate::net::budget::Account;
 use crate::net::upstream::UpstreamBody;
 use crate::net::wire::{Broken, Interrupt, Order};
+use crate::proxy::in_flight::{Guard, InFlight};
 
 /// A watch ends no sooner than this. client-go takes one that ends within a second for a failure,
 /// and lists again.

@@ -10,7 +10,6 @@ use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
 use super::Forwarder;
-use super::streams::InFlight;
 use super::upload::Upload;
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
@@ -18,6 +17,7 @@ use crate::model::{Failure, Refusal, Stage, Verb, names};
 use crate::net::budget::Account;
 use crate::net::upstream::{Lane, Pool, SendError, UpstreamBody, size_on_http2};
 use crate::net::wire::Via;
+use crate::proxy::in_flight::InFlight;
 
 /// The most replays of a request that was not processed. A GOAWAY on a busy connection can turn a
 /// request back repeatedly.

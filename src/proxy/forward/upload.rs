@@ -8,13 +8,13 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Request};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::streams::{Guard, InFlight};
 use crate::config::Limits;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::{Charge, Need};
 use crate::net::listener::BODY_WINDOW;
 use crate::net::upstream::BodySink;
 use crate::net::wire::Incoming;
+use crate::proxy::in_flight::{Guard, InFlight};
 
 /// The part of a body's copy that its request's charge covers, so that large writes cannot take
 /// replay away from ordinary ones.

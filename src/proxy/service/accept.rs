@@ -56,9 +56,9 @@ impl<S> Accept<S> {
         // The head's text is held twice: as it was read, and as it was decoded.
         let head_size = REQUEST_COST + 2 * size + FIELD_COST * request.headers().len();
         let body_size = Upload::size_of(request.body(), request.headers());
-        let review = peer.holdings.begin_review();
+        let review = peer.account.begin_review();
         let charged = if review.is_some() { head_size } else { head_size + body_size };
-        let charge = peer.holdings.account().charge(charged, Need::NewWork)?;
+        let charge = peer.account.payer().charge(charged, Need::NewWork)?;
         self.pipeline.registry.shared.via.check(request.headers())?;
         Ok(Reservation { charge, body_size, review })
     }
@@ -95,7 +95,7 @@ impl Reservation {
         if self.review.is_none() {
             return Ok(self.charge);
         }
-        peer.holdings.adopt(*caller.account(), budget)?;
-        Ok(peer.holdings.account().charge(self.charge.bytes() + self.body_size, Need::NewWork)?)
+        peer.account.adopt(*caller.account(), budget)?;
+        Ok(peer.account.payer().charge(self.charge.bytes() + self.body_size, Need::NewWork)?)
     }
 }

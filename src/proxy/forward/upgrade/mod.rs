@@ -12,9 +12,9 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 pub use frames::Frames;
 
-use super::streams::{Guard, InFlight};
 use crate::model::{Failure, Refusal};
 use crate::net::wire::Order;
+use crate::proxy::in_flight::{Guard, InFlight};
 
 /// The copy buffer, which holds one TLS record.
 const BUFFER: usize = 16 << 10;

@@ -86,7 +86,7 @@ impl Versions {
         }
         match continued_from(target) {
             Some(version) if !self.knows(open, &Fact::Relayed(version)) => {
-                Err(foreign(&open.cluster))
+                Err(open.cluster.foreign_version())
             }
             Some(_) => Ok(false),
             None => {
@@ -111,7 +111,7 @@ impl Versions {
         match reply.status() == StatusCode::GATEWAY_TIMEOUT
             && named_in(target).is_some_and(is_doubted)
         {
-            true => Err(foreign(&open.cluster)),
+            true => Err(open.cluster.foreign_version()),
             false => Ok(()),
         }
     }
@@ -127,7 +127,7 @@ impl Versions {
             return Ok(());
         }
         if self.knows(open, &Fact::Refused(caller, version)) {
-            return Err(foreign(&open.cluster));
+            return Err(open.cluster.foreign_version());
         }
         // A caller that was told to list may have done so through another replica. It then comes
         // back with another version, which is no older than the cluster's when it was told.
@@ -151,7 +151,7 @@ impl Versions {
         for fact in [Fact::Refused(caller, version), Fact::ToldToList(caller)] {
             self.note(open, &fact);
         }
-        foreign(&open.cluster)
+        open.cluster.foreign_version()
     }
 
     fn note(&self, open: &InFlight, fact: &Fact<'_>) {
@@ -219,14 +219,6 @@ impl Forwarder {
             open.end(self.versions.refuse(&open, version));
         }
     }
-}
-
-pub fn foreign(cluster: &Cluster) -> Refusal {
-    Failure::ForeignVersion.because(format!(
-        "cluster {} has been rebuilt, replaced or restored, so this resourceVersion may not be its \
-         own; list again",
-        cluster.id
-    ))
 }
 
 /// Turns an old path such as `/api/v1/watch/pods` into the collection's.

@@ -1,5 +1,6 @@
 //! Every request in flight, so that any of them can be ended from outside.
 
+mod quotas;
 mod recheck;
 mod sweep;
 #[cfg(test)]
@@ -21,7 +22,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use recheck::Authority;
 
-use super::admission::{Admission, Permit};
 use crate::cluster::registry::Cluster;
 use crate::config::{Config, IdentityMode};
 use crate::metrics::{Counted, Tally, Traffic};
@@ -31,6 +31,7 @@ use crate::net::upstream::Pool;
 use crate::net::wire::{Interrupt, Order};
 use crate::proxy::access::Grant;
 use crate::proxy::audit;
+use quotas::{Admission, Permit};
 
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
@@ -246,7 +247,7 @@ impl InFlight {
         self.ended_for().cloned().unwrap_or_else(|| self.cluster.refusal())
     }
 
-    pub(super) fn end(&self, why: Refusal) {
+    pub fn end(&self, why: Refusal) {
         tracing::debug!(cluster = %self.cluster.id, why = why.message, "ending a stream");
         self.ended.get_or_init(|| Box::new((Instant::now(), why)));
         self.interrupt.give(Order::Finish);

@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep};
 use super::{Authority, InFlight, Streams};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
-use crate::proxy::forward::versions;
 
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
@@ -68,7 +67,7 @@ impl Streams {
     ) -> Option<Refusal> {
         if open.grant.request().verb == Verb::Watch && open.cluster.replaced_at() > Some(open.began)
         {
-            return Some(versions::foreign(&open.cluster));
+            return Some(open.cluster.foreign_version());
         }
         if let Some(why) = open.cluster.revocation(open.pool.get()) {
             return Some(why);

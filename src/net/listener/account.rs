@@ -57,7 +57,7 @@ impl ConnectionAccount {
         }
     }
 
-    pub fn account(&self) -> &Arc<Account> {
+    pub fn payer(&self) -> &Arc<Account> {
         self.owner.get().map_or(&self.anonymous, |(_, account)| account)
     }
 
@@ -114,7 +114,7 @@ impl ConnectionAccount {
     /// Gives everything back, though requests that refer to the connection may linger.
     pub(super) fn close(&self) {
         *self.held.lock() =
-            AccountState { memory: self.account().empty_charge(), standing: Ownership::Closed };
+            AccountState { memory: self.payer().empty_charge(), standing: Ownership::Closed };
     }
 
     pub(super) fn is_under_review(&self) -> bool {
