@@ -4,7 +4,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 
 # Any recent Go fetches the toolchain that go.mod names.
 GO := GOTOOLCHAIN=auto CGO_ENABLED=0 $(CURDIR)/target/tools/bin/go
-GO_MODULES := examples/controller tests/go
+GO_MODULES := benches/goclient examples/controller tests/go
 
 # BINARY names another build for `image` and `release` to take.
 RELEASE_BINARY := $(TARGET)/release/fleetgate
@@ -96,7 +96,8 @@ test-install:
 # benches/README.md lists the SUITES. PROFILE=quick builds sooner.
 bench:
 	scripts/install-packages.sh haproxy nghttp2-client valgrind
-	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik
+	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik go
+	$(GO) -C benches/goclient build -o $(CURDIR)/target/go/goclient .
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 
 bench-example: build example-controller

@@ -1,5 +1,6 @@
 //! Imports go one way: down the tree that ARCHITECTURE.md shows.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -20,6 +21,7 @@ const CHILDREN: [(&str, &[&str]); 4] = [
             "audit",
             "documents",
             "in_flight",
+            "exchange",
             "forward",
             "self_review",
             "delete_options",
@@ -58,6 +60,30 @@ fn every_module_has_a_place_in_the_order() {
             assert!(children.contains(&child.as_str()), "{module:?}");
         }
     }
+}
+
+/// `Error` is left out, since it is always used with its module's name.
+#[test]
+fn no_two_types_have_one_name() {
+    let mut homes = BTreeMap::<_, Vec<_>>::new();
+    for (module, source) in modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[]) {
+        if module.iter().any(|name| ["tests", "testing", "simulation"].contains(&&**name)) {
+            continue;
+        }
+        for line in source.lines().take_while(|line| *line != "mod tests {") {
+            let mut words = line
+                .split([' ', '<', '(', ';', ':'])
+                .skip_while(|word| word.starts_with("pub") || word.ends_with(')'));
+            if let (Some("struct" | "enum" | "trait" | "type"), Some(name)) =
+                (words.next(), words.next())
+            {
+                homes.entry(name.to_owned()).or_default().push(module.join("::"));
+            }
+        }
+    }
+    assert!(homes.contains_key("Exchange") && homes.contains_key("Party"));
+    homes.retain(|name, modules| name != "Error" && modules.len() > 1);
+    assert!(homes.is_empty(), "{homes:#?}");
 }
 
 #[test]

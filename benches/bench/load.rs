@@ -1,4 +1,4 @@
-//! Generates load with h2load. A run in which any request fails gives no result.
+//! Generates load with h2load, or with Go's client. A run in which any request fails gives no result.
 
 use std::process::Command;
 use std::time::Instant;
@@ -76,18 +76,37 @@ impl Load {
         }
 
         let log = std::fs::read_to_string(folder.join("log")).unwrap();
-        // Skip the first eighth of the requests, which wait behind other connections' handshakes.
-        let mut latencies: Vec<f64> = log
-            .lines()
-            .skip(all / 8)
-            .map(|line| line.rsplit('\t').next().unwrap().parse().unwrap())
-            .collect();
-        latencies.sort_by(f64::total_cmp);
-        Ok(Outcome { per_second, latencies })
+        Ok(Outcome::new(per_second, log.lines().map(|line| line.rsplit('\t').next().unwrap())))
+    }
+
+    /// Sends GETs with Go's client, on these cores.
+    pub async fn by_go(self, client: &Client, path: &str, cores: &str) -> Outcome {
+        let folder = Folder::new();
+        let mut command = Command::new("taskset");
+        command.args(["-c", cores]).arg(lab::repository().join("target/go/goclient"));
+        command.env("TOKEN", client.token.as_ref().unwrap()).args([
+            format!("-ca={}", folder.write("ca", &client.ca)),
+            format!("-requests={}", self.requests),
+            format!("-connections={}", self.connections),
+            format!("-streams={}", self.streams),
+            format!("-rate={}", self.rate.unwrap_or(0.0)),
+            format!("{}{path}", client.url()),
+        ]);
+        let began = Instant::now();
+        let latencies = lab::run(command, "").await.ok();
+        Outcome::new(self.requests as f64 / began.elapsed().as_secs_f64(), latencies.lines())
     }
 }
 
 impl Outcome {
+    fn new<'a>(per_second: f64, latencies: impl Iterator<Item = &'a str>) -> Self {
+        let mut latencies = Vec::from_iter(latencies.map(|text| text.parse::<f64>().unwrap()));
+        // Skip the first eighth of the requests, which wait behind other connections' handshakes.
+        latencies.drain(..latencies.len() / 8);
+        latencies.sort_by(f64::total_cmp);
+        Self { per_second, latencies }
+    }
+
     pub fn percentile(&self, percent: usize) -> f64 {
         self.latencies[self.latencies.len() * percent / 100]
     }

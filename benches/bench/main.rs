@@ -21,6 +21,7 @@ mod rig;
 mod samples;
 mod soak;
 mod stand_in_agent;
+mod threads;
 
 const DEFAULT_SUITES: [&str; 1] = ["peers"];
 
@@ -49,6 +50,7 @@ async fn main() {
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
             "churn" => churn::run(&rig).await,
+            "threads" => threads::run(&rig, only).await,
             "abuse" => abuse::run(&rig, only).await,
             "instructions" => instructions::run(&rig).await,
             other => panic!("there is no suite {other}; benches/README.md lists them"),

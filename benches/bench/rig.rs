@@ -38,6 +38,10 @@ impl Rig {
 
     /// Configures fleetgate with its defaults and one thread, to serve the Secrets of `namespace`.
     pub fn fleetgate(&self, namespace: &str) -> ProxyBuilder {
+        self.fleetgate_on(ON_THE_PROXYS_CORE[2], namespace)
+    }
+
+    pub fn fleetgate_on(&self, cores: &str, namespace: &str) -> ProxyBuilder {
         let settings = json!({
             "threads": 1,
             "sources": {"secret": [{"namespaces": [namespace]}]},
@@ -48,7 +52,7 @@ impl Rig {
         let binary = std::env::var("BENCH_BINARY");
         let builder =
             ProxyBuilder::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_fleetgate")));
-        builder.under(&ON_THE_PROXYS_CORE).managed_by(&self.management).with(&settings)
+        builder.under(&["taskset", "-c", cores]).managed_by(&self.management).with(&settings)
     }
 }
 

@@ -166,7 +166,7 @@ impl FleetCollector {
                 tunnels.add(&[id], agent.tunnels as f64);
             }
             connections.add(&[id], counters.connections.get() as f64);
-            streams.add(&[id], counters.streams.get() as f64);
+            streams.add(&[id], counters.streams() as f64);
         }
         vec![requests, rotations, up, state, warnings, expiry, connections, streams, tunnels]
     }

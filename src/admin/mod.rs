@@ -55,7 +55,7 @@ impl Admin {
         match request.uri().path() {
             "/livez" => reply(StatusCode::OK, PLAIN, "ok\n"),
             "/readyz" => self.readiness(),
-            "/metrics" => self.render(|admin| scrape(&admin.metrics.registry)).await,
+            "/metrics" => self.render(|admin| scrape(admin.metrics.gathered())).await,
             "/" => {
                 let query = request.uri().query().unwrap_or_default().as_bytes();
                 let only = form_urlencoded::parse(query).find(|(name, _)| name == "cluster");

@@ -20,7 +20,7 @@ pub fn schema() -> String {
             refused.insert(key.clone(), Value::Bool(false));
         }
     }
-    schema["$defs"]["Kind"]["enum"] = json!([Config::KIND, PublishConfig::KIND]);
+    schema["$defs"]["ConfigKind"]["enum"] = json!([Config::KIND, PublishConfig::KIND]);
     schema["if"] = json!({"properties": {"kind": {"const": PublishConfig::KIND}}});
     schema["then"] = publish.to_value();
     schema["else"] = json!({"required": schema["required"], "properties": refused});

@@ -1,18 +1,19 @@
 //! The proxy's counters. `admin` turns them into a scrape.
+//!
+//! Each thread has its own copy of every counter that a warm request adds to.
 
 mod traffic;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::StatusCode;
 use parking_lot::Mutex;
-use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
-};
+use prometheus::local::LocalHistogram;
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
 use thread_local::ThreadLocal;
 
 pub use traffic::{Tally, Traffic};
@@ -32,15 +33,17 @@ pub struct Metrics {
     pub token_cache: CacheCounters,
     pub access_cache: CacheCounters,
     durations: HistogramVec,
-    /// Each verb's histogram, which spares each request a look-up by label.
-    duration_by_verb: [OnceLock<Histogram>; Verb::COUNT],
+    /// What each thread has observed since the last scrape, by verb.
+    new_durations: ThreadLocal<Mutex<[Option<LocalHistogram>; Verb::COUNT]>>,
     errors: IntCounterVec,
     replays: IntCounterVec,
 }
 
 #[derive(Clone)]
 pub struct CacheCounters {
-    pub hits: IntCounter,
+    hits: IntCounter,
+    /// Each thread's hits since the last scrape.
+    new_hits: Arc<ThreadLocal<AtomicU64>>,
     pub misses: IntCounter,
     pub stale: IntCounter,
 }
@@ -57,9 +60,14 @@ pub enum ReplayCause {
 #[derive(Default)]
 pub struct ClusterCounters {
     pub connections: Gauge,
-    pub streams: Gauge,
     pub rotations: AtomicU64,
-    requests: ThreadLocal<Mutex<Vec<(Series, u64)>>>,
+    threads: ThreadLocal<ThreadCounters>,
+}
+
+#[derive(Default)]
+struct ThreadCounters {
+    requests: Mutex<Vec<(Series, u64)>>,
+    streams: Gauge,
 }
 
 type Series = (Verb, Code);
@@ -103,6 +111,7 @@ impl Metrics {
         )?;
         let cache = |review: &str| CacheCounters {
             hits: hits.with_label_values(&[review]),
+            new_hits: Arc::default(),
             misses: misses.with_label_values(&[review]),
             stale: stale.with_label_values(&[review]),
         };
@@ -122,7 +131,7 @@ impl Metrics {
             token_cache: cache("token"),
             access_cache: cache("access"),
             durations: HistogramVec::new(durations.buckets(DURATION_BUCKETS.into()), &["verb"])?,
-            duration_by_verb: Default::default(),
+            new_durations: ThreadLocal::new(),
             errors: counters(
                 "fleetgate_errors_total",
                 "Replies made by the proxy itself.",
@@ -149,9 +158,21 @@ impl Metrics {
     }
 
     pub fn observe(&self, verb: Verb, duration: Duration) {
-        self.duration_by_verb[verb as usize]
-            .get_or_init(|| self.durations.with_label_values(&[verb.as_str()]))
+        let mut by_verb = self.new_durations.get_or(|| Mutex::new([const { None }; _])).lock();
+        by_verb[verb as usize]
+            .get_or_insert_with(|| self.durations.with_label_values(&[verb.as_str()]).local())
             .observe(duration.as_secs_f64());
+    }
+
+    /// The registry, with every thread's counts added.
+    pub fn gathered(&self) -> &Registry {
+        for thread in &self.new_durations {
+            thread.lock().iter().flatten().for_each(LocalHistogram::flush);
+        }
+        for CacheCounters { hits, new_hits, .. } in [&self.token_cache, &self.access_cache] {
+            hits.inc_by(new_hits.iter().map(|thread| thread.swap(0, Relaxed)).sum());
+        }
+        &self.registry
     }
 
     pub fn count_error(&self, failure: Failure) {
@@ -160,6 +181,12 @@ impl Metrics {
 
     pub fn count_replay(&self, cause: ReplayCause) {
         self.replays.with_label_values(&[cause.as_str()]).inc();
+    }
+}
+
+impl CacheCounters {
+    pub fn count_hit(&self) {
+        self.new_hits.get_or_default().fetch_add(1, Relaxed);
     }
 }
 
@@ -181,17 +208,25 @@ impl ClusterCounters {
             Some(_) => Code::Defined(code),
             None => Code::Class(code.as_u16() / 100),
         };
-        let mut counts = self.requests.get_or_default().lock();
+        let mut counts = self.threads.get_or_default().requests.lock();
         match counts.iter_mut().find(|(key, _)| *key == (verb, code)) {
             Some((_, count)) => *count += 1,
             None => counts.push(((verb, code), 1)),
         }
     }
 
+    pub fn count_stream(&self) -> Counted {
+        self.threads.get_or_default().streams.count()
+    }
+
+    pub fn streams(&self) -> usize {
+        self.threads.iter().map(|thread| thread.streams.get()).sum()
+    }
+
     pub fn requests(&self) -> BTreeMap<Series, u64> {
         let mut totals = BTreeMap::new();
-        for thread in &self.requests {
-            for (key, count) in thread.lock().iter() {
+        for thread in &self.threads {
+            for (key, count) in thread.requests.lock().iter() {
                 *totals.entry(*key).or_default() += count;
             }
         }

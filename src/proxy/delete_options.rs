@@ -6,7 +6,7 @@ use prost::Message;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
-use super::access::{ApiRequest, query_flag, query_has_dry_run};
+use super::access::{ApiRequest, query};
 use super::forward::read_small_body;
 use crate::model::{Encoding, Refusal, Verb};
 use crate::net::wire::Incoming;
@@ -42,11 +42,11 @@ impl DeleteOptions {
     pub async fn read(
         api: &ApiRequest,
         request: &mut Request<Incoming>,
-        query: &str,
     ) -> Result<Option<Self>, Refusal> {
         let body = read_small_body(request, "a deletion's options").await?;
+        let query = request.uri().query().unwrap_or_default();
         let encoding = Encoding::of(request.headers().get(CONTENT_TYPE));
-        let dry_run = Vec::from_iter(query_has_dry_run(query).then(String::new));
+        let dry_run = Vec::from_iter(query::has_dry_run(query).then(String::new));
         Ok(if api.resource == EVICTION {
             let eviction = encoding.and_then(|encoding| encoding.decode::<Eviction>(&body));
             eviction.map(|eviction| {
@@ -55,7 +55,7 @@ impl DeleteOptions {
                 options
             })
         } else if body.is_empty() {
-            query_flag(query, UNSAFE_OPTION).ok().map(|it| Self { dry_run, is_unsafe: Some(it) })
+            query::flag(query, UNSAFE_OPTION).ok().map(|it| Self { dry_run, is_unsafe: Some(it) })
         } else {
             encoding.and_then(|encoding| encoding.decode(&body))
         })

@@ -5,6 +5,7 @@ pub mod agents;
 pub mod audit;
 mod delete_options;
 pub mod documents;
+mod exchange;
 pub mod fleet;
 pub mod forward;
 pub mod in_flight;

@@ -37,9 +37,10 @@ use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 use crate::proxy::access::Access;
 use crate::proxy::audit;
 use crate::proxy::documents::DocumentStore;
-use crate::proxy::forward::{Forwarder, Streams};
+use crate::proxy::forward::Forwarder;
+use crate::proxy::in_flight::Streams;
 use crate::proxy::pipeline::Pipeline;
-use crate::proxy::service;
+use crate::proxy::service::Service;
 use crate::util::digest::sha256;
 
 /// How long the sessions that a shutdown cuts have to read why.
@@ -121,7 +122,7 @@ pub struct Addresses {
 
 struct App {
     addresses: Addresses,
-    pipeline: Arc<Pipeline>,
+    pipeline: &'static Pipeline,
     /// Background tasks. None ends before the shutdown, so one that does ends the process.
     tasks: JoinSet<()>,
     stopping: CancellationToken,
@@ -141,7 +142,13 @@ impl App {
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
         let document_bytes = config.document_cache.size_within(capacity.memory)?;
+        let threads = match config.threads {
+            Some(threads) => threads.into(),
+            None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+        };
         let extras = Extras {
+            // The control thread and the probe thread charge accounts too.
+            threads: threads.get() + 2,
             has_agents: config.agents.is_some(),
             document_bytes: document_bytes.unwrap_or(0),
         };
@@ -157,10 +164,6 @@ impl App {
         let own = management.as_ref().map(|management| OwnCluster::new(management.authority));
         let registry =
             Arc::new(Registry::new(config.upstream.clone(), budget.clone(), via, coverage, own));
-        let threads = match config.threads {
-            Some(threads) => threads.into(),
-            None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
-        };
         let workers = Workers::start(DATA_THREAD, threads)?;
         let probes = Workers::start("probe", NonZeroUsize::MIN)?;
         metrics.registry.register(Box::new(FleetCollector {
@@ -173,23 +176,23 @@ impl App {
             caller_connections: metrics.caller_connections.clone(),
             traffic: metrics.traffic.clone(),
         }))?;
-        let pipeline = Arc::new(Pipeline {
+        let pipeline = &*Box::leak(Box::new(Pipeline {
             access,
             registry: registry.clone(),
             budget: budget.clone(),
             streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
-            forwarder: Forwarder::new(&config, metrics.clone(), documents).into(),
+            forwarder: Forwarder::new(&config, metrics.clone(), documents),
             metrics: metrics.clone(),
             audit: audit::AuditLog::open(&config.audit, metrics.audit_dropped.clone())
                 .map_err(Error::Audit)?,
-        });
+        }));
         let socket = bind(config.listen)?;
         let admin_socket = bind(config.admin_listen)?;
         let addresses =
             Addresses { proxy: socket.local_addr()?, admin: admin_socket.local_addr()? };
         let mut app = Self {
             addresses,
-            pipeline: pipeline.clone(),
+            pipeline,
             tasks: JoinSet::new(),
             stopping: CancellationToken::new(),
             closing: CancellationToken::new(),
@@ -200,8 +203,9 @@ impl App {
             app.listen_for_agents(&config, routes, certificates.for_agents, &workers)?;
         }
 
+        let service = &*Box::leak(Box::new(Service::new(&config, pipeline, management.clone())));
         let listener = Listener {
-            handler: service::new(&config, &pipeline, management.clone()),
+            handler_for: Box::new(|peer| service.connect(peer)),
             tls: Arc::new(certificate.config(config.tls.client_ca_file.is_some())?),
             budget: budget.clone(),
             limits: config.limits.clone(),
@@ -249,7 +253,9 @@ impl App {
             .spawn(async move { registry.apply(incoming, |cluster| monitor.watch(cluster)).await });
         let traffic = pipeline.metrics.traffic.clone();
         app.tasks.spawn(async move { traffic.collect_forever().await });
-        app.tasks.spawn(async move { pipeline.streams.supervise(&*pipeline.access).await });
+        for supervising in workers.spawn_on_each(|| pipeline.supervise()) {
+            app.tasks.spawn(async { drop(supervising.await) });
+        }
         app.tasks.spawn(reloading);
         app.tasks.spawn(admin.run(admin::AdminListener {
             socket: admin_socket,

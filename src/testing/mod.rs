@@ -1,6 +1,8 @@
 //! What unit tests and fuzz targets share. Any module's tests may import it, and no release has it.
 
 #[cfg(test)]
+mod costs;
+#[cfg(test)]
 pub mod fixtures;
 pub mod properties;
 

@@ -15,6 +15,7 @@ use crate::control::source::{Manifests, SourceRules};
 use crate::model::Verb;
 use crate::net::upstream::simulation;
 use crate::proxy::access::ApiRequest;
+use crate::proxy::access::ApiTarget;
 use crate::proxy::service::{ClusterName, Route};
 
 /// Stands for a credential. It has no base64 or host-name form, so it can never pass for a server.
@@ -60,20 +61,20 @@ pub fn path(target: &[u8]) {
     let Ok(uri) = Uri::try_from([b"/clusters/capi/a/b", target].concat()) else {
         return;
     };
-    let request = Request::get(&uri).body(()).unwrap();
-    let Ok(Route::Cluster(ClusterName::Id(cluster), target)) = Route::of(&request, None) else {
-        return;
-    };
-    let forwarded =
-        [target.as_str(), &target.as_str()[1..]].map(|rest| format!("/clusters/{cluster}{rest}"));
-    assert!(forwarded.contains(&uri.to_string()), "{uri} became {target}");
-    let query = target.query().unwrap_or_default();
-    let Ok(request) = ApiRequest::parse(&Method::GET, target.path(), query, &HeaderMap::new())
+    let mut request = Request::get(&uri).body(()).unwrap();
+    let Ok(Route::Cluster { name: ClusterName::Id(cluster), prefix }) =
+        Route::of(&mut request, None)
     else {
         return;
     };
+    let ApiTarget { whole: target, path, query } = ApiTarget::after(request.uri(), prefix);
+    let forwarded = [target, &target[1..]].map(|rest| format!("/clusters/{cluster}{rest}"));
+    assert!(forwarded.contains(&uri.to_string()), "{uri} became {target}");
+    let Ok(request) = ApiRequest::parse(&Method::GET, path, query, &HeaderMap::new()) else {
+        return;
+    };
 
-    let decoded = percent_decode_str(target.path()).decode_utf8_lossy();
+    let decoded = percent_decode_str(path).decode_utf8_lossy();
     let parts: Vec<_> = decoded.trim_matches('/').split('/').collect();
     assert!(!parts.contains(&"..") && !parts.contains(&"."), "{target}");
     let (group, parts) = match &parts[..] {

@@ -75,10 +75,4 @@ impl Impersonation {
         let (_, user) = self.0.iter().find(|(name, _)| name == Self::USER)?;
         Some(String::from_utf8_lossy(user.as_bytes()).into_owned())
     }
-
-    /// Fails only if `headers` would outgrow its capacity of many thousands.
-    pub fn add_to(&self, headers: &mut HeaderMap) -> Result<(), http::header::MaxSizeReached> {
-        (self.0.iter())
-            .try_for_each(|(name, value)| headers.try_append(name, value.clone()).map(drop))
-    }
 }

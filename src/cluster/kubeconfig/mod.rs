@@ -183,7 +183,10 @@ fn first_document(text: &str) -> Result<KubeconfigDocument, Error> {
         Ok(None) => Err(Error::Empty),
         Err(malformed) if resembles_kubeconfig(text) => Err(Error::Malformed(malformed)),
         Err(_) if is_encoded_kubeconfig(text) => Err(Error::EncodedTwice),
-        Err(malformed) if malformed.is_certain() => Err(Error::Malformed(malformed)),
+        // With a zero byte in it, the text is not in the encoding that it was read in.
+        Err(malformed) if malformed.is_certain() || text.contains('\0') => {
+            Err(Error::Malformed(malformed))
+        }
         Err(_) => Err(Error::NotKubeconfig),
     }
 }

@@ -1,11 +1,11 @@
 //! One cluster. It joins its [`Generations`] to its [`HealthState`], and makes requests wait for them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use http::HeaderValue;
+use arc_swap::ArcSwap;
 use jiff::Timestamp;
-use parking_lot::Mutex;
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -18,21 +18,19 @@ use super::health_state::{HealthState, ProbeOutcome};
 use super::lineage::Lineage;
 use super::status::{self, StatusInputs};
 use crate::cluster::spec::{ClusterSpec, FaultKind};
-use crate::config::IdentityMode;
 use crate::metrics::ClusterCounters;
-use crate::model::{ClusterId, Failure, Identity, Refusal, Status};
+use crate::model::{ClusterId, Failure, Refusal, Status};
 use crate::net::upstream::Pool;
 
 pub struct Cluster {
     pub id: ClusterId,
-    /// The id as a value for `Fleetgate-Cluster`.
-    pub header: HeaderValue,
     pub counters: ClusterCounters,
     pub health: HealthState,
     /// Cancelled when the cluster is removed.
     pub closed: CancellationToken,
     pub(super) generations: Generations,
-    pub(super) lineage: Mutex<Lineage>,
+    pub(super) lineage: ArcSwap<Lineage>,
+    pub(super) revision: AtomicU64,
     pub(super) shared: Arc<RegistryContext>,
 }
 
@@ -42,12 +40,14 @@ impl Cluster {
         let spec = Arc::new(spec);
         let cluster = Self {
             id: spec.id.clone(),
-            header: HeaderValue::from_str(spec.id.as_str()).unwrap_or(HeaderValue::from_static("")),
+            revision: AtomicU64::new(1),
             counters: ClusterCounters::default(),
             health: HealthState::new(Timestamp::now()),
             closed: CancellationToken::new(),
             generations: Generations::new(spec.clone()),
-            lineage: shared.removed.remove(&spec.id).map(|(_, it)| it).unwrap_or_default().into(),
+            lineage: ArcSwap::from_pointee(
+                shared.removed.remove(&spec.id).map(|(_, it)| it).unwrap_or_default(),
+            ),
             shared,
         };
         log_fault(&spec);
@@ -58,7 +58,7 @@ impl Cluster {
 
     /// The best generation that is neither rejected nor in `tried`.
     ///
-    /// `refused_at` is when this request met its first 401, if it has.
+    /// `refused_at` is when this request met its latest 401, if it has met one.
     pub async fn generation(
         &self,
         tried: &[Arc<Generation>],
@@ -76,11 +76,6 @@ impl Cluster {
         self.generations.view().latest.clone()
     }
 
-    /// As whom this caller's requests reach the cluster now.
-    pub fn mode_for(&self, caller: &Identity) -> IdentityMode {
-        self.generations.view().latest.modes.of(caller)
-    }
-
     pub fn generations(&self) -> Vec<Arc<Generation>> {
         self.generations.view().generations.clone()
     }
@@ -95,11 +90,13 @@ impl Cluster {
         status::of(self.snapshot())
     }
 
+    /// Fails once the cluster's source has been down for longer than `management.serveUnwatchedFor`.
+    pub fn check_served(&self) -> Result<(), Refusal> {
+        self.shared.coverage.check_served(&self.id)
+    }
+
     /// Why a stream that was opened through `pool` must end, if it must.
     pub fn revocation(&self, pool: Option<&Arc<Pool>>) -> Option<Refusal> {
-        if let Err(unwatched) = self.shared.coverage.check_served(&self.id) {
-            return Some(unwatched);
-        }
         let view = self.generations.view();
         let awaits_first_token = view.latest.is_minting() && pool.is_none();
         if view.generations.is_empty() && !awaits_first_token {
@@ -187,7 +184,7 @@ impl Cluster {
     pub(super) fn close(&self) {
         info!(cluster = %self.id, "cluster removed");
         self.closed.cancel();
-        self.shared.removed.insert(self.id.clone(), self.lineage.lock().clone());
+        self.shared.removed.insert(self.id.clone(), Lineage::clone(&self.lineage.load()));
         self.generations.clear();
         self.announce();
     }
@@ -246,8 +243,9 @@ impl Cluster {
         }
     }
 
-    /// Counts any rotation, updates the history, and wakes all that waits for a change.
+    /// Outdates the views, counts any rotation, updates the history, and wakes all that waits for a change.
     pub(super) fn announce(&self) {
+        self.revision.fetch_add(1, Release);
         if let Some(active) = self.generations.detect_rotation(Timestamp::now()) {
             self.counters.rotations.fetch_add(1, Relaxed);
             info!(cluster = %self.id, secret = active.secret, key = active.key, "credential rotated");

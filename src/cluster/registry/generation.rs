@@ -1,12 +1,10 @@
 //! One credential, and the pool that it may be sent through.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use http::{HeaderName, HeaderValue};
 use tokio::time::Instant;
 
 use super::RegistryContext;
@@ -77,19 +75,12 @@ impl Generation {
         self.credential.act_as.is_some()
     }
 
-    /// Makes a request's head, with the credential added last. Returns `None` if the base path
-    /// makes the path too long for HTTP.
-    pub fn sign<'a>(
-        &'a self,
-        method: &'a Method,
-        target: &'a PathAndQuery,
-        headers: &'a HeaderMap,
-    ) -> Option<Head<'a>> {
-        let target = match self.pool.endpoint().server.base_path.as_str() {
-            "" => Cow::Borrowed(target),
-            base => Cow::Owned(format!("{base}{target}").try_into().ok()?),
-        };
-        Some(Head { method, target, headers, credential: &self.headers, has_body: false })
+    /// Adds the credential and the server's base path to a request. Returns `None` if that makes the
+    /// path too long for HTTP.
+    pub fn sign<'a>(&'a self, head: Head<'a>) -> Option<Head<'a>> {
+        let base_path = &self.pool.endpoint().server.base_path;
+        let fits = base_path.len() + head.target.len() < u16::MAX.into();
+        fits.then_some(Head { base_path, credential: &self.headers, ..head })
     }
 
     pub fn rejected_at(&self) -> Option<Instant> {

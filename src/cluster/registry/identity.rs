@@ -9,6 +9,7 @@ use tracing::warn;
 use super::Cluster;
 use super::generation::Generation;
 use super::generations::GenerationSet;
+use super::lineage::Lineage;
 use crate::model::{Failure, Refusal};
 use crate::net::wire::Via;
 
@@ -81,7 +82,7 @@ impl Cluster {
 
     /// When this replica last found that the id leads to another cluster than before.
     pub fn replaced_at(&self) -> Option<Instant> {
-        self.lineage.lock().replaced_at
+        self.lineage.load().replaced_at
     }
 
     /// The refusal for a `resourceVersion` that may be a former cluster's.
@@ -117,11 +118,13 @@ impl Cluster {
 
     fn note_identity(&self, generation: &Generation, uid: Option<&str>) {
         let now = Instant::now();
-        let is_replaced =
-            self.lineage.lock().observe(uid, generation.pool.endpoint().authority, now);
+        let mut lineage = Lineage::clone(&self.lineage.load());
+        let is_replaced = lineage.observe(uid, generation.pool.endpoint().authority, now);
+        self.lineage.store(Arc::new(lineage));
         self.health.note_uid(uid, is_replaced, now);
         if is_replaced {
             warn!(cluster = %self.id, uid, "the id now leads to another cluster; its watches must list again");
+            self.announce();
         }
     }
 }

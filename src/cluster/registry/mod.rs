@@ -12,6 +12,7 @@ mod own_cluster;
 mod status;
 #[cfg(test)]
 mod tests;
+mod view;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,6 +21,8 @@ use std::time::Duration;
 use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use thread_local::ThreadLocal;
 use tokio::sync::{Notify, broadcast, mpsc};
 use tokio::time::timeout;
 use tracing::info;
@@ -30,6 +33,7 @@ pub use generation::Generation;
 pub use health_state::{ProbeOutcome, Reading};
 pub use identity::UidCheck;
 pub use own_cluster::OwnCluster;
+pub use view::ClusterView;
 
 use crate::cluster::spec::{ScopeState, Update};
 use crate::config::Upstream;
@@ -47,6 +51,7 @@ const MAX_REMOVED: usize = 20_000;
 
 pub struct Registry {
     clusters: DashMap<ClusterId, Arc<Cluster>, foldhash::fast::RandomState>,
+    views: ThreadLocal<Mutex<foldhash::HashMap<ClusterId, Arc<ClusterView>>>>,
     /// Each cluster's id, by its [`ClusterId::host_label`].
     labels: DashMap<String, ClusterId>,
     synced: AtomicBool,
@@ -77,6 +82,7 @@ impl Registry {
     ) -> Self {
         Self {
             clusters: DashMap::default(),
+            views: ThreadLocal::new(),
             labels: DashMap::new(),
             synced: AtomicBool::new(false),
             progress: Notify::new(),
@@ -96,20 +102,20 @@ impl Registry {
         self.clusters.get(id).map(|cluster| cluster.clone())
     }
 
-    pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<Cluster>, Refusal> {
-        self.check_served(id, self.get_when_synced(id).await?)
+    pub async fn look_up(&self, id: &ClusterId) -> Result<Arc<ClusterView>, Refusal> {
+        self.check_served(id, self.view_when_synced(id).await?)
     }
 
-    /// Turns what [`Self::get_when_synced`] has found into the cluster, or the reason for its
+    /// Turns what [`Self::view_when_synced`] has found into the cluster, or the reason for its
     /// absence.
     pub fn check_served(
         &self,
         id: &ClusterId,
-        found: Option<Arc<Cluster>>,
-    ) -> Result<Arc<Cluster>, Refusal> {
+        found: Option<Arc<ClusterView>>,
+    ) -> Result<Arc<ClusterView>, Refusal> {
         let coverage = &self.shared.coverage;
         match found {
-            Some(cluster) => coverage.check_served(id).map(|()| cluster),
+            Some(cluster) => cluster.check_served().map(|()| cluster),
             None => Err(match coverage.down_scope(id) {
                 Some(ScopeState { status, .. }) => Failure::NotReady.because(format!(
                     "cluster {id} is not known, and {} is down: {}",
@@ -121,9 +127,12 @@ impl Registry {
         }
     }
 
-    /// Like [`Self::get`], but waits for the cluster while the sources are syncing.
-    pub async fn get_when_synced(&self, id: &ClusterId) -> Result<Option<Arc<Cluster>>, Refusal> {
-        self.find(|| self.get(id.as_str())).await
+    /// Like [`Self::view`], but waits for the cluster while the sources are syncing.
+    pub async fn view_when_synced(
+        &self,
+        id: &ClusterId,
+    ) -> Result<Option<Arc<ClusterView>>, Refusal> {
+        self.find(|| self.view(id.as_str())).await
     }
 
     pub async fn look_up_label(&self, label: &str) -> Result<Option<ClusterId>, Refusal> {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, USER_AGENT};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use serde_json::Value;
 
@@ -12,7 +11,7 @@ use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Generation;
 use crate::model::{Stage, names};
 use crate::net::budget::Need;
-use crate::net::upstream::{Lane, SendError};
+use crate::net::upstream::{Head, Lane, SendError};
 use crate::net::wire::{Broken, Via};
 use crate::util::text::excerpt;
 
@@ -48,13 +47,11 @@ impl Call<'_> {
     }
 
     async fn send(&self, path: &str, body: Option<Bytes>) -> Result<ProbeReply, ProbeFailure> {
-        let target =
-            path.try_into().map_err(|_| (Stage::Ready, format!("{path} is not a path")))?;
         let attempts = async {
-            let mut outcome = self.attempt(&target, body.clone()).await;
+            let mut outcome = self.attempt(path, body.clone()).await;
             for _ in 1..ATTEMPTS {
                 if let Err(SendError::Unprocessed(_) | SendError::Lost(_)) = outcome {
-                    outcome = self.attempt(&target, body.clone()).await;
+                    outcome = self.attempt(path, body.clone()).await;
                 }
             }
             outcome
@@ -69,23 +66,18 @@ impl Call<'_> {
         }
     }
 
-    async fn attempt(
-        &self,
-        target: &PathAndQuery,
-        body: Option<Bytes>,
-    ) -> Result<ProbeReply, SendError> {
+    async fn attempt(&self, path: &str, body: Option<Bytes>) -> Result<ProbeReply, SendError> {
         let mut headers = HeaderMap::new();
         headers.insert(USER_AGENT, HeaderValue::from_static(names::AGENT));
         headers.insert(ACCEPT, HeaderValue::from_static("application/json, */*"));
-        let added = self.acts_as.map_or(Ok(()), |other| other.add_to(&mut headers)).ok();
         let method = if body.is_some() { Method::POST } else { Method::GET };
         if body.is_some() {
             headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
-        let head = added.and_then(|()| self.generation.sign(&method, target, &headers));
-        let mut head = head.ok_or(SendError::Unsendable("it is too large"))?;
-        head.has_body = body.is_some();
-
+        let impersonation = self.acts_as.map_or(&[][..], Impersonation::headers);
+        let head =
+            Head { impersonation, has_body: body.is_some(), ..Head::new(&method, path, &headers) };
+        let head = self.generation.sign(head).ok_or(SendError::Unsendable("it is too large"))?;
         let pool = &self.generation.pool;
         let mut exchange = pool.send(Lane::Probe, &head, pool.account()).await?;
         if let (Some(sink), Some(mut body)) = (&mut exchange.sink, body) {

@@ -4,7 +4,6 @@
 //! Replicas need no leader. The write names the Secret's version, so one of two racing replicas
 //! wins, and the other gets the winner's token from its watch.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -76,15 +75,10 @@ async fn request_token(
         registration.account
     );
     let headers = [(CONTENT_TYPE, "application/json"), (USER_AGENT, names::AGENT)];
-    let head = Head {
-        method: &Method::POST,
-        target: Cow::Owned(target.try_into().map_err(|_| "the server's path is too long")?),
-        headers: &HeaderMap::from_iter(
-            headers.map(|(name, value)| (name, HeaderValue::from_static(value))),
-        ),
-        credential: &Vec::from_iter(candidate.credential.headers()),
-        has_body: true,
-    };
+    let headers =
+        HeaderMap::from_iter(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    let credential = &Vec::from_iter(candidate.credential.headers());
+    let head = Head { credential, has_body: true, ..Head::new(&Method::POST, &target, &headers) };
     let mut body = Bytes::from(
         json!({"spec": {"expirationSeconds": registration.lifetime.as_secs()}}).to_string(),
     );

@@ -1,7 +1,7 @@
 //! Who holds how much, and the rule that keeps one party from taking it all.
 //!
 //! A party may take more only while what it holds is below a multiple of what is still free. Alone,
-//! it so gets a good half of a pool. Each further one gets a part of the rest, and a party that
+//! it so gets a good half of a supply. Each further one gets a part of the rest, and a party that
 //! holds little always finds room. The multiple depends on the [`Need`], so a party that nears its
 //! limit first loses speed, then has new requests refused, and only then loses open ones.
 
@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 
+use super::level::{Level, Tab};
+use super::shares::{self, Need};
 use crate::model::{Failure, Refusal};
 
 /// What each anonymous connection may hold whatever the others do: enough for itself, and for an
@@ -19,44 +21,47 @@ pub const ANONYMOUS_ALLOWANCE: usize = 96 << 10;
 /// Bytes or sockets that many accounts draw on.
 pub struct Supply {
     pub limit: usize,
-    pub(super) used: AtomicUsize,
+    /// The limit, less what threads may hold without having reported it.
+    usable: usize,
+    pub(super) block: usize,
+    pub(super) level: Arc<Level>,
     dropped: AtomicU64,
 }
 
+/// A caller, a cluster, a namespace, or one caller on one cluster. All threads share it.
+pub(super) struct Party {
+    bytes: Arc<Level>,
+    /// Its open sockets. For a caller on a cluster, the connections that its requests have to
+    /// themselves.
+    pub sockets: AtomicUsize,
+    pub max_sockets: usize,
+}
+
+/// Where charges go. It belongs to the thread that made it, which so writes no shared count for most
+/// of them.
 pub struct Account {
-    memory: Arc<Supply>,
-    held: AtomicUsize,
     pub(super) kind: AccountKind,
-    pub(super) socket_pool: Arc<Supply>,
-    /// A party's open sockets, or the connections that a pair's requests have to themselves.
-    pub(super) sockets: AtomicUsize,
+    memory: Arc<Supply>,
+    drawn: Tab,
+    pub(super) sockets: Arc<Supply>,
 }
 
 pub(super) enum AccountKind {
-    Anonymous,
-    /// A caller, a cluster or a namespace.
-    Party {
-        max_sockets: usize,
-    },
+    /// One anonymous connection, and the bytes that it holds.
+    Anonymous(AtomicUsize),
+    Single(Holder),
+    /// A caller on a cluster. Its charges count against all three.
     Pair {
-        caller: Arc<Account>,
-        cluster: Arc<Account>,
+        both: Holder,
+        caller: Holder,
+        cluster: Holder,
     },
 }
 
-/// What memory is wanted for. The value is how much a party may hold, in quarters of what is free.
-#[derive(Clone, Copy, Debug)]
-pub enum Need {
-    /// A large window for a reply that may turn out to be small.
-    Speculative = 1,
-    /// Something that only makes a request faster or safer, such as a larger window.
-    Optional = 3,
-    /// A new request or connection, which can be refused clearly.
-    NewWork = 5,
-    /// Data for a request that is under way, and that ends without it.
-    OpenRequest = 6,
-    /// A connection's own buffers. It is closed without them.
-    OpenConnection = 8,
+/// A party, as one thread counts it.
+pub(super) struct Holder {
+    pub party: Arc<Party>,
+    bytes: Tab,
 }
 
 /// Bytes held on an account, until this is dropped.
@@ -90,26 +95,38 @@ pub enum OverBudget {
 }
 
 impl Supply {
-    pub(super) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicUsize::new(0), dropped: AtomicU64::new(0) })
+    /// A supply that each of `threads` draws on in blocks. With none, its count is always exact.
+    pub(super) fn new(limit: usize, threads: usize) -> Arc<Self> {
+        let block = shares::BLOCKS.of(limit).checked_div(threads).unwrap_or(0);
+        let (usable, level) = (limit - block * threads, Level::new(block));
+        Arc::new(Self { limit, usable, block, level, dropped: AtomicU64::new(0) })
     }
 
     pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        self.level.exact()
     }
 
-    /// Watches and connections that were ended for lack of room in this pool.
+    /// Watches and connections that were ended for lack of room in this supply.
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
 
-    /// The most that a party may hold once it has taken `more`, of which it would hold `held`.
-    ///
-    /// The last eighth of the pool is only for parties that hold next to nothing, so a few large
-    /// ones cannot halve the rest away between them.
-    pub(super) fn ceiling(&self, held: usize, more: usize, need: Need) -> usize {
-        let reserved = if held > self.limit / 512 { self.limit / 8 } else { 0 };
-        self.limit.saturating_sub(self.used() + more + reserved) / 4 * need as usize
+    /// The most that a party may hold for `need`. `held` and `used` are what that party and all
+    /// parties would hold if the charge were granted.
+    pub(super) fn ceiling(&self, held: usize, used: usize, need: Need) -> usize {
+        let is_small = held <= shares::SMALL_PARTY.of(self.limit);
+        let reserve = if is_small { 0 } else { shares::RESERVE.of(self.limit) };
+        need.of_free(self.usable.saturating_sub(used + reserve))
+    }
+}
+
+impl Party {
+    pub fn new(memory: &Supply, max_sockets: usize) -> Arc<Self> {
+        Arc::new(Self { bytes: Level::new(memory.block), sockets: 0.into(), max_sockets })
+    }
+
+    pub fn on_this_thread(self: Arc<Self>) -> Holder {
+        Holder { bytes: self.bytes.tab(), party: self }
     }
 }
 
@@ -117,33 +134,14 @@ impl Account {
     /// An account with no limit, for the process's own small calls that no outside party
     /// multiplies.
     pub fn unlimited() -> Arc<Self> {
-        let pool = || Supply::new(usize::MAX / 16);
-        Self::party(&pool(), &pool(), usize::MAX)
+        let supply = || Supply::new(usize::MAX >> 8, 0);
+        let party = Party::new(&supply(), usize::MAX).on_this_thread();
+        Self::new(AccountKind::Single(party), &supply(), &supply())
     }
 
-    pub(super) fn anonymous(memory: &Arc<Supply>, sockets: &Arc<Supply>) -> Arc<Self> {
-        Self::new(memory.clone(), sockets.clone(), AccountKind::Anonymous)
-    }
-
-    pub(super) fn party(
-        memory: &Arc<Supply>,
-        sockets: &Arc<Supply>,
-        max_sockets: usize,
-    ) -> Arc<Self> {
-        Self::new(memory.clone(), sockets.clone(), AccountKind::Party { max_sockets })
-    }
-
-    pub(super) fn pair(caller: Arc<Self>, cluster: Arc<Self>) -> Arc<Self> {
-        Self::new(
-            caller.memory.clone(),
-            caller.socket_pool.clone(),
-            AccountKind::Pair { caller, cluster },
-        )
-    }
-
-    fn new(memory: Arc<Supply>, socket_pool: Arc<Supply>, kind: AccountKind) -> Arc<Self> {
-        let (held, sockets) = Default::default();
-        Arc::new(Self { memory, held, kind, socket_pool, sockets })
+    pub(super) fn new(kind: AccountKind, memory: &Arc<Supply>, sockets: &Arc<Supply>) -> Arc<Self> {
+        let drawn = memory.level.tab();
+        Arc::new(Self { kind, memory: memory.clone(), drawn, sockets: sockets.clone() })
     }
 
     pub fn charge(self: &Arc<Self>, bytes: usize, need: Need) -> Result<Charge, OverBudget> {
@@ -159,24 +157,26 @@ impl Account {
     /// Whether a charge would be granted. Threads that ask at once may each get a yes, and so
     /// overshoot by one charge each.
     pub fn has_room(&self, bytes: usize, need: Need) -> bool {
-        let held = self.held.load(Relaxed) + bytes;
+        let ceiling = |held, more| self.memory.ceiling(held, self.drawn.get() + more, need);
         match &self.kind {
-            AccountKind::Anonymous => {
-                let overflow = held.saturating_sub(ANONYMOUS_ALLOWANCE);
-                overflow <= self.memory.ceiling(overflow, bytes.min(overflow), need)
+            AccountKind::Anonymous(held) => {
+                let overflow = over_allowance(held.load(Relaxed) + bytes);
+                overflow <= ceiling(overflow, bytes.min(overflow))
             }
-            AccountKind::Party { .. } => held <= self.memory.ceiling(held, bytes, need),
-            AccountKind::Pair { caller, cluster } => {
-                let by_caller = caller.held.load(Relaxed) + bytes;
-                let ceiling = self.memory.ceiling(by_caller, bytes, need);
-                // A pair gets half of what its caller may have, so one stuck cluster leaves the
-                // caller room for others. A cluster gets more than any one caller, and more again
-                // for a caller that holds little of it, so that its large callers keep no other out.
-                let cluster_ceiling =
-                    if held <= ceiling / 64 { ceiling * 3 } else { ceiling / 2 * 3 };
-                held <= ceiling / 2
-                    && by_caller <= ceiling
-                    && cluster.held.load(Relaxed) + bytes <= cluster_ceiling
+            AccountKind::Single(party) => {
+                let held = party.bytes.get() + bytes;
+                held <= ceiling(held, bytes)
+            }
+            AccountKind::Pair { both, caller, cluster } => {
+                let [both, caller, cluster] =
+                    [both, caller, cluster].map(|it| it.bytes.get() + bytes);
+                let ceiling = ceiling(caller, bytes);
+                let is_light_user = both <= shares::LIGHT_USER.of(ceiling);
+                let for_cluster =
+                    if is_light_user { shares::CLUSTER_FOR_LIGHT_USER } else { shares::CLUSTER };
+                caller <= ceiling
+                    && both <= shares::CALLER_ON_CLUSTER.of(ceiling)
+                    && cluster <= for_cluster.of(ceiling)
             }
         }
     }
@@ -186,31 +186,27 @@ impl Account {
         self.memory.dropped.fetch_add(1, Relaxed);
     }
 
-    fn add(&self, bytes: usize) {
-        let before = self.held.fetch_add(bytes, Relaxed);
-        if let AccountKind::Pair { caller, cluster } = &self.kind {
-            caller.held.fetch_add(bytes, Relaxed);
-            cluster.held.fetch_add(bytes, Relaxed);
+    fn add(&self, mut change: isize) {
+        match &self.kind {
+            AccountKind::Anonymous(held) => {
+                let before = held.fetch_add(change as usize, Relaxed);
+                let after = before.wrapping_add_signed(change);
+                change = over_allowance(after) as isize - over_allowance(before) as isize;
+            }
+            AccountKind::Single(party) => party.bytes.add(change),
+            AccountKind::Pair { both, caller, cluster } => {
+                for holder in [both, caller, cluster] {
+                    holder.bytes.add(change);
+                }
+            }
         }
-        self.memory.used.fetch_add(self.part_from_pool(before + bytes, bytes), Relaxed);
+        self.drawn.add(change);
     }
+}
 
-    fn remove(&self, bytes: usize) {
-        let before = self.held.fetch_sub(bytes, Relaxed);
-        if let AccountKind::Pair { caller, cluster } = &self.kind {
-            caller.held.fetch_sub(bytes, Relaxed);
-            cluster.held.fetch_sub(bytes, Relaxed);
-        }
-        self.memory.used.fetch_sub(self.part_from_pool(before, bytes), Relaxed);
-    }
-
-    /// How many of the last `bytes` of `held` come from the pool, and not from an allowance.
-    fn part_from_pool(&self, held: usize, bytes: usize) -> usize {
-        match self.kind {
-            AccountKind::Anonymous => bytes.min(held.saturating_sub(ANONYMOUS_ALLOWANCE)),
-            _ => bytes,
-        }
-    }
+/// The part of an anonymous connection's bytes that comes from the supply.
+fn over_allowance(held: usize) -> usize {
+    held.saturating_sub(ANONYMOUS_ALLOWANCE)
 }
 
 impl Charge {
@@ -229,16 +225,18 @@ impl Charge {
             if !self.account.has_room(bytes - self.bytes, need) {
                 return Err(OverBudget::Memory);
             }
-            self.account.add(bytes - self.bytes);
+            self.account.add((bytes - self.bytes) as isize);
             self.bytes = bytes;
         }
         self.shrink_to(bytes);
         Ok(())
     }
 
-    /// Gives the bytes back, and returns how many they were.
-    pub fn release(self) -> usize {
-        self.bytes
+    /// Gives the bytes back, and charges `account` for `bytes` of new work in their place.
+    pub fn move_to(&mut self, account: &Arc<Account>, bytes: usize) -> Result<(), OverBudget> {
+        self.shrink_to(0);
+        self.account = account.clone();
+        self.resize(bytes, Need::NewWork)
     }
 
     /// Moves up to `bytes` of this charge to a new one.
@@ -255,7 +253,7 @@ impl Charge {
 
     pub fn shrink_to(&mut self, bytes: usize) {
         if bytes < self.bytes {
-            self.account.remove(self.bytes - bytes);
+            self.account.add(-((self.bytes - bytes) as isize));
             self.bytes = bytes;
         }
     }

@@ -1,32 +1,30 @@
 //! The memory and sockets that callers and clusters can make the process hold.
 //!
 //! Whatever outside input makes large or numerous holds a [`Charge`] on an [`Account`] for as long
-//! as it lives. `limits.memoryBudget` is divided as follows.
-//!
-//! | Part | Share | For |
-//! |---|---|---|
-//! | anonymous | 1/8 | Connections on which no caller has authenticated yet |
-//! | caches | 1/8 | Remembered reviews, which evict their own entries |
-//! | admin | 1/32 | Large replies of the admin listener that have not been read |
-//! | shared | 23/32 | Authenticated callers and clusters, by the rule in [`account`] |
-//!
-//! The [`Extras`] that are turned on come out of the shared part.
+//! as it lives. [`shares`] says how the budget is divided, [`account`] has the rule by which parties
+//! share a part, and [`costs`] has what hyper, h2 and rustls are taken to hold.
 
 mod account;
+pub mod costs;
+mod level;
+mod shares;
 mod sockets;
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
 use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
-pub use account::{ANONYMOUS_ALLOWANCE, Account, Charge, Need, OverBudget, Supply};
+pub use account::{ANONYMOUS_ALLOWANCE, Account, Charge, OverBudget, Supply};
+pub use shares::Need;
 pub use sockets::{Descriptor, ExclusiveUse};
 
 use crate::config::Limits;
 use crate::model::ClusterId;
 use crate::util::digest::Digest;
+use account::{AccountKind, Holder, Party};
 
 /// Enough for one anonymous request with the largest headers, however small the budget.
 const MIN_ANONYMOUS_OVERFLOW: usize = 2 << 20;
@@ -46,11 +44,13 @@ pub struct Budget {
     pub token_cache_bytes: usize,
     pub decision_cache_bytes: usize,
     max_connections_per_cluster: usize,
-    callers: DashMap<Digest, Arc<Account>>,
-    clusters: DashMap<ClusterId, Arc<Account>>,
-    /// An account for each namespace, which pays in place of a caller for what its clusters cause
+    callers: DashMap<Digest, Arc<Party>>,
+    clusters: DashMap<ClusterId, Arc<Party>>,
+    /// Each caller on each cluster. With no caller, it is the cluster's namespace on that cluster.
+    pairs: DashMap<(Option<Digest>, ClusterId), Arc<Party>>,
+    /// A namespace pays in place of a caller for what its clusters cause
     /// by themselves. A tenant can name one server in any number of Secrets.
-    namespaces: DashMap<String, Arc<Account>>,
+    namespaces: DashMap<String, Arc<Party>>,
     evicted: AtomicU64,
 }
 
@@ -63,7 +63,8 @@ pub struct Capacity {
 
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
-    /// The listener for agents gets a sixteenth, for connections whose token is not checked yet.
+    /// The threads that charge accounts.
+    pub threads: usize,
     pub has_agents: bool,
     /// The size of the document cache, which is at most a quarter.
     pub document_bytes: usize,
@@ -105,12 +106,12 @@ impl Budget {
 
     pub fn with_extras(capacity: Capacity, limits: &Limits, extras: Extras) -> Self {
         let memory = capacity.memory.max(Limits::MIN_MEMORY_BUDGET);
-        let overflow = (memory / 32).max(MIN_ANONYMOUS_OVERFLOW);
-        let allowances = memory / 32 * 3;
-        let token_cache_bytes = memory / 32;
-        let decision_cache_bytes = memory / 32 * 3;
-        let admin_reply_bytes = memory / 32;
-        let for_agents = if extras.has_agents { memory / 16 } else { 0 };
+        let overflow = shares::ANONYMOUS_OVERFLOW.of(memory).max(MIN_ANONYMOUS_OVERFLOW);
+        let allowances = shares::ANONYMOUS_ALLOWANCES.of(memory);
+        let token_cache_bytes = shares::TOKEN_CACHE.of(memory);
+        let decision_cache_bytes = shares::DECISION_CACHE.of(memory);
+        let admin_reply_bytes = shares::ADMIN_REPLIES.of(memory);
+        let for_agents = if extras.has_agents { shares::UNCHECKED_AGENTS.of(memory) } else { 0 };
         let shared = memory
             - for_agents
             - extras.document_bytes
@@ -120,19 +121,21 @@ impl Budget {
             - token_cache_bytes
             - decision_cache_bytes;
 
-        let max_admin_connections = (capacity.descriptors / 16).clamp(4, MAX_ADMIN_CONNECTIONS);
-        // An eighth of the descriptors is kept for connections to the management cluster.
-        let kept = OWN_DESCRIPTORS + max_admin_connections + capacity.descriptors / 8;
-        let sockets = capacity.descriptors.saturating_sub(kept).max(8);
-        let max_anonymous_connections = (allowances / ANONYMOUS_ALLOWANCE).min(sockets / 8);
-        let max_unchecked_agents = (for_agents / ANONYMOUS_ALLOWANCE).min(sockets / 8);
+        let descriptors = capacity.descriptors;
+        let max_admin_connections =
+            shares::ADMIN_SOCKETS.of(descriptors).clamp(4, MAX_ADMIN_CONNECTIONS);
+        let kept =
+            OWN_DESCRIPTORS + max_admin_connections + shares::MANAGEMENT_SOCKETS.of(descriptors);
+        let sockets = descriptors.saturating_sub(kept).max(8);
+        let places =
+            |bytes: usize| (bytes / ANONYMOUS_ALLOWANCE).min(shares::ANONYMOUS_SOCKETS.of(sockets));
+        let [max_anonymous_connections, max_unchecked_agents] =
+            [allowances, for_agents].map(places);
 
-        let shared = Supply::new(shared);
-        let sockets = Supply::new(sockets - max_anonymous_connections - max_unchecked_agents);
         Self {
-            shared,
-            anonymous: Supply::new(overflow),
-            sockets,
+            shared: Supply::new(shared, extras.threads),
+            anonymous: Supply::new(overflow, 0),
+            sockets: Supply::new(sockets - max_anonymous_connections - max_unchecked_agents, 0),
             max_anonymous_connections,
             max_unchecked_agents,
             max_admin_connections,
@@ -142,6 +145,7 @@ impl Budget {
             max_connections_per_cluster: limits.max_connections_per_cluster.get() as usize,
             callers: DashMap::new(),
             clusters: DashMap::new(),
+            pairs: DashMap::new(),
             namespaces: DashMap::new(),
             evicted: AtomicU64::new(0),
         }
@@ -149,32 +153,34 @@ impl Budget {
 
     /// A new account for one anonymous connection.
     pub fn anonymous_connection(&self) -> Arc<Account> {
-        Account::anonymous(&self.anonymous, &self.sockets)
+        Account::new(AccountKind::Anonymous(0.into()), &self.anonymous, &self.sockets)
     }
 
     pub fn caller(&self, user: &Digest) -> Arc<Account> {
-        let new = || Account::party(&self.shared, &self.sockets, usize::MAX);
-        self.callers.entry(*user).or_insert_with(new).clone()
+        let caller = self.holder(&self.callers, *user, usize::MAX);
+        Account::new(AccountKind::Single(caller), &self.shared, &self.sockets)
     }
 
     /// The account for one caller's requests to one cluster. Its charges count against both.
     pub fn caller_on_cluster(&self, user: &Digest, cluster: &ClusterId) -> Arc<Account> {
-        Account::pair(self.caller(user), self.cluster(cluster))
+        self.pair(self.holder(&self.callers, *user, usize::MAX), Some(*user), cluster)
     }
 
     /// The account for a cluster's connections and probes.
     pub fn cluster_itself(&self, cluster: &ClusterId) -> Arc<Account> {
-        let new = || Account::party(&self.shared, &self.sockets, usize::MAX);
-        let namespace =
-            self.namespaces.entry(cluster.namespace().into()).or_insert_with(new).clone();
-        Account::pair(namespace, self.cluster(cluster))
+        self.pair(
+            self.holder(&self.namespaces, cluster.namespace().into(), usize::MAX),
+            None,
+            cluster,
+        )
     }
 
-    /// Forgets the accounts that nothing refers to.
+    /// Forgets the parties that nothing refers to.
     pub fn prune(&self) {
-        self.callers.retain(|_, account| Arc::strong_count(account) > 1);
-        self.namespaces.retain(|_, account| Arc::strong_count(account) > 1);
-        self.clusters.retain(|_, account| Arc::strong_count(account) > 1);
+        self.callers.retain(|_, party| Arc::strong_count(party) > 1);
+        self.clusters.retain(|_, party| Arc::strong_count(party) > 1);
+        self.pairs.retain(|_, party| Arc::strong_count(party) > 1);
+        self.namespaces.retain(|_, party| Arc::strong_count(party) > 1);
     }
 
     pub fn count_eviction(&self) {
@@ -186,9 +192,21 @@ impl Budget {
         self.evicted.load(Relaxed)
     }
 
-    fn cluster(&self, id: &ClusterId) -> Arc<Account> {
-        let new = || Account::party(&self.shared, &self.sockets, self.max_connections_per_cluster);
-        self.clusters.entry(id.clone()).or_insert_with(new).clone()
+    fn pair(&self, caller: Holder, user: Option<Digest>, id: &ClusterId) -> Arc<Account> {
+        let both = self.holder(&self.pairs, (user, id.clone()), usize::MAX);
+        let cluster = self.holder(&self.clusters, id.clone(), self.max_connections_per_cluster);
+        Account::new(AccountKind::Pair { both, caller, cluster }, &self.shared, &self.sockets)
+    }
+
+    fn holder<K: Eq + Hash>(
+        &self,
+        parties: &DashMap<K, Arc<Party>>,
+        key: K,
+        max_sockets: usize,
+    ) -> Holder {
+        let party =
+            parties.entry(key).or_insert_with(|| Party::new(&self.shared, max_sockets)).clone();
+        party.on_this_thread()
     }
 }
 

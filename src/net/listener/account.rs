@@ -14,11 +14,8 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
 use super::anonymous::AnonymousPlace;
-use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget};
+use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget, costs};
 use crate::util::digest::Digest;
-
-/// The memory of an idle connection: its TLS session, protocol state and buffers.
-const CONNECTION_COST: usize = 64 << 10;
 
 pub struct ConnectionAccount {
     anonymous: Arc<Account>,
@@ -82,7 +79,8 @@ impl ConnectionAccount {
         let mut held = self.held.lock();
         if matches!(held.standing, Ownership::Anonymous { .. }) {
             *held = AccountState {
-                memory: account.charge(held.memory.bytes().max(CONNECTION_COST), Need::NewWork)?,
+                memory: account
+                    .charge(held.memory.bytes().max(costs::CALLER_CONNECTION), Need::NewWork)?,
                 standing: Ownership::Adopted { _descriptor: account.open_caller_socket()? },
             };
             self.owner.get_or_init(|| (user, account));
@@ -107,7 +105,7 @@ impl ConnectionAccount {
     /// Records what the connection holds beyond an idle one. On an error it must be closed.
     pub(super) fn set_buffered(&self, bytes: usize) -> Result<(), OverBudget> {
         let memory = &mut self.held.lock().memory;
-        let outcome = memory.resize(CONNECTION_COST + bytes, Need::OpenConnection);
+        let outcome = memory.resize(costs::CALLER_CONNECTION + bytes, Need::OpenConnection);
         outcome.inspect_err(|_| memory.account().count_drop())
     }
 

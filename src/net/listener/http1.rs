@@ -1,5 +1,6 @@
 //! HTTP/1.1 towards callers, on hyper.
 
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
@@ -9,7 +10,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::FutureExt;
 use http::header::CONNECTION;
 use http::{HeaderValue, Request, StatusCode};
 use hyper::body::{Body, Frame};
@@ -23,8 +24,9 @@ use tokio_rustls::server::TlsStream;
 use super::activity::Activity;
 use super::meter::{Meter, Metered, RequestPhase};
 use super::outbox::{Outbox, OutboxWait, Piece};
-use super::{Handler, Inbound, InterruptibleBody, Listener, Peer, unreadable};
+use super::{Handler, InterruptibleBody, Listener, Peer, unreadable};
 use crate::metrics::Counted;
+use crate::net::budget::costs;
 use crate::net::wire::{Broken, Incoming, Interrupt, Order, Socket, most_fields};
 
 /// hyper refuses a smaller buffer.
@@ -50,8 +52,7 @@ pub async fn serve<H: Handler>(
     let current: Mutex<Option<Arc<Interrupt>>> = Mutex::new(None);
     let is_last_call = AtomicBool::new(false);
     let has_begun = AtomicBool::new(false);
-    // hyper calls a service by shared reference, and tower needs an exclusive one.
-    let handler = Mutex::new(listener.handler.clone());
+    let handler = Arc::new((listener.handler_for)(peer.clone()));
     let service = service_fn(|request: Request<hyper::body::Incoming>| {
         let counted = activity.begin();
         let current = &current;
@@ -61,24 +62,21 @@ pub async fn serve<H: Handler>(
         meter.set_exchange(RequestPhase::Open);
         *current.lock() = None;
         has_begun.store(true, Relaxed);
-        let reply = handler
-            .lock()
-            .call(Inbound { request: request.map(Incoming::Http1), peer: peer.clone() });
-        reply.map_ok(move |mut reply| {
+        handler.call(request.map(Incoming::Http1)).map(move |mut reply| {
             if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
                 meter.set_exchange(RequestPhase::Switched);
             } else if is_last_call.load(Relaxed) {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             *current.lock() = reply.body().interrupt().cloned();
-            reply.map(|body| PacedBody {
+            Ok::<_, Infallible>(reply.map(|body| PacedBody {
                 body,
                 held: Bytes::new(),
                 outbox,
                 turn: OutboxWait::default(),
                 meter,
                 _counted: counted,
-            })
+            }))
         })
     });
     let max_header_size = listener.limits.max_header_size.get();
@@ -114,7 +112,7 @@ pub async fn serve<H: Handler>(
         if let Poll::Ready(end) = connection.poll_unpin(cx) {
             return Poll::Ready(io::Result::Ok(Some(end)));
         }
-        // hyper's buffer doubles until it holds a request's head, and then keeps that size.
+        // Follow the size of the largest head, for which hyper has grown its buffer.
         // One poll can finish a reply and go on to read the head of a pipelined request.
         let read = meter.take_read();
         let is_between_requests = activity.open() == 0;
@@ -124,7 +122,8 @@ pub async fn serve<H: Handler>(
         if has_begun {
             head = if is_between_requests { read } else { 0 };
         }
-        let read_buffer = (2 * largest_head).min(2 * listener.max_header_bytes());
+        let read_buffer =
+            costs::PER_HTTP1_HEAD_BYTE * largest_head.min(listener.max_header_bytes());
         peer.set_buffered(
             read_buffer.saturating_sub(MIN_BUFFER) + meter.unwritten() + outbox.queued(),
         )?;

@@ -17,7 +17,8 @@ use super::batch::Batched;
 use super::outbox::{Outbox, Piece};
 use super::stream::StreamTask;
 use super::unreadable::Http2Refusals;
-use super::{Handler, Inbound, Listener, Peer};
+use super::{Handler, Listener, Peer};
+use crate::net::budget::costs;
 use crate::net::wire::{Http2Body, Incoming, Socket};
 
 /// The most that a request's body has in the process at a time.
@@ -25,15 +26,6 @@ pub const STREAM_WINDOW: u32 = 256 << 10;
 /// One controller may talk to a whole fleet over one connection, so an upload that is stuck on one
 /// cluster must not use up the window that the others need. Each stream's window is charged for.
 const CONNECTION_WINDOW: u32 = 256 << 20;
-/// The memory of an open stream's task, which is all that an idle watch holds.
-const STREAM_COST: usize = 2 << 10;
-/// h2's tables grow to the most streams that a connection has had at once, and never shrink.
-const PEAK_STREAM_COST: usize = 1 << 10;
-/// What a list of headers can take in memory, for each byte of its size by the protocol's count.
-const HEADER_MAP_FACTOR: usize = 4;
-/// The memory that one byte of a header block can take once decoded, since it may stand for a whole
-/// field.
-const HEADER_EXPANSION: usize = 128;
 
 pub async fn serve<H: Handler>(
     listener: &Listener<H>,
@@ -55,10 +47,10 @@ pub async fn serve<H: Handler>(
 
     let activity = Activity::default();
     let outbox = Outbox::new(peer.account.clone());
-    let mut handler = listener.handler.clone();
+    let handler = Arc::new((listener.handler_for)(peer.clone()));
     let mut expired = pin!(activity.expired(&listener.timeouts, &listener.draining).fuse());
     let mut abandoned = pin!(activity.abandoned(&listener.timeouts));
-    let max_block = listener.max_header_bytes().saturating_mul(HEADER_MAP_FACTOR);
+    let max_block = listener.max_header_bytes().saturating_mul(costs::PER_HEADER_LIST_BYTE);
     let mut closing = false;
     let mut peak_streams = 0;
     let mut is_first_request = true;
@@ -77,7 +69,7 @@ pub async fn serve<H: Handler>(
                 collector = Some(its_collector);
                 Incoming::Http2(body)
             });
-            let reply = handler.call(Inbound { request, peer: peer.clone() });
+            let reply = handler.call(request);
             tokio::spawn(StreamTask::new(
                 reply,
                 respond,
@@ -106,10 +98,11 @@ pub async fn serve<H: Handler>(
             connection.graceful_shutdown();
             cx.waker().wake_by_ref();
         }
-        let block = backlog.unfinished_block.saturating_mul(HEADER_EXPANSION).min(max_block);
+        let block =
+            backlog.unfinished_block.saturating_mul(costs::PER_HEADER_BLOCK_BYTE).min(max_block);
         // h2 also keeps each stream whose reset it has yet to write.
         peak_streams = peak_streams.max(activity.open()).max(backlog.requests_since_write);
-        let streams = activity.open() * STREAM_COST + peak_streams * PEAK_STREAM_COST;
+        let streams = activity.open() * costs::OPEN_STREAM + peak_streams * costs::PEAK_STREAM;
         peer.set_buffered(backlog.unwritten + outbox.queued() + block + streams)?;
         Poll::Pending
     })

@@ -11,10 +11,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::server::TlsStream;
 
+use crate::net::budget::costs;
 use crate::net::wire::Socket;
-
-/// What rustls buffers for a socket that takes nothing.
-const TLS_SEND_BUFFER: usize = 64 << 10;
 
 pub struct Metered {
     tls: TlsStream<Socket>,
@@ -58,7 +56,7 @@ impl Meter {
     }
 
     pub fn unwritten(&self) -> usize {
-        if self.is_blocked.load(Relaxed) { TLS_SEND_BUFFER } else { 0 }
+        if self.is_blocked.load(Relaxed) { costs::BLOCKED_TLS } else { 0 }
     }
 }
 

@@ -1,4 +1,4 @@
-//! The proxy listener: TCP, TLS, and HTTP/2 or 1.1, in front of a tower service.
+//! The proxy listener: TCP, TLS, and HTTP/2 or 1.1, in front of a [`Handler`].
 
 mod account;
 mod activity;
@@ -13,7 +13,6 @@ mod stream;
 mod unreadable;
 mod workers;
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -22,7 +21,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response};
+use futures_util::future::BoxFuture;
+use http::{HeaderName, HeaderValue, Request, Response};
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -35,6 +35,8 @@ use tracing::{Instrument, debug, debug_span, warn};
 pub use account::{ConnectionAccount, UnderReview};
 pub use anonymous::AnonymousPlaces;
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
+#[cfg(test)]
+pub use outbox::Piece;
 pub use workers::{DATA_THREAD, Workers};
 
 use crate::config::{Limits, Timeouts};
@@ -42,27 +44,21 @@ use crate::metrics::Gauge;
 use crate::net::budget::Budget;
 use crate::net::tls::ALPN_H2;
 use crate::net::wire::{Broken, Incoming, Interrupt, Socket};
-use crate::util::digest::Memo;
 
 const BACKLOG: u32 = 4096;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Headers up to this many times the limit are read, so that the refusal can explain itself.
 const HEADER_SLACK: usize = 4;
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 
-/// A request, and the connection that it came over.
-pub struct Inbound {
-    pub request: Request<Incoming>,
-    pub peer: Arc<Peer>,
-}
-
+/// The other end of a connection.
 pub struct Peer {
     pub address: SocketAddr,
-    /// The address as a value for `X-Forwarded-For`.
-    pub forwarded_for: Option<HeaderValue>,
+    /// The address as an `X-Forwarded-For` header.
+    pub forwarded_for: Option<(HeaderName, HeaderValue)>,
     /// The client's certificate chain. The peer holds the first one's key, but the issuer is not
     /// verified yet.
     pub certificates: Option<Arc<[CertificateDer<'static>]>>,
-    pub last_token: Memo,
     pub account: Arc<ConnectionAccount>,
 }
 
@@ -77,32 +73,20 @@ pub trait InterruptibleBody:
     fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
 
-/// What the listener serves. It must always be ready: limits are answered, not waited for.
-pub trait Handler:
-    tower::Service<
-        Inbound,
-        Response = Response<Self::Body>,
-        Error = Infallible,
-        Future: Send + Unpin,
-    > + Clone
-    + Send
-    + Sync
-    + 'static
-{
+/// Answers the requests of one connection.
+pub trait Handler: Send + Sync + 'static {
     type Body: InterruptibleBody;
-}
 
-impl<S, B> Handler for S
-where
-    S: tower::Service<Inbound, Response = Response<B>, Error = Infallible, Future: Send + Unpin>,
-    S: Clone + Send + Sync + 'static,
-    B: InterruptibleBody,
-{
-    type Body = B;
+    /// This must charge for the request, or refuse it, before it returns, since many more may be
+    /// read before the future is first polled.
+    fn call(
+        self: &Arc<Self>,
+        request: Request<Incoming>,
+    ) -> BoxFuture<'static, Response<Self::Body>>;
 }
 
 pub struct Listener<H> {
-    pub handler: H,
+    pub handler_for: Box<dyn Fn(Arc<Peer>) -> H + Send + Sync>,
     pub tls: Arc<ServerConfig>,
     pub budget: Arc<Budget>,
     pub limits: Limits,
@@ -216,11 +200,11 @@ impl<H: Handler> Listener<H> {
         let handshake = Box::pin(TlsAcceptor::from(self.tls.clone()).accept(socket));
         let stream = timeout(self.timeouts.handshake.get(), handshake).await??;
         let session = stream.get_ref().1;
+        let ip = address.ip().to_canonical().to_string();
         let peer = Arc::new(Peer {
             address,
-            forwarded_for: address.ip().to_canonical().to_string().try_into().ok(),
+            forwarded_for: ip.try_into().ok().map(|ip| (FORWARDED_FOR, ip)),
             certificates: session.peer_certificates().map(Into::into),
-            last_token: Memo::default(),
             account,
         });
         match session.alpn_protocol() {

@@ -14,13 +14,11 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use super::account::ConnectionAccount;
-use crate::net::budget::Need;
+use crate::net::budget::{Need, costs};
 
 const CAPACITY: usize = 512 << 10;
 const LARGEST_PIECE: usize = 64 << 10;
 const SMALLEST_SHARED_PART: usize = 16 << 10;
-/// What a queued frame costs beyond its bytes.
-const PIECE_OVERHEAD: usize = 256;
 /// While the caller's account is short of room, each byte uses this many bytes of the capacity.
 const SHORTAGE_FACTOR: usize = 16;
 const LARGEST_PIECE_IN_SHORTAGE: usize = 16 << 10;
@@ -100,7 +98,7 @@ impl Outbox {
             true => (wanted.min(LARGEST_PIECE), 1),
             false => (wanted.min(LARGEST_PIECE_IN_SHORTAGE), SHORTAGE_FACTOR),
         };
-        let bytes = length + head + PIECE_OVERHEAD;
+        let bytes = length + head + costs::QUEUED_FRAME;
         let permits = CAPACITY.min(bytes * factor);
         Price { length: length as u32, bytes: bytes as u32, permits: permits as u32 }
     }

@@ -1,6 +1,5 @@
 //! The task that answers one HTTP/2 request.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -8,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use h2::server::SendResponse;
 use h2::{Reason, SendStream};
 use http::Response;
@@ -27,16 +27,16 @@ const CANCEL_GRACE: Duration = Duration::from_secs(1);
 
 /// The task's future. It is written by hand because an `async fn` would keep room for all of its
 /// states at once, in each of many thousands of idle watches.
-pub struct StreamTask<F, B> {
-    state: ReplyPhase<F, B>,
+pub struct StreamTask<B> {
+    state: ReplyPhase<B>,
     collector: Option<BodyCollector>,
     outbox: Arc<Outbox>,
     _counted: Counted,
 }
 
-enum ReplyPhase<F, B> {
+enum ReplyPhase<B> {
     Awaiting {
-        reply: F,
+        reply: BoxFuture<'static, Response<B>>,
         respond: SendResponse<Piece>,
         /// Whether `reply` has been polled, and so may have sent the request on.
         has_started: bool,
@@ -58,9 +58,9 @@ struct BodyWriter<B> {
     has_ended: bool,
 }
 
-impl<F, B> StreamTask<F, B> {
+impl<B> StreamTask<B> {
     pub fn new(
-        reply: F,
+        reply: BoxFuture<'static, Response<B>>,
         respond: SendResponse<Piece>,
         collector: Option<BodyCollector>,
         outbox: Arc<Outbox>,
@@ -71,11 +71,7 @@ impl<F, B> StreamTask<F, B> {
     }
 }
 
-impl<F, B> Future for StreamTask<F, B>
-where
-    F: Future<Output = Result<Response<B>, Infallible>> + Unpin,
-    B: InterruptibleBody,
-{
+impl<B: InterruptibleBody> Future for StreamTask<B> {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
@@ -100,7 +96,7 @@ where
                         continue;
                     }
                     *has_started = true;
-                    let Ok(reply) = ready!(reply.poll_unpin(cx));
+                    let reply = ready!(reply.poll_unpin(cx));
                     match BodyWriter::start(reply, respond) {
                         Some(writer) => this.state = ReplyPhase::Writing(writer),
                         None => return Poll::Ready(()),
@@ -119,8 +115,8 @@ where
 }
 
 impl<B: InterruptibleBody> BodyWriter<B> {
-    /// Sends the headers. Even a reply with no body then ends with a piece, whose ticket pays for
-    /// them.
+    /// Sends the headers without ending the stream, even if there is no body. Their memory is paid
+    /// for with the first piece of the body, so there must be one, if only an empty one.
     fn start(reply: Response<B>, respond: &mut SendResponse<Piece>) -> Option<Self> {
         let (head, body) = reply.into_parts();
         let unpaid_head = headers_size(&head.headers) as u32;

@@ -36,9 +36,23 @@ impl Workers {
         (0..count.get()).map(start).collect::<io::Result<_>>().map(Self)
     }
 
+    /// The calling runtime as the only worker.
+    #[cfg(test)]
+    pub fn here() -> Self {
+        Self([Worker { runtime: Handle::current(), load: Gauge::default() }].into())
+    }
+
     /// The tasks alive on all threads.
     pub fn tasks(&self) -> usize {
         self.0.iter().map(|worker| worker.runtime.metrics().num_alive_tasks()).sum()
+    }
+
+    /// Runs one task on each thread.
+    pub fn spawn_on_each<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        task: impl Fn() -> F,
+    ) -> Vec<JoinHandle<()>> {
+        self.0.iter().map(|worker| worker.runtime.spawn(task())).collect()
     }
 
     /// Runs `task` on the thread that has the fewest tasks.

@@ -1,13 +1,11 @@
 //! One request and its reply, over whichever protocol the cluster speaks.
 
-use std::borrow::Cow;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response};
 use tokio::sync::mpsc;
 
@@ -17,15 +15,21 @@ use crate::net::budget::OverBudget;
 use crate::net::wire::{Broken, Incoming};
 
 /// A request's head. It borrows its parts, since the request is kept in case it must be sent again.
+#[derive(Clone, Copy)]
 pub struct Head<'a> {
     pub method: &'a Method,
-    /// The path and query, with the server's base path in front.
-    pub target: Cow<'a, PathAndQuery>,
+    /// The path and query, which go after `base_path`.
+    pub target: &'a str,
+    pub base_path: &'a str,
     pub headers: &'a HeaderMap,
+    pub forwarded_for: &'a [HeaderField],
+    pub impersonation: &'a [HeaderField],
     /// The credential's headers and `Via`.
-    pub credential: &'a [(HeaderName, HeaderValue)],
+    pub credential: &'a [HeaderField],
     pub has_body: bool,
 }
+
+pub type HeaderField = (HeaderName, HeaderValue);
 
 /// A request whose head is on its way. It resolves to the reply.
 pub struct SentRequest {
@@ -53,9 +57,8 @@ pub struct UpstreamBody(pub(super) BodyKind);
 
 pub(super) enum BodyKind {
     Http2(http2::Receiver),
-    Http1(Box<(Incoming, http1::Http1Cost)>),
-    /// A body that has been read already. It is empty once it has been taken.
-    Whole(Box<Bytes>),
+    /// A body over HTTP/1.1, or one that has been read already.
+    Other(Box<(Incoming, http1::Http1Cost)>),
 }
 
 /// Why a request got no reply, and whether the cluster may have acted on it.
@@ -86,9 +89,29 @@ impl SendError {
     }
 }
 
-impl Head<'_> {
-    pub(super) fn fields(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
-        self.headers.iter().chain(self.credential.iter().map(|(name, value)| (name, value)))
+impl<'a> Head<'a> {
+    /// A request with no body, and with no headers but these.
+    pub fn new(method: &'a Method, target: &'a str, headers: &'a HeaderMap) -> Self {
+        let (forwarded_for, impersonation, credential) = Default::default();
+        Self {
+            method,
+            target,
+            base_path: "",
+            headers,
+            forwarded_for,
+            impersonation,
+            credential,
+            has_body: false,
+        }
+    }
+
+    pub fn for_each_field(&self, mut visit: impl FnMut(&HeaderName, &HeaderValue)) {
+        for (name, value) in self.headers {
+            visit(name, value);
+        }
+        for fields in [self.forwarded_for, self.impersonation, self.credential] {
+            fields.iter().for_each(|(name, value)| visit(name, value));
+        }
     }
 }
 
@@ -125,25 +148,16 @@ impl Future for SentRequest {
     }
 }
 
-/// A whole body is given out in chunks, since a caller's progress is seen only between two chunks,
-/// and one that shows none is cut off as stalled.
-const WHOLE_BODY_CHUNK: usize = 64 << 10;
-
 impl UpstreamBody {
     pub fn whole(body: Bytes) -> Self {
-        Self(BodyKind::Whole(body.into()))
+        Self(BodyKind::Other(Box::new((Incoming::Whole(body.into()), http1::Http1Cost::FREE))))
     }
 
     /// The next chunk, which is never empty.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {
             BodyKind::Http2(body) => body.poll_chunk(cx),
-            BodyKind::Http1(body) => body.0.poll_chunk(cx),
-            BodyKind::Whole(body) if body.is_empty() => Poll::Ready(None),
-            BodyKind::Whole(body) => {
-                let length = body.len().min(WHOLE_BODY_CHUNK);
-                Poll::Ready(Some(Ok(body.split_to(length))))
-            }
+            BodyKind::Other(body) => body.0.poll_chunk(cx),
         }
     }
 
@@ -165,8 +179,7 @@ impl UpstreamBody {
     pub fn is_end(&self) -> bool {
         match &self.0 {
             BodyKind::Http2(body) => body.is_end(),
-            BodyKind::Http1(body) => body.0.is_end(),
-            BodyKind::Whole(body) => body.is_empty(),
+            BodyKind::Other(body) => body.0.is_end(),
         }
     }
 }

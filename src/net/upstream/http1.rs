@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::header::HOST;
-use http::uri::Authority;
+use http::uri::{Authority, PathAndQuery};
 use http::{HeaderValue, Request};
 use hyper::body::{Body, Frame};
 use hyper::client::conn::http1::SendRequest;
@@ -19,15 +19,12 @@ use super::dial::{self, ClusterTls};
 use super::exchange::{
     BodyKind, BodySink, Head, PendingReply, SendError, SentRequest, SinkKind, UpstreamBody,
 };
-use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget};
+use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget, costs};
 use crate::net::tls;
 use crate::net::wire::{Broken, Incoming, most_fields};
 
 /// The size of hyper's buffer, unless a reply's headers may be larger.
 const BUFFER: usize = 64 << 10;
-/// The memory of a busy connection: hyper's, the socket's and TLS's buffers, and an upgrade's other
-/// side.
-const BUSY_COST: usize = 128 << 10;
 
 pub struct Http1Connection {
     sender: SendRequest<Http1Upload>,
@@ -58,12 +55,14 @@ pub async fn handshake(
 }
 
 impl Http1Cost {
-    /// A claim that is not charged. It is for probes, which are part of each cluster's fixed cost.
+    /// For a body that holds no connection, and for probes, which are part of each cluster's fixed cost.
     pub const FREE: Self = Self { _held: None };
 
     pub fn new(account: &Arc<Account>) -> Result<Self, OverBudget> {
         let exclusive = account.use_exclusively()?;
-        Ok(Self { _held: Some((account.charge(BUSY_COST, Need::NewWork)?, exclusive)) })
+        Ok(Self {
+            _held: Some((account.charge(costs::BUSY_HTTP1_CONNECTION, Need::NewWork)?, exclusive)),
+        })
     }
 }
 
@@ -83,12 +82,15 @@ impl Http1Connection {
         let (sink, chunks) = head.has_body.then(|| mpsc::channel(1)).unzip();
         let mut request = Request::new(Http1Upload(chunks));
         *request.method_mut() = head.method.clone();
-        *request.uri_mut() = head.target.as_ref().clone().into();
-        let name = HOST;
-        let host = HeaderValue::from_str(authority.as_str()).ok();
-        for (name, value) in head.fields().chain(host.iter().map(|host| (&name, host))) {
-            let added = request.headers_mut().try_append(name, value.clone());
-            added.map_err(|_| SendError::Unsendable("it has too many headers"))?;
+        let target = PathAndQuery::try_from([head.base_path, head.target].concat());
+        *request.uri_mut() =
+            target.map_err(|_| SendError::Unsendable("its path is not valid"))?.into();
+        let headers = request.headers_mut();
+        headers.extend(HeaderValue::from_str(authority.as_str()).map(|host| (HOST, host)));
+        let mut fits = true;
+        head.for_each_field(|name, value| fits &= headers.try_append(name, value.clone()).is_ok());
+        if !fits {
+            return Err(SendError::Unsendable("it has too many headers"));
         }
 
         let reply = self.sender.try_send_request(request);
@@ -113,7 +115,7 @@ impl Http1Connection {
                 });
             }
             Ok(reply.map(|body| {
-                UpstreamBody(BodyKind::Http1(Box::new((Incoming::Http1(body), claim))))
+                UpstreamBody(BodyKind::Other(Box::new((Incoming::Http1(body), claim))))
             }))
         };
         Ok(SentRequest {

@@ -9,6 +9,10 @@ use hyper::body::Body;
 
 use super::Http2Body;
 
+/// A whole body is given out in chunks, since a caller's progress is seen only between two chunks,
+/// and one that shows none is cut off as stalled.
+const WHOLE_BODY_CHUNK: usize = 64 << 10;
+
 /// A request's or a reply's body. Trailers are dropped: the Kubernetes API has none.
 pub enum Incoming {
     Empty,
@@ -30,7 +34,7 @@ impl Incoming {
             let chunk = match self {
                 Self::Empty => None,
                 Self::Whole(body) if body.is_empty() => None,
-                Self::Whole(body) => Some(Ok(std::mem::take(&mut **body))),
+                Self::Whole(body) => Some(Ok(body.split_to(body.len().min(WHOLE_BODY_CHUNK)))),
                 Self::Http2(body) => ready!(body.poll_chunk(cx)),
                 Self::Http1(body) => ready!(Pin::new(body).poll_frame(cx))
                     .map(|frame| Ok(frame.map_err(|_| Broken)?.into_data().unwrap_or_default())),

@@ -1,9 +1,12 @@
-//! The size of a request's or a reply's headers.
+//! The size and the kind of a request's or a reply's headers.
 
 use http::HeaderMap;
+use http::header::{
+    ACCEPT, ACCEPT_ENCODING, AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, USER_AGENT,
+};
 
 /// What HTTP/2 counts for each header beyond its name and value.
-const FIELD_OVERHEAD: usize = 32;
+pub const FIELD_OVERHEAD: usize = 32;
 
 pub fn headers_size(headers: &HeaderMap) -> usize {
     headers.iter().map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD).sum()
@@ -12,4 +15,21 @@ pub fn headers_size(headers: &HeaderMap) -> usize {
 /// The most fields that headers of this size can have, within what a `HeaderMap` can hold.
 pub fn most_fields(size: usize) -> usize {
     (size / FIELD_OVERHEAD).clamp(100, 16 << 10)
+}
+
+/// Whether a request has only the headers that a client sends with every call, as most do. Telling
+/// that is much quicker than looking for each rare header.
+pub fn has_only_usual_headers(headers: &HeaderMap) -> bool {
+    headers.keys().all(|name| {
+        matches!(
+            *name,
+            AUTHORIZATION
+                | ACCEPT
+                | ACCEPT_ENCODING
+                | USER_AGENT
+                | HOST
+                | CONTENT_TYPE
+                | CONTENT_LENGTH
+        )
+    })
 }

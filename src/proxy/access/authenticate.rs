@@ -1,5 +1,6 @@
 //! From a client certificate or a bearer token to a [`Caller`].
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,10 +15,11 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
 use super::AccessError;
-use super::cache::{Age, Backend, Cache, Purpose, Verdict};
+use super::cache::{Age, Backend, COPY_LASTS, Cache, Purpose, Verdict};
 use super::caller::{Caller, Proof};
 use super::certificates::CertificateVerdicts;
 use super::queue::ReviewKind;
+use super::recent::LastCaller;
 use super::review::{PendingReview, Reviewer, Unavailable};
 use super::token_file::StaticTokens;
 use crate::cluster::credential::token_expiry;
@@ -27,7 +29,7 @@ use crate::model::{Failure, Refusal};
 use crate::net::budget::Budget;
 use crate::net::listener::{ConnectionAccount, Peer};
 use crate::net::tls::CallerRoots;
-use crate::util::digest::{Digest, sha256};
+use crate::util::digest::{Digest, is_same, sha256};
 
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
@@ -72,15 +74,65 @@ impl Authenticator {
 
     pub fn set_static_tokens(&self, tokens: StaticTokens) {
         self.static_tokens.store(Arc::new(tokens));
+        self.reviewed.void_copies();
     }
 
     pub fn set_caller_roots(&self, roots: CallerRoots) {
         self.certificates.store(Some(Arc::new(CertificateVerdicts::new(roots))));
+        self.reviewed.void_copies();
     }
 
-    /// Identifies a caller. As in kube-apiserver, a trusted certificate comes first, and a token is
-    /// tried after an untrusted one.
+    /// The connection's last caller, if this request shows the same proof and that needs no new look.
+    pub(super) fn recall(
+        &self,
+        headers: &HeaderMap,
+        last: &LastCaller,
+        purpose: Purpose,
+    ) -> Option<Arc<Caller>> {
+        let last = last.0.lock();
+        let (caller, validity) = last.as_ref()?;
+        if !self.reviewed.is_valid(validity.as_ref()?, purpose, Instant::now()) {
+            return None;
+        }
+        if let Proof::Token { text, .. } = &*caller.proof {
+            // A load balancer may put several callers on one connection.
+            bearer(headers)
+                .ok()?
+                .filter(|token| is_same(token, text.expose_secret().as_bytes()))?;
+            if self.reviewer.is_some() {
+                self.reviewed.counters.count_hit();
+            }
+        }
+        Some(caller.clone())
+    }
+
+    /// Identifies a caller, and returns the connection's own copy of it.
     pub(super) async fn authenticate(
+        &self,
+        headers: &HeaderMap,
+        peer: &Peer,
+        last: &LastCaller,
+        purpose: Purpose,
+    ) -> Result<Arc<Caller>, AccessError> {
+        let longest = self.reviewed.longest_validity(Instant::now());
+        let caller = self.identify(headers, peer, purpose).await?;
+        let validity = match &*caller.proof {
+            Proof::Token { digest, .. } if self.static_tokens.load().get(digest).is_none() => {
+                self.reviewed.validity(digest, longest)
+            }
+            _ => (!caller.has_expired_by(Timestamp::now() + COPY_LASTS)).then_some(longest),
+        };
+        let mut last = last.0.lock();
+        let same = last
+            .take()
+            .map(|(copy, _)| copy)
+            .filter(|copy| Arc::ptr_eq(&copy.proof, &caller.proof));
+        Ok(last.insert((same.unwrap_or_else(|| caller.copy()), validity)).0.clone())
+    }
+
+    /// As in kube-apiserver, a trusted certificate comes first, and a token is tried after an
+    /// untrusted one.
+    async fn identify(
         &self,
         headers: &HeaderMap,
         peer: &Peer,
@@ -92,13 +144,8 @@ impl Authenticator {
             None => None,
         };
         let payer = Payer::Connection(&peer.account);
-        if let Some(token) = bearer(headers)? {
-            return Ok(self
-                .by_token(token, peer.last_token.sha256(token), payer, purpose)
-                .await?
-                .0);
-        }
-        match subprotocol_bearer(headers) {
+        match bearer(headers)?.map(Cow::from).or_else(|| subprotocol_bearer(headers).map(Cow::from))
+        {
             Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer, purpose).await?.0),
             None => Err(AccessError::Refused(untrusted.unwrap_or_else(|| {
                 Failure::Unauthenticated.because(
@@ -109,10 +156,15 @@ impl Authenticator {
     }
 
     pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), AccessError> {
-        match &caller.proof {
-            Proof::Token(token) => {
-                let token = token.expose_secret().as_bytes();
-                self.by_token(token, sha256([token]), Payer::Caller(caller), Purpose::Read).await
+        match &*caller.proof {
+            Proof::Token { text, digest } => {
+                self.by_token(
+                    text.expose_secret().as_bytes(),
+                    *digest,
+                    Payer::Caller(caller),
+                    Purpose::Read,
+                )
+                .await
             }
             Proof::Certificates { chain, .. } => Ok((self.by_certificate(chain)?, Age::Fresh)),
         }
@@ -199,7 +251,7 @@ async fn review(
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
     let identity = reviewer.token(text, &settings.audiences, ticket?).await?;
-    let caller = identity.and_then(|identity| Caller::new(identity, Proof::Token(token.clone())));
+    let caller = identity.and_then(|identity| Caller::new(identity, Proof::token(text)));
     let life_left = |expiry: Timestamp| {
         Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()
     };

@@ -1,5 +1,6 @@
 //! Whether the management cluster's RBAC gives a caller every right that a request needs.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -7,16 +8,16 @@ use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use tokio::time::Instant;
 
 use super::AccessError;
-use super::cache::{Age, Backend, Cache, Purpose, Verdict};
+use super::cache::{Age, Backend, Cache, Purpose, Validity, Verdict};
 use super::caller::Caller;
-use super::grant::{Conditions, Grant, GrantTarget};
+use super::grant::{Conditions, GrantTarget};
 use super::queue::ReviewKind;
 use super::request::{ApiRequest, Right};
 use super::review::{PendingReview, Reviewer, SentAt, Unavailable};
 use super::rules::{GrantRules, OwnedReviewKey, ReviewKey, qualified_names};
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
-use crate::model::{ClusterId, Failure, Refusal};
+use crate::model::{ClusterId, Failure, Refusal, Verb};
 use crate::net::budget::Budget;
 
 /// The memory of a cached decision, apart from the names in its key.
@@ -62,21 +63,11 @@ impl Authorizer {
         }
     }
 
-    pub async fn grant(
-        &self,
-        caller: Arc<Caller>,
-        target: GrantTarget,
-        request: ApiRequest,
-    ) -> Result<Grant, Refusal> {
-        let (_, conditions) = self.check(&caller, &target, &request, ReviewKind::NewAccess).await?;
-        Ok(Grant { caller, cluster: target.id, request, conditions: conditions.into() })
-    }
-
     /// Checks every right that a request needs. A real and an absent cluster are refused alike.
     pub(super) async fn check(
         &self,
         caller: &Arc<Caller>,
-        target: &GrantTarget,
+        target: GrantTarget<'_>,
         request: &ApiRequest,
         lane: ReviewKind,
     ) -> Result<(Age, Conditions), AccessError> {
@@ -85,15 +76,16 @@ impl Authorizer {
         };
         check.purpose = Purpose::of(request);
         let by_namespace = self.settings.managed_namespaces();
-        for right in request.needs(by_namespace) {
-            check.require(&right, target).await?;
-        }
-        for right in request.second_checks(by_namespace) {
-            // A cluster that sees some user makes its second checks of that user.
-            if target.impersonates(caller) {
-                check.conditions.is_impersonated = true;
-            } else if !request.names_another_user() {
-                check.require(&right, target).await?;
+        // A cluster that sees some user makes its second checks of that user.
+        let mut second_checks = request.second_checks(by_namespace).peekable();
+        let has_second_checks = second_checks.peek().is_some();
+        check.conditions.is_impersonated = has_second_checks && target.impersonates(caller);
+        let is_ours =
+            has_second_checks && !check.conditions.is_impersonated && !request.names_another_user();
+        for right in request.needs(by_namespace).chain(second_checks.filter(|_| is_ours)) {
+            let rules = check.rules(&right, target.id, target.sets());
+            if !check.is_cached(&rules) && !Box::pin(check.is_reviewed(&rules)).await? {
+                return Err(rules.refusal().into());
             }
         }
         Ok((check.oldest, check.conditions))
@@ -103,14 +95,14 @@ impl Authorizer {
     pub fn was_refused(
         &self,
         caller: &Arc<Caller>,
-        target: &GrantTarget,
+        target: GrantTarget<'_>,
         request: &ApiRequest,
     ) -> bool {
         let Ok(Some(check)) = self.begin(caller, ReviewKind::NewAccess) else {
             return false;
         };
         request.needs(self.settings.managed_namespaces()).any(|right| {
-            let rules = check.rules(&right, &target.id, target.sets());
+            let rules = check.rules(&right, target.id, target.sets());
             rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none()
         })
     }
@@ -129,7 +121,7 @@ impl Authorizer {
         };
         let right = Right::USE;
         let rules = GrantRules { by_name: false, ..check.rules(&right, cluster, sets) };
-        Ok(check.holds(&rules).await?)
+        Ok(check.is_cached(&rules) || check.is_reviewed(&rules).await?)
     }
 
     /// Whether the caller may ask the management cluster about other users' rights.
@@ -195,40 +187,33 @@ impl<'a> RightsCheck<'a> {
         GrantRules { caller: self.caller, right, cluster, name, sets, broad, by_name: true }
     }
 
-    async fn require(
-        &mut self,
-        right: &Right<'_>,
-        target: &GrantTarget,
-    ) -> Result<(), AccessError> {
-        let rules = self.rules(right, &target.id, target.sets());
-        match self.holds(&rules).await? {
-            true => Ok(()),
-            false => Err(rules.refusal().into()),
+    /// Whether a fresh answer gives the caller one of the rules.
+    fn is_cached(&mut self, rules: &GrantRules<'_>) -> bool {
+        let (decisions, purpose, now) = (&self.authorizer.decisions, self.purpose, self.now);
+        let longest = decisions.longest_validity(now);
+        let mut recent = self.caller.recent_rules.lock();
+        let is_valid = |validity: &Validity| decisions.is_valid(validity, purpose, now);
+        let is_new = Cell::new(false);
+        let allows = |rule: &ReviewKey<'_>| {
+            is_new.set(!recent.validity_of(rule).is_some_and(is_valid));
+            !is_new.get() || decisions.peek(rule, purpose, now) == Some(true)
+        };
+        let kind = usize::from(rules.right.verb != Verb::Use);
+        let Some((rule, position)) = rules.find_from(recent.positions[kind], allows) else {
+            return false;
+        };
+        recent.positions[kind] = position;
+        if is_new.get() {
+            recent.add(&rule, || decisions.validity(&rule, longest), is_valid);
+        } else {
+            decisions.counters.count_hit();
         }
+        self.conditions.rest_on(rule.set());
+        true
     }
 
-    async fn holds(&mut self, rules: &GrantRules<'_>) -> Result<bool, Unavailable> {
-        let decisions = &self.authorizer.decisions;
-        let allowing = match rules
-            .find_usual(|key| decisions.peek(key, self.purpose, self.now) == Some(true))
-        {
-            Some(remembered) => Some(remembered),
-            None => Box::pin(self.first_allowing(rules)).await?,
-        };
-        let Some(rule) = allowing else {
-            return Ok(false);
-        };
-        if let Some(set) = rule.set().filter(|set| !self.conditions.sets.contains(set)) {
-            self.conditions.sets.push(set.clone());
-        }
-        Ok(true)
-    }
-
-    /// Asks about each rule in turn, and returns the first that the caller has.
-    async fn first_allowing<'b>(
-        &mut self,
-        rules: &GrantRules<'b>,
-    ) -> Result<Option<ReviewKey<'b>>, Unavailable> {
+    /// Asks about each rule in turn, until the caller has one.
+    async fn is_reviewed(&mut self, rules: &GrantRules<'_>) -> Result<bool, Unavailable> {
         // Renew the review that allowed it last time first, so that a narrow grant does not wait
         // for broad denials.
         let mut keys = rules.all();
@@ -238,7 +223,8 @@ impl<'a> RightsCheck<'a> {
             match self.ask(&key).await {
                 Ok((true, age)) => {
                     self.oldest = self.oldest.max(age);
-                    return Ok(Some(key));
+                    self.conditions.rest_on(key.set());
+                    return Ok(true);
                 }
                 Ok((false, _)) => {}
                 // Another authorizer may still allow a narrower question.
@@ -246,7 +232,7 @@ impl<'a> RightsCheck<'a> {
                 Err(why) => return Err(why),
             }
         }
-        inconclusive.map_or(Ok(None), Err)
+        inconclusive.map_or(Ok(false), Err)
     }
 
     async fn ask(&self, key: &ReviewKey<'_>) -> Result<(bool, Age), Unavailable> {

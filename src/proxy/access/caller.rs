@@ -1,13 +1,14 @@
 //! An authenticated caller.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use http::HeaderValue;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
 use secrecy::{ExposeSecret, SecretString};
 
+use super::recent::RecentRules;
 use super::user_agent::UserAgent;
 use crate::cluster::credential::{Impersonation, token_expiry};
 use crate::model::Identity;
@@ -16,8 +17,9 @@ use crate::util::text::excerpt;
 
 const AUTHENTICATED: &str = "system:authenticated";
 
+/// Each connection has a copy of its own, so that its requests write to nothing that threads share.
 pub struct Caller {
-    identity: Identity,
+    identity: Arc<Identity>,
     /// A digest of the whole identity, since an authorizer may look at any part of it.
     pub(super) digest: Digest,
     user_digest: Digest,
@@ -25,19 +27,21 @@ pub struct Caller {
     short_name: Arc<str>,
     /// The token or certificate, kept so that the caller of an open stream can be authenticated
     /// again.
-    pub(super) proof: Proof,
-    impersonation: OnceLock<Option<Impersonation>>,
+    pub(super) proof: Arc<Proof>,
+    impersonation: Arc<OnceLock<Option<Impersonation>>>,
     user_agent: UserAgent,
-    /// The positions, among the rules that are tried, of those that last allowed it. With these, a
-    /// narrow grant costs no more look-ups than a broad one.
-    pub(super) usual_rule_for_use: AtomicUsize,
-    pub(super) usual_rule_for_requests: AtomicUsize,
+    pub(super) recent_rules: Mutex<RecentRules>,
 }
 
-#[derive(Clone)]
 pub(super) enum Proof {
-    Token(SecretString),
+    Token { text: SecretString, digest: Digest },
     Certificates { chain: Arc<[CertificateDer<'static>]>, expiry: Timestamp },
+}
+
+impl Proof {
+    pub fn token(text: &str) -> Self {
+        Self::Token { text: text.into(), digest: sha256([text.as_bytes()]) }
+    }
 }
 
 impl Caller {
@@ -55,18 +59,29 @@ impl Caller {
             digest: sha256([&whole[..]]),
             user_digest: sha256([user.as_bytes()]),
             short_name: excerpt(user, 253).into(),
-            identity,
-            proof,
-            impersonation: OnceLock::new(),
+            identity: identity.into(),
+            proof: proof.into(),
+            impersonation: Arc::default(),
             user_agent: UserAgent::default(),
-            usual_rule_for_use: AtomicUsize::default(),
-            usual_rule_for_requests: AtomicUsize::default(),
+            recent_rules: Mutex::default(),
         }))
+    }
+
+    pub(super) fn copy(&self) -> Arc<Self> {
+        Arc::new(Self {
+            identity: self.identity.clone(),
+            short_name: self.short_name.clone(),
+            proof: self.proof.clone(),
+            impersonation: self.impersonation.clone(),
+            user_agent: UserAgent::default(),
+            recent_rules: Mutex::default(),
+            ..*self
+        })
     }
 
     /// Another user that this caller asks about. Its reviews count against this caller.
     pub fn asking_about(&self, identity: Identity) -> Option<Arc<Self>> {
-        let other = Arc::into_inner(Self::new(identity, Proof::Token("".into()))?)?;
+        let other = Arc::into_inner(Self::new(identity, Proof::token(""))?)?;
         Some(Arc::new(Self { user_digest: self.user_digest, ..other }))
     }
 
@@ -86,8 +101,8 @@ impl Caller {
 
     /// Whether the caller's token or certificate says that it is over at this time.
     pub(super) fn has_expired_by(&self, time: Timestamp) -> bool {
-        let expiry = match &self.proof {
-            Proof::Token(token) => token_expiry(token.expose_secret()),
+        let expiry = match &*self.proof {
+            Proof::Token { text, .. } => token_expiry(text.expose_secret()),
             Proof::Certificates { expiry, .. } => Some(*expiry),
         };
         expiry.is_some_and(|expiry| expiry <= time)

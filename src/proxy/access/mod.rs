@@ -8,6 +8,7 @@ mod caller;
 mod certificates;
 mod grant;
 mod queue;
+mod recent;
 mod request;
 mod review;
 mod rules;
@@ -23,8 +24,8 @@ pub use authenticate::{Authenticator, BEARER_SUBPROTOCOL};
 pub use cache::Purpose;
 pub use caller::Caller;
 pub use grant::{Grant, GrantTarget};
-pub use request::query::{flag as query_flag, has_dry_run as query_has_dry_run};
-pub use request::{ApiRequest, Question, SelfReview, WatchStart};
+pub use recent::LastCaller;
+pub use request::{ApiRequest, ApiTarget, Question, SelfReview, WatchStart, query};
 pub use token_file::StaticTokens;
 
 use crate::cluster::registry::Cluster;
@@ -87,25 +88,33 @@ impl Access {
         &self,
         headers: &HeaderMap,
         peer: &Peer,
+        last: &LastCaller,
         purpose: Purpose,
     ) -> Result<Arc<Caller>, Refusal> {
-        Ok(self.authenticator.authenticate(headers, peer, purpose).await?)
+        match self.authenticator.recall(headers, last, purpose) {
+            Some(caller) => Ok(caller),
+            None => {
+                Ok(Box::pin(self.authenticator.authenticate(headers, peer, last, purpose)).await?)
+            }
+        }
     }
 
     pub async fn authorize(
         &self,
         caller: Arc<Caller>,
-        target: GrantTarget,
+        target: GrantTarget<'_>,
         request: ApiRequest,
     ) -> Result<Grant, Refusal> {
-        self.authorizer.grant(caller, target, request).await
+        let (_, conditions) =
+            self.authorizer.check(&caller, target, &request, ReviewKind::NewAccess).await?;
+        Ok(Grant { caller, request, conditions: conditions.into() })
     }
 
     /// Fails as the request would, and grants nothing.
     pub async fn check(
         &self,
         caller: &Arc<Caller>,
-        target: &GrantTarget,
+        target: GrantTarget<'_>,
         request: &ApiRequest,
     ) -> Result<(), Refusal> {
         self.authorizer.check(caller, target, request, ReviewKind::NewAccess).await?;
@@ -117,14 +126,18 @@ impl Access {
     pub fn was_refused(
         &self,
         caller: &Arc<Caller>,
-        target: &GrantTarget,
+        target: GrantTarget<'_>,
         request: &ApiRequest,
     ) -> bool {
         self.authorizer.was_refused(caller, target, request)
     }
 
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
-    pub async fn may_use(&self, caller: &Arc<Caller>, target: &GrantTarget) -> Result<(), Refusal> {
+    pub async fn may_use(
+        &self,
+        caller: &Arc<Caller>,
+        target: GrantTarget<'_>,
+    ) -> Result<(), Refusal> {
         self.check(caller, target, &ApiRequest::public()).await
     }
 
@@ -160,11 +173,15 @@ impl Access {
         let age = async {
             let (caller, token_age) = match !can_resume && caller.has_expired_by(now + CLOCK_SKEW) {
                 true => (caller.clone(), Age::Fresh),
-                false => self.authenticator.recheck(caller).await?,
+                false => match self.authenticator.recheck(caller).await? {
+                    (again, age) if again.digest == caller.digest => (caller.clone(), age),
+                    changed => changed,
+                },
             };
-            let target = GrantTarget::of(cluster);
+            let spec = cluster.spec();
+            let target = GrantTarget::of(&spec);
             let check =
-                self.authorizer.check(&caller, &target, grant.request(), ReviewKind::KnownAccess);
+                self.authorizer.check(&caller, target, grant.request(), ReviewKind::KnownAccess);
             let (access_age, conditions) = check.await?;
             *grant.conditions.lock() = conditions;
             Ok(token_age.max(access_age))

@@ -4,7 +4,6 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use quick_cache::Equivalent;
@@ -91,27 +90,21 @@ impl<'a> GrantRules<'a> {
         None
     }
 
-    /// Like [`Self::find`], but first tries only the rule that `accept` took for this caller last.
-    pub fn find_usual(&self, accept: impl Fn(&ReviewKey<'a>) -> bool) -> Option<ReviewKey<'a>> {
-        let usual = match self.right.verb {
-            Verb::Use => &self.caller.usual_rule_for_use,
-            _ => &self.caller.usual_rule_for_requests,
-        };
-        let find_at = |is_tried: &dyn Fn(usize) -> bool| {
+    /// Like [`Self::find`], but first tries only the rule at position `usual`. Also returns the position
+    /// of the rule that was taken.
+    pub fn find_from(
+        &self,
+        usual: usize,
+        accept: impl Fn(&ReviewKey<'a>) -> bool,
+    ) -> Option<(ReviewKey<'a>, usize)> {
+        [Some(usual), None].into_iter().find_map(|only| {
             let mut position = 0;
             let found = self.find(|key| {
                 position += 1;
-                is_tried(position) && accept(key)
+                only.is_none_or(|only| only == position) && accept(key)
             });
             found.map(|key| (key, position))
-        };
-        let last = usual.load(Relaxed);
-        let (key, position) =
-            find_at(&|position| position == last).or_else(|| find_at(&|_| true))?;
-        if position != last {
-            usual.store(position, Relaxed);
-        }
-        Some(key)
+        })
     }
 
     pub fn all(&self) -> Vec<ReviewKey<'a>> {

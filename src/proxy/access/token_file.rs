@@ -78,7 +78,7 @@ fn entry(line: &str) -> Result<(Digest, Arc<Caller>), &'static str> {
         groups: groups.map(Into::into).collect(),
         ..Identity::default()
     };
-    let caller = Caller::new(identity, Proof::Token(token.into())).ok_or("it names no user")?;
+    let caller = Caller::new(identity, Proof::token(token)).ok_or("it names no user")?;
     Ok((sha256([token.as_bytes()]), caller))
 }
 

@@ -10,14 +10,12 @@ use super::proof::Binding;
 use super::{AgentListener, Peers};
 use crate::cluster::registry::Registry;
 use crate::model::names;
-use crate::net::budget::{Budget, Need};
+use crate::net::budget::{Budget, Need, costs};
 use crate::net::reverse::{Exit, OpenError, Opened, Outlet, WebSocket};
 use crate::util::digest::Digest;
 
 /// The most connections of one replica through this one. Each cluster has its own limit too.
 const MAX_CONNECTIONS: u32 = 1 << 20;
-/// The memory of one such connection: its streams, and the buffers that copy between them.
-const CONNECTION_COST: usize = 40 << 10;
 
 pub struct AdmittedReplica {
     peers: Arc<Peers>,
@@ -64,7 +62,7 @@ impl Outlet for OwnTunnels {
         let route = route.ok_or(OpenError::Absent)?;
         let account = self.budget.cluster_itself(&route.cluster);
         let stream = route.open_here(request, &account).await?;
-        let charge = account.charge(CONNECTION_COST, Need::OpenConnection).map_err(|_| {
+        let charge = account.charge(costs::HOP_CONNECTION, Need::OpenConnection).map_err(|_| {
             OpenError::Failed("the replica with the tunnel is short of limits.memoryBudget".into())
         })?;
         let draining = stream.draining.clone();

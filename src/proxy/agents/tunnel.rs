@@ -14,12 +14,9 @@ use tracing::{debug, info};
 use super::AgentListener;
 use crate::cluster::registry::Cluster;
 use crate::model::{TokenHash, names};
-use crate::net::budget::{Charge, Descriptor, Need};
+use crate::net::budget::{Charge, Descriptor, Need, costs};
 use crate::net::reverse::{Link, TunnelRoute, WebSocket};
 use crate::util::text::{excerpt, root_cause};
-
-/// The memory of a tunnel: its TLS session, protocol state and buffers.
-const TUNNEL_COST: usize = 64 << 10;
 
 pub struct AdmittedAgent {
     cluster: Arc<Cluster>,
@@ -52,7 +49,7 @@ impl AgentListener {
 
         let account = self.budget.cluster_itself(&cluster.id);
         let hold = || {
-            let charge = account.charge(TUNNEL_COST, Need::OpenConnection).ok()?;
+            let charge = account.charge(costs::TUNNEL, Need::OpenConnection).ok()?;
             Some((charge, account.open_probe_socket().ok()?, route.reserve_tunnel()?))
         };
         let held = hold().ok_or(StatusCode::TOO_MANY_REQUESTS)?;

@@ -10,7 +10,6 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use http::header::USER_AGENT;
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderName, Response, StatusCode};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -22,7 +21,7 @@ use crate::config::{self, AuditLevel};
 use crate::metrics::{Counted, Gauge};
 use crate::model::{ClusterId, Failure, Verb, names};
 use crate::net::budget::Account;
-use crate::proxy::access::{ApiRequest, Caller};
+use crate::proxy::access::{ApiRequest, ApiTarget, Caller};
 use crate::util::text::{excerpt, host_name};
 use created::Created;
 use sink::AuditSink;
@@ -149,14 +148,14 @@ impl AuditEntry {
         self.record.cluster = Some(cluster.clone());
     }
 
-    pub fn set_request(&mut self, request: &ApiRequest, target: &PathAndQuery) {
-        let query = target.query().unwrap_or_default();
+    pub fn set_request(&mut self, request: &ApiRequest, target: ApiTarget<'_>) {
+        let query = target.query;
         let known = |text: &String| (!text.is_empty()).then(|| text.clone());
         self.record.verb = Some(request.verb.as_str());
         self.record.resource = known(&request.resource);
         self.record.namespace = known(&request.namespace);
         self.record.name = known(&request.name);
-        self.record.path = request.is_non_resource().then(|| excerpt(target.path(), 512));
+        self.record.path = request.is_non_resource().then(|| excerpt(target.path, 512));
         self.record.dry_run = request.asks_for_dry_run(query);
         self.record.program = request.program(query).map(|program| excerpt(&program, 256));
         self.set_impersonated(request.acts_as.as_ref().and_then(|headers| headers.user()));
@@ -214,8 +213,13 @@ impl AuditEntry {
         self.record.audit_id = None;
     }
 
-    pub fn set_request_bytes(&mut self, bytes: u64) {
-        self.record.request_bytes = bytes;
+    /// Takes the bytes that were relayed. A refusal has stated its own size, and a caller that left
+    /// first had no reply.
+    pub fn set_body_sizes(&mut self, (request, response): (u64, u64)) {
+        self.record.request_bytes = request;
+        if self.record.code.is_some() && self.record.reason.is_none() {
+            self.record.response_bytes = Some(response);
+        }
     }
 
     pub fn set_response_bytes(&mut self, bytes: u64) {

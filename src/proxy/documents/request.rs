@@ -1,10 +1,10 @@
 //! Which requests the cache takes.
 
 use http::header::{ACCEPT, ACCEPT_ENCODING, IF_MATCH, IF_UNMODIFIED_SINCE, RANGE, USER_AGENT};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, Method};
 
 use crate::model::{ClusterId, is_label};
+use crate::proxy::access::ApiTarget;
 use crate::util::digest::{Digest, sha256};
 
 /// The API server indents its reply for these, under the ETag of the plain one.
@@ -23,10 +23,10 @@ impl DocumentRequest {
     pub fn of(
         cluster: &ClusterId,
         method: &Method,
-        target: &PathAndQuery,
+        target: ApiTarget<'_>,
         headers: &HeaderMap,
     ) -> Option<Self> {
-        let api_service = match target.path() {
+        let api_service = match target.path {
             // Only aggregated discovery has an ETag.
             "/api" | "/apis" if accepts(headers, "g=apidiscovery.k8s.io") => None,
             "/openapi/v2" | "/openapi/v3/api/v1" => None,
@@ -38,7 +38,7 @@ impl DocumentRequest {
                 (!BUILT_IN_GROUPS.contains(&group)).then(|| format!("{version}.{group}"))
             }
         };
-        let mut parameters = target.query().into_iter().flat_map(|query| query.split('&'));
+        let mut parameters = target.query.split_terminator('&');
         let agent = headers.get(USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
         let is_plain = method == Method::GET
             && parameters.all(|pair| pair.starts_with("hash=") || pair.starts_with("timeout="))
@@ -52,7 +52,7 @@ impl DocumentRequest {
         let [accept, encoding] = [ACCEPT, ACCEPT_ENCODING]
             .map(|name| sha256(headers.get_all(name).iter().map(|value| value.as_bytes())));
         let key =
-            sha256([cluster.as_str().as_bytes(), target.as_str().as_bytes(), &accept, &encoding]);
+            sha256([cluster.as_str().as_bytes(), target.whole.as_bytes(), &accept, &encoding]);
         Some(Self { key, api_service })
     }
 }

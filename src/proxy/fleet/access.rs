@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::selection::parameter;
 use crate::model::{AccessVerdict, ClusterId, Failure, Identity, Refusal};
-use crate::proxy::access::{Caller, Question};
+use crate::proxy::access::{Caller, GrantTarget, Question};
 use crate::proxy::pipeline::Pipeline;
 
 pub async fn check(
@@ -33,7 +33,8 @@ pub async fn check(
     };
     let request = question.request()?;
 
-    let target = pipeline.target(cluster, asker).await?;
+    let found = pipeline.find(&cluster, asker).await?;
+    let target = GrantTarget::new(&cluster, found.as_deref());
     let groups = form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| name == "group");
     let groups = Vec::from_iter(groups.map(|(_, group)| group.into_owned()));
     let subject = match text("user")? {
@@ -41,7 +42,7 @@ pub async fn check(
         None => return Err(Failure::BadRequest.because("a group needs a user as well")),
         Some(user) => {
             // The answer shows the cluster's sets, and another user's rights.
-            pipeline.access.may_use(asker, &target).await?;
+            pipeline.access.may_use(asker, target).await?;
             if !pipeline.access.may_review_others(asker).await? {
                 return Err(Failure::Forbidden.because(format!(
                     "to ask about another user, user \"{}\" needs a ClusterRole in the management \
@@ -54,7 +55,7 @@ pub async fn check(
             other.ok_or_else(|| Failure::BadRequest.because("there is no anonymous access"))?
         }
     };
-    let denial = Refusal::denial(pipeline.access.check(&subject, &target, &request).await)?;
+    let denial = Refusal::denial(pipeline.access.check(&subject, target, &request).await)?;
     Ok(AccessVerdict {
         allowed: denial.is_none(),
         message: denial.map(|refusal| refusal.message).unwrap_or_default(),

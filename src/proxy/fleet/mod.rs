@@ -22,12 +22,14 @@ pub use output::Produced;
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::config::{Config, Limits, Timeouts};
-use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus};
+use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus, Verb};
 use crate::net::budget::Need;
+use crate::net::listener::Peer;
 use crate::net::management::Management;
-use crate::net::wire::Broken;
+use crate::net::wire::{Broken, Incoming};
 use crate::proxy::access::{Caller, GrantTarget};
-use crate::proxy::pipeline::{Pipeline, Requester};
+use crate::proxy::audit::AuditEntry;
+use crate::proxy::pipeline::Pipeline;
 use limit::FleetLimit;
 use output::ReplyWriter;
 use query::QuerySpec;
@@ -49,8 +51,14 @@ pub enum FleetRoute {
     Query(PathAndQuery),
 }
 
+/// An authenticated caller, and the connection that it came over.
+pub struct Requester {
+    pub caller: Arc<Caller>,
+    pub peer: Arc<Peer>,
+}
+
 pub struct FleetApi {
-    pipeline: Arc<Pipeline>,
+    pipeline: &'static Pipeline,
     management: Option<Management>,
     limits: Limits,
     timeouts: Timeouts,
@@ -78,8 +86,27 @@ enum Visibility {
     Forbidden,
 }
 
+impl FleetRoute {
+    pub fn describe_in(&self, entry: &mut AuditEntry) {
+        match self {
+            Self::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
+            Self::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
+            Self::Cluster(_) => entry.set_fleet_request(Verb::Get, "clusters"),
+            Self::Access(_) => entry.set_fleet_request(Verb::Get, "access"),
+            Self::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
+        }
+        if let Self::Cluster(id) | Self::Access(id) = self {
+            entry.set_cluster(id);
+        }
+    }
+}
+
 impl FleetApi {
-    pub fn new(config: &Config, pipeline: Arc<Pipeline>, management: Option<Management>) -> Self {
+    pub fn new(
+        config: &Config,
+        pipeline: &'static Pipeline,
+        management: Option<Management>,
+    ) -> Self {
         let limits = &config.limits;
         Self {
             pipeline,
@@ -101,7 +128,7 @@ impl FleetApi {
     pub async fn answer(
         self: Arc<Self>,
         route: FleetRoute,
-        request: &Request<()>,
+        request: &Request<Incoming>,
         requester: Requester,
     ) -> Result<Response<Produced>, Refusal> {
         if request.method() != Method::GET {
@@ -113,12 +140,16 @@ impl FleetApi {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
         let caller = &requester.caller;
-        let Pipeline { registry, budget, .. } = &*self.pipeline;
+        let Pipeline { registry, budget, .. } = self.pipeline;
         let stall = self.timeouts.stall.get();
         let parameters = request.uri().query().unwrap_or_default();
         Ok(match route {
             FleetRoute::Cluster(id) => {
-                self.pipeline.may_use(caller, &id).await?;
+                let found = self.pipeline.find(&id, caller).await?;
+                self.pipeline
+                    .access
+                    .may_use(caller, GrantTarget::new(&id, found.as_deref()))
+                    .await?;
                 let status = match (&self.management, flag(parameters, "confirm")?) {
                     (Some(management), true) => {
                         let _place = self.requests.take(caller, budget)?;
@@ -129,7 +160,7 @@ impl FleetApi {
                 self.one_object(caller, &status)?
             }
             FleetRoute::Access(id) => {
-                let verdict = access::check(&self.pipeline, caller, id, parameters).await?;
+                let verdict = access::check(self.pipeline, caller, id, parameters).await?;
                 self.one_object(caller, &verdict)?
             }
             FleetRoute::Clusters => {
@@ -215,7 +246,8 @@ impl FleetApi {
         // Cached answers never wait, so a large fleet would otherwise hold up the thread.
         consume_budget().await;
         if !self.may_use_set(caller, cluster, &selection.within_sets).await? {
-            let may_use = self.pipeline.access.may_use(caller, &GrantTarget::of(cluster)).await;
+            let may_use =
+                self.pipeline.access.may_use(caller, GrantTarget::of(&cluster.spec())).await;
             if Refusal::denial(may_use)?.is_some() {
                 return Ok(Visibility::Forbidden);
             }
@@ -254,7 +286,7 @@ impl FleetApi {
         let namespace = if gap.namespace.is_empty() { "any-namespace" } else { &gap.namespace };
         let may_know = match ClusterId::new(gap.source, namespace, "any-cluster") {
             Ok(id) => {
-                self.pipeline.access.may_use(caller, &GrantTarget { id, spec: None }).await.is_ok()
+                self.pipeline.access.may_use(caller, GrantTarget::new(&id, None)).await.is_ok()
             }
             Err(_) => false,
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::config::Authorization;
 use crate::model::{ClusterId, Failure, Refusal, Selector, SourceKind};
-use crate::proxy::access::query_flag;
+use crate::proxy::access::query;
 use crate::util::text::excerpt;
 
 pub struct Selection {
@@ -93,5 +93,5 @@ fn refusal(parameter: &str, why: &str) -> Refusal {
 pub fn flag(query: &str, name: &str) -> Result<bool, Refusal> {
     let ambiguous =
         |_| Failure::BadRequest.because(format!("{name}: its value is ambiguous; give it once"));
-    query_flag(query, name).map_err(ambiguous)
+    query::flag(query, name).map_err(ambiguous)
 }

@@ -5,110 +5,113 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Response, StatusCode};
 
 use crate::cluster::credential::Impersonation;
-use crate::cluster::registry::Cluster;
-use crate::model::{ClusterId, Failure, Refusal, Verb, names};
+use crate::cluster::registry::ClusterView;
+use crate::model::{Failure, Refusal, Verb, names};
 use crate::net::upstream::huffman_length;
-use crate::net::wire::headers_size;
+use crate::net::wire::{FIELD_OVERHEAD, has_only_usual_headers};
 use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
 
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const OWN_PREFIX: &str = "fleetgate-";
 
-/// The headers for the cluster, except the credential, which depends on the attempt.
-pub fn for_cluster(
-    mut headers: HeaderMap,
-    grant: &Grant,
-    acts_as: Option<&Impersonation>,
-    forwarded_for: Option<HeaderValue>,
-) -> Result<HeaderMap, Refusal> {
+/// What one pass over a reply's headers has found.
+#[derive(Default)]
+pub struct ReplySurvey {
+    pub size: usize,
+    pub may_hold_urls: bool,
+    has_unwanted: bool,
+}
+
+/// Leaves the caller's headers that the cluster may have. The proxy's own are added as the request is
+/// sent.
+pub fn for_cluster(headers: &mut HeaderMap, grant: &Grant) -> Result<(), Refusal> {
     let request = grant.request();
     headers.remove(header::AUTHORIZATION);
-    strip(&mut headers, |name| {
-        // Drop the headers that the API server would trust as a front proxy's statement of who is
-        // calling.
-        let prefixes = [OWN_PREFIX, Impersonation::PREFIX, "x-remote-", "x-forwarded-"];
-        matches!(name, "host" | "expect" | "forwarded" | "x-real-ip")
-            || prefixes.iter().any(|prefix| name.starts_with(prefix))
-    });
-    strip_bearer_subprotocol(&mut headers);
+    headers.remove(header::HOST);
+    if !has_only_usual_headers(headers) {
+        strip(headers, |name| {
+            // Drop the headers that the API server would trust as a front proxy's statement of who is
+            // calling.
+            let prefixes = [OWN_PREFIX, Impersonation::PREFIX, "x-remote-", "x-forwarded-"];
+            matches!(name, "expect" | "forwarded" | "x-real-ip")
+                || prefixes.iter().any(|prefix| name.starts_with(prefix))
+        });
+        strip_bearer_subprotocol(headers);
+    }
     // Ask for no compression, since a compressed watch cannot be ended between two events.
     if request.verb == Verb::Watch {
         headers.remove(header::ACCEPT_ENCODING);
     }
-
-    let inject = |headers: &mut HeaderMap| {
-        if let Some(protocol) = &request.upgrade {
-            announce_upgrade(headers, protocol.clone());
-        }
-        // The API server reads only the first of several.
-        match headers.get_mut(header::USER_AGENT) {
-            Some(own) => *own = grant.caller().user_agent(own.as_bytes()),
-            None => drop(headers.try_insert(header::USER_AGENT, grant.caller().user_agent(b""))?),
-        }
-        if let Some(address) = forwarded_for {
-            headers.try_insert(FORWARDED_FOR, address)?;
-        }
-        acts_as.map_or(Ok(()), |impersonation| impersonation.add_to(headers))
-    };
-    inject(&mut headers)
-        .map_err(|_| Failure::HeadersTooLarge.because("the request has too many headers"))?;
-    Ok(headers)
-}
-
-/// The size of a reply's headers, unless they are over `limit`. Some clients close their whole
-/// connection over large ones, and it may carry requests to other clusters.
-pub fn check_reply_size(
-    headers: &HeaderMap,
-    limit: usize,
-    id: &ClusterId,
-) -> Result<usize, Refusal> {
-    let size = headers_size(headers);
-    // h2 Huffman-codes every value, which makes bytes outside ASCII almost four times as long.
-    let coded = || headers.values().map(|value| huffman_length(value.as_bytes())).sum::<usize>();
-    if size > limit || (size > limit / 4 && coded() > limit) {
-        return Err(Failure::BadUpstream.because(format!(
-            "cluster {id}: the headers of its reply are over upstream.maxReplyHeaderSize"
-        )));
+    if let Some(protocol) = &request.upgrade {
+        announce_upgrade(headers, protocol.clone());
     }
-    Ok(size)
+    // The API server reads only the first of several.
+    if let Some(own) = headers.get_mut(header::USER_AGENT) {
+        *own = grant.caller().user_agent(own.as_bytes());
+        return Ok(());
+    }
+    let added = headers.try_insert(header::USER_AGENT, grant.caller().user_agent(b""));
+    added
+        .map(drop)
+        .map_err(|_| Failure::HeadersTooLarge.because("the request has too many headers"))
 }
 
-pub fn for_caller<B>(reply: &mut Response<B>, cluster: &Cluster) {
+/// Leaves the cluster's headers that the caller may have, unless they are over `limit`. Some clients
+/// close their whole connection over large ones, and it may carry requests to other clusters.
+pub fn for_caller<B>(
+    reply: &mut Response<B>,
+    cluster: &ClusterView,
+    limit: usize,
+) -> Result<ReplySurvey, Refusal> {
     let switched = reply.status() == StatusCode::SWITCHING_PROTOCOLS;
     // Drop the cluster's HTTP version and reason phrase, which belong to the other connection.
     *reply.version_mut() = http::Version::default();
     reply.extensions_mut().clear();
     let headers = reply.headers_mut();
-    let protocol = if switched { headers.get(header::UPGRADE).cloned() } else { None };
-    // Drop `Alt-Svc` and the obsolete `Set-Cookie2` too, which would apply to every cluster.
-    strip(headers, |name| {
-        name.starts_with(OWN_PREFIX) || matches!(name, "alt-svc" | "set-cookie2")
-    });
-    if let Some(protocol) = protocol {
-        announce_upgrade(headers, protocol);
+    // `Alt-Svc` and the obsolete `Set-Cookie2` would apply to every cluster.
+    let is_unwanted =
+        |name: &str| name.starts_with(OWN_PREFIX) || matches!(name, "alt-svc" | "set-cookie2");
+
+    let mut survey = ReplySurvey::default();
+    for (name, value) in headers.iter_mut() {
+        let name = name.as_str();
+        survey.size += name.len() + value.len() + FIELD_OVERHEAD;
+        match name {
+            // It never repeats, and would only evict useful entries from HPACK's table.
+            "audit-id" => value.set_sensitive(true),
+            "location" | "set-cookie" => survey.may_hold_urls = true,
+            _ => survey.has_unwanted |= is_hop_by_hop(name) || is_unwanted(name),
+        }
     }
-    // Mark `Audit-Id` as sensitive. It never repeats, and would only evict useful entries from
-    // HPACK's table.
-    if let Some(id) = headers.get_mut(names::AUDIT_ID) {
-        id.set_sensitive(true);
+    // h2 Huffman-codes every value, which makes bytes outside ASCII almost four times as long.
+    let coded = || headers.values().map(|value| huffman_length(value.as_bytes())).sum::<usize>();
+    if survey.size > limit || (survey.size > limit / 4 && coded() > limit) {
+        return Err(Failure::BadUpstream.because(format!(
+            "cluster {}: the headers of its reply are over upstream.maxReplyHeaderSize",
+            cluster.id
+        )));
+    }
+
+    if survey.has_unwanted {
+        let protocol = headers.get(header::UPGRADE).filter(|_| switched).cloned();
+        strip(headers, is_unwanted);
+        if let Some(protocol) = protocol {
+            announce_upgrade(headers, protocol);
+        }
     }
     headers.insert(names::CLUSTER_HEADER, cluster.header.clone());
+    Ok(survey)
+}
+
+fn is_hop_by_hop(name: &str) -> bool {
+    matches!(name, "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade")
+        || name.starts_with("proxy-")
 }
 
 /// Removes the hop-by-hop headers, and those that `unwanted` picks.
 fn strip(headers: &mut HeaderMap, unwanted: impl Fn(&str) -> bool) {
-    let is_hop_by_hop = |name: &str| {
-        matches!(
-            name,
-            "connection" | "keep-alive" | "te" | "trailer" | "transfer-encoding" | "upgrade"
-        ) || name.starts_with("proxy-")
-    };
     let picked =
         headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || unwanted(name.as_str()));
     let mut names: Vec<HeaderName> = picked.cloned().collect();
-    if names.is_empty() {
-        return;
-    }
     let options = headers.get_all(header::CONNECTION).iter().flat_map(list_items);
     names.extend(options.filter_map(|name| HeaderName::from_bytes(name).ok()));
     // With `Transfer-Encoding`, drop `Content-Length`, which did not frame the body and may be

@@ -11,26 +11,36 @@ use http::header::CONTENT_LENGTH;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use super::framing::WholeEvents;
+use super::upgrade::{self, UpgradedSession};
 use super::versions::Tap;
 use crate::model::{Failure, names};
-use crate::net::budget::Account;
 use crate::net::upstream::UpstreamBody;
 use crate::net::wire::{Broken, Interrupt, Order};
-use crate::proxy::in_flight::{Guard, InFlight};
+use crate::proxy::exchange::Exchange;
+use crate::proxy::in_flight::InFlight;
 
 /// A watch ends no sooner than this. client-go takes one that ends within a second for a failure,
 /// and lists again.
 const SHORTEST_WATCH: Duration = Duration::from_millis(1100);
 
+/// A reply's body, which keeps its request's [`Exchange`] until it ends.
 pub struct Relay {
+    source: ReplySource,
+    /// `None` after a 101, since the session's task has it.
+    exchange: Option<Box<Exchange>>,
+}
+
+/// Where the bytes of a reply's body come from.
+pub struct ReplySource {
     state: RelayState,
-    guard: Option<Guard>,
     tap: Option<Box<Tap>>,
 }
 
 enum RelayState {
     Bytes(UpstreamBody),
     Watch(UpstreamBody, Box<RelayedWatch>),
+    /// The cluster has switched protocols. The empty body holds the charge for its connection.
+    Switched(UpstreamBody, Box<UpgradedSession>),
     /// A watch was cut where it can be resumed, and waits to end cleanly, so that its caller need
     /// not list again.
     Ending(Pin<Box<Sleep>>),
@@ -48,69 +58,74 @@ struct RelayedWatch {
 
 type Chunk = Option<Result<Bytes, Broken>>;
 
-impl Relay {
-    pub(super) fn new(body: UpstreamBody, events: Option<WholeEvents>, guard: Guard) -> Self {
+impl ReplySource {
+    pub(super) fn relayed(
+        body: UpstreamBody,
+        events: Option<WholeEvents>,
+        tap: Option<Box<Tap>>,
+    ) -> Self {
         let state = match events {
             Some(events) => {
                 RelayState::Watch(body, Box::new(RelayedWatch { events, began: Instant::now() }))
             }
             None => RelayState::Bytes(body),
         };
-        Self { state, guard: Some(guard), tap: None }
+        Self { state, tap }
     }
 
-    pub(super) fn tapped(self, tap: Option<Box<Tap>>) -> Self {
-        Self { tap, ..self }
+    pub(super) fn session(session: Box<UpgradedSession>, body: UpstreamBody) -> Self {
+        Self { state: RelayState::Switched(body, session), tap: None }
     }
 
     /// A reply that the proxy has written in the cluster's place.
-    pub fn own(mut reply: Response<Bytes>, guard: Guard) -> Response<Self> {
+    pub fn own(mut reply: Response<Bytes>, open: &InFlight) -> Response<Self> {
         let length = reply.body().len();
         reply.headers_mut().insert(CONTENT_LENGTH, length.into());
-        reply.headers_mut().insert(names::CLUSTER_HEADER, guard.open().cluster.header.clone());
-        reply.map(|body| Self::new(UpstreamBody::whole(body), None, guard))
+        reply.headers_mut().insert(names::CLUSTER_HEADER, open.cluster.header.clone());
+        reply.map(|body| Self::relayed(UpstreamBody::whole(body), None, None))
+    }
+}
+
+impl Relay {
+    pub fn new(source: ReplySource, exchange: Box<Exchange>) -> Self {
+        let RelayState::Switched(body, session) = source.state else {
+            return Self { source, exchange: Some(exchange) };
+        };
+        tokio::spawn(async move {
+            if let Some(open) = exchange.open() {
+                upgrade::run(*session, open).await;
+            }
+            drop(body);
+        });
+        Self { source: ReplySource { state: RelayState::Done, tap: None }, exchange: None }
     }
 
-    pub(super) fn empty() -> Self {
-        Self { state: RelayState::Done, guard: None, tap: None }
-    }
-
-    pub fn interrupt(&self) -> Option<&Arc<Interrupt>> {
-        self.guard.as_ref().map(|guard| &guard.open().interrupt)
-    }
-
-    /// The account of the request's caller on its cluster.
-    pub fn account(&self) -> Option<&Arc<Account>> {
-        self.guard.as_ref().map(Guard::account)
+    pub fn open(&self) -> Option<&Arc<InFlight>> {
+        self.exchange.as_ref()?.open()
     }
 
     pub fn is_end(&self) -> bool {
-        match &self.state {
+        match &self.source.state {
             RelayState::Bytes(body) => body.is_end(),
-            RelayState::Watch(..)
-            | RelayState::Ending(_)
-            | RelayState::LastEvent(_)
-            | RelayState::Breaking => false,
-            RelayState::Done => true,
+            state => matches!(state, RelayState::Done),
         }
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Chunk> {
-        let Some(guard) = &mut self.guard else {
+        let Some(Exchange { admission: Some(admission), audit, .. }) = self.exchange.as_deref_mut()
+        else {
             return Poll::Ready(None);
         };
-        let open = guard.open();
-        let chunk = self.state.poll(open, cx);
-        open.set_waiting_for_caller(chunk.is_ready());
+        let chunk = self.source.state.poll(&admission.open, cx);
+        admission.open.set_waiting_for_caller(chunk.is_ready());
         if let Poll::Ready(Some(Ok(bytes))) = &chunk {
-            guard.note_reply_chunk(bytes);
+            admission.open.count_response_bytes(bytes.len());
+            audit.iter_mut().for_each(|entry| entry.see_reply_chunk(bytes));
+            self.source.tap.iter_mut().for_each(|tap| tap.see(bytes));
         }
-        if let (Some(tap), Poll::Ready(chunk)) = (&mut self.tap, &chunk) {
-            chunk.iter().flatten().for_each(|bytes| tap.see(bytes));
-            // The caller may resume as soon as it has the end, so let the tap report before that.
-            if chunk.is_none() || self.is_end() {
-                self.tap = None;
-            }
+        // The caller may resume as soon as it has the end, so let the tap report before that.
+        if self.source.tap.is_some() && (matches!(chunk, Poll::Ready(None)) || self.is_end()) {
+            self.source.tap = None;
         }
         chunk
     }
@@ -154,7 +169,7 @@ impl RelayState {
                     return Poll::Ready(Some(Ok(event)));
                 }
                 Self::Breaking => return Poll::Ready(Some(Err(Broken))),
-                Self::Done => return Poll::Ready(None),
+                Self::Switched(..) | Self::Done => return Poll::Ready(None),
             };
             // Yield once before the reset, which discards all that is unwritten, the status
             // included.

@@ -1,21 +1,19 @@
 //! Sending a request, and sending it again where that cannot apply it twice.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, USER_AGENT};
-use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
-use super::Forwarder;
-use super::upload::Upload;
+use super::{Forwarder, Upload};
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
 use crate::model::{Failure, Refusal, Stage, Verb, names};
-use crate::net::budget::Account;
-use crate::net::upstream::{Lane, Pool, SendError, UpstreamBody, size_on_http2};
+use crate::net::upstream::{Head, Lane, SendError, UpstreamBody, size_on_http2};
 use crate::net::wire::Via;
 use crate::proxy::in_flight::InFlight;
 
@@ -33,32 +31,24 @@ const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
 const MAX_OWN_READ: usize = 64 << 10;
 
-/// A reply, and the pool that it came through.
-pub type Answered = (Response<UpstreamBody>, Arc<Pool>);
+/// The generation that a request was sent with. It is borrowed if it is that of the request's view.
+pub type UsedGeneration<'a> = Cow<'a, Arc<Generation>>;
+pub type SentReply<'a> = (Response<UpstreamBody>, UsedGeneration<'a>);
 
-/// A request without its credential.
-#[derive(Clone)]
-pub struct Outbound {
-    pub method: Method,
-    pub target: PathAndQuery,
-    pub headers: HeaderMap,
-    pub impersonates: bool,
-}
-
-impl Outbound {
-    /// Whether the request needs its own connection. nginx closes an HTTP/2 connection over a field
-    /// that takes more than 8 KiB on the wire, or over four such.
-    fn is_outsize(&self) -> bool {
-        let fields = self.headers.iter().map(|(name, value)| (name.as_ref(), value.as_bytes()));
-        let mut total = 0;
-        for (name, value) in fields.chain([(&b""[..], self.target.as_str().as_bytes())]) {
-            total += name.len() + value.len();
-            if size_on_http2(name).max(size_on_http2(value)) > MAX_SHARED_FIELD {
-                return true;
-            }
-        }
-        total > MAX_SHARED_HEAD || self.headers.len() > MAX_SHARED_FIELDS
-    }
+/// The attempts to send one request.
+pub struct Sending<'a, 'h> {
+    forwarder: &'a Forwarder,
+    open: &'a InFlight,
+    head: Head<'h>,
+    pub upload: Upload,
+    /// True exactly while the cluster may have acted on the request, so it still holds if
+    /// [`Self::run`] is cancelled.
+    pub may_be_applied: bool,
+    /// The generations that met a 401, and when the last one did.
+    refused: Vec<Arc<Generation>>,
+    refused_at: Option<Instant>,
+    unprocessed: u32,
+    lost: u32,
 }
 
 impl Forwarder {
@@ -67,70 +57,61 @@ impl Forwarder {
     pub async fn read(
         &self,
         open: &InFlight,
-        account: &Arc<Account>,
         target: &str,
         accept: &'static str,
     ) -> Result<Response<Bytes>, Refusal> {
-        let too_long = |_| Failure::UrlTooLong.because("the request's path is too long");
         let headers = [(USER_AGENT, names::AGENT), (ACCEPT, accept)];
-        let outbound = Outbound {
-            method: Method::GET,
-            target: target.try_into().map_err(too_long)?,
-            headers: headers
-                .map(|(name, value)| (name, HeaderValue::from_static(value)))
-                .into_iter()
-                .collect(),
-            impersonates: false,
-        };
-        let (reply, _) =
-            self.send(open, account, &outbound, &mut Upload::default(), &mut false).await?;
+        let headers = HeaderMap::from_iter(
+            headers.map(|(name, value)| (name, HeaderValue::from_static(value))),
+        );
+        let head = Head::new(&Method::GET, target, &headers);
+        let (reply, _) = Sending::new(self, open, head, Upload::default()).run().await?;
         let (head, mut body) = reply.into_parts();
         let body = body.read_up_to(MAX_OWN_READ).await;
         let body = body.map_err(|cut| refusal(&SendError::Lost(cut.to_string()), open))?;
         Ok(Response::from_parts(head, body.into()))
     }
+}
+
+impl<'a, 'h> Sending<'a, 'h> {
+    pub fn new(
+        forwarder: &'a Forwarder,
+        open: &'a InFlight,
+        head: Head<'h>,
+        upload: Upload,
+    ) -> Self {
+        let (may_be_applied, refused, refused_at, unprocessed, lost) = Default::default();
+        Self {
+            forwarder,
+            open,
+            head,
+            upload,
+            may_be_applied,
+            refused,
+            refused_at,
+            unprocessed,
+            lost,
+        }
+    }
 
     /// Sends the request, and again after a 401 or where the cluster did not process it.
-    ///
-    /// `may_be_applied` is true exactly while the cluster may have acted on the request, so it
-    /// still holds if this future is dropped.
-    pub(super) async fn send(
-        &self,
-        open: &InFlight,
-        account: &Arc<Account>,
-        outbound: &Outbound,
-        upload: &mut Upload,
-        may_be_applied: &mut bool,
-    ) -> Result<Answered, Refusal> {
-        let api = open.grant.request();
-        let cluster = &open.cluster;
-        let lane = match api.is_stream() {
-            _ if api.upgrade.is_some() || outbound.is_outsize() => Lane::Dedicated,
-            true if api.verb == Verb::Watch => Lane::Watch,
-            true => Lane::Workload,
-            false => Lane::Short,
-        };
-        let is_safe = matches!(outbound.method, Method::GET | Method::HEAD)
-            && api.upgrade.is_none()
-            && !api.is_write();
-        let mut refused = Vec::new();
-        let mut refused_at = None;
-        let mut unprocessed = 0;
-        let mut lost = 0;
+    pub async fn run(&mut self) -> Result<SentReply<'a>, Refusal> {
+        let (open, cluster) = (self.open, &self.open.cluster);
         loop {
-            let generation = cluster.generation(&refused, refused_at).await;
-            let generation = generation.map_err(|refusal| with_kubelet_advice(refusal, open))?;
-            if outbound.impersonates && generation.acts_as_another() {
-                return Err(Failure::Forbidden.because(format!(
-                    "the kubeconfig of cluster {} sets `as`, so Impersonate-* headers are refused",
-                    cluster.id
-                )));
-            }
-            let outcome =
-                attempt(&generation, lane, account, outbound, upload, may_be_applied).await;
+            let generation = match &cluster.generation {
+                Some(usual) if self.refused.is_empty() && cluster.is_current() => {
+                    Cow::Borrowed(usual)
+                }
+                _ => {
+                    let other = Box::pin(cluster.generation(&self.refused, self.refused_at)).await;
+                    Cow::Owned(other.map_err(|refusal| with_kubelet_advice(refusal, open))?)
+                }
+            };
+            let outcome = self.attempt(&generation).await;
             // Only a lost exchange leaves the outcome unknown. A reply states it, and a cut-off
             // body cannot have been applied.
-            *may_be_applied = matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
+            self.may_be_applied =
+                matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
             let cause = match outcome? {
                 Ok(reply) if Via::came_back(&reply) => {
                     return Err(Failure::Loop.because(format!(
@@ -139,91 +120,138 @@ impl Forwarder {
                         Via::REMEDY
                     )));
                 }
-                Ok(reply) if !is_our_401(&reply, open) => {
-                    if reply.status() == StatusCode::UNAUTHORIZED {
-                        cluster.report_401(&generation);
-                    }
-                    return Ok((reply, generation.pool.clone()));
+                Ok(reply) if reply.status() != StatusCode::UNAUTHORIZED => {
+                    return Ok((reply, generation));
                 }
-                Ok(_) => {
+                Ok(reply) => {
                     cluster.report_401(&generation);
-                    if refused.len() == MAX_CREDENTIALS {
-                        return Err(Failure::CredentialRejected.because(format!(
-                            "cluster {} answered 401 to more than {MAX_CREDENTIALS} credentials in a row",
-                            cluster.id
-                        )));
+                    // A 401 from behind a proxy subresource may be the workload's, so it is passed on.
+                    if open.api().is_proxied() {
+                        return Ok((reply, generation));
                     }
-                    if !upload.rewind() {
-                        return Err(Failure::CredentialRejected.because(format!(
-                            "cluster {} answered 401, and the request's body could not be kept \
-                             for another credential (limits.maxReplayBodySize, limits.replayBudget, limits.memoryBudget); try again",
-                            cluster.id
-                        )));
-                    }
-                    refused.push(generation);
-                    refused_at = Some(Instant::now());
-                    ReplayCause::Unauthorized
+                    self.prepare_another_credential(generation.into_owned())?
                 }
-                Err(SendError::Unprocessed(_))
-                    if unprocessed < MAX_UNPROCESSED && upload.rewind() =>
-                {
-                    unprocessed += 1;
-                    if unprocessed > EAGER_UNPROCESSED {
-                        Box::pin(sleep(SHEDDING_PAUSE)).await;
-                    }
-                    ReplayCause::Unprocessed
-                }
-                Err(SendError::Lost(_)) if is_safe && lost < MAX_LOST && upload.rewind() => {
-                    lost += 1;
-                    ReplayCause::ConnectionLost
-                }
-                Err(error) => return Err(refusal(&error, open)),
+                Err(error) => self.prepare_replay(&error).ok_or_else(|| refusal(&error, open))?,
             };
-            self.metrics.count_replay(cause);
+            if matches!(cause, ReplayCause::Unprocessed) && self.unprocessed > EAGER_UNPROCESSED {
+                Box::pin(sleep(SHEDDING_PAUSE)).await;
+            }
+            self.forwarder.metrics.count_replay(cause);
         }
     }
-}
 
-/// Sends the request once. The outer error is the caller's fault, and the inner one the cluster's.
-async fn attempt(
-    generation: &Generation,
-    lane: Lane,
-    account: &Arc<Account>,
-    outbound: &Outbound,
-    upload: &mut Upload,
-    is_sent: &mut bool,
-) -> Result<Result<Response<UpstreamBody>, SendError>, Refusal> {
-    let head = generation.sign(&outbound.method, &outbound.target, &outbound.headers);
-    let mut head = head
-        .ok_or_else(|| Failure::HeadersTooLarge.because("the request is too large to forward"))?;
-    head.has_body = upload.has_body();
-    let mut exchange = match generation.pool.send(lane, &head, account).await {
-        Ok(exchange) => exchange,
-        Err(error) => return Ok(Err(error)),
-    };
-    *is_sent = true;
-    let Some(sink) = exchange.sink.take() else {
-        return Ok(exchange.await);
-    };
-    upload.attach(sink);
-    // The cluster may answer before it has read the whole body.
-    tokio::select! {
-        biased;
-        reply = &mut exchange => Ok(reply),
-        Err(refusal) = upload.send() => Err(refusal),
+    /// Sends the request once. The outer error is the caller's fault, and the inner one the cluster's.
+    async fn attempt(
+        &mut self,
+        generation: &Generation,
+    ) -> Result<Result<Response<UpstreamBody>, SendError>, Refusal> {
+        if !self.head.impersonation.is_empty() && generation.acts_as_another() {
+            return Err(Failure::Forbidden.because(format!(
+                "the kubeconfig of cluster {} sets `as`, so Impersonate-* headers are refused",
+                self.open.cluster.id
+            )));
+        }
+        let too_large = || Failure::HeadersTooLarge.because("the request is too large to forward");
+        let head = generation.sign(self.head).ok_or_else(too_large)?;
+        let mut sent = match generation.pool.send(self.lane(), &head, self.open.account()).await {
+            Ok(sent) => sent,
+            Err(error) => return Ok(Err(error)),
+        };
+        self.may_be_applied = true;
+        let Some(sink) = sent.sink.take() else {
+            return Ok(sent.await);
+        };
+        self.upload.attach(sink);
+        // The cluster may answer before it has read the whole body.
+        tokio::select! {
+            biased;
+            reply = &mut sent => Ok(reply),
+            Err(refusal) = self.upload.send() => Err(refusal),
+        }
+    }
+
+    fn lane(&self) -> Lane {
+        match self.open.api() {
+            api if api.upgrade.is_some() || is_outsize(&self.head) => Lane::Dedicated,
+            api if api.verb == Verb::Watch => Lane::Watch,
+            api if api.is_stream() => Lane::Workload,
+            _ => Lane::Short,
+        }
+    }
+
+    fn prepare_another_credential(
+        &mut self,
+        refused: Arc<Generation>,
+    ) -> Result<ReplayCause, Refusal> {
+        let id = &self.open.cluster.id;
+        if self.refused.len() == MAX_CREDENTIALS {
+            return Err(Failure::CredentialRejected.because(format!(
+                "cluster {id} answered 401 to more than {MAX_CREDENTIALS} credentials in a row"
+            )));
+        }
+        if !self.upload.rewind() {
+            return Err(Failure::CredentialRejected.because(format!(
+                "cluster {id} answered 401, and the request's body could not be kept for another \
+                 credential (limits.maxReplayBodySize, limits.replayBudget, limits.memoryBudget); \
+                 try again"
+            )));
+        }
+        self.refused.push(refused);
+        self.refused_at = Some(Instant::now());
+        Ok(ReplayCause::Unauthorized)
+    }
+
+    /// Returns `None` if the request may not be sent again after this error.
+    fn prepare_replay(&mut self, error: &SendError) -> Option<ReplayCause> {
+        let api = self.open.api();
+        let is_safe = matches!(*self.head.method, Method::GET | Method::HEAD)
+            && api.upgrade.is_none()
+            && !api.is_write();
+        let (count, most, cause) = match error {
+            SendError::Unprocessed(_) => {
+                (&mut self.unprocessed, MAX_UNPROCESSED, ReplayCause::Unprocessed)
+            }
+            SendError::Lost(_) if is_safe => {
+                (&mut self.lost, MAX_LOST, ReplayCause::ConnectionLost)
+            }
+            _ => return None,
+        };
+        *count += 1;
+        (*count <= most && self.upload.rewind()).then_some(cause)
     }
 }
 
-/// Whether a 401 is about the proxy's credential. One from behind a proxy subresource may be the
-/// workload's, so it is passed on, though the credential is still verified.
-fn is_our_401(reply: &Response<UpstreamBody>, open: &InFlight) -> bool {
-    reply.status() == StatusCode::UNAUTHORIZED && !open.grant.request().is_proxied()
+/// Whether the request needs its own connection. nginx closes an HTTP/2 connection over a field that
+/// takes more than 8 KiB on the wire, or over four such.
+fn is_outsize(head: &Head<'_>) -> bool {
+    let (mut fields, mut total, mut largest) =
+        (0, head.target.len(), size_on_http2(head.target.as_bytes()));
+    head.for_each_field(|name, value| {
+        let (name, value) = (name.as_str().as_bytes(), value.as_bytes());
+        fields += 1;
+        total += name.len() + value.len();
+        largest = largest.max(size_on_http2(name)).max(size_on_http2(value));
+    });
+    largest > MAX_SHARED_FIELD || total > MAX_SHARED_HEAD || fields > MAX_SHARED_FIELDS
+}
+
+/// The refusal for a request that the cluster may have seen. A write's must not look like one that is
+/// safe to repeat.
+pub fn unknown_outcome(cause: Refusal, open: &InFlight) -> Refusal {
+    if !open.api().is_write() {
+        return cause;
+    }
+    Failure::OutcomeUnknown.because(format!(
+        "the request was sent, and may or may not have been carried out, so check before you \
+         repeat it: {}",
+        cause.message
+    ))
 }
 
 /// A 401 that the API server does not give for its own paths comes from whatever serves this one.
 fn with_kubelet_advice(refusal: Refusal, open: &InFlight) -> Refusal {
     if refusal.failure != Failure::CredentialRejected
-        || !open.grant.request().is_for_a_kubelet()
+        || !open.api().is_for_a_kubelet()
         || open.cluster.active_generation().is_none()
     {
         return refusal;

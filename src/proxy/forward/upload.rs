@@ -14,7 +14,7 @@ use crate::net::budget::{Charge, Need};
 use crate::net::listener::BODY_WINDOW;
 use crate::net::upstream::BodySink;
 use crate::net::wire::Incoming;
-use crate::proxy::in_flight::{Guard, InFlight};
+use crate::proxy::in_flight::InFlight;
 
 /// The part of a body's copy that its request's charge covers, so that large writes cannot take
 /// replay away from ordinary ones.
@@ -42,7 +42,7 @@ struct UploadBody {
     /// Taken from `source` or from `copy`, but not yet accepted by the sink.
     unsent: Bytes,
     sink: Option<BodySink>,
-    budget: Arc<BodyLimits>,
+    limits: &'static BodyLimits,
     open: Arc<InFlight>,
 }
 
@@ -51,7 +51,7 @@ struct Kept {
     /// into.
     bytes: BytesMut,
     charge: Charge,
-    budget: Arc<BodyLimits>,
+    limits: &'static BodyLimits,
 }
 
 impl BodyLimits {
@@ -82,30 +82,29 @@ impl Upload {
         length.min(BODY_WINDOW as usize) + length.min(FREE)
     }
 
-    pub fn new(
-        source: Incoming,
-        headers: &HeaderMap,
-        budget: &Arc<BodyLimits>,
-        guard: &Guard,
+    pub fn take_from(
+        request: &mut Request<Incoming>,
+        limits: &'static BodyLimits,
+        open: &Arc<InFlight>,
     ) -> Result<Self, Refusal> {
-        if source.is_end() {
+        if request.body().is_end() {
             return Ok(Self(None));
         }
-        budget.check(declared_length(headers).unwrap_or(0))?;
+        limits.check(declared_length(request.headers()).unwrap_or(0))?;
         Ok(Self(Some(Box::new(UploadBody {
-            source,
+            source: std::mem::replace(request.body_mut(), Incoming::Empty),
             source_ended: false,
             received: 0,
             copy: Some(Kept {
                 bytes: BytesMut::new(),
-                charge: guard.account().empty_charge(),
-                budget: budget.clone(),
+                charge: open.account().empty_charge(),
+                limits,
             }),
             replayed: 0,
             unsent: Bytes::new(),
             sink: None,
-            budget: budget.clone(),
-            open: guard.open().clone(),
+            limits,
+            open: open.clone(),
         }))))
     }
 
@@ -193,7 +192,7 @@ impl UploadBody {
         if let Some(chunk) = &chunk {
             self.received += chunk.len();
             self.open.count_request_bytes(chunk.len());
-            self.budget.check(self.received)?;
+            self.limits.check(self.received)?;
             self.copy = self.copy.take().and_then(|copy| copy.with(chunk));
             self.replayed += chunk.len();
         }
@@ -205,13 +204,13 @@ impl UploadBody {
 impl Kept {
     fn with(mut self, chunk: &[u8]) -> Option<Self> {
         let length = self.bytes.len() + chunk.len();
-        if length > self.budget.per_body {
+        if length > self.limits.per_body {
             return None;
         }
         let price = cost(length) - cost(self.bytes.len());
         if price > 0 {
             self.charge.resize(cost(length), Need::Optional).ok()?;
-            self.budget.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(price)).ok()?;
+            self.limits.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(price)).ok()?;
         }
         self.bytes.extend_from_slice(chunk);
         Some(self)
@@ -221,7 +220,7 @@ impl Kept {
 impl Drop for Kept {
     fn drop(&mut self) {
         if let refund @ 1.. = cost(self.bytes.len()) {
-            self.budget.left.fetch_add(refund, Relaxed);
+            self.limits.left.fetch_add(refund, Relaxed);
         }
     }
 }

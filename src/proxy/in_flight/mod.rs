@@ -1,4 +1,7 @@
 //! Every request in flight, so that any of them can be ended from outside.
+//!
+//! Each data thread has a table of its own, and sweeps and rechecks it itself. Another thread takes a
+//! table's lock only at shutdown.
 
 mod quotas;
 mod recheck;
@@ -6,6 +9,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -18,28 +22,26 @@ use slab::Slab;
 use thread_local::ThreadLocal;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
 
 pub use recheck::Authority;
 
-use crate::cluster::registry::Cluster;
+use crate::cluster::credential::Impersonation;
+use crate::cluster::registry::{ClusterView, Generation};
 use crate::config::{Config, IdentityMode};
 use crate::metrics::{Counted, Tally, Traffic};
-use crate::model::Refusal;
-use crate::net::budget::{Account, Budget, Charge, Need};
+use crate::model::{ClusterId, Failure, Refusal};
+use crate::net::budget::{Account, Budget};
 use crate::net::upstream::Pool;
 use crate::net::wire::{Interrupt, Order};
-use crate::proxy::access::Grant;
-use crate::proxy::audit;
-use quotas::{Admission, Permit};
+use crate::proxy::access::{ApiRequest, Grant};
+use quotas::{CallerOnCluster, QuotaPermit, Quotas};
 
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
 
 pub struct Streams {
-    /// A table for each data thread, which only that thread and the sweep lock.
-    tables: ThreadLocal<Arc<Mutex<Table>>>,
-    admission: Admission,
+    tables: ThreadLocal<Mutex<Table>>,
+    quotas: Quotas,
     /// When the drain begins, and the period to spread it over.
     drain: SetOnce<(Instant, Duration)>,
     stall_timeout: Duration,
@@ -58,20 +60,22 @@ struct Table {
     when_empty: Option<Waker>,
 }
 
-/// A request in flight, as its own task and the sweep both see it.
+/// The part of an admitted request that its own task shares with the sweep.
 pub struct InFlight {
     pub grant: Grant,
-    pub cluster: Arc<Cluster>,
+    pub cluster: Arc<ClusterView>,
     /// As whom the request reaches the cluster.
     pub mode: IdentityMode,
     pub interrupt: Arc<Interrupt>,
     pub began: Instant,
-    pub tally: Arc<Tally>,
+    record: Arc<CallerOnCluster>,
     /// The bytes of each body so far, for the audit line.
     request_bytes: AtomicU64,
     response_bytes: AtomicU64,
-    /// The pool that the request went through, once the cluster has answered.
-    pool: OnceLock<Arc<Pool>>,
+    /// Set once the cluster has answered. It holds the generation, unless that was the view's own.
+    answered_with: OnceLock<Option<Arc<Generation>>>,
+    /// The cluster's revision when the sweep last found no reason in it to end the request, or zero.
+    swept_revision: AtomicU64,
     /// Zero while waiting for the cluster. Otherwise, one more than the sweeps for which the
     /// caller has left the last chunk unread.
     unread_for: AtomicU32,
@@ -85,18 +89,14 @@ pub struct InFlight {
 #[derive(Default)]
 struct Moment(AtomicU32);
 
-/// Holds a request's quota, memory, audit entry and place in the table until its reply's body ends.
-pub struct Guard {
-    open: Arc<InFlight>,
-    table: Arc<Mutex<Table>>,
+/// Holds a request's quotas and its place in the table, until it is dropped.
+pub struct Admission {
+    pub open: Arc<InFlight>,
+    table: &'static Mutex<Table>,
     key: usize,
-    _permit: Permit,
-    /// The memory of the request's head and body, on the account of its caller on its cluster.
-    pub charge: Charge,
+    _permit: QuotaPermit,
     /// A stream's places in the counts of its cluster and of its caller.
     _counted: Option<[Counted; 2]>,
-    _upload: Option<AbortOnDropHandle<()>>,
-    audit: Option<Box<audit::AuditEntry>>,
 }
 
 impl Streams {
@@ -104,7 +104,7 @@ impl Streams {
         let recheck_interval = config.authorization.recheck_interval.get();
         Self {
             tables: ThreadLocal::new(),
-            admission: Admission::new(&config.limits, budget, traffic),
+            quotas: Quotas::new(&config.limits, budget, traffic),
             drain: SetOnce::new(),
             stall_timeout: config.timeouts.stall.get(),
             response_timeout: config.upstream.response_timeout.get(),
@@ -116,51 +116,38 @@ impl Streams {
         }
     }
 
-    /// Checks the request's quotas and memory, and enters it in the table. `size` is its head and
-    /// body.
+    /// Checks the request's quotas, and enters it in the calling thread's table.
     pub fn admit(
-        &self,
+        &'static self,
         grant: Grant,
-        cluster: Arc<Cluster>,
-        size: usize,
-        now: Instant,
-    ) -> Result<Guard, Refusal> {
-        // Read the mode before the conditions, one of which may be that very mode.
-        let mode = cluster.mode_for(grant.caller().identity());
-        grant.check_conditions(&cluster)?;
-        let permit = self.admission.admit(&grant, now)?;
-        let charge = permit.memory().charge(size, Need::NewWork)?;
-        let tally = permit.tally().clone();
-        tally.count_request();
-        let count = || [cluster.counters.streams.count(), tally.count_stream()];
+        id: &ClusterId,
+        cluster: Arc<ClusterView>,
+    ) -> Result<Admission, Refusal> {
+        grant.check_conditions(&cluster.spec)?;
+        let began = Instant::now();
+        let permit = self.quotas.admit(&grant, id, began)?;
+        let record = permit.record.clone();
+        let count = || [cluster.counters.count_stream(), record.tally.count_stream()];
         let counted = grant.request().is_stream().then(count);
         let open = Arc::new(InFlight {
+            mode: cluster.spec.modes.of(grant.caller().identity()),
             grant,
             cluster,
-            mode,
             interrupt: Arc::default(),
-            began: now,
-            tally,
+            began,
+            record,
             request_bytes: AtomicU64::new(0),
             response_bytes: AtomicU64::new(0),
-            pool: OnceLock::new(),
+            answered_with: OnceLock::new(),
+            swept_revision: AtomicU64::new(0),
             unread_for: AtomicU32::new(0),
             checked: Moment::default(),
             confirmed: Moment::default(),
             ended: OnceLock::new(),
         });
-        let table = self.tables.get_or_default().clone();
+        let table = self.tables.get_or_default();
         let key = table.lock().requests.insert(open.clone());
-        Ok(Guard {
-            open,
-            table,
-            key,
-            _permit: permit,
-            charge,
-            _counted: counted,
-            _upload: None,
-            audit: None,
-        })
+        Ok(Admission { open, table, key, _permit: permit, _counted: counted })
     }
 
     /// Ends the watches, spread over `period` so that they do not all come back at once.
@@ -170,7 +157,9 @@ impl Streams {
 
     /// Ends every request that is still in flight.
     pub fn end_all(&self, why: &Refusal) {
-        self.snapshot().iter().for_each(|open| open.end(why.clone()));
+        for table in &self.tables {
+            table.lock().requests.iter().for_each(|(_, open)| open.end(why.clone()));
+        }
     }
 
     /// Resolves when the first watches of a drain are due to end.
@@ -196,29 +185,64 @@ impl Streams {
     pub fn count(&self) -> usize {
         self.tables.iter().map(|table| table.lock().requests.len()).sum()
     }
-
-    fn snapshot(&self) -> Vec<Arc<InFlight>> {
-        let mut all = Vec::new();
-        for table in &self.tables {
-            all.extend(table.lock().requests.iter().map(|(_, open)| open.clone()));
-        }
-        all
-    }
 }
 
 impl InFlight {
+    pub fn api(&self) -> &ApiRequest {
+        self.grant.request()
+    }
+
+    /// The account of the request's caller on its cluster.
+    pub fn account(&self) -> &Arc<Account> {
+        &self.record.account
+    }
+
+    pub fn tally(&self) -> &Tally {
+        &self.record.tally
+    }
+
+    /// As whom the request reaches the cluster, if not as the stored credential.
+    pub fn acts_as(&self) -> Result<Option<&Impersonation>, Refusal> {
+        let requested = self.api().acts_as.as_ref();
+        if self.mode == IdentityMode::Credential {
+            return Ok(requested);
+        }
+        let why = match (requested, self.grant.caller().impersonation()) {
+            (None, Some(caller)) => return Ok(Some(caller)),
+            (None, None) => "whose user or group name cannot be sent in a header",
+            (Some(_), _) => "so Impersonate-* headers are refused",
+        };
+        let id = &self.cluster.id;
+        Err(Failure::Forbidden.because(format!("cluster {id} is used as the caller, {why}")))
+    }
+
+    /// `generation` is borrowed if it is the view's own.
+    pub fn set_answered(&self, generation: Cow<'_, Arc<Generation>>) {
+        self.answered_with.get_or_init(|| match generation {
+            Cow::Borrowed(_) => None,
+            Cow::Owned(other) => Some(other),
+        });
+    }
+
+    /// The pool that the request went through, once the cluster has answered.
+    fn pool(&self) -> Option<&Arc<Pool>> {
+        let generation = self.answered_with.get()?.as_ref().or(self.cluster.generation.as_ref());
+        generation.map(|generation| &generation.pool)
+    }
+
     pub fn count_request_bytes(&self, bytes: usize) {
         self.request_bytes.fetch_add(bytes as u64, Relaxed);
-        self.tally.count_request_bytes(bytes as u64);
+        self.tally().count_request_bytes(bytes as u64);
     }
 
     pub fn count_response_bytes(&self, bytes: usize) {
         self.response_bytes.fetch_add(bytes as u64, Relaxed);
-        self.tally.count_response_bytes(bytes as u64);
+        self.tally().count_response_bytes(bytes as u64);
     }
 
-    pub fn request_bytes(&self) -> u64 {
-        self.request_bytes.load(Relaxed)
+    /// The bytes so far of the request's body, and of the reply's.
+    pub fn body_sizes(&self) -> (u64, u64) {
+        (self.request_bytes.load(Relaxed), self.response_bytes.load(Relaxed))
     }
 
     pub fn set_waiting_for_caller(&self, waiting: bool) {
@@ -266,39 +290,8 @@ impl Moment {
     }
 }
 
-impl Guard {
-    pub fn account(&self) -> &Arc<Account> {
-        self.charge.account()
-    }
-
-    pub fn open(&self) -> &Arc<InFlight> {
-        &self.open
-    }
-
-    pub fn answered(&mut self, pool: Arc<Pool>, upload: Option<AbortOnDropHandle<()>>) {
-        self.open.pool.get_or_init(|| pool);
-        self._upload = upload;
-    }
-
-    /// Takes the audit line along, to log it with the bodies' sizes when the reply ends.
-    pub fn log_at_end(&mut self, audit: Option<Box<audit::AuditEntry>>) {
-        self.audit = audit;
-    }
-
-    pub fn note_reply_chunk(&mut self, chunk: &[u8]) {
-        self.open.count_response_bytes(chunk.len());
-        if let Some(entry) = &mut self.audit {
-            entry.see_reply_chunk(chunk);
-        }
-    }
-}
-
-impl Drop for Guard {
+impl Drop for Admission {
     fn drop(&mut self) {
-        if let Some(entry) = &mut self.audit {
-            entry.set_request_bytes(self.open.request_bytes());
-            entry.set_response_bytes(self.open.response_bytes.load(Relaxed));
-        }
         let mut table = self.table.lock();
         table.requests.try_remove(self.key);
         if table.requests.is_empty()

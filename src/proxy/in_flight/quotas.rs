@@ -1,25 +1,31 @@
 //! Quotas, so that no caller and no cluster can take the proxy from the others.
 
+use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
-use foldhash::fast::RandomState;
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use thread_local::ThreadLocal;
 use tokio::time::Instant;
 
 use crate::config::{LimitOverride, Limits, Quota, QuotaOverride, Rate};
 use crate::metrics::{Tally, Traffic};
 use crate::model::{ClusterId, Failure, Identity, Refusal};
-use crate::net::budget::{self, Budget};
-use crate::proxy::access::Grant;
+use crate::net::budget::{Account, Budget};
+use crate::proxy::access::{Caller, Grant};
 use crate::util::digest::Digest;
 
-pub struct Admission {
-    /// The counters by caller and cluster. One look-up finds all three that a request needs.
-    accounts: DashMap<(Digest, ClusterId), Arc<Account>, RandomState>,
-    callers: DashMap<Digest, Arc<Usage>, RandomState>,
-    clusters: DashMap<ClusterId, Arc<Usage>, RandomState>,
-    /// The limits, in the order of [`Account::usages`].
+type PairKey = (Digest, ClusterId);
+
+pub struct Quotas {
+    /// Each thread's records. One look-up finds all that a request is counted in.
+    records: ThreadLocal<Mutex<HashMap<PairKey, Arc<CallerOnCluster>>>>,
+    pairs: DashMap<PairKey, Arc<Usage>>,
+    callers: DashMap<Digest, Arc<Usage>>,
+    clusters: DashMap<ClusterId, Arc<Usage>>,
+    /// The limits, in the order of [`CallerOnCluster::usages`].
     ceilings: [Ceiling; 3],
     overrides: Vec<(LimitOverride, [Ceiling; 3])>,
     traffic: Arc<Traffic>,
@@ -27,18 +33,19 @@ pub struct Admission {
     budget: Arc<Budget>,
 }
 
-/// Holds a request's place until it is dropped.
-pub struct Permit {
-    account: Arc<Account>,
+/// Counts a request against its quotas until it is dropped.
+pub struct QuotaPermit {
+    pub record: Arc<CallerOnCluster>,
     is_stream: bool,
 }
 
-struct Account {
-    own: Usage,
-    caller: Arc<Usage>,
-    cluster: Arc<Usage>,
-    memory: Arc<budget::Account>,
-    tally: Arc<Tally>,
+/// Where one thread counts one caller's requests to one cluster.
+pub struct CallerOnCluster {
+    /// The usage of the pair, the caller and the cluster. All threads share these, since a quota is
+    /// exact. The narrowest is first, so that a caller over its own rate does not spend the cluster's.
+    usages: [Arc<Usage>; 3],
+    pub account: Arc<Account>,
+    pub tally: Arc<Tally>,
 }
 
 #[derive(Default)]
@@ -57,7 +64,7 @@ struct Ceiling {
     rate: Option<(Rate, String)>,
 }
 
-impl Admission {
+impl Quotas {
     pub fn new(limits: &Limits, budget: Arc<Budget>, traffic: Arc<Traffic>) -> Self {
         let own = Ceiling::new("perCallerAndCluster", &limits.per_caller_and_cluster);
         let caller = Ceiling::new("perCaller", &limits.per_caller);
@@ -69,7 +76,8 @@ impl Admission {
             (entry.clone(), [own, caller, cluster.clone()])
         };
         Self {
-            accounts: DashMap::default(),
+            records: ThreadLocal::new(),
+            pairs: DashMap::default(),
             callers: DashMap::default(),
             clusters: DashMap::default(),
             overrides: limits.overrides.iter().enumerate().map(overridden).collect(),
@@ -80,13 +88,18 @@ impl Admission {
         }
     }
 
-    pub fn admit(&self, grant: &Grant, now: Instant) -> Result<Permit, Refusal> {
-        let permit =
-            Permit { account: self.account(grant), is_stream: grant.request().is_stream() };
+    pub fn admit(
+        &self,
+        grant: &Grant,
+        cluster: &ClusterId,
+        now: Instant,
+    ) -> Result<QuotaPermit, Refusal> {
+        let record = self.record(grant.caller(), cluster);
+        let permit = QuotaPermit { record, is_stream: grant.request().is_stream() };
         let kind = usize::from(permit.is_stream);
-        let usages = permit.account.usages();
+        let usages = &permit.record.usages;
         // Count the request before the check, so that dropping the permit undoes a refused one too.
-        let before = usages.map(|usage| usage.open[kind].fetch_add(1, Relaxed));
+        let before = usages.each_ref().map(|usage| usage.open[kind].fetch_add(1, Relaxed));
         let over = |setting: &str, limit: u32| {
             Failure::TooManyRequests.because(format!(
                 "this request is over limits.{setting} of {limit}; slow down, or raise the limit"
@@ -109,16 +122,16 @@ impl Admission {
         Ok(permit)
     }
 
-    /// Forgets the counters that hold nothing.
+    /// Forgets the calling thread's records that are not in use, and the usages that count nothing.
     pub fn prune(&self) {
         let now = self.nanos(Instant::now());
-        let owes = |usage: &Usage| usage.paid_until.load(Relaxed) > now;
-        self.accounts.retain(|_, account| {
-            let is_used = Arc::strong_count(account) > 1 || Arc::strong_count(&account.memory) > 1;
-            is_used || owes(&account.own)
-        });
-        self.callers.retain(|_, usage| Arc::strong_count(usage) > 1 || owes(usage));
-        self.clusters.retain(|_, usage| Arc::strong_count(usage) > 1 || owes(usage));
+        let is_used = |usage: &mut Arc<Usage>| {
+            Arc::strong_count(usage) > 1 || usage.paid_until.load(Relaxed) > now
+        };
+        self.records.get_or_default().lock().retain(|_, record| Arc::strong_count(record) > 1);
+        self.pairs.retain(|_, usage| is_used(usage));
+        self.callers.retain(|_, usage| is_used(usage));
+        self.clusters.retain(|_, usage| is_used(usage));
         self.budget.prune();
     }
 
@@ -128,31 +141,26 @@ impl Admission {
         own.map_or(&self.ceilings, |(_, ceilings)| ceilings)
     }
 
-    fn account(&self, grant: &Grant) -> Arc<Account> {
-        let key = (*grant.caller().account(), grant.cluster().clone());
-        if let Some(account) = self.accounts.get(&key) {
-            return account.clone();
+    fn record(&self, caller: &Caller, cluster: &ClusterId) -> Arc<CallerOnCluster> {
+        fn usage<K: Eq + Hash>(usages: &DashMap<K, Arc<Usage>>, key: K) -> Arc<Usage> {
+            usages.entry(key).or_default().clone()
         }
-        let account = Account {
-            own: Usage::default(),
-            caller: self.callers.entry(key.0).or_default().clone(),
-            cluster: self.clusters.entry(key.1.clone()).or_default().clone(),
-            memory: self.budget.caller_on_cluster(&key.0, &key.1),
-            tally: self.traffic.tally(grant.caller().short_name().clone(), key.1.clone()),
+        let user = *caller.account();
+        let new = || CallerOnCluster {
+            usages: [
+                usage(&self.pairs, (user, cluster.clone())),
+                usage(&self.callers, user),
+                usage(&self.clusters, cluster.clone()),
+            ],
+            account: self.budget.caller_on_cluster(&user, cluster),
+            tally: self.traffic.tally(caller.short_name().clone(), cluster.clone()),
         };
-        self.accounts.entry(key).or_insert(Arc::new(account)).clone()
+        let mut records = self.records.get_or_default().lock();
+        records.entry((user, cluster.clone())).or_insert_with(|| new().into()).clone()
     }
 
     fn nanos(&self, now: Instant) -> u64 {
         now.duration_since(self.epoch).as_nanos() as u64
-    }
-}
-
-impl Account {
-    /// The three usages, narrowest first, so that a caller over its own rate does not spend the
-    /// cluster's.
-    fn usages(&self) -> [&Usage; 3] {
-        [&self.own, &self.caller, &self.cluster]
     }
 }
 
@@ -190,19 +198,9 @@ impl Ceiling {
     }
 }
 
-impl Permit {
-    pub fn tally(&self) -> &Arc<Tally> {
-        &self.account.tally
-    }
-
-    pub fn memory(&self) -> &Arc<budget::Account> {
-        &self.account.memory
-    }
-}
-
-impl Drop for Permit {
+impl Drop for QuotaPermit {
     fn drop(&mut self) {
-        for usage in self.account.usages() {
+        for usage in &self.record.usages {
             usage.open[usize::from(self.is_stream)].fetch_sub(1, Relaxed);
         }
     }

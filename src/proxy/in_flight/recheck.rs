@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, stream};
-use tokio::task::coop::consume_budget;
+use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{InFlight, Streams};
@@ -14,6 +15,8 @@ use crate::proxy::access::{Access, Grant, Recheck};
 use crate::util::digest::Digest;
 
 const CONCURRENT_PER_USER: usize = 32;
+/// The streams of one user that are checked before the thread turns to its sockets again.
+const SLICE: usize = 8;
 
 /// Decides whether an open stream may go on. Tests replace it.
 pub trait Authority: Sync {
@@ -43,8 +46,8 @@ impl Streams {
             tokio::select! {
                 Some(user) = rounds.next() => drop(in_round.remove(&user)),
                 _ = ticks.tick() => {
-                    self.admission.prune();
-                    for (user, streams) in self.by_user() {
+                    self.quotas.prune();
+                    for (user, streams) in self.by_user().await {
                         if in_round.insert(user) {
                             rounds.push(self.recheck_all(user, streams, authority));
                         }
@@ -54,11 +57,12 @@ impl Streams {
         }
     }
 
-    fn by_user(&self) -> HashMap<Digest, Vec<Arc<InFlight>>> {
+    async fn by_user(&self) -> HashMap<Digest, Vec<Arc<InFlight>>> {
         let mut by_user = HashMap::<_, Vec<_>>::new();
-        for open in self.snapshot() {
-            by_user.entry(*open.grant.caller().account()).or_default().push(open);
-        }
+        self.walk(|open| {
+            by_user.entry(*open.grant.caller().account()).or_default().push(open.clone())
+        })
+        .await;
         by_user
     }
 
@@ -70,12 +74,17 @@ impl Streams {
         authority: &impl Authority,
     ) -> Digest {
         let recheck = |open: Arc<InFlight>| async move {
-            consume_budget().await;
             if open.ended.get().is_none() {
                 self.record(&open, authority.recheck(&open.grant, &open.cluster).await);
             }
         };
-        stream::iter(streams).for_each_concurrent(CONCURRENT_PER_USER, recheck).await;
+        let paced = stream::iter(streams).enumerate().then(|(index, open)| async move {
+            if index % SLICE == 0 {
+                yield_now().await;
+            }
+            open
+        });
+        paced.for_each_concurrent(CONCURRENT_PER_USER, recheck).await;
         user
     }
 
@@ -92,5 +101,7 @@ impl Streams {
             Recheck::Unanswered(why) | Recheck::Refused(why) => open.end(why),
         }
         open.checked.set(open, now);
+        // The grant may now rest on other conditions, which the sweep has not seen.
+        open.swept_revision.store(0, Relaxed);
     }
 }

@@ -1,10 +1,12 @@
-//! The rounds that end streams. They run off the data path, so a request sets no timer of its own.
+//! The rounds that end streams, so that a request sets no timer of its own.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::task::yield_now;
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::{Authority, InFlight, Streams};
 use crate::model::{Failure, Refusal, Verb};
@@ -13,25 +15,45 @@ use crate::net::wire::Order;
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
 const FINISH_GRACE: Duration = Duration::from_secs(2);
+/// The requests that are looked at before the thread turns to its sockets again.
+const SLICE: usize = 64;
 
 impl Streams {
-    /// Sweeps and rechecks the open streams for ever.
+    /// Sweeps and rechecks the calling thread's streams for ever.
     pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {
             let turns = RandomState::new();
             let mut reviews_failed_at = Instant::now();
+            let mut ticks = interval_at(Instant::now() + SWEEP, SWEEP);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
-                sleep(SWEEP).await;
+                ticks.tick().await;
                 let now = Instant::now();
                 if authority.are_reviews_failing() {
                     reviews_failed_at = now;
                 }
-                for open in self.snapshot() {
-                    self.sweep(&open, now, reviews_failed_at, &turns);
-                }
+                self.walk(|open| self.sweep(open, now, reviews_failed_at, &turns)).await;
             }
         };
         tokio::join!(sweeps, self.recheck_forever(authority));
+    }
+
+    /// Visits the calling thread's requests in slices, so that a large table delays no request.
+    pub(super) async fn walk(&self, mut visit: impl FnMut(&Arc<InFlight>)) {
+        let table = self.tables.get_or_default();
+        let (began, size) = (Instant::now(), table.lock().requests.capacity());
+        let mut done = 0;
+        while done < size && !table.lock().requests.is_empty() {
+            // A busy thread comes back here seldom, and takes larger slices to finish in time.
+            let due = (size as f64 * began.elapsed().div_duration_f64(SWEEP / 2)) as usize;
+            let slice = done..due.max(done + SLICE).min(size);
+            done = slice.end;
+            {
+                let requests = &table.lock().requests;
+                slice.filter_map(|key| requests.get(key)).for_each(&mut visit);
+            }
+            yield_now().await;
+        }
     }
 
     fn sweep(
@@ -49,45 +71,27 @@ impl Streams {
             _ if is_stalled => open.interrupt.give(Order::Abort),
             Some(_) => {}
             None => {
-                // Each watch has a fixed, random turn within any period that watches are spread over.
-                let turn = turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
-                if let Some(why) = self.reason_to_end(open, now, reviews_failed_at, turn) {
-                    open.end(why);
-                }
+                let why = ended_by_cluster(open)
+                    .or_else(|| self.ended_by_time(open, now, reviews_failed_at, turns));
+                why.into_iter().for_each(|why| open.end(why));
             }
         }
     }
 
-    fn reason_to_end(
+    fn ended_by_time(
         &self,
         open: &InFlight,
         now: Instant,
         reviews_failed_at: Instant,
-        turn: f64,
+        turns: &RandomState,
     ) -> Option<Refusal> {
-        if open.grant.request().verb == Verb::Watch && open.cluster.replaced_at() > Some(open.began)
-        {
-            return Some(open.cluster.foreign_version());
-        }
-        if let Some(why) = open.cluster.revocation(open.pool.get()) {
-            return Some(why);
-        }
-        if let Err(why) = open.grant.check_conditions(&open.cluster) {
-            return Some(why);
-        }
-        if open.grant.request().is_stream()
-            && open.mode != open.cluster.mode_for(open.grant.caller().identity())
-        {
-            let why = "the cluster's labels have changed as whom this caller reaches it";
-            return Some(Failure::NotReady.because(why));
-        }
         // End a stream whose check is overdue, or a caller could put it off by keeping its own
         // reviews slow.
         if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {
             let why = "this caller has more reviews waiting than can be answered in time";
             return Some(Failure::AuthUnavailable.because(why));
         }
-        let Some(pool) = open.pool.get() else {
+        let Some(pool) = open.pool() else {
             // A proxied request has no deadline, since a workload may take an upload or hold a long
             // poll for any time.
             let is_late =
@@ -103,11 +107,41 @@ impl Streams {
         if open.grant.request().verb != Verb::Watch {
             return None;
         }
-        let is_due = |(start, period): (Instant, Duration)| now >= start + period.mul_f64(turn);
+        // Each watch has a fixed, random turn within any period that watches are spread over.
+        let turn = || turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
+        let is_due = |(start, period): (Instant, Duration)| now >= start + period.mul_f64(turn());
         if self.drain.get().copied().is_some_and(is_due) {
             return Some(Failure::NotReady.because("fleetgate is shutting down"));
         }
         let is_retired = pool.retired_at().is_some_and(|start| is_due((start, self.retire_over)));
         is_retired.then(|| Failure::Unreachable.because("the cluster's endpoint was replaced"))
     }
+}
+
+/// Why the state of its cluster ends a request. Little is looked at unless that state has changed.
+fn ended_by_cluster(open: &InFlight) -> Option<Refusal> {
+    let (cluster, revision) = (&open.cluster, open.cluster.revision());
+    if let Err(why) = cluster.check_served() {
+        return Some(why);
+    }
+    if open.swept_revision.load(Relaxed) == revision {
+        return None;
+    }
+    if open.api().verb == Verb::Watch && cluster.replaced_at() > Some(open.began) {
+        return Some(cluster.foreign_version());
+    }
+    let (pool, spec) = (open.pool(), cluster.spec());
+    if let Some(why) = cluster.revocation(pool).or_else(|| open.grant.check_conditions(&spec).err())
+    {
+        return Some(why);
+    }
+    if open.api().is_stream() && open.mode != spec.modes.of(open.grant.caller().identity()) {
+        let why = "the cluster's labels have changed as whom this caller reaches it";
+        return Some(Failure::NotReady.because(why));
+    }
+    // The answer depends on the pool, so it holds only once that is known.
+    if pool.is_some() {
+        open.swept_revision.store(revision, Relaxed);
+    }
+    None
 }

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::model::Failure;
-use crate::proxy::access::{ApiRequest, Recheck};
+use crate::cluster::registry::Cluster;
+use crate::proxy::access::Recheck;
 use crate::testing::fixtures::{self, kubeconfig_of};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -16,7 +16,7 @@ const WATCH: (&str, &str) = ("/api/v1/pods", "watch=true");
 const LIST: (&str, &str) = ("/api/v1/pods", "");
 
 struct Rig {
-    streams: Arc<Streams>,
+    streams: &'static Streams,
     cluster: Arc<Cluster>,
     authority: Arc<Scripted>,
 }
@@ -59,25 +59,27 @@ impl Rig {
     fn new(settings: &Value) -> Self {
         let config = fixtures::config(settings);
         let spec = fixtures::spec(&[kubeconfig_of("https://api.example", "token")]);
-        let streams =
-            Arc::new(Streams::new(&config, fixtures::budget(&config), Traffic::new(0).into()));
+        let streams = &*Box::leak(Box::new(Streams::new(
+            &config,
+            fixtures::budget(&config),
+            Traffic::new(0).into(),
+        )));
         let rig =
             Self { streams, cluster: fixtures::cluster(&config, spec), authority: Arc::default() };
-        let streams = rig.streams.clone();
         let authority = rig.authority.clone();
         tokio::spawn(async move { streams.supervise(&*authority).await });
         rig
     }
 
-    fn unanswered(&self, user: &str, (path, query): (&str, &str)) -> Guard {
+    fn unanswered(&self, user: &str, (path, query): (&str, &str)) -> Admission {
         let request = ApiRequest::parse(&Method::GET, path, query, &HeaderMap::new()).unwrap();
-        let grant = Grant::assumed(user, self.cluster.id.clone(), request);
-        self.streams.admit(grant, self.cluster.clone(), 0, Instant::now()).unwrap()
+        let cluster = ClusterView::of(&self.cluster);
+        self.streams.admit(Grant::assumed(user, request), &self.cluster.id, cluster).unwrap()
     }
 
-    fn open(&self, user: &str, target: (&str, &str)) -> Guard {
-        let mut guard = self.unanswered(user, target);
-        guard.answered(self.cluster.generations()[0].pool.clone(), None);
+    fn open(&self, user: &str, target: (&str, &str)) -> Admission {
+        let guard = self.unanswered(user, target);
+        guard.open.set_answered(Cow::Owned(self.cluster.generations().remove(0)));
         guard
     }
 
@@ -87,9 +89,9 @@ impl Rig {
 }
 
 /// The whole seconds until the stream gets this order, unless that takes an hour.
-async fn until(order: Order, guard: &Guard) -> Option<u64> {
+async fn until(order: Order, guard: &Admission) -> Option<u64> {
     let began = Instant::now();
-    let given = timeout(HOUR, guard.open().interrupt.given(order)).await;
+    let given = timeout(HOUR, guard.open.interrupt.given(order)).await;
     given.ok().map(|()| began.elapsed().as_secs())
 }
 
@@ -99,7 +101,7 @@ async fn a_stream_is_reset_once_its_caller_has_read_nothing_for_the_stall_timeou
     let slow = rig.open("ann", LIST);
     let quiet = rig.open("ann", WATCH);
     for _ in 0..5 {
-        slow.open().set_waiting_for_caller(true);
+        slow.open.set_waiting_for_caller(true);
         sleep(19 * SECOND).await;
     }
     assert_eq!(until(Order::Abort, &slow).await, Some(1));
@@ -122,7 +124,7 @@ async fn a_revoked_stream_is_asked_to_finish_at_the_next_recheck_and_only_then_r
         rig.answer("ann", Answer::Refused);
         assert_eq!(until(Order::Finish, &watch).await, expected);
         if expected.is_some() {
-            assert_eq!(watch.open().why_ended().failure, Failure::Forbidden);
+            assert_eq!(watch.open.why_ended().failure, Failure::Forbidden);
             assert_eq!(until(Order::Abort, &watch).await, Some(2));
         }
     }
@@ -134,7 +136,7 @@ async fn a_drain_spreads_the_watches_over_its_period_and_leaves_other_streams() 
     let watches = Vec::from_iter((0..400).map(|_| rig.open("ann", WATCH)));
     let list = rig.open("ann", LIST);
     let ended =
-        || watches.iter().filter(|watch| watch.open().interrupt.is_given(Order::Finish)).count();
+        || watches.iter().filter(|watch| watch.open.interrupt.is_given(Order::Finish)).count();
     rig.streams.drain(100 * SECOND);
     sleep(50 * SECOND).await;
     assert!((100..300).contains(&ended()), "{} have ended", ended());

@@ -10,7 +10,8 @@ use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderValue, Request, Response, StatusCode};
 
 use super::access::{Access, ApiRequest, GrantTarget, Question, SelfReview};
-use super::forward::{InFlight, read_small_body};
+use super::forward::read_small_body;
+use super::in_flight::InFlight;
 use crate::model::{Encoding, Failure, Refusal};
 use crate::net::wire::Incoming;
 use messages::{AccessReview, RulesReview};
@@ -32,7 +33,7 @@ pub async fn answer(
     };
     let denial = async |asked: &ApiRequest| {
         Refusal::denial(
-            access.check(open.grant.caller(), &GrantTarget::of(&open.cluster), asked).await,
+            access.check(open.grant.caller(), GrantTarget::of(&open.cluster.spec), asked).await,
         )
     };
     // A grant for everything takes nothing away from the cluster's answer.

@@ -1,50 +1,34 @@
-//! The layer that refuses a request that is too large, over its connection's budget, or in a loop.
-//!
-//! It acts in `call`, because many more requests may be read before a future is first polled.
+//! Refusing a request that is too large, over its connection's budget, or in a loop.
 
-use std::sync::Arc;
-use std::task::{Context, Poll};
-
-use futures_util::future::{BoxFuture, Either};
 use http::Request;
-use tower::Service;
 
-use super::{Recorded, Refused};
+use super::Service;
 use crate::model::{Failure, Refusal};
-use crate::net::budget::{Budget, Charge, Need};
-use crate::net::listener::{Peer, UnderReview};
+use crate::net::budget::{Budget, Need, costs};
+use crate::net::listener::UnderReview;
 use crate::net::wire::{Incoming, headers_size};
 use crate::proxy::access::Caller;
+use crate::proxy::exchange::Exchange;
 use crate::proxy::forward::Upload;
-use crate::proxy::pipeline::Pipeline;
 
 /// The memory of a request beyond its headers and body, until it has its reply.
 const REQUEST_COST: usize = 6 << 10;
-/// The memory of a header in a map, beyond its text.
-const FIELD_COST: usize = 64;
 
-#[derive(Clone)]
-pub struct Accept<S> {
-    inner: S,
-    pipeline: Arc<Pipeline>,
-    max_header_size: usize,
-}
-
-/// The memory that an accepted request holds on its connection's account.
-pub struct Reservation {
-    charge: Charge,
-    /// What the body will take. An anonymous connection reads no body, so it is not charged yet.
+/// A request on a connection where nobody has authenticated yet. That connection reads nothing more
+/// while this exists.
+pub struct AnonymousRequest {
+    _review: UnderReview,
+    /// What the body will take once it is read. It has not been charged for.
     body_size: usize,
-    /// Set on an anonymous connection, which reads nothing more while this exists.
-    review: Option<UnderReview>,
 }
 
-impl<S> Accept<S> {
-    pub fn new(inner: S, pipeline: Arc<Pipeline>, max_header_size: usize) -> Self {
-        Self { inner, pipeline, max_header_size }
-    }
-
-    fn accept(&self, request: &Request<Incoming>, peer: &Peer) -> Result<Reservation, Refusal> {
+impl Service {
+    /// Charges the request to its connection.
+    pub(super) fn accept(
+        &self,
+        exchange: &mut Exchange,
+        request: &Request<Incoming>,
+    ) -> Result<Option<AnonymousRequest>, Refusal> {
         let target = request.uri().path_and_query().map_or(0, |target| target.as_str().len());
         let size = target + headers_size(request.headers());
         if size > self.max_header_size {
@@ -54,48 +38,27 @@ impl<S> Accept<S> {
             )));
         }
         // The head's text is held twice: as it was read, and as it was decoded.
-        let head_size = REQUEST_COST + 2 * size + FIELD_COST * request.headers().len();
+        let head_size = REQUEST_COST + 2 * size + costs::HEADER_FIELD * request.headers().len();
         let body_size = Upload::size_of(request.body(), request.headers());
-        let review = peer.account.begin_review();
+        let review = exchange.peer.account.begin_review();
         let charged = if review.is_some() { head_size } else { head_size + body_size };
-        let charge = peer.account.payer().charge(charged, Need::NewWork)?;
+        exchange.charge.resize(charged, Need::NewWork)?;
         self.pipeline.registry.shared.via.check(request.headers())?;
-        Ok(Reservation { charge, body_size, review })
+        Ok(review.map(|review| AnonymousRequest { _review: review, body_size }))
     }
 }
 
-impl<S> Service<Recorded> for Accept<S>
-where
-    S: Service<(Recorded, Reservation), Response: 'static, Error = Box<Refused>>,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = Either<S::Future, BoxFuture<'static, Result<S::Response, S::Error>>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, recorded: Recorded) -> Self::Future {
-        match self.accept(&recorded.request, &recorded.peer) {
-            Ok(reservation) => Either::Left(self.inner.call((recorded, reservation))),
-            Err(refusal) => {
-                let refused = Refused::new(&self.pipeline, refusal, recorded.record, false);
-                // Boxed, since a ready future would keep room for a reply in every open stream.
-                Either::Right(Box::pin(async { Err(refused) }))
-            }
-        }
-    }
-}
-
-impl Reservation {
-    /// Moves an anonymous connection and this request to the account of the caller that has just
-    /// authenticated, and lets reading go on. Returns the charge for the head and the body.
-    pub fn adopt(self, peer: &Peer, caller: &Caller, budget: &Budget) -> Result<Charge, Refusal> {
-        if self.review.is_none() {
-            return Ok(self.charge);
-        }
+impl AnonymousRequest {
+    /// Moves the connection and this request to the account of the caller that has just
+    /// authenticated, and lets reading go on.
+    pub fn adopt(
+        self,
+        exchange: &mut Exchange,
+        caller: &Caller,
+        budget: &Budget,
+    ) -> Result<(), Refusal> {
+        let Exchange { peer, charge, .. } = exchange;
         peer.account.adopt(*caller.account(), budget)?;
-        Ok(peer.account.payer().charge(self.charge.bytes() + self.body_size, Need::NewWork)?)
+        Ok(charge.move_to(peer.account.payer(), charge.bytes() + self.body_size)?)
     }
 }

@@ -6,8 +6,8 @@ use crate::model::{ClusterId, Failure, Refusal, SourceKind};
 use crate::proxy::access::{Caller, GrantTarget};
 use crate::proxy::pipeline::Pipeline;
 
-/// A label that is unknown and one that the caller may not use get the same answer, in the
-/// same circumstances. That answer cannot name the cluster, as other refusals do.
+/// An unknown label gets the same refusal as one that the caller may not use, after the same reviews.
+/// Unlike other refusals it does not name the cluster, which would show that the label is in use.
 pub async fn resolve(
     pipeline: &Pipeline,
     label: &str,
@@ -16,10 +16,10 @@ pub async fn resolve(
     let known = pipeline.registry.look_up_label(label).await?;
     let stand_in = || ClusterId::new(SourceKind::Secret, "default", label).ok();
     if let Some(id) = known.clone().or_else(stand_in) {
-        let spec = pipeline.registry.get(id.as_str()).map(|cluster| cluster.spec());
-        let target = GrantTarget { id, spec };
-        match pipeline.access.may_use(caller, &target).await {
-            Ok(()) if known.is_some() => return Ok(target.id),
+        let found = pipeline.registry.view(id.as_str());
+        let target = GrantTarget::new(&id, found.as_deref());
+        match pipeline.access.may_use(caller, target).await {
+            Ok(()) if known.is_some() => return Ok(id),
             Err(refusal) if refusal.failure != Failure::Forbidden => return Err(refusal),
             _ => pipeline.registry.synced().await?,
         }

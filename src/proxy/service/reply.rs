@@ -11,7 +11,7 @@ use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Body, Frame};
 use tokio::time::{Sleep, sleep};
 
-use crate::cluster::registry::Cluster;
+use crate::cluster::registry::ClusterView;
 use crate::model::{Failure, Refusal, names};
 use crate::net::listener::InterruptibleBody;
 use crate::net::wire::{Broken, Interrupt, Order, own_reply};
@@ -26,17 +26,17 @@ pub enum Reply {
 
 pub fn refusal(
     refusal: &Refusal,
-    is_resumed_watch: bool,
-    cluster: Option<&Cluster>,
+    resumes_a_watch: bool,
+    cluster: Option<&ClusterView>,
 ) -> Response<Bytes> {
     let failure = refusal.failure;
     // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
     // else gets Retry-After: client-go would try ten more times before it reported the fault.
     let status = |code| (code, format!("{}\n", refusal.to_status(code)));
     let (code, body) = match failure {
-        _ if is_resumed_watch && failure.is_outage() => status(StatusCode::TOO_MANY_REQUESTS),
+        _ if resumes_a_watch && failure.is_outage() => status(StatusCode::TOO_MANY_REQUESTS),
         // An API server says this in an event, and kube-rs lists again only for that.
-        Failure::ForeignVersion if is_resumed_watch => (StatusCode::OK, refusal.to_event()),
+        Failure::ForeignVersion if resumes_a_watch => (StatusCode::OK, refusal.to_event()),
         _ => status(failure.code()),
     };
     let mut reply = own_reply(refusal, code, body.into());
@@ -87,7 +87,7 @@ impl InterruptibleBody for Reply {
     fn interrupt(&self) -> Option<&Arc<Interrupt>> {
         match self {
             Self::Own { .. } => None,
-            Self::Relayed(relay) => relay.interrupt(),
+            Self::Relayed(relay) => relay.open().map(|open| &open.interrupt),
             Self::Fleet(body) => Some(&body.interrupt),
         }
     }

@@ -3,15 +3,18 @@
 
 use http::Request;
 use http::header::HOST;
-use http::uri::{Authority, PathAndQuery};
+use http::uri::{Authority, InvalidUri, PathAndQuery};
 
 use crate::model::{ClusterId, Domain, Failure, Refusal};
-use crate::proxy::access::query_flag;
+use crate::proxy::access::query;
 use crate::proxy::fleet;
 
 pub enum Route {
-    /// A cluster, and the path and query after any prefix, byte for byte.
-    Cluster(ClusterName, PathAndQuery),
+    /// `prefix` is how much of the path names the cluster.
+    Cluster {
+        name: ClusterName,
+        prefix: usize,
+    },
     Fleet(fleet::FleetRoute),
 }
 
@@ -21,29 +24,34 @@ pub enum ClusterName {
 }
 
 impl Route {
-    pub fn of<B>(request: &Request<B>, domain: Option<&Domain>) -> Result<Self, Refusal> {
+    /// A path that ends with its cluster's id is given a slash, so that the cluster gets a path.
+    pub fn of<B>(request: &mut Request<B>, domain: Option<&Domain>) -> Result<Self, Refusal> {
         let uri = request.uri();
         let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
         if let Some(label) = domain.and_then(|domain| domain.label_in(authority(request)?.host())) {
-            return Ok(Self::Cluster(ClusterName::HostLabel(label), target(whole)?));
+            return Self::to_cluster(ClusterName::HostLabel(label), 0, request);
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
             let ends = memchr::memchr2_iter(b'/', b'?', after.as_bytes()).enumerate();
             let mut ends = ends.filter(|(index, at)| *index == 2 || after.as_bytes()[*at] == b'?');
             let id_end = ends.next().map(|(_, at)| at);
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
-            return Ok(Self::Cluster(ClusterName::Id(cluster_id(id)?), target(rest)?));
+            return Self::to_cluster(
+                ClusterName::Id(cluster_id(id)?),
+                whole.len() - rest.len(),
+                request,
+            );
         }
         if let Some(rest) =
             whole.strip_prefix("/fleet/v1/query").filter(|rest| rest.starts_with('/'))
         {
-            return Ok(Self::Fleet(fleet::FleetRoute::Query(target(rest)?)));
+            return Ok(Self::Fleet(fleet::FleetRoute::Query(rest.try_into().map_err(bad_path)?)));
         }
         if let Some(id) = uri.path().strip_prefix("/fleet/v1/access/") {
             return Ok(Self::Fleet(fleet::FleetRoute::Access(cluster_id(id)?)));
         }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
-            Some("" | "/") => match query_flag(uri.query().unwrap_or_default(), "watch") {
+            Some("" | "/") => match query::flag(uri.query().unwrap_or_default(), "watch") {
                 Ok(true) => Ok(Self::Fleet(fleet::FleetRoute::Watch)),
                 Ok(false) => Ok(Self::Fleet(fleet::FleetRoute::Clusters)),
                 Err(why) => Err(Failure::BadRequest.because(why)),
@@ -53,6 +61,20 @@ impl Route {
             }
             _ => Err(no_route("this path names no cluster")),
         }
+    }
+
+    fn to_cluster<B>(
+        name: ClusterName,
+        prefix: usize,
+        request: &mut Request<B>,
+    ) -> Result<Self, Refusal> {
+        let whole = request.uri().path_and_query().map_or("", PathAndQuery::as_str);
+        if let Some((before, rest)) =
+            whole.split_at_checked(prefix).filter(|(_, rest)| !rest.starts_with('/'))
+        {
+            *request.uri_mut() = format!("{before}/{rest}").try_into().map_err(bad_path)?;
+        }
+        Ok(Self::Cluster { name, prefix })
     }
 }
 
@@ -70,12 +92,8 @@ fn cluster_id(id: &str) -> Result<ClusterId, Refusal> {
     })
 }
 
-fn target(rest: &str) -> Result<PathAndQuery, Refusal> {
-    let target = match rest.starts_with('/') {
-        true => rest.try_into(),
-        false => format!("/{rest}").try_into(),
-    };
-    target.map_err(|_| Failure::BadRequest.because("the path is not valid"))
+fn bad_path(_: InvalidUri) -> Refusal {
+    Failure::BadRequest.because("the path is not valid")
 }
 
 fn no_route(cause: &str) -> Refusal {

@@ -5,8 +5,8 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, Response, StatusCode};
 use serde_json::Value;
 
+use super::Write;
 use super::pinning::pin;
-use super::{Write, require};
 use crate::model::{Refusal, Verb};
 use crate::proxy::access::{ApiRequest, GrantTarget};
 use crate::util::json;
@@ -52,36 +52,44 @@ pub fn may_create(api: &ApiRequest, headers: &HeaderMap) -> bool {
             || (could_create && !api.resource.contains('/')))
 }
 
-/// Reads the object's metadata, unless the caller may create it. A PUT can still make again an object
-/// that is deleted after that read.
-pub async fn check(write: Write<'_>) -> Result<Option<Response<Bytes>>, Refusal> {
-    let Write { access, forwarder, guard, request, target, body_charge } = write;
-    let (grant, cluster) = (&guard.open().grant, &guard.open().cluster);
-    let api = grant.request();
-    let create = api.with_verb(Verb::Create);
-    // Denials expire soon. Asking again for each would cost several reviews for every cluster.
-    if !access.was_refused(grant.caller(), &GrantTarget::of(cluster), &create)
-        && require(access, guard, &create).await.is_ok()
-    {
-        return Ok(None);
-    }
-    let found = forwarder.read(guard.open(), guard.account(), target.path(), METADATA).await?;
-    if found.status() == StatusCode::OK {
-        // An aggregated API's objects may have no UID.
-        let uid = json::string_at(found.body(), &["metadata", "uid"]);
-        if let Some(uid) = uid.filter(|_| api.verb == Verb::Patch) {
-            pin(request, &uid, body_charge.insert(guard.account().empty_charge())).await?;
+impl Write<'_> {
+    /// Reads the object's metadata, unless the caller may create it. A PUT can still make again an object
+    /// that is deleted after that read.
+    pub(super) async fn check_creation(&mut self) -> Result<Option<Response<Bytes>>, Refusal> {
+        let (open, api) = (self.open, self.open.api());
+        let create = api.with_verb(Verb::Create);
+        // Denials expire soon. Asking again for each would cost several reviews for every cluster.
+        if !self.access.was_refused(
+            open.grant.caller(),
+            GrantTarget::of(&open.cluster.spec),
+            &create,
+        ) && self.require(&create).await.is_ok()
+        {
+            return Ok(None);
         }
-        return Ok(None);
+        let found = self
+            .forwarder
+            .read(open, self.exchange.target(self.request.uri()).path, METADATA)
+            .await?;
+        if found.status() == StatusCode::OK {
+            // An aggregated API's objects may have no UID.
+            let uid = json::string_at(found.body(), &["metadata", "uid"]);
+            if let Some(uid) = uid.filter(|_| api.verb == Verb::Patch) {
+                pin(self.request, &uid, &mut self.exchange.charge).await?;
+            }
+            return Ok(None);
+        }
+        let Some(mut refusal) = Refusal::denial(self.require(&create).await)? else {
+            return Ok(None);
+        };
+        if is_absent(&found)
+            && (api.verb == Verb::Patch || CREATED_BY_PUT.contains(&&*api.resource))
+        {
+            refusal.message.insert_str(0, "the object does not exist, so this would create it; ");
+            return Err(refusal);
+        }
+        Ok(Some(as_reply(found)))
     }
-    let Some(mut refusal) = Refusal::denial(require(access, guard, &create).await)? else {
-        return Ok(None);
-    };
-    if is_absent(&found) && (api.verb == Verb::Patch || CREATED_BY_PUT.contains(&&*api.resource)) {
-        refusal.message.insert_str(0, "the object does not exist, so this would create it; ");
-        return Err(refusal);
-    }
-    Ok(Some(as_reply(found)))
 }
 
 /// A 404 that names no object is about the whole resource.

@@ -1,57 +1,61 @@
-//! The API server's second checks that depend on more than a write's path: whether it would create
-//! its object, and whether a deletion is an unsafe one. They are made only where the cluster sees
-//! the stored credential.
+//! What must be known of a write before it is sent, and depends on more than its path: whether it
+//! asks about its caller's own rights, whether it would create its object, and how it deletes.
 
 mod creation;
 mod deletion;
 mod pinning;
 
 use bytes::Bytes;
-use http::uri::PathAndQuery;
 use http::{Request, Response};
 
 use super::access::{Access, ApiRequest, GrantTarget};
-use super::forward::{Forwarder, Guard};
-use crate::model::Refusal;
-use crate::net::budget::Charge;
+use super::delete_options::DeleteOptions;
+use super::exchange::Exchange;
+use super::forward::Forwarder;
+use super::in_flight::InFlight;
+use super::self_review;
+use crate::config::IdentityMode;
+use crate::model::{Refusal, Verb};
 use crate::net::wire::Incoming;
 
-#[derive(Clone, Copy)]
-pub enum WriteCheck {
-    Creation,
-    Deletion,
-}
-
-/// The write that is checked, and what the check needs.
+/// An admitted write, and what its checks need.
 pub struct Write<'a> {
     pub access: &'a Access,
     pub forwarder: &'a Forwarder,
-    pub guard: &'a Guard,
+    pub open: &'a InFlight,
+    pub exchange: &'a mut Exchange,
     pub request: &'a mut Request<Incoming>,
-    pub target: &'a PathAndQuery,
-    /// The memory of a body that the check has written anew, which must last until it is sent.
-    pub body_charge: &'a mut Option<Charge>,
 }
 
-impl WriteCheck {
-    pub fn of(api: &ApiRequest, request: &Request<Incoming>) -> Option<Self> {
-        if creation::may_create(api, request.headers()) {
-            return Some(Self::Creation);
+impl Write<'_> {
+    /// Returns the reply that stands in for the cluster's, or `None` if the write may be sent.
+    pub async fn inspect(mut self) -> Result<Option<Response<Bytes>>, Refusal> {
+        let api = self.open.api();
+        if let Some(review) = api.self_review() {
+            return Box::pin(self_review::answer(self.access, review, self.open, self.request))
+                .await;
         }
-        deletion::takes_options(api).then_some(Self::Deletion)
+        // A cluster that sees some user makes its second checks of that user by itself.
+        let sees_a_user = self.open.mode == IdentityMode::Impersonate || api.names_another_user();
+        // The API server refuses an unsafe deletion of a collection or a subresource.
+        let may_be_unsafe = api.verb == Verb::Delete && !sees_a_user;
+        if DeleteOptions::are_taken_by(api) && (may_be_unsafe || self.exchange.audit.is_some()) {
+            let options = DeleteOptions::read(api, self.request).await?;
+            let is_dry_run = options.as_ref().is_some_and(DeleteOptions::is_dry_run);
+            self.exchange.note(|entry| entry.set_dry_run(is_dry_run));
+            if may_be_unsafe {
+                Box::pin(self.check_deletion(options)).await?;
+            }
+        } else if !sees_a_user && creation::may_create(api, self.request.headers()) {
+            return Box::pin(self.check_creation()).await;
+        }
+        Ok(None)
     }
 
-    /// The reply that stands in for the write's, or `None` if the write may be forwarded.
-    pub async fn run(self, write: Write<'_>) -> Result<Option<Response<Bytes>>, Refusal> {
-        match self {
-            Self::Creation => creation::check(write).await,
-            Self::Deletion => deletion::check(write).await.map(|()| None),
-        }
+    /// Fails unless the write's caller may also make `other`.
+    async fn require(&self, other: &ApiRequest) -> Result<(), Refusal> {
+        self.access
+            .check(self.open.grant.caller(), GrantTarget::of(&self.open.cluster.spec), other)
+            .await
     }
-}
-
-/// Fails unless the request's caller may also make `other`.
-async fn require(access: &Access, guard: &Guard, other: &ApiRequest) -> Result<(), Refusal> {
-    let open = guard.open();
-    access.check(open.grant.caller(), &GrantTarget::of(&open.cluster), other).await
 }

@@ -21,7 +21,7 @@ const COPIES: usize = 4;
 const VALUE_COST: usize = 350;
 const NEEDS: &str = "an apply by a caller that may not create its object";
 
-/// Gives the body this UID, unless it names one. `charge` pays for the new body.
+/// Gives the body this UID, unless it names one. `charge` grows to pay for the new body.
 pub async fn pin(
     request: &mut Request<Incoming>,
     uid: &str,
@@ -30,19 +30,20 @@ pub async fn pin(
     if request.headers().get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().ends_with(b"cbor")) {
         return Err(Failure::UnsupportedMediaType.because(format!("{NEEDS} must be JSON or YAML")));
     }
+    let before = charge.bytes();
     let make_room = |size| match size <= MAX_BODY {
-        true => Ok(charge.resize(COPIES * size, Need::NewWork)?),
+        true => Ok(charge.resize(before + COPIES * size, Need::NewWork)?),
         false => Err(Failure::BodyTooLarge.because(format!("{NEEDS} may be at most 3 MiB"))),
     };
     let body = read_body(request, make_room).await?;
     let marks = body.iter().filter(|byte| b"{[,:-".contains(byte)).count();
-    charge.resize(COPIES * body.len() + VALUE_COST * marks, Need::NewWork)?;
+    charge.resize(before + COPIES * body.len() + VALUE_COST * marks, Need::NewWork)?;
     let uid = uid.to_owned();
     let pinned = tokio::task::spawn_blocking(move || with_uid(&body, uid)).await;
     let pinned = pinned.ok().flatten().ok_or_else(|| {
         Failure::BadRequest.because(format!("{NEEDS} must be one object in JSON or YAML"))
     })?;
-    charge.resize(pinned.len(), Need::NewWork)?;
+    charge.resize(before + pinned.len(), Need::NewWork)?;
     request.headers_mut().insert(CONTENT_LENGTH, pinned.len().into());
     *request.body_mut() = Incoming::Whole(bytes::Bytes::from(pinned).into());
     Ok(())

@@ -1,5 +1,5 @@
 //! What the pool and a request hold of a connection. Each handle shares the session with the driver.
-//! All of them live on one thread, so its lock is never contended.
+//! Its lock is contended only when another thread retires the pool or closes its idle connections.
 
 use std::io;
 use std::sync::Arc;

@@ -29,8 +29,8 @@ use shard::{Shard, Vacancy};
 
 /// The streams that kube-apiserver allows, which is assumed until a server has sent its settings.
 const USUAL_STREAMS: usize = 100;
-/// After a failed dial, requests fail at once for this long. It is well under the second after
-/// which watches come back.
+/// After a failed dial, requests fail at once for this long. client-go tries a refused watch again
+/// after a second, and that try must lead to a new dial.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 /// After a failed dial, requests wait only this long for the next one.
 const REDIAL_WAIT: Duration = Duration::from_millis(500);

@@ -11,13 +11,11 @@ use tracing::debug;
 use super::shard::{Shard, Vacancy};
 use super::{Lane, Pool};
 use crate::model::Stage;
-use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget};
+use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget, costs};
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
 use crate::net::upstream::dial::{self, Dial, DialError, DialTimeout};
 use crate::net::upstream::{http1, http2};
 
-/// The memory of an idle connection.
-const CONNECTION_COST: usize = 32 << 10;
 /// This many of a cluster's connections are part of what every cluster costs, and are not charged.
 const USUAL_CONNECTIONS: usize = 8;
 
@@ -47,7 +45,7 @@ impl PendingDial {
             || pool.account.cluster_sockets() <= USUAL_CONNECTIONS;
         let payer = if lane == Lane::Dedicated { requester } else { &pool.account };
         let mut memory = payer.empty_charge();
-        memory.resize(if is_usual { 0 } else { CONNECTION_COST }, Need::NewWork)?;
+        memory.resize(if is_usual { 0 } else { costs::CLUSTER_CONNECTION }, Need::NewWork)?;
         let pending_dial = Arc::new(Self {
             began: Instant::now(),
             lane,

@@ -1,12 +1,10 @@
 //! These use real sockets, and a clock that moves only when a test moves it.
 
-use std::borrow::Cow;
 use std::pin::pin;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use http::header::AUTHORIZATION;
-use http::uri::PathAndQuery;
 use http::{HeaderMap, Method};
 use lab::{Feed, Relay, Scripted};
 use serde_json::json;
@@ -42,13 +40,8 @@ impl Rig {
 
     async fn send(&self, lane: Lane) -> Result<UpstreamBody, SendError> {
         let token = format!("Bearer {}", Scripted::TOKEN).try_into().unwrap();
-        let head = Head {
-            method: &Method::GET,
-            target: Cow::Owned(PathAndQuery::from_static("/")),
-            headers: &HeaderMap::from_iter([(AUTHORIZATION, token)]),
-            credential: &[],
-            has_body: false,
-        };
+        let headers = HeaderMap::from_iter([(AUTHORIZATION, token)]);
+        let head = Head::new(&Method::GET, "/", &headers);
         Ok(self.pool.send(lane, &head, &self.pool.account).await?.await?.into_body())
     }
 

@@ -3,10 +3,15 @@
 //!
 //! An expired answer stands in only while the management cluster is at fault. A review that merely
 //! waits for its turn extends nothing, since a caller can keep its own queue busy.
+//!
+//! A connection keeps copies of the answers that let it in, each with a [`Validity`]. Using one
+//! writes nothing that threads share.
 
 use std::hash::Hash;
 use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use parking_lot::RwLock;
@@ -28,13 +33,25 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const RECENT: Duration = Duration::from_secs(2);
 /// The part of an answer's life after which it is renewed, so that a busy caller never waits.
 const RENEW_AFTER: f32 = 0.8;
+/// The longest that a copy is used. A busy answer is so looked up often enough not to be evicted.
+pub const COPY_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Cache<K, V> {
     slots: quick_cache::sync::Cache<K, Arc<Slot<V>>, BySize>,
     /// An entry counts as at least this large, which enforces the limit on their number.
     least_size: usize,
     stale_for: Duration,
-    counters: CacheCounters,
+    pub counters: CacheCounters,
+    /// Grows whenever an answer that let a request in is taken back, which voids every copy.
+    revision: Arc<AtomicU64>,
+}
+
+/// How long a copy of an answer may be used in place of the cache.
+#[derive(Clone, Copy)]
+pub struct Validity {
+    revision: u64,
+    /// The end for each [`Purpose`].
+    until: [Instant; 2],
 }
 
 /// The runtime and the state of the reviewer behind a cache.
@@ -90,6 +107,7 @@ struct Review<V> {
 #[derive(Clone)]
 struct CachedAnswer<V> {
     value: V,
+    is_permissive: bool,
     for_reads: Life,
     for_writes: Life,
     usable_until: Instant,
@@ -119,10 +137,11 @@ where
             least_size: bytes / entries,
             stale_for,
             counters,
+            revision: Arc::default(),
         }
     }
 
-    /// The cached answer, unless it is due for renewal. This is all that a warm request does.
+    /// The cached answer, unless it is due for renewal.
     pub fn peek(
         &self,
         key: &(impl Equivalent<K> + Hash),
@@ -130,8 +149,38 @@ where
         now: Instant,
     ) -> Option<V> {
         let value = self.find(key, |answer| now < answer.life(purpose).renew_at)?;
-        self.counters.hits.inc();
+        self.counters.count_hit();
         Some(value)
+    }
+
+    /// The longest validity of a copy. Take it before the answer that is copied, so that no
+    /// revocation can fall between the two.
+    pub fn longest_validity(&self, now: Instant) -> Validity {
+        Validity { revision: self.revision.load(Acquire), until: [now + COPY_LASTS; 2] }
+    }
+
+    /// Shortens `longest` to when the answer for `key` is due for renewal.
+    pub fn validity(
+        &self,
+        key: &(impl Equivalent<K> + Hash),
+        longest: Validity,
+    ) -> Option<Validity> {
+        let slot = self.slots.get(key)?;
+        let state = slot.state.read();
+        let CachedAnswer { for_reads, for_writes, .. } = state.answer.as_ref()?;
+        let [read, write] = longest.until;
+        Some(Validity {
+            until: [read.min(for_reads.renew_at), write.min(for_writes.renew_at)],
+            ..longest
+        })
+    }
+
+    pub fn is_valid(&self, validity: &Validity, purpose: Purpose, now: Instant) -> bool {
+        now < validity.until[purpose as usize] && validity.revision == self.revision.load(Acquire)
+    }
+
+    pub fn void_copies(&self) {
+        self.revision.fetch_add(1, Release);
     }
 
     /// The last answer, even if only an outage would let it be used.
@@ -181,6 +230,7 @@ where
                         slot.clone(),
                         review.clone(),
                         self.stale_for,
+                        self.revision.clone(),
                     ));
                     state.review = Some((review.clone(), None));
                     review
@@ -190,7 +240,7 @@ where
         };
         if let Some(answer) = answer.filter(|answer| now < answer.usable_until) {
             if now < answer.life(purpose).fresh_until {
-                self.counters.hits.inc();
+                self.counters.count_hit();
                 return Ok((answer.value, Age::Fresh));
             }
             if review.meets_outage(backend.is_failing).await && Instant::now() < answer.usable_until
@@ -261,6 +311,7 @@ async fn record<V: Clone>(
     slot: Arc<Slot<V>>,
     review: Arc<Review<V>>,
     stale_for: Duration,
+    revision: Arc<AtomicU64>,
 ) {
     let outcome = asking.await;
     let now = Instant::now();
@@ -272,9 +323,15 @@ async fn record<V: Clone>(
                 renew_at: after(span.mul_f32(RENEW_AFTER)),
                 fresh_until: after(span),
             };
+            if !verdict.is_permissive
+                && state.answer.as_ref().is_some_and(|last| last.is_permissive)
+            {
+                revision.fetch_add(1, Release);
+            }
             state.review = None;
             state.answer = Some(CachedAnswer {
                 value: verdict.value.clone(),
+                is_permissive: verdict.is_permissive,
                 for_reads: life(verdict.fresh_for),
                 for_writes: life(match verdict.is_permissive {
                     true => verdict.fresh_for.min(RECENT),

@@ -9,15 +9,18 @@ mod question;
 mod rights;
 mod second_checks;
 mod segments;
+mod target;
 
 use http::header::{CONNECTION, UPGRADE};
 use http::{HeaderMap, HeaderValue, Method};
 
 use crate::cluster::credential::Impersonation;
 use crate::model::{Failure, Refusal, Verb};
+use crate::net::wire::has_only_usual_headers;
 pub use question::Question;
 pub use rights::Right;
 use segments::Segments;
+pub use target::ApiTarget;
 
 const NON_RESOURCE: &str = "nonresource";
 const NO_NAME: &str = "the path has an empty segment where the namespace's name belongs";
@@ -95,20 +98,27 @@ impl ApiRequest {
         query: &str,
         headers: &HeaderMap,
     ) -> Result<Self, Refusal> {
-        let request = Self::parse_target(method, path, query).and_then(|mut request| {
-            request.upgrade = request.permitted_upgrade(headers);
-            if request.class == Class::Extension && request.upgrade.is_some() {
-                request.class = Class::Session;
-            }
-            request.acts_as = Impersonation::requested(headers);
-            let is_known =
-                |headers: &Impersonation| headers.names().all(|n| rights::impersonated(n).is_some());
-            match request.acts_as.as_ref().is_none_or(is_known) {
-                true => Ok(request),
-                false => Err("only Impersonate-User, -Group, -Uid and -Extra-* are understood; leave out the others"),
-            }
-        });
-        request.map_err(|why| Failure::BadRequest.because(why))
+        let mut request = Self::parse_target(method, path, query)
+            .map_err(|why| Failure::BadRequest.because(why))?;
+        if has_only_usual_headers(headers) {
+            return Ok(request);
+        }
+        request.upgrade = request.permitted_upgrade(headers);
+        if request.class == Class::Extension && request.upgrade.is_some() {
+            request.class = Class::Session;
+        }
+        request.acts_as = Impersonation::requested(headers);
+        if request
+            .acts_as
+            .iter()
+            .flat_map(Impersonation::names)
+            .any(|name| rights::impersonated(name).is_none())
+        {
+            return Err(Failure::BadRequest.because(
+                "only Impersonate-User, -Group, -Uid and -Extra-* are understood; leave out the others",
+            ));
+        }
+        Ok(request)
     }
 
     /// A request that needs only `use`.

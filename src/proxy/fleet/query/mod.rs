@@ -3,6 +3,7 @@
 mod page;
 mod page_budget;
 mod read;
+mod time_budget;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::Requester;
 use super::output::ReplyWriter;
 use super::selection::parameter;
 use super::{FleetApi, Selection};
@@ -25,8 +27,8 @@ use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Account, Charge};
 use crate::net::wire::Broken;
 use crate::proxy::access::ApiRequest;
-use crate::proxy::pipeline::{Requester, TimeBudget};
 use page_budget::{PageBudget, PagePermit};
+use time_budget::TimeBudget;
 
 /// kubectl's page size.
 const DEFAULT_LIMIT: &str = "500";

@@ -8,13 +8,13 @@ use serde_json::json;
 
 use super::page::{self, PageError};
 use super::page_budget::PagePermit;
+use super::time_budget::TimeBudget;
 use super::{OutputLine, Query};
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal};
 use crate::net::budget::Need;
 use crate::net::wire::{Incoming, headers_size};
 use crate::proxy::forward::Relay;
-use crate::proxy::pipeline::{ClusterRequest, Requester, TimeBudget};
 
 /// The memory of one read until it has its reply.
 const READ_COST: usize = 8 << 10;
@@ -70,30 +70,33 @@ impl Query {
         token: Option<&str>,
         time: &mut TimeBudget,
     ) -> Result<Response<Relay>, Refusal> {
-        let pipeline = &self.fleet.pipeline;
+        let pipeline = self.fleet.pipeline;
         let (target, api) = self.spec.page(token)?;
-        let mut record = pipeline.begin(&self.requester.peer, &self.spec.headers);
-        record.set_caller(&self.requester.caller);
-        record.note(|entry| {
+        let size = target.as_str().len() + headers_size(&self.spec.headers);
+        let mut request = Request::new(Incoming::Empty);
+        *request.uri_mut() = target.into();
+        *request.headers_mut() = self.spec.headers.clone();
+        let mut exchange = Box::new(pipeline.begin(&self.requester.peer, request.headers()));
+        exchange.set_caller(&self.requester.caller);
+        let target = exchange.target(request.uri());
+        exchange.note(|entry| {
             entry.set_cluster(&cluster.id);
-            entry.set_request(&api, &target);
+            entry.set_request(&api, target);
         });
         let outcome = async {
             // Authenticate again for each page, since a query may outlast its token.
             let caller = pipeline.access.reauthenticate(&self.requester.caller).await?;
-            let requester = Requester { caller, peer: self.requester.peer.clone() };
-            let size = target.as_str().len() + headers_size(&self.spec.headers);
-            let charge = self.account.charge(READ_COST + 2 * size, Need::NewWork)?;
-            let mut request = Request::new(Incoming::Empty);
-            *request.headers_mut() = self.spec.headers.clone();
-            let cluster = cluster.id.clone();
-            let request = ClusterRequest { cluster, api, request, target, by_host: false, charge };
-            pipeline.run(requester, request, &mut record, Some(time)).await
+            exchange.charge.move_to(&self.account, READ_COST + 2 * size)?;
+            let open = pipeline.admit(&mut exchange, &request, caller, &cluster.id, api).await?;
+            time.wait(pipeline.send(&mut exchange, &mut request, &open)).await?
         };
-        outcome.await.inspect_err(|refusal| {
-            pipeline.count_refused_request(refusal, &record);
-            record.refused(refusal.failure, refusal.failure.code());
-        })
+        match outcome.await {
+            Ok(reply) => Ok(reply.map(|source| Relay::new(source, exchange))),
+            Err(refusal) => {
+                pipeline.record_refusal(&mut exchange, &refusal, refusal.failure.code());
+                Err(refusal)
+            }
+        }
     }
 
     async fn collect(
@@ -104,7 +107,7 @@ impl Query {
     ) -> Result<OutputLine, Refusal> {
         let mut bytes = page::prefix(&cluster.id).into_bytes();
         let mut permit = PagePermit::default();
-        let mut charge = body.account().unwrap_or(&self.account).empty_charge();
+        let mut charge = body.open().map_or(&self.account, |open| open.account()).empty_charge();
         let limit = self.fleet.limits.max_query_page_size.get();
         while let Some(chunk) = time.wait(poll_fn(|cx| body.poll_chunk(cx))).await? {
             let chunk = chunk.map_err(|_| cut_off())?;

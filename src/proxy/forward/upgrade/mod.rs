@@ -6,20 +6,36 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
+use http::{Request, Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use frames::Frames;
-
 use crate::model::{Failure, Refusal};
+use crate::net::budget::Descriptor;
 use crate::net::wire::Order;
-use crate::proxy::in_flight::{Guard, InFlight};
+use crate::proxy::in_flight::InFlight;
+use frames::Frames;
 
 /// The copy buffer, which holds one TLS record.
 const BUFFER: usize = 16 << 10;
 /// How long the caller of a session that was cut has to read why. It may be paused, as in a pager.
 const TIME_TO_READ_WHY: Duration = Duration::from_mins(15);
+
+/// The caller's connection, for a request that asks to upgrade it.
+pub struct CallerSide {
+    upgrade: OnUpgrade,
+    /// An upgraded connection outlives the listener's descriptor for it, so it needs one of its own.
+    _descriptor: Descriptor,
+}
+
+/// Both connections, once the cluster has agreed to switch protocols.
+pub struct UpgradedSession {
+    caller: Box<CallerSide>,
+    cluster: OnUpgrade,
+    /// Follows what the cluster sends, so that a session which is cut can end with an error.
+    frames: Option<Frames>,
+}
 
 /// One direction of the connection. Its state outlives a cancelled copy, so that what has been
 /// read can still be delivered.
@@ -37,12 +53,38 @@ enum FailedSide {
     Destination,
 }
 
-/// Copies bytes both ways after a 101. Each direction closes on its own, so that a command can go
-/// on writing after its input has ended. `frames` follows what the cluster sends, so that a session
-/// which is cut can end with an error.
-pub async fn run(caller: OnUpgrade, cluster: OnUpgrade, frames: Option<Frames>, guard: Guard) {
-    let open = guard.open();
-    let Ok((caller, cluster)) = tokio::try_join!(caller, cluster) else {
+impl CallerSide {
+    pub fn of<B>(request: &mut Request<B>, open: &InFlight) -> Result<Option<Box<Self>>, Refusal> {
+        if open.api().upgrade.is_none() {
+            return Ok(None);
+        }
+        let descriptor = open.account().open_caller_socket()?;
+        Ok(Some(Box::new(Self { upgrade: hyper::upgrade::on(request), _descriptor: descriptor })))
+    }
+}
+
+impl UpgradedSession {
+    /// `None` for an ordinary reply, which a refused upgrade is too.
+    pub fn of<B>(
+        reply: &mut Response<B>,
+        caller: Option<Box<CallerSide>>,
+        open: &InFlight,
+    ) -> Result<Option<Box<Self>>, Refusal> {
+        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(None);
+        }
+        let unasked = || format!("cluster {} switched protocols unasked", open.cluster.id);
+        let caller = caller.ok_or_else(|| Failure::BadUpstream.because(unasked()))?;
+        let frames = Frames::of(open.api(), reply.headers());
+        Ok(Some(Box::new(Self { caller, cluster: hyper::upgrade::on(reply), frames })))
+    }
+}
+
+/// Copies bytes both ways. Each direction closes on its own, so that a command can go on writing
+/// after its input has ended.
+pub async fn run(session: UpgradedSession, open: &InFlight) {
+    let UpgradedSession { caller: mut caller_side, cluster, frames } = session;
+    let Ok((caller, cluster)) = tokio::try_join!(&mut caller_side.upgrade, cluster) else {
         return;
     };
     let (mut from_caller, to_caller) = tokio::io::split(TokioIo::new(caller));

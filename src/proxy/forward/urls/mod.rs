@@ -9,8 +9,7 @@ mod resolve;
 use http::header::{
     CONTENT_LOCATION, Entry, HOST, LINK, LOCATION, ORIGIN, REFERER, REFRESH, SET_COOKIE,
 };
-use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
 
 use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::upstream::Server;
@@ -31,18 +30,18 @@ pub struct Urls<'a> {
 impl Urls<'_> {
     /// Tells a web application which of its own pages a request comes from. It compares that with
     /// its `Host`, which is the cluster's.
-    pub fn rewrite_request(&self, request: &mut Parts) {
-        let host = request.uri.authority().map(|authority| authority.as_str());
-        let host = host.or_else(|| request.headers.get(HOST)?.to_str().ok()).unwrap_or_default();
+    pub fn rewrite_request<B>(&self, request: &mut Request<B>) {
+        let host = request.uri().authority().map(|authority| authority.as_str());
+        let host = host.or_else(|| request.headers().get(HOST)?.to_str().ok()).unwrap_or_default();
         let own = format!("https://{}", host.trim_end_matches(":443"));
-        rewrite_each(&mut request.headers, ORIGIN, |origin| {
+        rewrite_each(request.headers_mut(), ORIGIN, |origin| {
             Some(match origin.eq_ignore_ascii_case(&own) {
                 true => format!("https://{}", self.server.authority),
                 false => origin.into(),
             })
         });
-        // Another cluster's page is none of this cluster's business.
-        rewrite_each(&mut request.headers, REFERER, |page| {
+        // Drop a `Referer` that names a page of another cluster.
+        rewrite_each(request.headers_mut(), REFERER, |page| {
             let Some(path) = page.strip_prefix(&own).filter(|path| path.starts_with('/')) else {
                 return Some(page.into());
             };

@@ -19,21 +19,19 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use http::header::ACCEPT_ENCODING;
-use http::uri::PathAndQuery;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use serde_json::Value;
 use tokio::time::Instant;
 
 pub use tap::Tap;
 
+use super::Forwarder;
 use super::framing::Framing;
-use super::send::Outbound;
-use super::{Forwarder, Guard, InFlight};
 use crate::cluster::registry::Cluster;
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::budget::{Charge, Need};
-use crate::proxy::access::WatchStart;
+use crate::proxy::access::{ApiTarget, WatchStart, query};
+use crate::proxy::in_flight::InFlight;
 use crate::util::digest::Digest;
 use crate::util::json;
 
@@ -74,42 +72,42 @@ impl Default for Versions {
 }
 
 impl Versions {
-    /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped.
-    pub fn admit(&self, open: &InFlight, outbound: &mut Outbound) -> Result<bool, Refusal> {
+    /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped, for
+    /// which it must not be compressed.
+    pub fn admit(&self, open: &InFlight, query: &str) -> Result<bool, Refusal> {
+        if !has_versions(open) {
+            return Ok(false);
+        }
         let is_in_doubt = is_in_doubt(&open.cluster);
-        let target = &outbound.target;
-        if let Some(version) = resumed_from(open, target) {
+        if let Some(version) = resumed_from(open, query) {
             return self.check_resumed(open, version, is_in_doubt).map(|()| is_in_doubt);
         }
         if !is_in_doubt {
             return Ok(false);
         }
-        match continued_from(target) {
+        match continued_from(query) {
             Some(version) if !self.knows(open, &Fact::Relayed(version)) => {
                 Err(open.cluster.foreign_version())
             }
-            Some(_) => Ok(false),
-            None => {
-                outbound.headers.remove(ACCEPT_ENCODING);
-                Ok(true)
-            }
+            continued => Ok(continued.is_none()),
         }
     }
 
     /// An API server answers a list from its future with 504 and `Retry-After`, which client-go
     /// would try ten more times before it began afresh.
-    pub fn check_reply<B>(
+    pub fn check_reply(
         &self,
         open: &InFlight,
-        target: &PathAndQuery,
-        reply: &Response<B>,
+        query: &str,
+        code: StatusCode,
     ) -> Result<(), Refusal> {
         let is_doubted = |version| {
             let refused = Fact::Refused(open.grant.caller().account(), version);
             is_in_doubt(&open.cluster) || self.knows(open, &refused)
         };
-        match reply.status() == StatusCode::GATEWAY_TIMEOUT
-            && named_in(target).is_some_and(is_doubted)
+        match code == StatusCode::GATEWAY_TIMEOUT
+            && has_versions(open)
+            && named_in(query).is_some_and(is_doubted)
         {
             true => Err(open.cluster.foreign_version()),
             false => Ok(()),
@@ -172,33 +170,23 @@ impl Versions {
 impl Forwarder {
     /// Follows up a list or a watch that the cluster has accepted.
     pub(super) fn follow_versions(
-        self: &Arc<Self>,
-        guard: &Guard,
-        target: &PathAndQuery,
+        &'static self,
+        open: &Arc<InFlight>,
+        target: ApiTarget<'_>,
         framing: Option<Framing>,
         is_tapped: bool,
     ) -> Option<Box<Tap>> {
-        let open = guard.open();
-        if let Some(version) = resumed_from(open, target)
+        if let Some(version) = resumed_from(open, target.query)
             && let Ok(charge) =
-                guard.account().charge(CHECK_COST + target.path().len(), Need::OpenRequest)
+                open.account().charge(CHECK_COST + target.path.len(), Need::OpenRequest)
         {
             // The check runs beside the watch, so that no watch waits for it.
-            let check =
-                self.clone().end_if_ahead(open.clone(), target.path().into(), version, charge);
-            tokio::spawn(check);
+            tokio::spawn(self.end_if_ahead(open.clone(), target.path.into(), version, charge));
         }
-        let versions = self.versions.clone();
-        is_tapped.then(|| Box::new(Tap::new(versions, open.clone(), framing)))
+        is_tapped.then(|| Box::new(Tap::new(&self.versions, open.clone(), framing)))
     }
 
-    async fn end_if_ahead(
-        self: Arc<Self>,
-        open: Arc<InFlight>,
-        path: String,
-        version: u64,
-        charge: Charge,
-    ) {
+    async fn end_if_ahead(&self, open: Arc<InFlight>, path: String, version: u64, _charge: Charge) {
         let cluster = &open.cluster;
         let reading = cluster.closed.run_until_cancelled(cluster.health.reading_since(open.began));
         if reading.await.is_none_or(|it| it.revision.is_some_and(|revision| version <= revision)) {
@@ -206,7 +194,7 @@ impl Forwarder {
         }
         // The resource may have a store of its own, as an aggregated API's has, so ask that.
         let first_object = format!("{}?limit=1", without_watch_prefix(&path));
-        let list = self.read(&open, charge.account(), &first_object, METADATA);
+        let list = self.read(&open, &first_object, METADATA);
         let list = match Box::pin(tokio::time::timeout(CHECK_TIMEOUT, list)).await {
             Ok(Ok(list)) => list.into_body(),
             // The caller resumes the watch, which is then checked again.
@@ -231,30 +219,29 @@ fn without_watch_prefix(path: &str) -> String {
     segments.join("/")
 }
 
+fn has_versions(open: &InFlight) -> bool {
+    matches!(open.api().verb, Verb::List | Verb::Watch)
+}
+
 fn is_in_doubt(cluster: &Cluster) -> bool {
     cluster.replaced_at().is_some_and(|at| at.elapsed() < DOUBT_LASTS)
 }
 
-fn resumed_from(open: &InFlight, target: &PathAndQuery) -> Option<u64> {
+fn resumed_from(open: &InFlight, query: &str) -> Option<u64> {
     let api = open.grant.request();
     if api.verb != Verb::Watch || api.watch_start == WatchStart::StreamingList {
         return None;
     }
-    named_in(target)
+    named_in(query)
 }
 
 /// `None` also for `0`, which means any version, and for an aggregated API's that is no number.
-fn named_in(target: &PathAndQuery) -> Option<u64> {
-    parameter(target, "resourceVersion")?.parse().ok().filter(|version| *version != 0)
+fn named_in(query: &str) -> Option<u64> {
+    query::first_value(query, "resourceVersion")?.parse().ok().filter(|version| *version != 0)
 }
 
 /// The version of the list whose next page is asked for.
-fn continued_from(target: &PathAndQuery) -> Option<u64> {
-    let token = URL_SAFE_NO_PAD.decode(parameter(target, "continue")?).ok()?;
+fn continued_from(query: &str) -> Option<u64> {
+    let token = URL_SAFE_NO_PAD.decode(query::first_value(query, "continue")?).ok()?;
     serde_json::from_slice::<Value>(&token).ok()?["rv"].as_u64()
-}
-
-fn parameter(target: &PathAndQuery, name: &str) -> Option<String> {
-    let mut pairs = form_urlencoded::parse(target.query()?.as_bytes());
-    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into())
 }

@@ -18,7 +18,7 @@ const KEY: &[u8] = b"resourceVersion";
 
 /// It notes what it has found when it is dropped.
 pub struct Tap {
-    versions: Arc<Versions>,
+    versions: &'static Versions,
     open: Arc<InFlight>,
     /// The replacement that the reply comes after. Its versions are void after another.
     replaced_at: Option<Instant>,
@@ -55,7 +55,7 @@ struct VersionedMetadata<'a> {
 
 impl Tap {
     pub(super) fn new(
-        versions: Arc<Versions>,
+        versions: &'static Versions,
         open: Arc<InFlight>,
         framing: Option<Framing>,
     ) -> Self {

@@ -43,7 +43,6 @@ pub struct Undecodable;
 
 /// A decoded field. An invalid one still takes its place in the table, and fails only the replies
 /// that use it.
-#[derive(Clone)]
 struct Field {
     name: FieldName,
     value: Option<HeaderValue>,
@@ -80,18 +79,18 @@ impl Decoder {
         let mut fields = DecodedFields { status: None, headers, room: limit, fault: None };
         while let Some(first) = block.first() {
             match first {
-                0x80.. => fields.add(self.get(integer(&mut block, 7)?)?.clone()),
+                0x80.. => fields.add(self.get(integer(&mut block, 7)?)?),
                 0x40.. => {
                     let field = self.literal(&mut block, 6)?;
                     self.used += field.size;
-                    self.table.push_front(field.clone());
-                    fields.add(field);
+                    fields.add(&field);
+                    self.table.push_front(field);
                 }
                 0x20.. => match integer(&mut block, 5)? {
                     capacity @ ..=TABLE_SIZE => self.capacity = capacity,
                     _ => return Err(Undecodable),
                 },
-                _ => fields.add(self.literal(&mut block, 4)?),
+                _ => fields.add(&self.literal(&mut block, 4)?),
             }
             while self.used > self.capacity {
                 self.used -= self.table.pop_back().ok_or(Undecodable)?.size;
@@ -144,23 +143,23 @@ impl Field {
 }
 
 impl DecodedFields {
-    fn add(&mut self, field: Field) {
+    fn add(&mut self, field: &Field) {
         if self.fault.is_none() {
             self.fault = self.try_add(field).err();
         }
     }
 
-    fn try_add(&mut self, field: Field) -> Result<(), &'static str> {
+    fn try_add(&mut self, field: &Field) -> Result<(), &'static str> {
         const TOO_LARGE: &str = "its headers are over upstream.maxReplyHeaderSize";
         self.room = self.room.checked_sub(field.size).ok_or(TOO_LARGE)?;
-        let value = field.value.ok_or("a header's value is not valid")?;
-        match (field.name, self.status) {
+        let value = field.value.as_ref().ok_or("a header's value is not valid")?;
+        match (&field.name, self.status) {
             (FieldName::Status, None) => {
                 let status = StatusCode::from_bytes(value.as_bytes());
                 self.status = Some(status.map_err(|_| "its status is not valid")?);
             }
             (FieldName::Header(name), Some(_)) => {
-                self.headers.try_append(name, value).map_err(|_| TOO_LARGE)?;
+                self.headers.try_append(name, value.clone()).map_err(|_| TOO_LARGE)?;
             }
             _ => return Err("a header's name is not valid, or is out of place"),
         }

@@ -55,10 +55,11 @@ impl Encoder {
             _ => pseudo(METHOD_GET, head.method.as_str(), out),
         }
         pseudo(AUTHORITY, authority, out);
-        pseudo(PATH, head.target.as_str(), out);
-        for (name, value) in head.fields() {
-            self.field(name, value, out);
+        match head.base_path {
+            "" => pseudo(PATH, head.target, out),
+            base => pseudo(PATH, &[base, head.target].concat(), out),
         }
+        head.for_each_field(|name, value| self.field(name, value, out));
     }
 
     fn field(&mut self, name: &HeaderName, value: &HeaderValue, out: &mut Vec<u8>) {

@@ -4,7 +4,6 @@
 //! frame is out of place. The checks here are that each side gets exactly what the other sent, that
 //! memory stays within what is charged, and that no exchange is left stuck at the end.
 
-use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 
@@ -171,8 +170,8 @@ impl Conversation {
             (header::ACCEPT, text(20, a / 8)),
             (HeaderName::from_static("x-other"), text(length(b / 5) / 10, index)),
         ]);
-        let target = Cow::Owned(format!("/{index}").parse().unwrap());
-        let head = Head { method: &method, target, headers: &headers, credential: &[], has_body };
+        let target = format!("/{index}");
+        let head = Head { has_body, ..Head::new(&method, &target, &headers) };
         self.client.session.lease();
         let id = self.client.session.open(&head, "api", window).unwrap();
         let is_watch = kind == WindowKind::Watch;

@@ -6,10 +6,8 @@ pub mod conversation;
 pub mod differential;
 mod link;
 
-use std::borrow::Cow;
 use std::task::{Context, Poll, Waker};
 
-use http::uri::PathAndQuery;
 use http::{HeaderMap, Method};
 
 use super::session::Session;
@@ -51,14 +49,9 @@ impl Simulation {
 
     pub(super) fn open(&mut self, method: &Method, headers: &HeaderMap) -> Result<u32, SendError> {
         let has_body = method == Method::POST;
-        let target = Cow::Owned(PathAndQuery::from_static("/"));
         self.session.lease();
         let window = Window::new(WindowKind::Reserved, &Account::unlimited()).unwrap();
-        self.session.open(
-            &Head { method, target, headers, credential: &[], has_body },
-            "api",
-            window,
-        )
+        self.session.open(&Head { has_body, ..Head::new(method, "/", headers) }, "api", window)
     }
 
     pub(super) fn feed(&mut self, bytes: &[u8]) -> Result<(), Violation> {

@@ -1,0 +1,84 @@
+//! A cluster as one thread last saw it.
+//!
+//! A request clones its thread's view, and reads the spec and the credential from that. It so writes
+//! no lock and no reference count that another thread writes.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use http::HeaderValue;
+
+use super::generations::GenerationChoice;
+use super::{Cluster, Generation, Registry};
+use crate::cluster::spec::ClusterSpec;
+
+pub struct ClusterView {
+    cluster: Arc<Cluster>,
+    revision: u64,
+    pub spec: Arc<ClusterSpec>,
+    /// The generation that a request tries first, unless it must wait for one or be refused.
+    pub generation: Option<Arc<Generation>>,
+    /// The id as a value for `Fleetgate-Cluster`.
+    pub header: HeaderValue,
+}
+
+impl ClusterView {
+    pub fn of(cluster: &Arc<Cluster>) -> Arc<Self> {
+        // Read the revision first, so that a change in between makes the view look old.
+        let revision = cluster.revision();
+        let generations = cluster.generations.view();
+        let generation = match generations.select(&[]) {
+            GenerationChoice::Use(generation) => Some(generation),
+            _ => None,
+        };
+        let header = cluster.id.as_str().try_into().unwrap_or(HeaderValue::from_static(""));
+        let spec = generations.latest.clone();
+        Arc::new(Self { cluster: cluster.clone(), revision, spec, generation, header })
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.revision == self.cluster.revision()
+    }
+
+    /// This view, or a new one if the cluster has changed.
+    pub fn refreshed(self: Arc<Self>) -> Arc<Self> {
+        if self.is_current() { self } else { Self::of(&self.cluster) }
+    }
+}
+
+impl Deref for ClusterView {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
+}
+
+impl Cluster {
+    /// A number that grows at every change, the cluster's removal included.
+    pub fn revision(&self) -> u64 {
+        self.revision.load(Acquire)
+    }
+}
+
+impl Registry {
+    /// The calling thread's view of a cluster.
+    pub fn view(&self, id: &str) -> Option<Arc<ClusterView>> {
+        let mut views = self.views.get_or_default().lock();
+        if let Some(view) = views.get(id).filter(|view| view.is_current()) {
+            return Some(view.clone());
+        }
+        let view = ClusterView::of(&self.get(id)?);
+        // A cluster that was removed meanwhile will never change again, and its id may come back.
+        if !view.closed.is_cancelled() {
+            views.insert(view.id.clone(), view.clone());
+        }
+        Some(view)
+    }
+
+    /// Drops the calling thread's old views, which keep former credentials and clusters in memory.
+    pub fn forget_old_views(&self) {
+        self.views.get_or_default().lock().retain(|_, view| view.is_current());
+    }
+}

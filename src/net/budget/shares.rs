@@ -1,0 +1,87 @@
+//! Every share of the budget. The sizing guide states the same figures.
+
+/// A fraction of a whole.
+#[derive(Clone, Copy)]
+pub struct Share(usize, usize);
+
+// The parts of `limits.memoryBudget`. Callers and clusters share what these and the document cache
+// leave.
+
+/// The allowances of connections on which no caller has authenticated yet.
+pub const ANONYMOUS_ALLOWANCES: Share = Share(3, 32);
+/// What such connections hold beyond their allowances.
+pub const ANONYMOUS_OVERFLOW: Share = Share(1, 32);
+/// The allowances of agents whose token has not been checked yet, if agents are on.
+pub const UNCHECKED_AGENTS: Share = Share(1, 16);
+pub const TOKEN_CACHE: Share = Share(1, 32);
+pub const DECISION_CACHE: Share = Share(3, 32);
+/// Large replies of the admin listener that have not been read.
+pub const ADMIN_REPLIES: Share = Share(1, 32);
+
+// The parts of the process's file descriptors. Callers and clusters share the rest.
+
+pub const ADMIN_SOCKETS: Share = Share(1, 16);
+pub const MANAGEMENT_SOCKETS: Share = Share(1, 8);
+/// Of what those two leave, for anonymous callers, and as many again for unchecked agents.
+pub const ANONYMOUS_SOCKETS: Share = Share(1, 8);
+
+// The parts of a supply that callers and clusters share.
+
+/// The blocks of all threads together. No party gets this part, since a thread may hold its block
+/// without the others knowing.
+pub const BLOCKS: Share = Share(1, 32);
+/// Kept for small parties, so that a few large ones cannot take everything between them.
+pub const RESERVE: Share = Share(1, 8);
+/// The most that a small party holds.
+pub const SMALL_PARTY: Share = Share(1, 512);
+/// The sockets that a party may have and still be small, however few there are in all.
+pub const SMALL_PARTY_SOCKETS: usize = 4;
+
+// Multiples of what a caller may hold.
+
+/// What it may hold on one cluster, so that a stuck cluster leaves it room for the others.
+pub const CALLER_ON_CLUSTER: Share = Share(1, 2);
+/// What all callers together may hold on one cluster.
+pub const CLUSTER: Share = Share(3, 2);
+/// The same when a light user of the cluster asks, so that its heavy users keep no other out.
+pub const CLUSTER_FOR_LIGHT_USER: Share = Share(3, 1);
+/// The most that a light user holds on the cluster.
+pub const LIGHT_USER: Share = Share(1, 64);
+
+/// The part of `limits.maxConnectionsPerCluster` that one caller's requests may have to themselves.
+pub const EXCLUSIVE_CONNECTIONS: Share = Share(3, 4);
+
+/// What memory is wanted for. A party that nears its limit is refused these in order.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// A large window for a reply that may turn out to be small.
+    Speculative,
+    /// Something that only makes a request faster or safer, such as a larger window.
+    Optional,
+    /// A new request or connection, which can be refused clearly.
+    NewWork,
+    /// Data for a request that is under way, and that ends without it.
+    OpenRequest,
+    /// A connection's own buffers. It is closed without them.
+    OpenConnection,
+}
+
+impl Need {
+    /// How much a party may hold for this need, as a multiple of what is still free.
+    pub(super) fn of_free(self, free: usize) -> usize {
+        let quarters = match self {
+            Self::Speculative => 1,
+            Self::Optional => 3,
+            Self::NewWork => 5,
+            Self::OpenRequest => 6,
+            Self::OpenConnection => 8,
+        };
+        Share(quarters, 4).of(free)
+    }
+}
+
+impl Share {
+    pub const fn of(self, whole: usize) -> usize {
+        whole * self.0 / self.1
+    }
+}
