@@ -35,6 +35,8 @@ pub struct Exchange {
     pub admission: Option<Admission>,
     /// Whether the request has been counted against its caller.
     pub is_tallied: bool,
+    /// The size of the cluster's headers, unless they were rewritten.
+    pub reply_head_size: Option<usize>,
     /// Sends the rest of the body, if the cluster has answered before it had all of that.
     pub upload: Option<AbortOnDropHandle<()>>,
     /// `None` if the audit log does not cover the request.
@@ -53,6 +55,7 @@ impl Exchange {
             authorized_verb: None,
             admission: None,
             is_tallied: false,
+            reply_head_size: None,
             upload: None,
             audit,
         }

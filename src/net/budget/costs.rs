@@ -9,10 +9,10 @@ pub const CALLER_CONNECTION: usize = 64 << 10;
 pub const OPEN_STREAM: usize = 2 << 10;
 /// Each of the most streams that a connection has had at once, since h2's tables never shrink.
 pub const PEAK_STREAM: usize = 1 << 10;
-/// A frame in h2's queue, beyond its bytes.
-pub const QUEUED_FRAME: usize = 256;
-/// A header in a map, beyond its text.
-pub const HEADER_FIELD: usize = 64;
+/// A frame in h2's queue, beyond its bytes, when that queue has just doubled.
+pub const QUEUED_FRAME: usize = 576;
+/// A header in a map, beyond its text, when that map has just doubled.
+pub const HEADER_FIELD: usize = 256;
 /// A list of headers, for each byte of its size by HTTP/2's count.
 pub const PER_HEADER_LIST_BYTE: usize = 4;
 /// An unfinished header block, for each of its bytes, since one byte can stand for a whole field.
@@ -26,10 +26,10 @@ pub const BLOCKED_TLS: usize = 64 << 10;
 /// An idle connection to a cluster.
 pub const CLUSTER_CONNECTION: usize = 32 << 10;
 /// A busy HTTP/1.1 connection to a cluster: the buffers of hyper, the socket and TLS.
-pub const BUSY_HTTP1_CONNECTION: usize = 128 << 10;
+pub const BUSY_HTTP1_CONNECTION: usize = 240 << 10;
 
 /// An idle tunnel: its TLS session, protocol state and buffers.
-pub const TUNNEL: usize = 64 << 10;
+pub const TUNNEL: usize = 72 << 10;
 /// A connection that another replica has through this one: its two streams, and the buffers that
 /// copy between them.
 pub const HOP_CONNECTION: usize = 40 << 10;

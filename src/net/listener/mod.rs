@@ -69,6 +69,11 @@ pub trait InterruptibleBody:
     /// reading.
     fn interrupt(&self) -> Option<&Arc<Interrupt>>;
 
+    /// About the size of the reply's headers, if they have been measured already.
+    fn head_size(&self) -> Option<usize> {
+        None
+    }
+
     /// Polled while the caller has no room. Resolves when the reply should be abandoned.
     fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }

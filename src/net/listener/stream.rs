@@ -88,15 +88,17 @@ impl<B: InterruptibleBody> Future for StreamTask<B> {
                     return grace.as_mut().poll(cx);
                 }
                 ReplyPhase::Awaiting { reply, respond, has_started, grace } => {
-                    if respond.poll_reset(cx).is_ready() {
-                        if !*has_started {
-                            return Poll::Ready(());
+                    let is_first_poll = !std::mem::replace(has_started, true);
+                    if is_first_poll && respond.poll_reset(cx).is_ready() {
+                        return Poll::Ready(());
+                    }
+                    let Poll::Ready(reply) = reply.poll_unpin(cx) else {
+                        if is_first_poll || respond.poll_reset(cx).is_pending() {
+                            return Poll::Pending;
                         }
                         *grace = Some(Box::pin(sleep(CANCEL_GRACE)));
                         continue;
-                    }
-                    *has_started = true;
-                    let reply = ready!(reply.poll_unpin(cx));
+                    };
                     match BodyWriter::start(reply, respond) {
                         Some(writer) => this.state = ReplyPhase::Writing(writer),
                         None => return Poll::Ready(()),
@@ -119,7 +121,7 @@ impl<B: InterruptibleBody> BodyWriter<B> {
     /// for with the first piece of the body, so there must be one, if only an empty one.
     fn start(reply: Response<B>, respond: &mut SendResponse<Piece>) -> Option<Self> {
         let (head, body) = reply.into_parts();
-        let unpaid_head = headers_size(&head.headers) as u32;
+        let unpaid_head = body.head_size().unwrap_or_else(|| headers_size(&head.headers)) as u32;
         let stream = respond.send_response(Response::from_parts(head, ()), false).ok()?;
         let has_ended = body.is_end_stream();
         Some(Self {

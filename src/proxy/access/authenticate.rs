@@ -29,7 +29,7 @@ use crate::model::{Failure, Refusal};
 use crate::net::budget::Budget;
 use crate::net::listener::{ConnectionAccount, Peer};
 use crate::net::tls::CallerRoots;
-use crate::util::digest::{Digest, is_same, sha256};
+use crate::util::digest::{Digest, sha256};
 
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
 pub const BEARER_SUBPROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
@@ -94,11 +94,9 @@ impl Authenticator {
         if !self.reviewed.is_valid(validity.as_ref()?, purpose, Instant::now()) {
             return None;
         }
-        if let Proof::Token { text, .. } = &*caller.proof {
+        if let Proof::Token { .. } = &*caller.proof {
             // A load balancer may put several callers on one connection.
-            bearer(headers)
-                .ok()?
-                .filter(|token| is_same(token, text.expose_secret().as_bytes()))?;
+            caller.proof.digest_if_it_is(bearer(headers).ok()??)?;
             if self.reviewer.is_some() {
                 self.reviewed.counters.count_hit();
             }
@@ -115,7 +113,7 @@ impl Authenticator {
         purpose: Purpose,
     ) -> Result<Arc<Caller>, AccessError> {
         let longest = self.reviewed.longest_validity(Instant::now());
-        let caller = self.identify(headers, peer, purpose).await?;
+        let caller = self.identify(headers, peer, last, purpose).await?;
         let validity = match &*caller.proof {
             Proof::Token { digest, .. } if self.static_tokens.load().get(digest).is_none() => {
                 self.reviewed.validity(digest, longest)
@@ -136,6 +134,7 @@ impl Authenticator {
         &self,
         headers: &HeaderMap,
         peer: &Peer,
+        last: &LastCaller,
         purpose: Purpose,
     ) -> Result<Arc<Caller>, AccessError> {
         let untrusted = match peer.certificates.as_ref().map(|chain| self.by_certificate(chain)) {
@@ -146,7 +145,15 @@ impl Authenticator {
         let payer = Payer::Connection(&peer.account);
         match bearer(headers)?.map(Cow::from).or_else(|| subprotocol_bearer(headers).map(Cow::from))
         {
-            Some(token) => Ok(self.by_token(&token, sha256([&token[..]]), payer, purpose).await?.0),
+            Some(token) => {
+                let known = last
+                    .0
+                    .lock()
+                    .as_ref()
+                    .and_then(|(caller, _)| caller.proof.digest_if_it_is(&token));
+                let digest = known.unwrap_or_else(|| sha256([&token[..]]));
+                Ok(self.by_token(&token, digest, payer, purpose).await?.0)
+            }
             None => Err(AccessError::Refused(untrusted.unwrap_or_else(|| {
                 Failure::Unauthenticated.because(
                     "the request has no bearer token; send the caller's own ServiceAccount token",

@@ -1,6 +1,5 @@
 //! Whether the management cluster's RBAC gives a caller every right that a request needs.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -77,14 +76,25 @@ impl Authorizer {
         check.purpose = Purpose::of(request);
         let by_namespace = self.settings.managed_namespaces();
         // A cluster that sees some user makes its second checks of that user.
-        let mut second_checks = request.second_checks(by_namespace).peekable();
-        let has_second_checks = second_checks.peek().is_some();
+        let has_second_checks = request.second_checks(by_namespace).next().is_some();
         check.conditions.is_impersonated = has_second_checks && target.impersonates(caller);
         let is_ours =
             has_second_checks && !check.conditions.is_impersonated && !request.names_another_user();
-        for right in request.needs(by_namespace).chain(second_checks.filter(|_| is_ours)) {
-            let rules = check.rules(&right, target.id, target.sets());
-            if !check.is_cached(&rules) && !Box::pin(check.is_reviewed(&rules)).await? {
+        let mut not_cached = Vec::new();
+        let mut look_up = |right| {
+            if !not_cached.is_empty()
+                || !check.is_cached(&check.rules(&right, target.id, target.sets()))
+            {
+                not_cached.push(right);
+            }
+        };
+        request.for_each_need(by_namespace, &mut look_up);
+        if is_ours {
+            request.second_checks(by_namespace).for_each(look_up);
+        }
+        for right in &not_cached {
+            let rules = check.rules(right, target.id, target.sets());
+            if !Box::pin(check.is_reviewed(&rules)).await? {
                 return Err(rules.refusal().into());
             }
         }
@@ -101,10 +111,13 @@ impl Authorizer {
         let Ok(Some(check)) = self.begin(caller, ReviewKind::NewAccess) else {
             return false;
         };
-        request.needs(self.settings.managed_namespaces()).any(|right| {
+        let mut is_refused = false;
+        request.for_each_need(self.settings.managed_namespaces(), |right| {
             let rules = check.rules(&right, target.id, target.sets());
-            rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none()
-        })
+            is_refused |=
+                rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none();
+        });
+        is_refused
     }
 
     /// Whether the caller has `use` for one of `sets`, or for more, in the source and namespace of
@@ -190,24 +203,21 @@ impl<'a> RightsCheck<'a> {
     /// Whether a fresh answer gives the caller one of the rules.
     fn is_cached(&mut self, rules: &GrantRules<'_>) -> bool {
         let (decisions, purpose, now) = (&self.authorizer.decisions, self.purpose, self.now);
-        let longest = decisions.longest_validity(now);
         let mut recent = self.caller.recent_rules.lock();
         let is_valid = |validity: &Validity| decisions.is_valid(validity, purpose, now);
-        let is_new = Cell::new(false);
-        let allows = |rule: &ReviewKey<'_>| {
-            is_new.set(!recent.validity_of(rule).is_some_and(is_valid));
-            !is_new.get() || decisions.peek(rule, purpose, now) == Some(true)
-        };
-        let kind = usize::from(rules.right.verb != Verb::Use);
-        let Some((rule, position)) = rules.find_from(recent.positions[kind], allows) else {
+        if let Some(rule) = recent.find(rules, is_valid) {
+            decisions.counters.count_hit();
+            self.conditions.rest_on(rule.set());
+            return true;
+        }
+        let longest = decisions.longest_validity(now);
+        let usual = &mut recent.positions[usize::from(rules.right.verb != Verb::Use)];
+        let allows = |rule: &ReviewKey<'_>| decisions.peek(rule, purpose, now) == Some(true);
+        let Some((rule, position)) = rules.find_from(*usual, allows) else {
             return false;
         };
-        recent.positions[kind] = position;
-        if is_new.get() {
-            recent.add(&rule, || decisions.validity(&rule, longest), is_valid);
-        } else {
-            decisions.counters.count_hit();
-        }
+        *usual = position;
+        recent.add(&rule, || decisions.validity(&rule, longest), is_valid);
         self.conditions.rest_on(rule.set());
         true
     }

@@ -12,7 +12,7 @@ use super::recent::RecentRules;
 use super::user_agent::UserAgent;
 use crate::cluster::credential::{Impersonation, token_expiry};
 use crate::model::Identity;
-use crate::util::digest::{Digest, sha256};
+use crate::util::digest::{Digest, is_same, sha256};
 use crate::util::text::excerpt;
 
 const AUTHENTICATED: &str = "system:authenticated";
@@ -41,6 +41,16 @@ pub(super) enum Proof {
 impl Proof {
     pub fn token(text: &str) -> Self {
         Self::Token { text: text.into(), digest: sha256([text.as_bytes()]) }
+    }
+
+    /// Comparing a token costs a fraction of hashing it.
+    pub fn digest_if_it_is(&self, token: &[u8]) -> Option<Digest> {
+        match self {
+            Self::Token { text, digest } if is_same(text.expose_secret().as_bytes(), token) => {
+                Some(*digest)
+            }
+            _ => None,
+        }
     }
 }
 

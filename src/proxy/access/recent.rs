@@ -7,7 +7,7 @@ use quick_cache::Equivalent;
 
 use super::cache::Validity;
 use super::caller::Caller;
-use super::rules::{OwnedReviewKey, ReviewKey};
+use super::rules::{GrantRules, OwnedReviewKey, ReviewKey};
 
 /// Enough for `use`, and for each verb that a controller sends.
 const MAX_RULES: usize = 12;
@@ -28,8 +28,16 @@ pub struct RecentRules {
 }
 
 impl RecentRules {
-    pub fn validity_of(&self, rule: &ReviewKey<'_>) -> Option<&Validity> {
-        self.allowing.iter().find(|(known, _)| rule.equivalent(known)).map(|(_, validity)| validity)
+    /// One of `rules` that the caller had, if that answer is still valid.
+    pub fn find(
+        &self,
+        rules: &GrantRules<'_>,
+        is_valid: impl Fn(&Validity) -> bool,
+    ) -> Option<&ReviewKey<'static>> {
+        let mut allowing = self.allowing.iter();
+        allowing
+            .find(|(rule, validity)| rules.include(rule) && is_valid(validity))
+            .map(|(rule, _)| &rule.0)
     }
 
     /// Remembers a rule, if there is room once those that are no longer valid have gone.

@@ -45,7 +45,7 @@ pub struct ReviewKey<'a> {
 
 /// An owned key. It is a distinct type, so that a borrowed key can look it up without allocating.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct OwnedReviewKey(ReviewKey<'static>);
+pub struct OwnedReviewKey(pub ReviewKey<'static>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum CoveredClusters<'a> {
@@ -105,6 +105,33 @@ impl<'a> GrantRules<'a> {
             });
             found.map(|key| (key, position))
         })
+    }
+
+    /// Whether [`Self::find`] offers this rule of the same caller. It is quicker than looking.
+    pub fn include(&self, OwnedReviewKey(rule): &OwnedReviewKey) -> bool {
+        let Self { right, cluster, .. } = *self;
+        if rule.verb != right.verb || rule.source != cluster.source() {
+            return false;
+        }
+        let is_whole_fleet = rule.clusters == CoveredClusters::All && rule.namespace.is_none();
+        if is_whole_fleet
+            && rule.binding.is_empty()
+            && rule.resource == "*"
+            && rule.verb != Verb::Use
+            && self.broad
+        {
+            return true;
+        }
+        let is_own_binding = rule.binding == binding_namespace(cluster);
+        let covers_cluster = match &rule.clusters {
+            CoveredClusters::All => self.broad || !is_whole_fleet,
+            CoveredClusters::Set(set) => self.sets.contains(set),
+            CoveredClusters::Named(name) => self.by_name && is_own_binding && name == self.name,
+        };
+        covers_cluster
+            && (is_own_binding || (self.broad && rule.binding.is_empty()))
+            && (rule.resource == right.resource || Some(&*rule.resource) == right.wider)
+            && rule.namespace.as_deref().is_none_or(|namespace| Some(namespace) == right.namespace)
     }
 
     pub fn all(&self) -> Vec<ReviewKey<'a>> {
@@ -251,5 +278,63 @@ fn yaml_item(text: &str) -> Cow<'_, str> {
     match text.bytes().all(is_plain) {
         true => text.into(),
         false => serde_json::Value::from(text).to_string().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::super::caller::Proof;
+    use super::*;
+    use crate::model::Identity;
+
+    #[test]
+    fn the_quick_test_takes_exactly_the_rules_that_are_offered() {
+        let caller =
+            Caller::new(Identity { user: "ann".into(), ..Identity::default() }, Proof::token(""))
+                .unwrap();
+        let clusters = ["capi/a/x", "capi/a/y", "capi/b/x", "file/a/x"]
+            .map(|id| ClusterId::parse(id).unwrap());
+        let sets = ["one", "two"].map(Arc::from);
+        let get = |resource: &'static str, wider, namespace| Right {
+            verb: Verb::Get,
+            resource: resource.into(),
+            wider,
+            namespace,
+        };
+        let rights = [
+            Right::USE,
+            get("*", None, None),
+            get("pods", None, None),
+            get("pods", None, Some("web")),
+            get("pods", None, Some("db")),
+            get("users/bob", Some("users"), None),
+        ];
+        let mut cases = Vec::new();
+        for (cluster, right) in clusters.iter().flat_map(|id| rights.iter().map(move |it| (id, it)))
+        {
+            for choice in 0..12 {
+                let (broad, by_name, sets) =
+                    (choice & 1 == 0, choice & 2 == 0, &sets[..choice / 4]);
+                cases.push(GrantRules {
+                    caller: &caller,
+                    right,
+                    cluster,
+                    name: cluster.name(),
+                    sets,
+                    broad,
+                    by_name,
+                });
+            }
+        }
+        let every_rule: HashSet<_> =
+            cases.iter().flat_map(GrantRules::all).map(|it| it.stored()).collect();
+        for rules in &cases {
+            let included =
+                HashSet::from_iter(every_rule.iter().filter(|it| rules.include(it)).cloned());
+            let offered: HashSet<_> = rules.all().iter().map(ReviewKey::stored).collect();
+            assert!(included == offered, "{} on {}", rules.right.resource, rules.cluster);
+        }
     }
 }

@@ -104,6 +104,10 @@ impl Relay {
         self.exchange.as_ref()?.open()
     }
 
+    pub fn head_size(&self) -> Option<usize> {
+        self.exchange.as_ref()?.reply_head_size
+    }
+
     pub fn is_end(&self) -> bool {
         match &self.source.state {
             RelayState::Bytes(body) => body.is_end(),

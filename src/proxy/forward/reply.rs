@@ -51,6 +51,8 @@ impl Forwarder {
             let (by_host, server) = (exchange.prefix == 0, &generation.pool.endpoint().server);
             Urls { id: &open.cluster.id, by_host, server, path: target.path }
                 .rewrite_reply(&mut reply, api.is_proxied())?;
+        } else {
+            exchange.reply_head_size = Some(survey.size);
         }
 
         exchange.upload = upload.finish_in_background();

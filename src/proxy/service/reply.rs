@@ -92,6 +92,13 @@ impl InterruptibleBody for Reply {
         }
     }
 
+    fn head_size(&self) -> Option<usize> {
+        match self {
+            Self::Relayed(relay) => relay.head_size(),
+            _ => None,
+        }
+    }
+
     fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Self::Own { stall_timeout, stall, .. } = self {
             return stall.get_or_insert_with(|| Box::pin(sleep(*stall_timeout))).as_mut().poll(cx);

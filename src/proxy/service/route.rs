@@ -32,9 +32,11 @@ impl Route {
             return Self::to_cluster(ClusterName::HostLabel(label), 0, request);
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
-            let ends = memchr::memchr2_iter(b'/', b'?', after.as_bytes()).enumerate();
-            let mut ends = ends.filter(|(index, at)| *index == 2 || after.as_bytes()[*at] == b'?');
-            let id_end = ends.next().map(|(_, at)| at);
+            let mut slashes = 0;
+            let id_end = after.bytes().position(|byte| {
+                slashes += u8::from(byte == b'/');
+                slashes == 3 || byte == b'?'
+            });
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
             return Self::to_cluster(
                 ClusterName::Id(cluster_id(id)?),

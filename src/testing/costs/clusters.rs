@@ -23,7 +23,7 @@ const CONNECTIONS: usize = 20;
 fn per_cluster_connection(lane: Lane, reply_size: usize) -> usize {
     let (scale, config) = (Scale::new(), fixtures::config(&json!({})));
     let (server, _) = scale.weigh(
-        scale.far(Scripted::start(move |_| async move { reply(200, "x".repeat(reply_size)) })),
+        scale.far(Scripted::start(move |_| async move { Ok(reply(200, "x".repeat(reply_size))) })),
     );
     let kubeconfig = [server.kubeconfig().to_string()];
     let clusters =

@@ -95,7 +95,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 
 /// `str::split_once` at an ASCII character. It is quicker on the few bytes of a name.
 pub fn split_at_first(text: &str, separator: u8) -> Option<(&str, &str)> {
-    let at = memchr::memchr(separator, text.as_bytes())?;
+    let at = text.bytes().position(|byte| byte == separator)?;
     Some((text.get(..at)?, text.get(at + 1..)?))
 }
 

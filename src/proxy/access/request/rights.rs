@@ -51,25 +51,32 @@ impl<'a> Right<'a> {
 }
 
 impl ApiRequest {
-    /// Each right that the caller must hold. `by_namespace` says whether grants may name a
-    /// namespace.
-    pub fn needs(&self, by_namespace: bool) -> impl Iterator<Item = Right<'_>> {
+    /// Gives `need` each right that the caller must hold. `by_namespace` says whether grants may name
+    /// a namespace.
+    pub fn for_each_need<'a>(&'a self, by_namespace: bool, mut need: impl FnMut(Right<'a>)) {
         let namespace = if by_namespace { self.confining_namespace() } else { None };
-        let on_resource = move |verb| Right { namespace, ..Right::new(verb, &self.resource) };
-        let own = match self.class {
-            Class::Public | Class::SelfReview(_) | Class::WhoAmI => None,
-            _ if self.verb == Verb::Use && self.resource == "clusters" => None,
-            _ if self.verb == Verb::Impersonate => Some(self.impersonation_asked_about()),
-            _ => Some(on_resource(self.verb)),
-        };
+        let on_resource = |verb| Right { namespace, ..Right::new(verb, &self.resource) };
+        need(Right::USE);
+        match self.class {
+            Class::Public | Class::SelfReview(_) | Class::WhoAmI => {}
+            _ if self.verb == Verb::Use && self.resource == "clusters" => {}
+            _ if self.verb == Verb::Impersonate => need(self.impersonation_asked_about()),
+            _ => need(on_resource(self.verb)),
+        }
         // A session or a proxy also needs `create`, or `get` on everything would give a shell.
-        let opens =
-            matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create;
-        let headers = self.acts_as.iter().flat_map(Impersonation::headers);
-        std::iter::once(Right::USE)
-            .chain(own)
-            .chain(opens.then(|| on_resource(Verb::Create)))
-            .chain(headers.filter_map(Right::for_header))
+        if matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create {
+            need(on_resource(Verb::Create));
+        }
+        if let Some(acts_as) = &self.acts_as {
+            acts_as.headers().iter().filter_map(Right::for_header).for_each(need);
+        }
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn needs(&self, by_namespace: bool) -> impl Iterator<Item = Right<'_>> {
+        let mut needs = Vec::new();
+        self.for_each_need(by_namespace, |right| needs.push(right));
+        needs.into_iter()
     }
 
     /// The one namespace that the request stays inside, if it does.

@@ -16,22 +16,13 @@ pub struct Segments<'a> {
 
 impl<'a> Segments<'a> {
     pub fn new(path: &'a str) -> Result<Self, &'static str> {
-        let is_encoded = path.contains('%');
+        // Most paths have neither mark, and then need no closer look.
+        let has_marks = memchr::memchr2(b'%', b'.', path.as_bytes()).is_some();
+        let is_encoded = has_marks && path.contains('%');
         if is_encoded && !has_valid_escapes(path) {
             return Err("the path has a malformed percent-escape");
         }
-        // Look for dot segments after decoding. A load balancer, or a server behind a proxy
-        // subresource, may decode slashes and then resolve them.
-        let decoded: Cow<'_, [u8]> = match is_encoded {
-            true => percent_decode_str(path).into(),
-            false => path.as_bytes().into(),
-        };
-        let is_slash = |byte: &u8| matches!(byte, b'/' | b'\\');
-        let begins_dot_segment = |at: usize| {
-            decoded[..at].last().is_none_or(is_slash)
-                && matches!(decoded[at..].split(is_slash).next(), Some(b"." | b".."))
-        };
-        if memchr::memchr_iter(b'.', &decoded).any(begins_dot_segment) {
+        if has_marks && has_dot_segment(path, is_encoded) {
             return Err("the path has a . or .. segment; send the path that it stands for");
         }
         let path = path.trim_end_matches('/');
@@ -52,28 +43,41 @@ impl<'a> Segments<'a> {
     }
 
     /// The next segment, decoded. Only those that authorization reads come through here.
+    #[inline]
     pub fn next(&mut self) -> Result<Option<Cow<'a, str>>, &'static str> {
         let Some(path) = self.rest else {
             return Ok(None);
         };
         let (segment, rest) = split_at_first(path, b'/').unwrap_or((path, ""));
         self.rest = Some(rest).filter(|rest| !rest.is_empty());
-        let decoded = match self.is_encoded {
-            true => percent_decode_str(segment).decode_utf8(),
-            false => Ok(segment.into()),
-        };
-        match decoded {
-            Ok(segment) if segment.is_empty() => {
-                Err("the path has an empty segment; remove the doubled slash")
-            }
-            Ok(segment) if self.is_encoded && segment.contains('/') => {
-                Err("the path has an encoded slash; send / in place of %2F")
-            }
-            Ok(segment) if segment.len() > MAX_SEGMENT => Err("a path segment is over 1024 bytes"),
-            Ok(segment) => Ok(Some(segment)),
-            Err(_) => Err("the path is not UTF-8"),
+        let segment = if self.is_encoded { decode(segment)? } else { segment.into() };
+        match segment.len() {
+            0 => Err("the path has an empty segment; remove the doubled slash"),
+            1..=MAX_SEGMENT => Ok(Some(segment)),
+            _ => Err("a path segment is over 1024 bytes"),
         }
     }
+}
+
+fn decode(segment: &str) -> Result<Cow<'_, str>, &'static str> {
+    match percent_decode_str(segment).decode_utf8() {
+        Ok(decoded) if decoded.contains('/') => {
+            Err("the path has an encoded slash; send / in place of %2F")
+        }
+        decoded => decoded.map_err(|_| "the path is not UTF-8"),
+    }
+}
+
+/// Looks after decoding. A load balancer, or a server behind a proxy subresource, may decode slashes
+/// and then resolve the segments.
+fn has_dot_segment(path: &str, is_encoded: bool) -> bool {
+    let decoded: Cow<'_, [u8]> =
+        if is_encoded { percent_decode_str(path).into() } else { path.as_bytes().into() };
+    let is_slash = |byte: &u8| matches!(byte, b'/' | b'\\');
+    memchr::memchr_iter(b'.', &decoded).any(|at| {
+        decoded[..at].last().is_none_or(is_slash)
+            && matches!(decoded[at..].split(is_slash).next(), Some(b"." | b".."))
+    })
 }
 
 pub fn has_valid_escapes(text: &str) -> bool {

@@ -1,6 +1,5 @@
 //! Reading a reply's headers.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::LazyLock;
 
@@ -21,6 +20,7 @@ const STATIC_TABLE: &str = "\
     strict-transport-security|transfer-encoding|user-agent|vary|via|www-authenticate";
 /// The fields of a usual reply from an API server, plus the one that the proxy adds.
 const USUAL_FIELDS: usize = 8;
+const USUAL_STRING: usize = 128;
 
 static STATIC: LazyLock<Vec<Field>> = LazyLock::new(|| {
     let field = |entry: &str| {
@@ -57,8 +57,8 @@ enum FieldName {
 }
 
 struct DecodedFields {
-    status: Option<StatusCode>,
-    headers: HeaderMap,
+    reply: Box<Response<()>>,
+    has_status: bool,
     room: usize,
     fault: Option<&'static str>,
 }
@@ -74,14 +74,16 @@ impl Decoder {
         &mut self,
         mut block: &[u8],
         limit: usize,
-    ) -> Result<Result<Response<()>, &'static str>, Undecodable> {
-        let headers = HeaderMap::with_capacity(USUAL_FIELDS);
-        let mut fields = DecodedFields { status: None, headers, room: limit, fault: None };
+    ) -> Result<Result<Box<Response<()>>, &'static str>, Undecodable> {
+        let mut reply = Box::new(Response::new(()));
+        *reply.headers_mut() = HeaderMap::with_capacity(USUAL_FIELDS);
+        let mut fields = DecodedFields { reply, has_status: false, room: limit, fault: None };
+        let scratch = &mut Vec::with_capacity(USUAL_STRING);
         while let Some(first) = block.first() {
             match first {
                 0x80.. => fields.add(self.get(integer(&mut block, 7)?)?),
                 0x40.. => {
-                    let field = self.literal(&mut block, 6)?;
+                    let field = self.literal(&mut block, 6, scratch)?;
                     self.used += field.size;
                     fields.add(&field);
                     self.table.push_front(field);
@@ -90,7 +92,7 @@ impl Decoder {
                     capacity @ ..=TABLE_SIZE => self.capacity = capacity,
                     _ => return Err(Undecodable),
                 },
-                _ => fields.add(&self.literal(&mut block, 4)?),
+                _ => fields.add(&self.literal(&mut block, 4, scratch)?),
             }
             while self.used > self.capacity {
                 self.used -= self.table.pop_back().ok_or(Undecodable)?.size;
@@ -108,12 +110,17 @@ impl Decoder {
         .ok_or(Undecodable)
     }
 
-    fn literal(&self, block: &mut &[u8], bits: u32) -> Result<Field, Undecodable> {
+    fn literal(
+        &self,
+        block: &mut &[u8],
+        bits: u32,
+        scratch: &mut Vec<u8>,
+    ) -> Result<Field, Undecodable> {
         let name = match integer(block, bits)? {
-            0 => FieldName::new(&string(block)?),
+            0 => FieldName::new(string(block, scratch)?),
             index => self.get(index)?.name.clone(),
         };
-        Ok(Field::new(name, &string(block)?))
+        Ok(Field::new(name, string(block, scratch)?))
     }
 }
 
@@ -153,36 +160,33 @@ impl DecodedFields {
         const TOO_LARGE: &str = "its headers are over upstream.maxReplyHeaderSize";
         self.room = self.room.checked_sub(field.size).ok_or(TOO_LARGE)?;
         let value = field.value.as_ref().ok_or("a header's value is not valid")?;
-        match (&field.name, self.status) {
-            (FieldName::Status, None) => {
+        match (&field.name, self.has_status) {
+            (FieldName::Status, false) => {
                 let status = StatusCode::from_bytes(value.as_bytes());
-                self.status = Some(status.map_err(|_| "its status is not valid")?);
+                *self.reply.status_mut() = status.map_err(|_| "its status is not valid")?;
+                self.has_status = true;
             }
-            (FieldName::Header(name), Some(_)) => {
-                self.headers.try_append(name, value.clone()).map_err(|_| TOO_LARGE)?;
+            (FieldName::Header(name), true) => {
+                self.reply.headers_mut().try_append(name, value.clone()).map_err(|_| TOO_LARGE)?;
             }
             _ => return Err("a header's name is not valid, or is out of place"),
         }
         Ok(())
     }
 
-    fn into_reply(self) -> Result<Response<()>, &'static str> {
-        self.fault.map_or(Ok(()), Err)?;
-        let mut reply = Response::new(());
-        *reply.status_mut() = self.status.ok_or("it has no status")?;
-        *reply.headers_mut() = self.headers;
-        Ok(reply)
+    fn into_reply(self) -> Result<Box<Response<()>>, &'static str> {
+        self.fault.or((!self.has_status).then_some("it has no status")).map_or(Ok(self.reply), Err)
     }
 }
 
-fn string<'a>(block: &mut &'a [u8]) -> Result<Cow<'a, [u8]>, Undecodable> {
+fn string<'a, 'b: 'a>(
+    block: &mut &'b [u8],
+    scratch: &'a mut Vec<u8>,
+) -> Result<&'a [u8], Undecodable> {
     let is_coded = block.first().is_some_and(|first| first & 0x80 != 0);
     let length = integer(block, 7)?;
     let bytes = block.split_off(..length).ok_or(Undecodable)?;
-    match is_coded {
-        true => huffman::decode(bytes).map(Cow::Owned).ok_or(Undecodable),
-        false => Ok(bytes.into()),
-    }
+    if is_coded { huffman::decode(bytes, scratch).ok_or(Undecodable) } else { Ok(bytes) }
 }
 
 /// Reads a number that starts in the low `bits` of the first byte, and has at most four more bytes.

@@ -92,57 +92,36 @@ pub fn encode(plain: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// `None` if `coded` holds the end-of-string symbol, or is wrongly padded.
-pub fn decode(coded: &[u8]) -> Option<Vec<u8>> {
-    let mut plain = Vec::with_capacity(coded.len() * 8 / 5);
-    let mut rest = coded;
+/// Decodes into `plain`, and returns the part that it has filled. `None` means that `coded` holds the
+/// end-of-string symbol, or is wrongly padded.
+pub fn decode<'a>(mut coded: &[u8], plain: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+    // No code is shorter than five bits.
+    plain.resize(plain.len().max(coded.len() * 8 / 5 + 1), 0);
     // The unread bits, at the top of `bits`.
-    let mut bits = 0u64;
-    let mut count = 0u32;
-    loop {
-        if count <= 32
-            && let Some((word, after)) = rest.split_first_chunk()
-        {
-            bits |= u64::from(u32::from_be_bytes(*word)) << (32 - count);
-            (count, rest) = (count + 32, after);
-        }
-        // Nearly every symbol is short, and 32 bits hold at least four of those.
-        if count >= 32
-            && let Some((symbols, length)) = four_short(bits)
-        {
-            plain.extend_from_slice(&symbols);
-            (bits, count) = (bits << length, count - length);
-            continue;
-        }
-        while count <= 56
-            && let Some(byte) = rest.split_off_first()
-        {
-            bits |= u64::from(*byte) << (56 - count);
-            count += 8;
-        }
-        let is_padding = count < 8 && bits == !(u64::MAX >> count);
-        if is_padding {
-            return Some(plain);
+    let (mut bits, mut count) = (0u64, 0u32);
+    for (filled, slot) in plain.iter_mut().enumerate() {
+        if count < 32 {
+            if let Some((word, rest)) = coded.split_first_chunk() {
+                bits |= u64::from(u32::from_be_bytes(*word)) << (32 - count);
+                (count, coded) = (count + 32, rest);
+            } else {
+                for byte in std::mem::take(&mut coded) {
+                    bits |= u64::from(*byte) << (56 - count);
+                    count += 8;
+                }
+                let is_padding = count < 8 && bits == !(u64::MAX >> count);
+                if is_padding {
+                    return Some(&plain[..filled]);
+                }
+            }
         }
         let (symbol, length) = match SHORT[(bits >> 56) as usize] {
             (_, 0) => search((bits >> 32) as u32)?,
             (symbol, length) => (symbol, length.into()),
         };
-        count = count.checked_sub(length)?;
-        bits <<= length;
-        plain.push(symbol);
+        (*slot, bits, count) = (symbol, bits << length, count.checked_sub(length)?);
     }
-}
-
-/// The first four symbols and their length together, if all are short.
-fn four_short(bits: u64) -> Option<([u8; 4], u32)> {
-    let (mut symbols, mut taken) = ([0; 4], 0);
-    for symbol in &mut symbols {
-        let (found, length @ 1..) = SHORT[(bits << taken >> 56) as usize] else { return None };
-        *symbol = found;
-        taken += u32::from(length);
-    }
-    Some((symbols, taken))
+    None
 }
 
 /// The symbol whose code `window` starts with, and that code's length.
@@ -163,6 +142,10 @@ const fn search(mut window: u32) -> Option<(u8, u32)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn decode(coded: &[u8]) -> Option<Vec<u8>> {
+        super::decode(coded, &mut Vec::new()).map(Into::into)
+    }
 
     #[test]
     fn every_byte_has_one_code_and_only_end_of_string_is_left_over() {

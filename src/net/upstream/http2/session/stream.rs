@@ -109,7 +109,7 @@ impl RequestStream {
 
     pub fn receive_headers(
         &mut self,
-        headers: Result<Response<()>, MalformedReply>,
+        headers: Result<Box<Response<()>>, MalformedReply>,
         is_last: bool,
     ) -> Result<(), MalformedReply> {
         match self.reply {
@@ -125,7 +125,7 @@ impl RequestStream {
                 let is_empty = is_head || matches!(status.as_u16(), 204 | 304);
                 let length = content_length(&head)?;
                 self.reply = ReplyProgress::Flowing(if is_empty { Some(0) } else { length });
-                self.head = Some(Box::new(head));
+                self.head = Some(head);
             }
             // These are trailers. They are dropped, since the Kubernetes API has none.
             ReplyProgress::Flowing(_) if is_last => {}
