@@ -23,7 +23,8 @@ pub struct Exchange {
     pub charge: Charge,
     /// How much of the path names the cluster. It is zero if the host does.
     pub prefix: usize,
-    /// Whether the request is a watch whose caller has a place to keep, which a streaming list has not.
+    /// Whether the request is a watch that its caller can try again from the same
+    /// `resourceVersion`. A streaming list is not, since its caller starts over.
     pub resumes_a_watch: bool,
     /// Set once the caller has authenticated.
     pub caller: Option<Arc<Caller>>,
@@ -33,7 +34,8 @@ pub struct Exchange {
     pub authorized_verb: Option<Verb>,
     /// Set once the request is within its quotas.
     pub admission: Option<Admission>,
-    /// Whether the request has been counted against its caller.
+    /// Whether the request is already in its caller's traffic counts, so that a refusal does not
+    /// count it again.
     pub is_tallied: bool,
     /// The size of the cluster's headers, unless they were rewritten.
     pub reply_head_size: Option<usize>,

@@ -20,7 +20,8 @@ use crate::net::budget::Budget;
 use crate::net::listener::Peer;
 use crate::net::wire::Incoming;
 
-/// It lasts as long as the process, so a request borrows it and writes to no reference count.
+/// What admits and sends requests. It lasts as long as the process, so a request borrows it and
+/// writes to no reference count.
 pub struct Pipeline {
     pub access: Arc<Access>,
     pub registry: Arc<Registry>,
@@ -102,8 +103,9 @@ impl Pipeline {
         let found = self.registry.view_when_synced(id).await?;
         let target = GrantTarget::new(id, found.as_deref());
         let coverage = &self.registry.shared.coverage;
-        // A cluster that could not be read is in no set, which must not look like a lost grant. One
-        // that was read gets the same answer, or the difference would show that it exists.
+        // While a source is down, a cluster that could not be read is in none of
+        // `authorization.clusterSets`, and a 403 would look like a lost grant. A cluster that was
+        // read gets the same `NotReady`, or the difference would show that it exists.
         if !self.access.settings().cluster_sets.is_empty()
             && coverage.gap(Some(id.source()), Some(id.namespace())).is_some()
             && Refusal::denial(Box::pin(self.access.may_use(caller, target)).await)?.is_some()
@@ -142,7 +144,8 @@ impl Pipeline {
         self.metrics.count_error(refusal.failure);
     }
 
-    /// Looks after the calling thread's streams and views for ever.
+    /// Sweeps and rechecks the calling thread's requests, and drops its outdated cluster views. It
+    /// never returns.
     pub async fn supervise(&self) {
         let forget = async {
             loop {

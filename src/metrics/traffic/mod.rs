@@ -20,7 +20,7 @@ use crate::model::{CallerTraffic, ClusterId, TrafficCounts, TrafficReport};
 use ranking::{Ranking, busiest};
 
 const COLLECT_EVERY: Duration = Duration::from_secs(5);
-/// A report covers the present window and the one before it.
+/// A report covers the present [`Period`] and the one before it.
 const WINDOW: Duration = Duration::from_mins(1);
 const MAX_CALLERS: usize = 2_000;
 const MAX_CALLERS_ON_CLUSTERS: usize = 20_000;
@@ -234,8 +234,8 @@ impl Tables {
             return;
         }
         self.previous = std::mem::replace(&mut self.present, Period::new());
-        // Give the series to the last window's busiest callers. A quiet one keeps its own until the
-        // place is needed.
+        // Give the series to the last period's busiest callers. A quiet caller keeps its series
+        // until a busier one needs it.
         let rows = self.previous.callers.rows().map(|(user, counts)| (user.clone(), *counts));
         let busiest = busiest(rows, self.max_series).into_iter().map(|(user, _)| user);
         let mut series = HashMap::new();

@@ -1,9 +1,10 @@
 //! Who holds how much, and the rule that keeps one party from taking it all.
 //!
-//! A party may take more only while what it holds is below a multiple of what is still free. Alone,
-//! it so gets a good half of a supply. Each further one gets a part of the rest, and a party that
-//! holds little always finds room. The multiple depends on the [`Need`], so a party that nears its
-//! limit first loses speed, then has new requests refused, and only then loses open ones.
+//! A party is a caller, a cluster, a namespace, or one caller on one cluster. It may take more only
+//! while what it holds is below a multiple of what is still free. A party that is alone therefore
+//! gets just over half of a supply, each further party gets a part of the rest, and one that holds
+//! little always finds room. The multiple depends on the [`Need`], so a party that nears its limit
+//! first loses speed, then has new requests refused, and only then loses open ones.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -37,8 +38,8 @@ pub(super) struct Party {
     pub max_sockets: usize,
 }
 
-/// Where charges go. It belongs to the thread that made it, which so writes no shared count for most
-/// of them.
+/// The parties and the supply that a [`Charge`] counts against. An account uses the tabs of the
+/// thread that made it, so most charges write to no count that threads share.
 pub struct Account {
     pub(super) kind: AccountKind,
     memory: Arc<Supply>,
@@ -95,7 +96,8 @@ pub enum OverBudget {
 }
 
 impl Supply {
-    /// A supply that each of `threads` draws on in blocks. With none, its count is always exact.
+    /// A supply of which each of `threads` may hold one block without reporting it. If `threads` is
+    /// zero, the count is always exact.
     pub(super) fn new(limit: usize, threads: usize) -> Arc<Self> {
         let block = shares::BLOCKS.of(limit).checked_div(threads).unwrap_or(0);
         let (usable, level) = (limit - block * threads, Level::new(block));
@@ -131,8 +133,8 @@ impl Party {
 }
 
 impl Account {
-    /// An account with no limit, for the process's own small calls that no outside party
-    /// multiplies.
+    /// An account with no limit, for the process's own small calls, whose number no caller or
+    /// cluster can raise.
     pub fn unlimited() -> Arc<Self> {
         let supply = || Supply::new(usize::MAX >> 8, 0);
         let party = Party::new(&supply(), usize::MAX).on_this_thread();

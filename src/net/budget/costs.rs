@@ -7,7 +7,8 @@
 pub const CALLER_CONNECTION: usize = 64 << 10;
 /// An open HTTP/2 stream and its task, which is all that the listener holds for an idle watch.
 pub const OPEN_STREAM: usize = 2 << 10;
-/// Each of the most streams that a connection has had at once, since h2's tables never shrink.
+/// The cost of each stream at a connection's peak number of streams, since h2's tables never
+/// shrink.
 pub const PEAK_STREAM: usize = 1 << 10;
 /// A frame in h2's queue, beyond its bytes, when that queue has just doubled.
 pub const QUEUED_FRAME: usize = 576;

@@ -1,4 +1,4 @@
-//! A count that every thread changes, and that few of those changes write to.
+//! A count that every thread changes, but whose shared value is seldom written.
 //!
 //! Each thread has a [`Tab`], which takes its changes until they leave the range from zero to one
 //! block. Only then does it report to the shared count. So a thread sees its own changes exactly,

@@ -48,8 +48,8 @@ pub struct Budget {
     clusters: DashMap<ClusterId, Arc<Party>>,
     /// Each caller on each cluster. With no caller, it is the cluster's namespace on that cluster.
     pairs: DashMap<(Option<Digest>, ClusterId), Arc<Party>>,
-    /// A namespace pays in place of a caller for what its clusters cause
-    /// by themselves. A tenant can name one server in any number of Secrets.
+    /// A namespace pays in place of a caller for its clusters' connections and probes. Limits for
+    /// each cluster are not enough, since a tenant can name one server in any number of Secrets.
     namespaces: DashMap<String, Arc<Party>>,
     evicted: AtomicU64,
 }

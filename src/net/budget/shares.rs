@@ -22,13 +22,14 @@ pub const ADMIN_REPLIES: Share = Share(1, 32);
 
 pub const ADMIN_SOCKETS: Share = Share(1, 16);
 pub const MANAGEMENT_SOCKETS: Share = Share(1, 8);
-/// Of what those two leave, for anonymous callers, and as many again for unchecked agents.
+/// The part for anonymous callers, out of what the admin and management sockets leave. Agents whose
+/// token is unchecked get as many again.
 pub const ANONYMOUS_SOCKETS: Share = Share(1, 8);
 
 // The parts of a supply that callers and clusters share.
 
-/// The blocks of all threads together. No party gets this part, since a thread may hold its block
-/// without the others knowing.
+/// What all threads together may hold without having reported it (see `level`). No party gets this
+/// part, since the other threads cannot see whether it is in use.
 pub const BLOCKS: Share = Share(1, 32);
 /// Kept for small parties, so that a few large ones cannot take everything between them.
 pub const RESERVE: Share = Share(1, 8);
@@ -43,7 +44,8 @@ pub const SMALL_PARTY_SOCKETS: usize = 4;
 pub const CALLER_ON_CLUSTER: Share = Share(1, 2);
 /// What all callers together may hold on one cluster.
 pub const CLUSTER: Share = Share(3, 2);
-/// The same when a light user of the cluster asks, so that its heavy users keep no other out.
+/// The limit that replaces [`CLUSTER`] for a caller that holds little on the cluster, so that its
+/// heavy users cannot keep other callers out.
 pub const CLUSTER_FOR_LIGHT_USER: Share = Share(3, 1);
 /// The most that a light user holds on the cluster.
 pub const LIGHT_USER: Share = Share(1, 64);

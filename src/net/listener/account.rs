@@ -109,7 +109,8 @@ impl ConnectionAccount {
         outcome.inspect_err(|_| memory.account().count_drop())
     }
 
-    /// Gives everything back, though requests that refer to the connection may linger.
+    /// Gives back the connection's memory, and its descriptor or anonymous place. This does not
+    /// wait for a drop, since requests that refer to the connection may linger.
     pub(super) fn close(&self) {
         *self.held.lock() =
             AccountState { memory: self.payer().empty_charge(), standing: Ownership::Closed };

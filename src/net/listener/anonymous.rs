@@ -1,4 +1,5 @@
-//! The places for connections on which no caller has authenticated yet.
+//! The limit on connections on which no caller has authenticated yet. Each such connection holds
+//! one [`AnonymousPlace`].
 //!
 //! There are few, and when they are all taken the oldest connection makes way. So a flood of
 //! connections that never authenticate delays a real caller, but cannot keep it out.
@@ -14,7 +15,7 @@ use tokio::time::{Instant, timeout};
 use super::account::ConnectionAccount;
 use crate::net::budget::Budget;
 
-/// How long a caller keeps its place in any case: enough for a handshake and a request.
+/// How long a new connection is safe from eviction: enough for a handshake and a request.
 const GRACE: Duration = Duration::from_millis(500);
 /// The grace of a connection whose request waits for a review, and of an agent in its handshake,
 /// which may be on a slow link.

@@ -31,7 +31,8 @@ const READ_PER_TURN: usize = 32 << 10;
 /// The half of the connection that h2 reads and writes.
 pub struct Batched(Arc<Mutex<BatchedTls>>);
 
-/// The half that the connection's task keeps. Both halves live in that task, so the lock is free.
+/// The half that the connection's task keeps. Both halves live in that task, so the lock is never
+/// contended.
 pub struct Flusher(Arc<Mutex<BatchedTls>>);
 
 struct BatchedTls {

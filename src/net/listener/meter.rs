@@ -17,7 +17,8 @@ use crate::net::wire::Socket;
 pub struct Metered {
     tls: TlsStream<Socket>,
     meter: Arc<Meter>,
-    /// What hyper has written while no reply was owed.
+    /// What hyper has written while no request was open, which is its own reply to a request that
+    /// it could not read.
     unasked: Vec<u8>,
     is_session: bool,
 }
@@ -125,7 +126,8 @@ impl AsyncWrite for Metered {
         if exchange == RequestPhase::Answered {
             self.meter.set_exchange(RequestPhase::Over);
         }
-        // A session whose reader pauses, as a pager does, must not be cut without a word.
+        // Turn off the kernel's stall timeout for an upgraded connection. Its reader may pause, as
+        // a pager does, and the kernel would close it with no error message.
         if exchange == RequestPhase::Switched && !std::mem::replace(&mut self.is_session, true) {
             self.tls.get_ref().0.give_up_after(None)?;
         }

@@ -74,7 +74,8 @@ pub trait InterruptibleBody:
         None
     }
 
-    /// Polled while the caller has no room. Resolves when the reply should be abandoned.
+    /// Polled while the caller's window or the connection's outbox is full. Resolves when the reply
+    /// should be abandoned.
     fn poll_given_up(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
 

@@ -1,8 +1,9 @@
 //! The bound on what a connection's replies have handed over and the caller has not yet taken.
 //!
 //! h2 queues as much as the caller's windows allow, even while the socket takes nothing, and both
-//! it and hyper keep a reply's last bytes after the request has given back its charge. So each piece
-//! carries a [`OutboxPermit`], which is given back only when the piece has been written or discarded.
+//! it and hyper keep a reply's last bytes after the request has given back its charge. So each
+//! [`Piece`] of a reply carries an [`OutboxPermit`], which is given back only when the piece has
+//! been written or discarded.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -120,7 +121,8 @@ impl OutboxPermit {
     }
 }
 
-/// Copies a small part, which would otherwise keep the whole chunk for the price of a few bytes.
+/// Splits `chunk`, and copies either part if it is small. A small slice would keep the whole chunk
+/// in memory while only its own bytes are counted.
 fn split_to(chunk: &mut Bytes, length: usize) -> Bytes {
     let mut front = chunk.split_to(length);
     for part in [&mut front, chunk] {

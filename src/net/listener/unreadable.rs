@@ -71,8 +71,8 @@ impl Http2Refusals {
     }
 
     fn in_place_of(&mut self, kind: u8, stream: u32, payload: &[u8]) -> Option<Vec<u8>> {
-        // The only headers that h2 writes by itself are a 431's. Its block must be kept, since it
-        // has changed the table that both sides share.
+        // The only headers that h2 writes by itself are a 431's. Keep their HPACK block, since
+        // encoding it has changed the dynamic table that both sides share.
         let (refusal, status) = match kind {
             HEADERS => (too_large(self.max_header_size), payload),
             RST_STREAM if stream == self.last_answered => return Some(Vec::new()),

@@ -48,5 +48,6 @@ const REQUEST_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const SEND_BUFFER: usize = 64 << 10;
 const MAX_HEAD: u32 = 4 << 10;
-/// What h2 may spend on small frames that have not been collected. One turn of reading needs less.
+/// h2's budget for small DATA frames that no `BodyCollector` has taken yet. It is more than the
+/// WebSocket's reads need between two yields.
 const SMALL_FRAMES: usize = 2 << 20;

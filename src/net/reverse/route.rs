@@ -165,7 +165,8 @@ impl TunnelRoute {
         rotation: usize,
         account: &Arc<Account>,
     ) -> Result<TunnelStream, OpenError> {
-        // Each full turn of these links rotates the tunnels behind a hop by one.
+        // `rotation` first rotates these links. The quotient goes to the replica behind a hop,
+        // which rotates its own tunnels by one each time that all these links have been first.
         let count = links.len().max(1);
         links.rotate_left(rotation % count);
         let attempts: Vec<_> = links
@@ -191,7 +192,8 @@ impl Links {
         Listed { links: self.clone(), link }
     }
 
-    /// An agent that has reconnected may have left a dead tunnel behind.
+    /// The links, newest first, since an agent that has reconnected may have left a dead tunnel
+    /// behind.
     fn newest_first(&self) -> Vec<Arc<Link>> {
         self.0.lock().iter().rev().cloned().collect()
     }

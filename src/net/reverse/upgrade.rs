@@ -20,7 +20,8 @@ use super::WebSocket;
 use crate::model::names;
 use crate::net::wire::{Io, request_upgrade};
 
-/// Another protocol would get another path.
+/// The path of a request for a tunnel. It names a version, so that another protocol can get another
+/// path.
 const PATH: &str = "/tunnel/v1";
 const MAX_HEAD: usize = 8 << 10;
 /// The constant of RFC 6455, section 1.3.

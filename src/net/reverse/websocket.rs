@@ -15,7 +15,7 @@ use crate::net::wire::Io;
 
 /// Each end pings this often, which also keeps the connection in a NAT's or a balancer's table.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
-/// Nothing has come for this long only if the link is dead.
+/// The link counts as dead after this long a silence, since a live peer would have pinged.
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(12);
 const MAX_MESSAGE: usize = 32 << 10;
 /// h2 reads all that it can. After this much the reader yields, so that streams collect their part.

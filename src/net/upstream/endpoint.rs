@@ -202,7 +202,7 @@ impl Endpoint {
         self.proxy.as_ref().filter(relays)
     }
 
-    /// The `ForwardProxy-Authorization` that each request needs, if it needs one.
+    /// The `Proxy-Authorization` header that each request needs, if it needs one.
     pub fn proxy_authorization(&self) -> Option<HeaderValue> {
         self.relaying_proxy()?.authorization()
     }
@@ -345,7 +345,7 @@ impl ForwardProxy {
         if self.is_own { AddressPolicy::OWN } else { of_server }
     }
 
-    /// The value of `ForwardProxy-Authorization`.
+    /// The value of the `Proxy-Authorization` header.
     pub fn authorization(&self) -> Option<HeaderValue> {
         let (user, password) = self.login()?;
         let login = STANDARD.encode(format!("{user}:{password}"));

@@ -25,7 +25,8 @@ pub struct Http2Body(Arc<Mutex<Collected>>);
 pub struct BodyCollector(Weak<Mutex<Collected>>);
 
 struct Collected {
-    /// It is dropped with a refused charge, so that h2 discards what still arrives.
+    /// The stream is dropped if the budget refuses a charge for it, so that h2 discards what still
+    /// arrives.
     stream: Option<RecvStream>,
     unread: Vec<u8>,
     /// The size of the last chunk. It takes up the window until the reader asks for the next.

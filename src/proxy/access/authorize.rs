@@ -75,7 +75,8 @@ impl Authorizer {
         };
         check.purpose = Purpose::of(request);
         let by_namespace = self.settings.managed_namespaces();
-        // A cluster that sees some user makes its second checks of that user.
+        // A cluster that is sent an impersonated user makes the second checks itself, for that
+        // user. Otherwise the proxy must make them (see `request::second_checks`).
         let has_second_checks = request.second_checks(by_namespace).next().is_some();
         check.conditions.is_impersonated = has_second_checks && target.impersonates(caller);
         let is_ours =

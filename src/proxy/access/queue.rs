@@ -11,11 +11,12 @@ use crate::util::digest::Digest;
 
 /// Reviews that may wait for each one in flight.
 const PLACES_PER_TURN: usize = 1024;
-/// One user may take one in this many of a lane's turns.
+/// One user may take one in this many of the turns for each [`ReviewKind`]. A turn is the right to
+/// have one review in flight.
 const USERS_PER_LANE: usize = 4;
 
-/// A queue of reviews. Renewals wait apart from first reviews, so that no flood of new ones delays
-/// the revocation of a known caller's token or grant.
+/// The kind of a review, which picks its queue. Renewals wait apart from first reviews, so that no
+/// flood of new ones delays the revocation of a known caller's token or grant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ReviewKind {
     NewToken,
@@ -38,7 +39,7 @@ struct Queue {
     turns: Arc<Semaphore>,
 }
 
-/// A place in a queue, and the turn that it led to.
+/// The permit to wait in a queue, and the permit to send the review once that wait is over.
 type Permits = [OwnedSemaphorePermit; 2];
 
 pub struct ReviewTurn<'a> {

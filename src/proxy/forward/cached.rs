@@ -57,7 +57,8 @@ impl<'a> Lookup<'a> {
             let answered = match self.store.get(&self.wanted.key) {
                 Some(StoredDocument::Bypass { .. }) => break,
                 Some(StoredDocument::Document(document)) => self.revalidate(&document).await?,
-                // A caller with a copy of its own will most likely get a 304, so none waits for it.
+                // A caller with a copy of its own will most likely get a 304, so it takes no
+                // `DownloadClaim`, which would make other callers wait for it.
                 None if self.head.headers.contains_key(IF_NONE_MATCH) => {
                     self.keep(self.send(self.head.headers).await?, None).await?
                 }
@@ -147,7 +148,7 @@ impl<'a> Lookup<'a> {
                 return self.send(self.head.headers).await.map(Some);
             }
         }
-        // The charge goes along, since the task runs on if this request is cancelled.
+        // Move the charge into the blocking task, since that runs on if this request is cancelled.
         let headers = reply.headers().clone();
         let checked = spawn_blocking(move || (DocumentBody::check(body, &headers), charge)).await;
         let Ok((body, mut charge)) = checked else { return Ok(None) };

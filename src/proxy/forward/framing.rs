@@ -32,7 +32,8 @@ pub struct WholeEvents {
     pub framing: Framing,
     /// The start of an event whose end has yet to come.
     partial: Vec<u8>,
-    /// The charge for `partial`. An event that is put together from it takes its part along.
+    /// The charge for `partial`. When an event is put together from `partial`, its share of the
+    /// charge moves to the event's buffer.
     charge: Charge,
     limit: u32,
     /// Part of the current event has been let through, because it is too large to hold.

@@ -44,7 +44,7 @@ pub fn for_cluster(headers: &mut HeaderMap, grant: &Grant) -> Result<(), Refusal
     if let Some(protocol) = &request.upgrade {
         announce_upgrade(headers, protocol.clone());
     }
-    // The API server reads only the first of several.
+    // Name the caller in the first `User-Agent`, since the API server reads no other.
     if let Some(own) = headers.get_mut(header::USER_AGENT) {
         *own = grant.caller().user_agent(own.as_bytes());
         return Ok(());
@@ -76,7 +76,8 @@ pub fn for_caller<B>(
         let name = name.as_str();
         survey.size += name.len() + value.len() + FIELD_OVERHEAD;
         match name {
-            // It never repeats, and would only evict useful entries from HPACK's table.
+            // An `Audit-Id` never repeats, so keep it out of HPACK's table, where it would only
+            // evict useful entries.
             "audit-id" => value.set_sensitive(true),
             "location" | "set-cookie" => survey.may_hold_urls = true,
             _ => survey.has_unwanted |= is_hop_by_hop(name) || is_unwanted(name),

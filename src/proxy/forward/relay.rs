@@ -127,7 +127,8 @@ impl Relay {
             audit.iter_mut().for_each(|entry| entry.see_reply_chunk(bytes));
             self.source.tap.iter_mut().for_each(|tap| tap.see(bytes));
         }
-        // The caller may resume as soon as it has the end, so let the tap report before that.
+        // Drop the tap now, which records the last `resourceVersion` that it saw. The caller may
+        // resume from that version as soon as it has the end of the reply.
         if self.source.tap.is_some() && (matches!(chunk, Poll::Ready(None)) || self.is_end()) {
             self.source.tap = None;
         }

@@ -72,7 +72,8 @@ pub struct InFlight {
     /// The bytes of each body so far, for the audit line.
     request_bytes: AtomicU64,
     response_bytes: AtomicU64,
-    /// Set once the cluster has answered. It holds the generation, unless that was the view's own.
+    /// Set once the cluster has answered. It holds the generation that was used, or `None` if that
+    /// was `cluster.generation`.
     answered_with: OnceLock<Option<Arc<Generation>>>,
     /// The cluster's revision when the sweep last found no reason in it to end the request, or zero.
     swept_revision: AtomicU64,
@@ -85,7 +86,8 @@ pub struct InFlight {
     ended: OnceLock<Box<(Instant, Refusal)>>,
 }
 
-/// A time in a stream's life, in half seconds from its start, since there are many streams.
+/// A time in a stream's life, in half seconds from its start. It is smaller than an `Instant`,
+/// which matters since there are many streams.
 #[derive(Default)]
 struct Moment(AtomicU32);
 
@@ -95,7 +97,8 @@ pub struct Admission {
     table: &'static Mutex<Table>,
     key: usize,
     _permit: QuotaPermit,
-    /// A stream's places in the counts of its cluster and of its caller.
+    /// Keeps a stream in the open-stream gauges of its cluster and of its caller. `None` for a
+    /// request that is not a stream.
     _counted: Option<[Counted; 2]>,
 }
 
@@ -110,7 +113,8 @@ impl Streams {
             response_timeout: config.upstream.response_timeout.get(),
             retire_over: config.upstream.retire_over.get(),
             recheck_interval,
-            // A token's review and a grant's may each wait in two queues, and then for the answer.
+            // Allow six timeouts. A recheck reviews the token and then the grant, and each review
+            // may wait in its user's queue, in the shared queue, and for the answer.
             recheck_deadline: recheck_interval + 6 * config.management.timeout.get(),
             stale_answers_for: config.management.stale_answers_for.get(),
         }
@@ -216,7 +220,8 @@ impl InFlight {
         Err(Failure::Forbidden.because(format!("cluster {id} is used as the caller, {why}")))
     }
 
-    /// `generation` is borrowed if it is the view's own.
+    /// Records the generation that the cluster answered. It is borrowed if it is
+    /// `self.cluster.generation`, which need not be stored again.
     pub fn set_answered(&self, generation: Cow<'_, Arc<Generation>>) {
         self.answered_with.get_or_init(|| match generation {
             Cow::Borrowed(_) => None,
@@ -266,7 +271,7 @@ impl InFlight {
         self.ended.get().map(|ended| &ended.1)
     }
 
-    /// The refusal for a request that has had its order to finish.
+    /// The refusal for a request whose interrupt has been given [`Order::Finish`].
     pub fn why_ended(&self) -> Refusal {
         self.ended_for().cloned().unwrap_or_else(|| self.cluster.refusal())
     }

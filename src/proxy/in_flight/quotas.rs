@@ -52,7 +52,8 @@ pub struct CallerOnCluster {
 struct Usage {
     /// The open requests, and then the open streams.
     open: [AtomicU32; 2],
-    /// Nanoseconds from the epoch until the requests so far have been paid for at the allowed rate.
+    /// The time, in nanoseconds from `Quotas::epoch`, by which the allowed rate would have let in
+    /// all the requests so far.
     paid_until: AtomicU64,
 }
 

@@ -1,4 +1,5 @@
-//! The rounds that end streams, so that a request sets no timer of its own.
+//! The sweep: a periodic pass over a thread's requests that ends those which are revoked, stalled,
+//! late or draining, so that a request sets no timer of its own.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -118,7 +119,8 @@ impl Streams {
     }
 }
 
-/// Why the state of its cluster ends a request. Little is looked at unless that state has changed.
+/// Why the state of its cluster ends a request, if it does. Most checks are skipped until the
+/// cluster's revision changes or the request is rechecked.
 fn ended_by_cluster(open: &InFlight) -> Option<Refusal> {
     let (cluster, revision) = (&open.cluster, open.cluster.revision());
     if let Err(why) = cluster.check_served() {
@@ -139,7 +141,8 @@ fn ended_by_cluster(open: &InFlight) -> Option<Refusal> {
         let why = "the cluster's labels have changed as whom this caller reaches it";
         return Some(Failure::NotReady.because(why));
     }
-    // The answer depends on the pool, so it holds only once that is known.
+    // Whether the request is revoked depends on its pool, so skip this revision in later sweeps
+    // only if the pool is already known.
     if pool.is_some() {
         open.swept_revision.store(revision, Relaxed);
     }

@@ -23,7 +23,8 @@ pub struct AnonymousRequest {
 }
 
 impl Service {
-    /// Charges the request to its connection.
+    /// Checks the request's size, charges it to its connection, and refuses a loop. Returns `Some`
+    /// if no caller has authenticated on the connection yet.
     pub(super) fn accept(
         &self,
         exchange: &mut Exchange,

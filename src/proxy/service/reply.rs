@@ -30,12 +30,14 @@ pub fn refusal(
     cluster: Option<&ClusterView>,
 ) -> Response<Bytes> {
     let failure = refusal.failure;
-    // An informer keeps its place after a 429, and lists everything again after a 503. Nothing
-    // else gets Retry-After: client-go would try ten more times before it reported the fault.
+    // An informer resumes its watch after a 429, but lists everything again after a 503, so a watch
+    // gets 429 in an outage. Only a 429 gets Retry-After, since client-go would otherwise try ten
+    // more times before it reported the fault.
     let status = |code| (code, format!("{}\n", refusal.to_status(code)));
     let (code, body) = match failure {
         _ if resumes_a_watch && failure.is_outage() => status(StatusCode::TOO_MANY_REQUESTS),
-        // An API server says this in an event, and kube-rs lists again only for that.
+        // An API server reports an expired version as an ERROR event in a 200 reply, and kube-rs
+        // lists again only after such an event.
         Failure::ForeignVersion if resumes_a_watch => (StatusCode::OK, refusal.to_event()),
         _ => status(failure.code()),
     };

@@ -36,7 +36,8 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const REDIAL_WAIT: Duration = Duration::from_millis(500);
 /// A failed dial is forgotten after this long. While a cluster is down, its probe's dials renew it.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(30);
-/// New connections that a request may see filled or closed before it gives up.
+/// How many new connections a request waits for, only to find each full or closed, before it gives
+/// up.
 const MAX_WAITS: usize = 16;
 /// How long a request waits when the cluster may have no more connections, and how often it looks.
 const LIMIT_WAIT: Duration = Duration::from_secs(1);

@@ -24,8 +24,8 @@ pub struct PendingDial {
     lane: Lane,
     waiting: AtomicUsize,
     outcome: SetOnce<Result<(), DialError>>,
-    /// A place kept for the first waiter, so that newer requests cannot take every place before it
-    /// wakes.
+    /// Room for one request on the new connection, kept for the first waiter so that newer requests
+    /// cannot fill the connection before it wakes.
     reserved: Mutex<Option<Vacancy>>,
 }
 
@@ -40,7 +40,8 @@ impl PendingDial {
             Lane::Probe => pool.account.open_probe_socket()?,
             _ => pool.account.open_cluster_socket()?,
         };
-        // A request that has a connection to itself pays for it.
+        // A probe's connection is part of the cluster's fixed cost, and a dedicated one is paid for
+        // by its request's `Http1Cost`, so neither is charged here.
         let is_usual = matches!(lane, Lane::Probe | Lane::Dedicated)
             || pool.account.cluster_sockets() <= USUAL_CONNECTIONS;
         let payer = if lane == Lane::Dedicated { requester } else { &pool.account };

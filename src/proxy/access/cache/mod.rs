@@ -33,7 +33,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const RECENT: Duration = Duration::from_secs(2);
 /// The part of an answer's life after which it is renewed, so that a busy caller never waits.
 const RENEW_AFTER: f32 = 0.8;
-/// The longest that a copy is used. A busy answer is so looked up often enough not to be evicted.
+/// The longest that a connection uses its copy of an answer. The limit makes it look a busy answer
+/// up in the cache often enough to keep that from being evicted.
 pub const COPY_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Cache<K, V> {

@@ -120,7 +120,8 @@ impl Frames {
             }
             false => websocket_frame(WEBSOCKET_BINARY, &[&[ERROR_CHANNEL], outcome.as_bytes()]),
         };
-        // After any other code, client-go reports the closing and not the error before it.
+        // Close with the normal code. After any other, client-go reports the close and not the
+        // error that was sent before it.
         [report, close(NORMAL_CLOSURE)].concat()
     }
 

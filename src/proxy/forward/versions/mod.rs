@@ -9,7 +9,8 @@
 //! 3. At any time, a watch from a version that its cluster has not reached is ended with 410. This
 //!    is all that a replica can tell if it never knew the former cluster.
 //!
-//! A needless 410 costs one list, and a missing one costs the truth, so doubt means 410.
+//! A needless 410 costs the caller one list, but a missing one leaves it with the wrong cluster's
+//! objects. So a doubtful version gets 410.
 
 mod tap;
 
@@ -35,7 +36,8 @@ use crate::proxy::in_flight::InFlight;
 use crate::util::digest::Digest;
 use crate::util::json;
 
-/// client-go renews a watch at least every ten minutes, and waits at most one between two tries.
+/// How long versions are doubted after a cluster is replaced. client-go renews a watch at least
+/// every ten minutes, and waits at most one minute between two tries.
 const DOUBT_LASTS: Duration = Duration::from_mins(15);
 /// How soon a caller that was told to list comes back, at the latest.
 const LISTS_WITHIN: Duration = Duration::from_secs(90);
@@ -93,8 +95,9 @@ impl Versions {
         }
     }
 
-    /// An API server answers a list from its future with 504 and `Retry-After`, which client-go
-    /// would try ten more times before it began afresh.
+    /// Turns a 504 into a 410 if the request named a doubtful version. An API server answers a list
+    /// at a version that it has not reached with 504 and `Retry-After`, which client-go would try
+    /// ten more times before it began afresh.
     pub fn check_reply(
         &self,
         open: &InFlight,

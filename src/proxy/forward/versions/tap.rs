@@ -16,7 +16,8 @@ use crate::util::protobuf;
 const LIST_END: usize = 256;
 const KEY: &[u8] = b"resourceVersion";
 
-/// It notes what it has found when it is dropped.
+/// Reads a reply as it is relayed. When dropped, it records the `resourceVersion` that it found as
+/// one that this cluster has given out.
 pub struct Tap {
     versions: &'static Versions,
     open: Arc<InFlight>,
@@ -95,7 +96,8 @@ impl Drop for Tap {
     }
 }
 
-/// One of the two is the list's own. The other is absent, or an item's, and so this cluster's too.
+/// The first version in `head` and the last in `tail`. One of the two is the list's own. The other
+/// is absent or an item's, and so is this cluster's too.
 fn of_list(head: &[u8], tail: &[u8]) -> [Option<u64>; 2] {
     if let Some(list) = wrapped_in_protobuf(head) {
         return [protobuf::nested(list, &[1, 2]).and_then(number), None];

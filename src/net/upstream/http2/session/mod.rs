@@ -52,14 +52,14 @@ pub struct Session {
     next_id: u32,
     /// Streams from this one on have not left the process, and so can be sent elsewhere.
     first_unwritten: u32,
-    /// Places promised to requests, whether or not they have opened their stream yet.
+    /// How many `StreamPermit`s requests hold, whether or not they have opened their stream yet.
     leases: usize,
     /// `None` until the server's first settings.
     max_streams: Option<usize>,
-    /// A retired session gives no more leases, but stays up for those it gave, so watches outlive a
-    /// GOAWAY.
+    /// A retired session gives no more `StreamPermit`s, but stays up for those it gave, so watches
+    /// outlive a GOAWAY.
     is_retired: bool,
-    /// Why no stream can be opened any more, even with a lease.
+    /// Why no stream can be opened any more, even by a request that holds a `StreamPermit`.
     refusal: Option<String>,
     was_used: bool,
 
@@ -173,7 +173,7 @@ impl Session {
         self.was_used = true;
     }
 
-    /// Ends a lease, and cancels its stream if it opened one.
+    /// Takes back a `StreamPermit`, and cancels its stream if it opened one.
     pub fn release(&mut self, id: Option<u32>) {
         if let Some(id) = id {
             self.reset(id, Reason::CANCEL, || SendError::Lost("it was cancelled".into()));
