@@ -68,6 +68,10 @@ impl Exchange {
         ApiTarget::after(uri, self.prefix)
     }
 
+    pub fn is_by_host(&self) -> bool {
+        self.prefix == 0
+    }
+
     pub fn open(&self) -> Option<&Arc<InFlight>> {
         self.admission.as_ref().map(|admission| &admission.open)
     }

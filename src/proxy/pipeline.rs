@@ -10,7 +10,7 @@ use super::access::{Access, ApiRequest, Caller, GrantTarget};
 use super::audit::{AuditEntry, AuditLog};
 use super::exchange::Exchange;
 use super::forward::{Forwarder, ReplySource};
-use super::in_flight::{InFlight, Streams};
+use super::in_flight::{InFlight, InFlightTables};
 use super::write_checks::Write;
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::{ClusterView, Registry};
@@ -26,7 +26,7 @@ pub struct Pipeline {
     pub access: Arc<Access>,
     pub registry: Arc<Registry>,
     pub budget: Arc<Budget>,
-    pub streams: Streams,
+    pub in_flight: InFlightTables,
     pub forwarder: Forwarder,
     pub metrics: Arc<Metrics>,
     pub audit: Option<Arc<AuditLog>>,
@@ -65,7 +65,8 @@ impl Pipeline {
         let cluster = self.registry.check_served(id, found)?.refreshed();
         exchange.authorized_verb = Some(grant.request().verb);
 
-        let open = exchange.admission.insert(self.streams.admit(grant, id, cluster)?).open.clone();
+        let open =
+            exchange.admission.insert(self.in_flight.enter(grant, id, cluster)?).open.clone();
         exchange.charge.move_to(open.account(), exchange.charge.bytes())?;
         open.tally().count_request();
         exchange.is_tallied = true;
@@ -153,6 +154,6 @@ impl Pipeline {
                 self.registry.forget_old_views();
             }
         };
-        tokio::join!(self.streams.supervise(&*self.access), forget);
+        tokio::join!(self.in_flight.supervise(&*self.access), forget);
     }
 }

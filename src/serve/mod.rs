@@ -38,7 +38,7 @@ use crate::proxy::access::Access;
 use crate::proxy::audit;
 use crate::proxy::documents::DocumentStore;
 use crate::proxy::forward::Forwarder;
-use crate::proxy::in_flight::Streams;
+use crate::proxy::in_flight::InFlightTables;
 use crate::proxy::pipeline::Pipeline;
 use crate::proxy::service::Service;
 use crate::util::digest::sha256;
@@ -180,7 +180,7 @@ impl App {
             access,
             registry: registry.clone(),
             budget: budget.clone(),
-            streams: Streams::new(&config, budget.clone(), metrics.traffic.clone()),
+            in_flight: InFlightTables::new(&config, budget.clone(), metrics.traffic.clone()),
             forwarder: Forwarder::new(&config, metrics.clone(), documents),
             metrics: metrics.clone(),
             audit: audit::AuditLog::open(&config.audit, metrics.audit_dropped.clone())
@@ -292,20 +292,20 @@ impl App {
         sleep(settings.delay.get()).await;
 
         // GOAWAY first, so that each watch that ends comes back on a connection to another replica.
-        let streams = &self.pipeline.streams;
+        let in_flight = &self.pipeline.in_flight;
         self.closing.cancel();
-        streams.drain(settings.drain.get());
+        in_flight.drain(settings.drain.get());
         let drained = async {
             self.connections.wait().await;
             // An upgraded connection is no longer one of the listener's, but is still in flight.
-            streams.all_ended().await;
+            in_flight.all_ended().await;
             self.tunnels.close();
             self.tunnels.wait().await;
         };
         if timeout(settings.timeout.get(), drained).await.is_err() {
-            warn!(open = streams.count(), "shutdown.timeout is over; cutting what is still open");
-            streams.end_all(&Failure::NotReady.because("fleetgate is shutting down"));
-            let _ = timeout(LAST_WORDS, streams.all_ended()).await;
+            warn!(open = in_flight.count(), "shutdown.timeout is over; cutting what is still open");
+            in_flight.end_all(&Failure::NotReady.because("fleetgate is shutting down"));
+            let _ = timeout(LAST_WORDS, in_flight.all_ended()).await;
         }
         if let Some(audit) = &self.pipeline.audit {
             let _ = timeout(AUDIT_FLUSH, audit.flushed()).await;

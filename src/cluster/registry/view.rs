@@ -16,9 +16,10 @@ use crate::cluster::spec::ClusterSpec;
 pub struct ClusterView {
     cluster: Arc<Cluster>,
     revision: u64,
-    pub spec: Arc<ClusterSpec>,
+    /// The spec when the view was made. [`Cluster::spec`] gives the present one.
+    pub seen_spec: Arc<ClusterSpec>,
     /// The generation that a request tries first, unless it must wait for one or be refused.
-    pub generation: Option<Arc<Generation>>,
+    pub first_choice: Option<Arc<Generation>>,
     /// The id as a value for `Fleetgate-Cluster`.
     pub header: HeaderValue,
 }
@@ -28,13 +29,13 @@ impl ClusterView {
         // Read the revision first, so that a change in between makes the view look old.
         let revision = cluster.revision();
         let generations = cluster.generations.view();
-        let generation = match generations.select(&[]) {
+        let first_choice = match generations.select(&[]) {
             GenerationChoice::Use(generation) => Some(generation),
             _ => None,
         };
         let header = cluster.id.as_str().try_into().unwrap_or(HeaderValue::from_static(""));
-        let spec = generations.latest.clone();
-        Arc::new(Self { cluster: cluster.clone(), revision, spec, generation, header })
+        let seen_spec = generations.latest.clone();
+        Arc::new(Self { cluster: cluster.clone(), revision, seen_spec, first_choice, header })
     }
 
     pub fn is_current(&self) -> bool {

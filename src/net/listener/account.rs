@@ -29,7 +29,7 @@ pub struct ConnectionAccount {
 
 struct AccountState {
     memory: Charge,
-    standing: Ownership,
+    ownership: Ownership,
 }
 
 enum Ownership {
@@ -43,9 +43,9 @@ pub struct UnderReview(Arc<ConnectionAccount>);
 
 impl ConnectionAccount {
     pub(super) fn new(account: Arc<Account>, place: AnonymousPlace) -> Self {
-        let standing = Ownership::Anonymous { _place: place };
+        let ownership = Ownership::Anonymous { _place: place };
         Self {
-            held: Mutex::new(AccountState { memory: account.empty_charge(), standing }),
+            held: Mutex::new(AccountState { memory: account.empty_charge(), ownership }),
             anonymous: account,
             owner: OnceLock::new(),
             is_under_review: AtomicBool::new(false),
@@ -77,11 +77,11 @@ impl ConnectionAccount {
     pub fn adopt(&self, user: Digest, budget: &Budget) -> Result<(), OverBudget> {
         let account = budget.caller(&user);
         let mut held = self.held.lock();
-        if matches!(held.standing, Ownership::Anonymous { .. }) {
+        if matches!(held.ownership, Ownership::Anonymous { .. }) {
             *held = AccountState {
                 memory: account
                     .charge(held.memory.bytes().max(costs::CALLER_CONNECTION), Need::NewWork)?,
-                standing: Ownership::Adopted { _descriptor: account.open_caller_socket()? },
+                ownership: Ownership::Adopted { _descriptor: account.open_caller_socket()? },
             };
             self.owner.get_or_init(|| (user, account));
         }
@@ -113,7 +113,7 @@ impl ConnectionAccount {
     /// wait for a drop, since requests that refer to the connection may linger.
     pub(super) fn close(&self) {
         *self.held.lock() =
-            AccountState { memory: self.payer().empty_charge(), standing: Ownership::Closed };
+            AccountState { memory: self.payer().empty_charge(), ownership: Ownership::Closed };
     }
 
     pub(super) fn is_under_review(&self) -> bool {

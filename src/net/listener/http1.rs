@@ -59,12 +59,12 @@ pub async fn serve<H: Handler>(
         let is_last_call = &is_last_call;
         let outbox = outbox.clone();
         let meter = meter.clone();
-        meter.set_exchange(RequestPhase::Open);
+        meter.set_phase(RequestPhase::Open);
         *current.lock() = None;
         has_begun.store(true, Relaxed);
         handler.call(request.map(Incoming::Http1)).map(move |mut reply| {
             if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-                meter.set_exchange(RequestPhase::Switched);
+                meter.set_phase(RequestPhase::Switched);
             } else if is_last_call.load(Relaxed) {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -173,7 +173,7 @@ struct PacedBody<B> {
 
 impl<B> Drop for PacedBody<B> {
     fn drop(&mut self) {
-        self.meter.set_exchange(RequestPhase::Answered);
+        self.meter.set_phase(RequestPhase::Answered);
     }
 }
 
@@ -192,8 +192,8 @@ impl<B: InterruptibleBody> Body for PacedBody<B> {
             };
             this.held = frame.into_data().unwrap_or_default();
         }
-        let ticket = ready!(this.outbox.poll_ticket(&mut this.turn, this.held.len(), 0, cx));
-        Poll::Ready(Some(Ok(Frame::data(ticket.take_from(&mut this.held)))))
+        let permit = ready!(this.outbox.poll_permit(&mut this.turn, this.held.len(), 0, cx));
+        Poll::Ready(Some(Ok(Frame::data(permit.take_from(&mut this.held)))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -27,7 +27,7 @@ pub struct Metered {
 pub struct Meter {
     read: AtomicUsize,
     is_blocked: AtomicBool,
-    exchange: Mutex<RequestPhase>,
+    phase: Mutex<RequestPhase>,
 }
 
 /// How far the latest request has come.
@@ -44,10 +44,10 @@ pub enum RequestPhase {
 }
 
 impl Meter {
-    pub fn set_exchange(&self, next: RequestPhase) {
-        let mut exchange = self.exchange.lock();
-        if *exchange != RequestPhase::Switched {
-            *exchange = next;
+    pub fn set_phase(&self, next: RequestPhase) {
+        let mut phase = self.phase.lock();
+        if *phase != RequestPhase::Switched {
+            *phase = next;
         }
     }
 
@@ -108,7 +108,7 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if *self.meter.exchange.lock() == RequestPhase::Over {
+        if *self.meter.phase.lock() == RequestPhase::Over {
             self.unasked.extend(bufs.iter().flat_map(|buf| buf.iter()));
             return Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()));
         }
@@ -122,13 +122,13 @@ impl AsyncWrite for Metered {
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // hyper flushes only once it has written all that it holds.
-        let exchange = *self.meter.exchange.lock();
-        if exchange == RequestPhase::Answered {
-            self.meter.set_exchange(RequestPhase::Over);
+        let phase = *self.meter.phase.lock();
+        if phase == RequestPhase::Answered {
+            self.meter.set_phase(RequestPhase::Over);
         }
         // Turn off the kernel's stall timeout for an upgraded connection. Its reader may pause, as
         // a pager does, and the kernel would close it with no error message.
-        if exchange == RequestPhase::Switched && !std::mem::replace(&mut self.is_session, true) {
+        if phase == RequestPhase::Switched && !std::mem::replace(&mut self.is_session, true) {
             self.tls.get_ref().0.give_up_after(None)?;
         }
         let outcome = Pin::new(&mut self.tls).poll_flush(cx);

@@ -51,7 +51,7 @@ struct Price {
 
 pub struct Piece {
     bytes: Bytes,
-    _ticket: OutboxPermit,
+    _permit: OutboxPermit,
 }
 
 impl Outbox {
@@ -64,7 +64,7 @@ impl Outbox {
     }
 
     /// Waits for room for up to `wanted` bytes, and for `head` bytes of headers that go before them.
-    pub fn poll_ticket(
+    pub fn poll_permit(
         self: &Arc<Self>,
         turn: &mut OutboxWait,
         wanted: usize,
@@ -89,9 +89,9 @@ impl Outbox {
                 }))
             }
         };
-        let ticket = ready!(waiting.poll_unpin(cx));
+        let permit = ready!(waiting.poll_unpin(cx));
         turn.0 = None;
-        Poll::Ready(ticket)
+        Poll::Ready(permit)
     }
 
     fn price(&self, wanted: usize, head: usize) -> Price {
@@ -117,7 +117,7 @@ impl OutboxPermit {
             length if length < chunk.len() => split_to(chunk, length),
             _ => std::mem::take(chunk),
         };
-        Piece { bytes, _ticket: self }
+        Piece { bytes, _permit: self }
     }
 }
 

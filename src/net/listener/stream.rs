@@ -174,8 +174,8 @@ impl<B: InterruptibleBody> BodyWriter<B> {
         }
         let wanted = room.min(self.held.len());
         let head = self.unpaid_head as usize;
-        let ticket = ready!(outbox.poll_ticket(&mut self.turn, wanted, head, cx));
+        let permit = ready!(outbox.poll_permit(&mut self.turn, wanted, head, cx));
         self.unpaid_head = 0;
-        Poll::Ready(Ok(ticket.take_from(&mut self.held)))
+        Poll::Ready(Ok(permit.take_from(&mut self.held)))
     }
 }

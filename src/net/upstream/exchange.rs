@@ -117,12 +117,12 @@ impl<'a> Head<'a> {
 
 impl SentRequest {
     pub(super) fn over_http2(
-        lease: http2::StreamPermit,
+        permit: http2::StreamPermit,
         head: &Head<'_>,
         authority: &str,
         window: http2::Window,
     ) -> Result<Self, SendError> {
-        let (receiver, sender) = lease.send(head, authority, window)?;
+        let (receiver, sender) = permit.send(head, authority, window)?;
         let sink = sender.map(|sender| BodySink(SinkKind::Http2(sender)));
         Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
     }

@@ -76,7 +76,7 @@ impl Http1Connection {
         mut self,
         head: &Head<'_>,
         authority: &Authority,
-        claim: Http1Cost,
+        cost: Http1Cost,
         reuse: Option<impl FnOnce(Self) + Send + 'static>,
     ) -> Result<SentRequest, SendError> {
         let (sink, chunks) = head.has_body.then(|| mpsc::channel(1)).unzip();
@@ -114,9 +114,8 @@ impl Http1Connection {
                     }
                 });
             }
-            Ok(reply.map(|body| {
-                UpstreamBody(BodyKind::Other(Box::new((Incoming::Http1(body), claim))))
-            }))
+            Ok(reply
+                .map(|body| UpstreamBody(BodyKind::Other(Box::new((Incoming::Http1(body), cost))))))
         };
         Ok(SentRequest {
             reply: PendingReply::Http1(Box::pin(reply)),

@@ -233,16 +233,16 @@ impl Authenticator {
         let ask = |previous: Option<&Option<Arc<Caller>>>, sent_at| {
             // Charge a known token's renewal to its own user, whichever connection presents it.
             let payer = previous.and_then(Option::as_deref).map_or(payer, Payer::Caller);
-            let (lane, user, account) = match payer {
+            let (kind, user, account) = match payer {
                 Payer::Connection(account) => {
                     (ReviewKind::NewToken, account.owner().copied(), account.payer().clone())
                 }
                 Payer::Caller(caller) => {
-                    (ReviewKind::KnownToken, Some(*caller.account()), reviewer.account_of(caller))
+                    (ReviewKind::KnownToken, Some(*caller.user_key()), reviewer.account_of(caller))
                 }
             };
-            let ticket = PendingReview::new(lane, user, &account, token.len(), sent_at);
-            review(reviewer.clone(), self.settings.clone(), token.into(), ticket)
+            let pending = PendingReview::new(kind, user, &account, token.len(), sent_at);
+            review(reviewer.clone(), self.settings.clone(), token.into(), pending)
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.are_tokens_failing() };
@@ -254,10 +254,10 @@ async fn review(
     reviewer: Arc<Reviewer>,
     settings: Arc<TokenReview>,
     token: SecretString,
-    ticket: Result<PendingReview, Unavailable>,
+    pending: Result<PendingReview, Unavailable>,
 ) -> Result<Verdict<Option<Arc<Caller>>>, Unavailable> {
     let text = token.expose_secret();
-    let identity = reviewer.token(text, &settings.audiences, ticket?).await?;
+    let identity = reviewer.token(text, &settings.audiences, pending?).await?;
     let caller = identity.and_then(|identity| Caller::new(identity, Proof::token(text)));
     let life_left = |expiry: Timestamp| {
         Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()

@@ -35,7 +35,7 @@ struct RightsCheck<'a> {
     reviewer: &'a Arc<Reviewer>,
     caller: &'a Arc<Caller>,
     /// The queue for reviews that have not been allowed before.
-    lane: ReviewKind,
+    kind: ReviewKind,
     purpose: Purpose,
     now: Instant,
     oldest: Age,
@@ -68,9 +68,9 @@ impl Authorizer {
         caller: &Arc<Caller>,
         target: GrantTarget<'_>,
         request: &ApiRequest,
-        lane: ReviewKind,
+        kind: ReviewKind,
     ) -> Result<(Age, Conditions), AccessError> {
-        let Some(mut check) = self.begin(caller, lane)? else {
+        let Some(mut check) = self.begin(caller, kind)? else {
             return Ok((Age::Fresh, Conditions::default()));
         };
         check.purpose = Purpose::of(request);
@@ -140,7 +140,7 @@ impl Authorizer {
 
     /// Whether the caller may ask the management cluster about other users' rights.
     pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, AccessError> {
-        let Some(RightsCheck { reviewer, lane, .. }) = self.begin(caller, ReviewKind::NewAccess)?
+        let Some(RightsCheck { reviewer, kind, .. }) = self.begin(caller, ReviewKind::NewAccess)?
         else {
             return Ok(true);
         };
@@ -151,16 +151,16 @@ impl Authorizer {
             ..ResourceAttributes::default()
         };
         let account = reviewer.account_of(caller);
-        let ticket =
-            PendingReview::new(lane, Some(*caller.account()), &account, 0, SentAt::default())?;
-        Ok(reviewer.access(caller, what, ticket).await?)
+        let pending =
+            PendingReview::new(kind, Some(*caller.user_key()), &account, 0, SentAt::default())?;
+        Ok(reviewer.access(caller, what, pending).await?)
     }
 
     /// Returns `None` if the caller is allowed everything without a review.
     fn begin<'a>(
         &'a self,
         caller: &'a Arc<Caller>,
-        lane: ReviewKind,
+        kind: ReviewKind,
     ) -> Result<Option<RightsCheck<'a>>, Refusal> {
         if caller.identity().is_among(&[], &self.settings.allow_groups) {
             return Ok(None);
@@ -176,7 +176,7 @@ impl Authorizer {
             authorizer: self,
             reviewer,
             caller,
-            lane,
+            kind,
             purpose: Purpose::Read,
             now: Instant::now(),
             oldest: Age::Fresh,
@@ -250,16 +250,17 @@ impl<'a> RightsCheck<'a> {
         let Self { authorizer, reviewer, caller, .. } = *self;
         let text = key.text_size();
         let review = |previous: Option<&bool>, sent_at| {
-            let lane = if previous == Some(&true) { ReviewKind::KnownAccess } else { self.lane };
+            let kind = if previous == Some(&true) { ReviewKind::KnownAccess } else { self.kind };
             let account = reviewer.account_of(caller);
-            let ticket = PendingReview::new(lane, Some(*caller.account()), &account, text, sent_at);
+            let pending =
+                PendingReview::new(kind, Some(*caller.user_key()), &account, text, sent_at);
             let reviewer = reviewer.clone();
             let caller = caller.clone();
             let what = key.attributes();
             let allowed_for = authorizer.settings.cache_allowed_for.get();
             let denied_for = authorizer.settings.cache_denied_for.get();
             async move {
-                let allowed = reviewer.access(&caller, what, ticket?).await?;
+                let allowed = reviewer.access(&caller, what, pending?).await?;
                 let fresh_for = if allowed { allowed_for } else { denied_for };
                 Ok(Verdict { value: allowed, is_permissive: allowed, fresh_for, at_most: None })
             }

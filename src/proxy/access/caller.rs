@@ -105,7 +105,7 @@ impl Caller {
 
     /// The key of the caller's quotas. It is the same for all of a user's tokens, so a new token
     /// brings no new quota.
-    pub fn account(&self) -> &Digest {
+    pub fn user_key(&self) -> &Digest {
         &self.user_digest
     }
 

@@ -38,7 +38,7 @@ pub(super) struct Conditions {
 
 impl<'a> GrantTarget<'a> {
     pub fn new(id: &'a ClusterId, found: Option<&'a ClusterView>) -> Self {
-        Self { id, spec: found.map(|cluster| &*cluster.spec) }
+        Self { id, spec: found.map(|cluster| &*cluster.seen_spec) }
     }
 
     pub fn of(spec: &'a ClusterSpec) -> Self {

@@ -13,7 +13,7 @@ use crate::util::digest::Digest;
 const PLACES_PER_TURN: usize = 1024;
 /// One user may take one in this many of the turns for each [`ReviewKind`]. A turn is the right to
 /// have one review in flight.
-const USERS_PER_LANE: usize = 4;
+const USERS_PER_KIND: usize = 4;
 
 /// The kind of a review, which picks its queue. Renewals wait apart from first reviews, so that no
 /// flood of new ones delays the revocation of a known caller's token or grant.
@@ -60,16 +60,16 @@ impl Queues {
     }
 
     /// Waits for a turn. Returns `None` if a queue is full, or the wait is too long.
-    pub async fn turn(&self, lane: ReviewKind, user: Option<Digest>) -> Option<ReviewTurn<'_>> {
+    pub async fn turn(&self, kind: ReviewKind, user: Option<Digest>) -> Option<ReviewTurn<'_>> {
         let mut own = None;
         if let Some(user) = user {
-            let new = || Arc::new(Queue::new(self.turns.div_ceil(USERS_PER_LANE)));
-            let queue = self.by_user.entry((user, lane)).or_insert_with(new).clone();
-            let entry = UserQueue { queues: self, key: (user, lane), queue };
+            let new = || Arc::new(Queue::new(self.turns.div_ceil(USERS_PER_KIND)));
+            let queue = self.by_user.entry((user, kind)).or_insert_with(new).clone();
+            let entry = UserQueue { queues: self, key: (user, kind), queue };
             own = Some((entry.queue.wait(self.patience).await?, entry));
         }
         Some(ReviewTurn {
-            _shared: self.shared[lane as usize].wait(self.patience).await?,
+            _shared: self.shared[kind as usize].wait(self.patience).await?,
             _own: own,
         })
     }

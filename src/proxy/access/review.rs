@@ -53,7 +53,7 @@ pub type SentAt = Arc<SetOnce<Instant>>;
 
 /// A review whose memory has been charged, and which may so wait for its turn.
 pub struct PendingReview {
-    pub lane: ReviewKind,
+    pub kind: ReviewKind,
     /// The user in whose own queue it waits first. An anonymous connection needs none, as it has
     /// one review at a time.
     pub user: Option<Digest>,
@@ -78,14 +78,14 @@ impl PendingReview {
     /// Charges for a review of `text` bytes. It needs its own charge, since it outlives a cancelled
     /// request.
     pub fn new(
-        lane: ReviewKind,
+        kind: ReviewKind,
         user: Option<Digest>,
         account: &Arc<Account>,
         text: usize,
         sent_at: SentAt,
     ) -> Result<Self, Unavailable> {
         let charge = account.charge(REVIEW_COST + COPIES * text, Need::OpenRequest);
-        Ok(Self { lane, user, sent_at, _charge: charge.map_err(|_| Unavailable::Busy)? })
+        Ok(Self { kind, user, sent_at, _charge: charge.map_err(|_| Unavailable::Busy)? })
     }
 }
 
@@ -107,7 +107,7 @@ impl Reviewer {
     }
 
     pub fn account_of(&self, caller: &Caller) -> Arc<Account> {
-        self.budget.caller(caller.account())
+        self.budget.caller(caller.user_key())
     }
 
     /// Whether the last token review got no answer, and only just now.
@@ -133,13 +133,13 @@ impl Reviewer {
         &self,
         token: &str,
         configured: &[String],
-        ticket: PendingReview,
+        pending: PendingReview,
     ) -> Result<Option<Identity>, Unavailable> {
         let (wanted, unique) = match self.audiences.wanted(token, configured) {
             WantedAudiences::Among(wanted) => (wanted, None),
             WantedAudiences::FreshlyAmong(wanted) => (wanted, Some(audiences::unique())),
             WantedAudiences::NotKnownYet => {
-                let status = self.token_status(token, Vec::new(), &ticket).await?;
+                let status = self.token_status(token, Vec::new(), &pending).await?;
                 match status.audiences.as_ref().filter(|_| status.authenticated == Some(true)) {
                     Some(confirmed) if !confirmed.is_empty() => {
                         self.audiences.learn(confirmed);
@@ -150,14 +150,14 @@ impl Reviewer {
             }
         };
         let named = wanted.iter().cloned().chain(unique).collect();
-        Ok(identity(self.token_status(token, named, &ticket).await?, &wanted))
+        Ok(identity(self.token_status(token, named, &pending).await?, &wanted))
     }
 
     async fn token_status(
         &self,
         token: &str,
         audiences: Vec<String>,
-        ticket: &PendingReview,
+        pending: &PendingReview,
     ) -> Result<TokenReviewStatus, Unavailable> {
         let review = || TokenReview {
             spec: TokenReviewSpec {
@@ -166,14 +166,14 @@ impl Reviewer {
             },
             ..TokenReview::default()
         };
-        Ok(self.create(review, ticket, &self.tokens_failing).await?.status.unwrap_or_default())
+        Ok(self.create(review, pending, &self.tokens_failing).await?.status.unwrap_or_default())
     }
 
     pub async fn access(
         &self,
         caller: &Caller,
         what: ResourceAttributes,
-        ticket: PendingReview,
+        pending: PendingReview,
     ) -> Result<bool, Unavailable> {
         let who = caller.identity();
         let review = || SubjectAccessReview {
@@ -187,7 +187,7 @@ impl Reviewer {
             },
             ..SubjectAccessReview::default()
         };
-        let status = self.create(review, &ticket, &self.access_failing).await?.status;
+        let status = self.create(review, &pending, &self.access_failing).await?.status;
         let status = status.unwrap_or_default();
         let is_decided = status.allowed || status.denied == Some(true);
         match status.evaluation_error {
@@ -201,19 +201,19 @@ impl Reviewer {
     async fn create<K>(
         &self,
         review: impl FnOnce() -> K,
-        ticket: &PendingReview,
+        pending: &PendingReview,
         last_failure: &LastFailure,
     ) -> Result<K, Unavailable>
     where
         K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let _turn = self.queues.turn(ticket.lane, ticket.user).await.ok_or(Unavailable::Busy)?;
-        let _ = ticket.sent_at.set(Instant::now());
+        let _turn = self.queues.turn(pending.kind, pending.user).await.ok_or(Unavailable::Busy)?;
+        let _ = pending.sent_at.set(Instant::now());
         let api = Api::<K>::all(self.management.client.clone());
         // Boxed, so that a review that waits does not carry this future's size.
         let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
         let outcome = self.management.call(call).await;
-        if ticket.lane == ReviewKind::KnownToken {
+        if pending.kind == ReviewKind::KnownToken {
             self.known_tokens_failing.record(outcome.is_err());
         }
         match (last_failure.record(outcome.is_err()), &outcome) {

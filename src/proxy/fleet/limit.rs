@@ -35,13 +35,13 @@ impl FleetLimit {
         let Self { setting, limit, by_caller } = self;
         by_caller.retain(|_, places| Arc::strong_count(places) > 1);
         let places =
-            by_caller.entry(*caller.account()).or_insert_with(|| Semaphore::new(*limit).into());
+            by_caller.entry(*caller.user_key()).or_insert_with(|| Semaphore::new(*limit).into());
         let permit = places.clone().try_acquire_owned().map_err(|_| {
             Failure::TooManyRequests.because(format!(
                 "this request is over {setting} of {limit}; slow down, or raise the limit"
             ))
         })?;
-        let charge = budget.caller(caller.account()).charge(REQUEST_COST, Need::NewWork)?;
+        let charge = budget.caller(caller.user_key()).charge(REQUEST_COST, Need::NewWork)?;
         Ok(FleetPermit { _permit: permit, _charge: charge })
     }
 }

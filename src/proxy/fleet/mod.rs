@@ -196,7 +196,7 @@ impl FleetApi {
         object: &impl Serialize,
     ) -> Result<Response<Produced>, Refusal> {
         let line = serde_json::to_string(object).unwrap_or_default() + "\n";
-        let account = self.pipeline.budget.caller(caller.account());
+        let account = self.pipeline.budget.caller(caller.user_key());
         let charge = account.charge(3 * line.len(), Need::NewWork)?;
         Ok(Produced::reply(JSON, self.timeouts.stall.get(), async move |output| {
             let _charge = charge;

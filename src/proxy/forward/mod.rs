@@ -104,11 +104,12 @@ impl Forwarder {
         if open.api().is_proxied()
             && let Some(generation) = open.cluster.active_generation()
         {
-            let (by_host, server) = (exchange.prefix == 0, &generation.pool.endpoint().server);
+            let (by_host, server) = (exchange.is_by_host(), &generation.pool.endpoint().server);
             Urls { id: &open.cluster.id, by_host, server, path: "" }.rewrite_request(request);
         }
         headers::for_cluster(request.headers_mut(), &open.grant)?;
-        let is_tapped = self.versions.admit(open, request.uri().query().unwrap_or_default())?;
+        let is_tapped =
+            self.versions.check_request(open, request.uri().query().unwrap_or_default())?;
         if is_tapped {
             request.headers_mut().remove(ACCEPT_ENCODING);
         }

@@ -48,7 +48,7 @@ impl Forwarder {
 
         let survey = headers::for_caller(&mut reply, &open.cluster, self.max_reply_head)?;
         if survey.may_hold_urls || api.is_proxied() {
-            let (by_host, server) = (exchange.prefix == 0, &generation.pool.endpoint().server);
+            let (by_host, server) = (exchange.is_by_host(), &generation.pool.endpoint().server);
             Urls { id: &open.cluster.id, by_host, server, path: target.path }
                 .rewrite_reply(&mut reply, api.is_proxied())?;
         } else {

@@ -98,7 +98,7 @@ impl<'a, 'h> Sending<'a, 'h> {
     pub async fn run(&mut self) -> Result<SentReply<'a>, Refusal> {
         let (open, cluster) = (self.open, &self.open.cluster);
         loop {
-            let generation = match &cluster.generation {
+            let generation = match &cluster.first_choice {
                 Some(usual) if self.refused.is_empty() && cluster.is_current() => {
                     Cow::Borrowed(usual)
                 }

@@ -39,7 +39,7 @@ use quotas::{CallerOnCluster, QuotaPermit, Quotas};
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
 
-pub struct Streams {
+pub struct InFlightTables {
     tables: ThreadLocal<Mutex<Table>>,
     quotas: Quotas,
     /// When the drain begins, and the period to spread it over.
@@ -56,7 +56,7 @@ pub struct Streams {
 #[derive(Default)]
 struct Table {
     requests: Slab<Arc<InFlight>>,
-    /// The task that waits in [`Streams::all_ended`].
+    /// The task that waits in [`InFlightTables::all_ended`].
     when_empty: Option<Waker>,
 }
 
@@ -73,7 +73,7 @@ pub struct InFlight {
     request_bytes: AtomicU64,
     response_bytes: AtomicU64,
     /// Set once the cluster has answered. It holds the generation that was used, or `None` if that
-    /// was `cluster.generation`.
+    /// was `cluster.first_choice`.
     answered_with: OnceLock<Option<Arc<Generation>>>,
     /// The cluster's revision when the sweep last found no reason in it to end the request, or zero.
     swept_revision: AtomicU64,
@@ -102,7 +102,7 @@ pub struct Admission {
     _counted: Option<[Counted; 2]>,
 }
 
-impl Streams {
+impl InFlightTables {
     pub fn new(config: &Config, budget: Arc<Budget>, traffic: Arc<Traffic>) -> Self {
         let recheck_interval = config.authorization.recheck_interval.get();
         Self {
@@ -121,20 +121,20 @@ impl Streams {
     }
 
     /// Checks the request's quotas, and enters it in the calling thread's table.
-    pub fn admit(
+    pub fn enter(
         &'static self,
         grant: Grant,
         id: &ClusterId,
         cluster: Arc<ClusterView>,
     ) -> Result<Admission, Refusal> {
-        grant.check_conditions(&cluster.spec)?;
+        grant.check_conditions(&cluster.seen_spec)?;
         let began = Instant::now();
-        let permit = self.quotas.admit(&grant, id, began)?;
+        let permit = self.quotas.take(&grant, id, began)?;
         let record = permit.record.clone();
         let count = || [cluster.counters.count_stream(), record.tally.count_stream()];
         let counted = grant.request().is_stream().then(count);
         let open = Arc::new(InFlight {
-            mode: cluster.spec.modes.of(grant.caller().identity()),
+            mode: cluster.seen_spec.modes.of(grant.caller().identity()),
             grant,
             cluster,
             interrupt: Arc::default(),
@@ -221,7 +221,7 @@ impl InFlight {
     }
 
     /// Records the generation that the cluster answered. It is borrowed if it is
-    /// `self.cluster.generation`, which need not be stored again.
+    /// `self.cluster.first_choice`, which need not be stored again.
     pub fn set_answered(&self, generation: Cow<'_, Arc<Generation>>) {
         self.answered_with.get_or_init(|| match generation {
             Cow::Borrowed(_) => None,
@@ -231,7 +231,7 @@ impl InFlight {
 
     /// The pool that the request went through, once the cluster has answered.
     fn pool(&self) -> Option<&Arc<Pool>> {
-        let generation = self.answered_with.get()?.as_ref().or(self.cluster.generation.as_ref());
+        let generation = self.answered_with.get()?.as_ref().or(self.cluster.first_choice.as_ref());
         generation.map(|generation| &generation.pool)
     }
 

@@ -89,7 +89,7 @@ impl Quotas {
         }
     }
 
-    pub fn admit(
+    pub fn take(
         &self,
         grant: &Grant,
         cluster: &ClusterId,
@@ -146,7 +146,7 @@ impl Quotas {
         fn usage<K: Eq + Hash>(usages: &DashMap<K, Arc<Usage>>, key: K) -> Arc<Usage> {
             usages.entry(key).or_default().clone()
         }
-        let user = *caller.account();
+        let user = *caller.user_key();
         let new = || CallerOnCluster {
             usages: [
                 usage(&self.pairs, (user, cluster.clone())),

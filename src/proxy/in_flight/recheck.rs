@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
-use super::{InFlight, Streams};
+use super::{InFlight, InFlightTables};
 use crate::cluster::registry::Cluster;
 use crate::proxy::access::{Access, Grant, Recheck};
 use crate::util::digest::Digest;
@@ -34,7 +34,7 @@ impl Authority for Access {
     }
 }
 
-impl Streams {
+impl InFlightTables {
     /// Rechecks every stream at each interval. Each user has its own rounds, so one whose reviews
     /// are slow delays no other.
     pub(super) async fn recheck_forever(&self, authority: &impl Authority) {
@@ -60,7 +60,7 @@ impl Streams {
     async fn by_user(&self) -> HashMap<Digest, Vec<Arc<InFlight>>> {
         let mut by_user = HashMap::<_, Vec<_>>::new();
         self.walk(|open| {
-            by_user.entry(*open.grant.caller().account()).or_default().push(open.clone())
+            by_user.entry(*open.grant.caller().user_key()).or_default().push(open.clone())
         })
         .await;
         by_user

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
-use super::{Authority, InFlight, Streams};
+use super::{Authority, InFlight, InFlightTables};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
 
@@ -19,7 +19,7 @@ const FINISH_GRACE: Duration = Duration::from_secs(2);
 /// The requests that are looked at before the thread turns to its sockets again.
 const SLICE: usize = 64;
 
-impl Streams {
+impl InFlightTables {
     /// Sweeps and rechecks the calling thread's streams for ever.
     pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {

@@ -16,7 +16,7 @@ const WATCH: (&str, &str) = ("/api/v1/pods", "watch=true");
 const LIST: (&str, &str) = ("/api/v1/pods", "");
 
 struct Rig {
-    streams: &'static Streams,
+    streams: &'static InFlightTables,
     cluster: Arc<Cluster>,
     authority: Arc<Scripted>,
 }
@@ -59,7 +59,7 @@ impl Rig {
     fn new(settings: &Value) -> Self {
         let config = fixtures::config(settings);
         let spec = fixtures::spec(&[kubeconfig_of("https://api.example", "token")]);
-        let streams = &*Box::leak(Box::new(Streams::new(
+        let streams = &*Box::leak(Box::new(InFlightTables::new(
             &config,
             fixtures::budget(&config),
             Traffic::new(0).into(),
@@ -74,7 +74,7 @@ impl Rig {
     fn unanswered(&self, user: &str, (path, query): (&str, &str)) -> Admission {
         let request = ApiRequest::parse(&Method::GET, path, query, &HeaderMap::new()).unwrap();
         let cluster = ClusterView::of(&self.cluster);
-        self.streams.admit(Grant::assumed(user, request), &self.cluster.id, cluster).unwrap()
+        self.streams.enter(Grant::assumed(user, request), &self.cluster.id, cluster).unwrap()
     }
 
     fn open(&self, user: &str, target: (&str, &str)) -> Admission {

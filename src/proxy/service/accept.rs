@@ -59,7 +59,7 @@ impl AnonymousRequest {
         budget: &Budget,
     ) -> Result<(), Refusal> {
         let Exchange { peer, charge, .. } = exchange;
-        peer.account.adopt(*caller.account(), budget)?;
+        peer.account.adopt(*caller.user_key(), budget)?;
         Ok(charge.move_to(peer.account.payer(), charge.bytes() + self.body_size)?)
     }
 }

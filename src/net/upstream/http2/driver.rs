@@ -242,7 +242,7 @@ mod tests {
             (serde_json::from_value(settings).unwrap(), Instant::now());
         let mut session = Session::new(0);
         if is_busy {
-            session.lease();
+            session.permit();
         }
         let too_old_at = began + settings.max_connection_age.get();
         let mut upkeep = Upkeep { idle_since: began, too_old_at, pinged_at: None };

@@ -32,7 +32,7 @@ pub struct StreamPermit {
 
 /// A request's reply. Dropping it cancels the request.
 pub struct Receiver {
-    lease: StreamPermit,
+    permit: StreamPermit,
     id: u32,
     is_end: bool,
 }
@@ -53,17 +53,17 @@ pub async fn handshake(
     let session = Arc::new(Mutex::new(Session::new(max_head)));
     let mut driver = Driver::new(stream, session.clone(), buffers);
     driver.established().await?;
-    session.lock().lease();
+    session.lock().permit();
     Ok((Http2Connection(session.clone()), StreamPermit { session, stream: None }, driver))
 }
 
 impl Http2Connection {
-    pub fn lease(&self) -> Option<StreamPermit> {
+    pub fn permit(&self) -> Option<StreamPermit> {
         let mut session = self.0.lock();
         if !session.has_room() {
             return None;
         }
-        session.lease();
+        session.permit();
         Some(StreamPermit { session: self.0.clone(), stream: None })
     }
 
@@ -110,7 +110,7 @@ impl StreamPermit {
         let id = self.session.lock().open(head, authority, window)?;
         self.stream = Some(id);
         let sender = head.has_body.then(|| Sender { session: self.session.clone(), id });
-        Ok((Receiver { lease: self, id, is_end: false }, sender))
+        Ok((Receiver { permit: self, id, is_end: false }, sender))
     }
 }
 
@@ -122,14 +122,14 @@ impl Drop for StreamPermit {
 
 impl Receiver {
     pub fn poll_head(&mut self, cx: &Context<'_>) -> Poll<Result<Response<()>, SendError>> {
-        let mut session = self.lease.session.lock();
+        let mut session = self.permit.session.lock();
         let head = ready!(session.poll_head(self.id, cx));
         self.is_end = session.is_read_to_its_end(self.id);
         Poll::Ready(head)
     }
 
     pub fn poll_chunk(&mut self, cx: &Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
-        let next = ready!(self.lease.session.lock().poll_chunk(self.id, cx))?;
+        let next = ready!(self.permit.session.lock().poll_chunk(self.id, cx))?;
         self.is_end = next.as_ref().is_none_or(|(_, is_last)| *is_last);
         Poll::Ready(next.map(|(chunk, _)| Ok(chunk)))
     }

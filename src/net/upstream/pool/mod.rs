@@ -111,13 +111,13 @@ impl Pool {
         account: &Arc<Account>,
     ) -> Result<SentRequest, SendError> {
         let shard = self.shards.get_or_default();
-        let free = shard.lock().lease(lane);
-        let place = match free {
-            Some(lease) => Vacancy::Stream(lease),
+        let free = shard.lock().permit(lane);
+        let vacancy = match free {
+            Some(permit) => Vacancy::Stream(permit),
             // Boxed, so that a warm request does not carry this future's size.
             None => return Box::pin(self.send_when_possible(shard, lane, head, account)).await,
         };
-        self.send_through(place, None, lane, head, account)
+        self.send_through(vacancy, None, lane, head, account)
     }
 
     /// Lets each connection close as soon as its streams are done.
@@ -144,13 +144,13 @@ impl Pool {
             let sent = async {
                 // Claim an exclusive connection before dialling, so that a refusal costs no dial.
                 let is_exclusive = lane == Lane::Dedicated || self.is_http1.load(Relaxed);
-                let claim = if is_exclusive { Some(claim(lane, account)?) } else { None };
+                let cost = if is_exclusive { Some(http1_cost(lane, account)?) } else { None };
                 let free = shard.lock().take(lane);
-                let place = match free {
-                    Some(place) => place,
-                    None => self.wait_for_place(shard, lane, account).await?,
+                let vacancy = match free {
+                    Some(vacancy) => vacancy,
+                    None => self.wait_for_vacancy(shard, lane, account).await?,
                 };
-                self.send_through(place, claim, lane, head, account)
+                self.send_through(vacancy, cost, lane, head, account)
             };
             match sent.await {
                 Err(SendError::OverBudget(
@@ -165,14 +165,14 @@ impl Pool {
     fn send_through(
         &self,
         place: Vacancy,
-        claimed: Option<Http1Cost>,
+        paid: Option<Http1Cost>,
         lane: Lane,
         head: &Head<'_>,
         account: &Arc<Account>,
     ) -> Result<SentRequest, SendError> {
         let authority = &self.endpoint.server.authority;
-        match place {
-            Vacancy::Stream(lease) => {
+        match vacancy {
+            Vacancy::Stream(permit) => {
                 let kind = match lane {
                     Lane::Watch => WindowKind::Watch,
                     Lane::Probe => WindowKind::Fixed,
@@ -180,24 +180,24 @@ impl Pool {
                     _ => WindowKind::Reserved,
                 };
                 SentRequest::over_http2(
-                    lease,
+                    permit,
                     head,
                     authority.as_str(),
                     Window::new(kind, account)?,
                 )
             }
             Vacancy::Connection(connection) => {
-                let claim = claimed.map_or_else(|| claim(lane, account), Ok)?;
+                let cost = paid.map_or_else(|| http1_cost(lane, account), Ok)?;
                 let reuse = (lane != Lane::Dedicated && self.retired_at().is_none()).then(|| {
                     let shard = Arc::downgrade(self.shards.get_or_default());
                     move |idle| shard.upgrade().map_or((), |shard| shard.lock().put_back(idle))
                 });
-                connection.send(head, authority, claim, reuse)
+                connection.send(head, authority, cost, reuse)
             }
         }
     }
 
-    async fn wait_for_place(
+    async fn wait_for_vacancy(
         self: &Arc<Self>,
         shard: &Arc<Mutex<Shard>>,
         lane: Lane,
@@ -227,8 +227,8 @@ impl Pool {
                 }
                 None => pending_dial.outcome().await,
             }?;
-            if let Some(place) = pending_dial.take().or_else(|| shard.lock().take(lane)) {
-                return Ok(place);
+            if let Some(vacancy) = pending_dial.take().or_else(|| shard.lock().take(lane)) {
+                return Ok(vacancy);
             }
         }
         Err(SendError::Unsendable("new connections keep closing"))
@@ -254,7 +254,7 @@ impl Pool {
     }
 }
 
-fn claim(lane: Lane, account: &Arc<Account>) -> Result<Http1Cost, OverBudget> {
+fn http1_cost(lane: Lane, account: &Arc<Account>) -> Result<Http1Cost, OverBudget> {
     match lane {
         Lane::Probe => Ok(Http1Cost::FREE),
         _ => Http1Cost::new(account),

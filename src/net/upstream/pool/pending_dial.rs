@@ -58,7 +58,7 @@ impl PendingDial {
         let shard = shard.clone();
         tokio::spawn(async move {
             let outcome = this.open(&pool, &shard, descriptor, memory).await;
-            let outcome = outcome.map(|place| *this.reserved.lock() = Some(place));
+            let outcome = outcome.map(|place| *this.reserved.lock() = Some(vacancy));
             if let Err(error) = &outcome {
                 debug!(%error, "dial failed");
             }
@@ -116,7 +116,7 @@ impl PendingDial {
         if stream.get_ref().1.alpn_protocol() == Some(ALPN_H2) {
             let draining = dial::draining(&stream);
             let handshake = http2::handshake(stream, max_head, pool.account.empty_charge());
-            let (connection, lease, mut driver) =
+            let (connection, permit, mut driver) =
                 dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
             tokio::spawn(async move {
                 driver.run(&settings).await;
@@ -130,7 +130,7 @@ impl PendingDial {
             pool.expected_streams.store(connection.max_streams(), Relaxed);
             pool.is_http1.store(false, Relaxed);
             shard.lock().add(self.lane, connection);
-            return Ok(Vacancy::Stream(lease));
+            return Ok(Vacancy::Stream(permit));
         }
 
         let handshake = http1::handshake(stream, max_head);

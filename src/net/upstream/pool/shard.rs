@@ -28,9 +28,9 @@ pub enum Vacancy {
 impl Shard {
     /// Reserves a stream on the oldest connection that has room, so that spare ones fall idle and
     /// close.
-    pub fn lease(&self, lane: Lane) -> Option<http2::StreamPermit> {
+    pub fn permit(&self, lane: Lane) -> Option<http2::StreamPermit> {
         let mut in_lane = self.multiplexed.iter().filter(|(its, _)| *its == lane);
-        in_lane.find_map(|(_, connection)| connection.lease())
+        in_lane.find_map(|(_, connection)| connection.permit())
     }
 
     /// A stream, or else an idle HTTP/1.1 connection.
@@ -38,8 +38,8 @@ impl Shard {
         if lane == Lane::Dedicated {
             return None;
         }
-        if let Some(lease) = self.lease(lane) {
-            return Some(Vacancy::Stream(lease));
+        if let Some(permit) = self.permit(lane) {
+            return Some(Vacancy::Stream(permit));
         }
         let mut idle = std::iter::from_fn(|| self.idle.pop());
         idle.find_map(|(_, idle)| idle.is_ready().then_some(Vacancy::Connection(idle)))

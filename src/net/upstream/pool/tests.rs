@@ -129,7 +129,7 @@ fn a_connection_whose_task_has_died_takes_no_more_requests() {
         let mut watch = second.block_on(rig.send(Lane::Watch)).unwrap();
         drop(second);
         assert!(matches!(watch.chunk().now_or_never(), Some(Some(Err(_)))));
-        assert!(rig.pool.shards.get_or_default().lock().lease(Lane::Watch).is_none());
+        assert!(rig.pool.shards.get_or_default().lock().permit(Lane::Watch).is_none());
         drop(stop);
     });
 }

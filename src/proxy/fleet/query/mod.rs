@@ -137,7 +137,7 @@ pub async fn run(
     let (lines, mut ready) = mpsc::channel(1);
     let concurrency = fleet.limits.max_query_concurrency.get() as usize;
     let page_budget = PageBudget::new(fleet.limits.max_query_page_size.get());
-    let account = fleet.pipeline.budget.caller(requester.caller.account());
+    let account = fleet.pipeline.budget.caller(requester.caller.user_key());
     let query = Arc::new(Query { fleet, requester, account, spec, page_budget, lines });
     // Each cluster is read in its own task, so that a slow caller does not make a cluster late.
     let mut waiting = clusters.into_iter();

@@ -71,7 +71,7 @@ impl FleetWatch {
         // Subscribe first, so that no change falls between the list and the watch.
         let changes = fleet.pipeline.registry.changes();
         let selected = fleet.select(&caller, &selection).await?;
-        let account = fleet.pipeline.budget.caller(caller.account());
+        let account = fleet.pipeline.budget.caller(caller.user_key());
         let mut forbidden = ForbiddenClusters::new(&account);
         for id in selected.forbidden {
             forbidden.add_last(id)?;

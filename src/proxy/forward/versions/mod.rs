@@ -76,7 +76,7 @@ impl Default for Versions {
 impl Versions {
     /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped, for
     /// which it must not be compressed.
-    pub fn admit(&self, open: &InFlight, query: &str) -> Result<bool, Refusal> {
+    pub fn check_request(&self, open: &InFlight, query: &str) -> Result<bool, Refusal> {
         if !has_versions(open) {
             return Ok(false);
         }
@@ -105,7 +105,7 @@ impl Versions {
         code: StatusCode,
     ) -> Result<(), Refusal> {
         let is_doubted = |version| {
-            let refused = Fact::Refused(open.grant.caller().account(), version);
+            let refused = Fact::Refused(open.grant.caller().user_key(), version);
             is_in_doubt(&open.cluster) || self.knows(open, &refused)
         };
         match code == StatusCode::GATEWAY_TIMEOUT
@@ -123,7 +123,7 @@ impl Versions {
         version: u64,
         is_in_doubt: bool,
     ) -> Result<(), Refusal> {
-        let caller = open.grant.caller().account();
+        let caller = open.grant.caller().user_key();
         if is_in_doubt && self.knows(open, &Fact::Relayed(version)) {
             return Ok(());
         }
@@ -148,7 +148,7 @@ impl Versions {
     }
 
     fn refuse(&self, open: &InFlight, version: u64) -> Refusal {
-        let caller = open.grant.caller().account();
+        let caller = open.grant.caller().user_key();
         for fact in [Fact::Refused(caller, version), Fact::ToldToList(caller)] {
             self.note(open, &fact);
         }

@@ -53,7 +53,7 @@ pub struct Session {
     /// Streams from this one on have not left the process, and so can be sent elsewhere.
     first_unwritten: u32,
     /// How many `StreamPermit`s requests hold, whether or not they have opened their stream yet.
-    leases: usize,
+    permits: usize,
     /// `None` until the server's first settings.
     max_streams: Option<usize>,
     /// A retired session gives no more `StreamPermit`s, but stays up for those it gave, so watches
@@ -88,7 +88,7 @@ impl Session {
             streams: HashMap::default(),
             next_id: 1,
             first_unwritten: 1,
-            leases: 0,
+            permits: 0,
             max_streams: None,
             is_retired: false,
             refusal: None,
@@ -133,7 +133,7 @@ impl Session {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.leases == 0
+        self.permits == 0
     }
 
     pub fn buffered_input(&self) -> usize {
@@ -152,12 +152,12 @@ impl Session {
 
     /// Whether it is retired and has nothing left to serve.
     pub fn is_finished(&self) -> bool {
-        self.is_retired && self.leases == 0
+        self.is_retired && self.permits == 0
     }
 
     /// Whether it has had a request since the last call.
     pub fn take_use(&mut self) -> bool {
-        std::mem::replace(&mut self.was_used, self.leases > 0)
+        std::mem::replace(&mut self.was_used, self.permits > 0)
     }
 
     pub fn renew_allowance(&mut self) {
@@ -165,11 +165,11 @@ impl Session {
     }
 
     pub fn has_room(&self) -> bool {
-        !self.is_retired && self.leases < self.max_streams()
+        !self.is_retired && self.permits < self.max_streams()
     }
 
-    pub fn lease(&mut self) {
-        self.leases += 1;
+    pub fn permit(&mut self) {
+        self.permits += 1;
         self.was_used = true;
     }
 
@@ -179,7 +179,7 @@ impl Session {
             self.reset(id, Reason::CANCEL, || SendError::Lost("it was cancelled".into()));
             self.streams.remove(&id);
         }
-        self.leases -= 1;
+        self.permits -= 1;
         if self.is_finished() {
             wake(&mut self.driver);
         }

@@ -172,7 +172,7 @@ impl Conversation {
         ]);
         let target = format!("/{index}");
         let head = Head { has_body, ..Head::new(&method, &target, &headers) };
-        self.client.session.lease();
+        self.client.session.permit();
         let id = self.client.session.open(&head, "api", window).unwrap();
         let is_watch = kind == WindowKind::Watch;
         self.exchanges.push(Exchange {
