@@ -14,12 +14,12 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
-use thread_local::ThreadLocal;
 
 pub use traffic::{Tally, Traffic};
 
 use crate::config::Config;
 use crate::model::{Failure, Verb};
+use crate::util::per_thread::PerThread;
 
 const DURATION_BUCKETS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
@@ -34,7 +34,7 @@ pub struct Metrics {
     pub access_cache: CacheCounters,
     durations: HistogramVec,
     /// What each thread has observed since the last scrape, by verb.
-    new_durations: ThreadLocal<Mutex<[Option<LocalHistogram>; Verb::COUNT]>>,
+    new_durations: PerThread<Mutex<[Option<LocalHistogram>; Verb::COUNT]>>,
     errors: IntCounterVec,
     replays: IntCounterVec,
 }
@@ -43,7 +43,7 @@ pub struct Metrics {
 pub struct CacheCounters {
     hits: IntCounter,
     /// Each thread's hits since the last scrape.
-    new_hits: Arc<ThreadLocal<AtomicU64>>,
+    new_hits: Arc<PerThread<AtomicU64>>,
     pub misses: IntCounter,
     pub stale: IntCounter,
 }
@@ -61,7 +61,7 @@ pub enum ReplayCause {
 pub struct ClusterCounters {
     pub connections: Gauge,
     pub rotations: AtomicU64,
-    threads: ThreadLocal<ThreadCounters>,
+    threads: PerThread<ThreadCounters>,
 }
 
 #[derive(Default)]
@@ -131,7 +131,7 @@ impl Metrics {
             token_cache: cache("token"),
             access_cache: cache("access"),
             durations: HistogramVec::new(durations.buckets(DURATION_BUCKETS.into()), &["verb"])?,
-            new_durations: ThreadLocal::new(),
+            new_durations: PerThread::default(),
             errors: counters(
                 "fleetgate_errors_total",
                 "Replies made by the proxy itself.",
@@ -158,7 +158,7 @@ impl Metrics {
     }
 
     pub fn observe(&self, verb: Verb, duration: Duration) {
-        let mut by_verb = self.new_durations.get_or(|| Mutex::new([const { None }; _])).lock();
+        let mut by_verb = self.new_durations.own().lock();
         by_verb[verb as usize]
             .get_or_insert_with(|| self.durations.with_label_values(&[verb.as_str()]).local())
             .observe(duration.as_secs_f64());
@@ -166,11 +166,11 @@ impl Metrics {
 
     /// The registry, with every thread's counts added.
     pub fn gathered(&self) -> &Registry {
-        for thread in &self.new_durations {
+        for thread in self.new_durations.all() {
             thread.lock().iter().flatten().for_each(LocalHistogram::flush);
         }
         for CacheCounters { hits, new_hits, .. } in [&self.token_cache, &self.access_cache] {
-            hits.inc_by(new_hits.iter().map(|thread| thread.swap(0, Relaxed)).sum());
+            hits.inc_by(new_hits.all().map(|thread| thread.swap(0, Relaxed)).sum());
         }
         &self.registry
     }
@@ -186,7 +186,7 @@ impl Metrics {
 
 impl CacheCounters {
     pub fn count_hit(&self) {
-        self.new_hits.get_or_default().fetch_add(1, Relaxed);
+        self.new_hits.own().fetch_add(1, Relaxed);
     }
 }
 
@@ -208,7 +208,7 @@ impl ClusterCounters {
             Some(_) => Code::Defined(code),
             None => Code::Class(code.as_u16() / 100),
         };
-        let mut counts = self.threads.get_or_default().requests.lock();
+        let mut counts = self.threads.own().requests.lock();
         match counts.iter_mut().find(|(key, _)| *key == (verb, code)) {
             Some((_, count)) => *count += 1,
             None => counts.push(((verb, code), 1)),
@@ -216,16 +216,16 @@ impl ClusterCounters {
     }
 
     pub fn count_stream(&self) -> Counted {
-        self.threads.get_or_default().streams.count()
+        self.threads.own().streams.count()
     }
 
     pub fn streams(&self) -> usize {
-        self.threads.iter().map(|thread| thread.streams.get()).sum()
+        self.threads.all().map(|thread| thread.streams.get()).sum()
     }
 
     pub fn requests(&self) -> BTreeMap<Series, u64> {
         let mut totals = BTreeMap::new();
-        for thread in &self.threads {
+        for thread in self.threads.all() {
             for (key, count) in thread.requests.lock().iter() {
                 *totals.entry(*key).or_default() += count;
             }

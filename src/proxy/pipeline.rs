@@ -55,9 +55,10 @@ impl Pipeline {
             entry.set_request(&api, exchange.target(request.uri()));
             exchange.audit = Some(entry);
         }
-        let found = self.find(id, &caller).await?;
+        let found = self.registry.view_when_synced(id).await?;
         exchange.cluster.clone_from(&found);
         let target = GrantTarget::new(id, found.as_deref());
+        self.check_sets_are_known(&caller, target).await?;
         let grant = self.access.authorize(caller, target, api).await?;
 
         // Only from here on may a refusal show whether the cluster exists. It may also have changed
@@ -102,8 +103,16 @@ impl Pipeline {
         caller: &Arc<Caller>,
     ) -> Result<Option<Arc<ClusterView>>, Refusal> {
         let found = self.registry.view_when_synced(id).await?;
-        let target = GrantTarget::new(id, found.as_deref());
-        let coverage = &self.registry.shared.coverage;
+        self.check_sets_are_known(caller, GrantTarget::new(id, found.as_deref())).await?;
+        Ok(found)
+    }
+
+    async fn check_sets_are_known(
+        &self,
+        caller: &Arc<Caller>,
+        target: GrantTarget<'_>,
+    ) -> Result<(), Refusal> {
+        let (id, coverage) = (target.id, &self.registry.shared.coverage);
         // While a source is down, a cluster that could not be read is in none of
         // `authorization.clusterSets`, and a 403 would look like a lost grant. A cluster that was
         // read gets the same `NotReady`, or the difference would show that it exists.
@@ -116,7 +125,7 @@ impl Pipeline {
                  later"
             )));
         }
-        Ok(found)
+        Ok(())
     }
 
     /// Records that the proxy itself answers with `code`.

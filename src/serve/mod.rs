@@ -256,6 +256,7 @@ impl App {
         for supervising in workers.spawn_on_each(|| pipeline.supervise()) {
             app.tasks.spawn(async { drop(supervising.await) });
         }
+        app.tasks.spawn(pipeline.in_flight.prune_forever());
         app.tasks.spawn(reloading);
         app.tasks.spawn(admin.run(admin::AdminListener {
             socket: admin_socket,

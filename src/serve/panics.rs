@@ -1,7 +1,8 @@
 //! A panic in a background task ends the process.
 //!
 //! Serving on without a source, a probe, a renewal or the sweep would hand out access that was
-//! revoked, and look healthy meanwhile. A panic on a data thread costs only its own request.
+//! revoked, and look healthy meanwhile. A panic on a data thread costs only its own request, unless
+//! it is in the sweep, whose end `serve` waits for.
 
 use std::panic;
 use std::thread;

@@ -3,6 +3,7 @@
 pub mod backoff;
 pub mod digest;
 pub mod json;
+pub mod per_thread;
 pub mod protobuf;
 pub mod race;
 pub mod text;

@@ -22,7 +22,6 @@ use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use thread_local::ThreadLocal;
 use tokio::sync::{Notify, broadcast, mpsc};
 use tokio::time::timeout;
 use tracing::info;
@@ -40,6 +39,7 @@ use crate::config::Upstream;
 use crate::model::{ClusterId, Failure, Refusal, StatusList};
 use crate::net::budget::Budget;
 use crate::net::wire::Via;
+use crate::util::per_thread::PerThread;
 use lineage::Lineage;
 
 /// How long a request waits for a cluster that a new replica may be about to read.
@@ -51,7 +51,7 @@ const MAX_REMOVED: usize = 20_000;
 
 pub struct Registry {
     clusters: DashMap<ClusterId, Arc<Cluster>, foldhash::fast::RandomState>,
-    views: ThreadLocal<Mutex<foldhash::HashMap<ClusterId, Arc<ClusterView>>>>,
+    views: PerThread<Mutex<foldhash::HashMap<ClusterId, Arc<ClusterView>>>>,
     /// Each cluster's id, by its [`ClusterId::host_label`].
     labels: DashMap<String, ClusterId>,
     synced: AtomicBool,
@@ -82,7 +82,7 @@ impl Registry {
     ) -> Self {
         Self {
             clusters: DashMap::default(),
-            views: ThreadLocal::new(),
+            views: PerThread::default(),
             labels: DashMap::new(),
             synced: AtomicBool::new(false),
             progress: Notify::new(),

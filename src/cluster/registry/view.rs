@@ -66,7 +66,7 @@ impl Cluster {
 impl Registry {
     /// The calling thread's view of a cluster.
     pub fn view(&self, id: &str) -> Option<Arc<ClusterView>> {
-        let mut views = self.views.get_or_default().lock();
+        let mut views = self.views.own().lock();
         if let Some(view) = views.get(id).filter(|view| view.is_current()) {
             return Some(view.clone());
         }
@@ -80,6 +80,6 @@ impl Registry {
 
     /// Drops the calling thread's old views, which keep former credentials and clusters in memory.
     pub fn forget_old_views(&self) {
-        self.views.get_or_default().lock().retain(|_, view| view.is_current());
+        self.views.own().lock().retain(|_, view| view.is_current());
     }
 }

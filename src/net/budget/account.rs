@@ -113,12 +113,22 @@ impl Supply {
         self.dropped.load(Relaxed)
     }
 
-    /// The most that a party may hold for `need`. `held` and `used` are what that party and all
-    /// parties would hold if the charge were granted.
-    pub(super) fn ceiling(&self, held: usize, used: usize, need: Need) -> usize {
-        let is_small = held <= shares::SMALL_PARTY.of(self.limit);
+    /// The most that a party may hold for `need`, if all parties together would hold `used`.
+    pub(super) fn ceiling(&self, used: usize, need: Need, is_small: bool) -> usize {
         let reserve = if is_small { 0 } else { shares::RESERVE.of(self.limit) };
         need.of_free(self.usable.saturating_sub(used + reserve))
+    }
+
+    pub(super) fn small_party(&self) -> usize {
+        shares::SMALL_PARTY.of(self.limit)
+    }
+}
+
+impl Holder {
+    /// Whether the party would still hold no more than `limit`. A thread's own count may miss more
+    /// than such a limit, so this confirms a yes with the exact one.
+    fn stays_within(&self, more: usize, limit: usize) -> bool {
+        self.bytes.get() + more <= limit && self.party.bytes.exact() + more <= limit
     }
 }
 
@@ -159,26 +169,32 @@ impl Account {
     /// Whether a charge would be granted. Threads that ask at once may each get a yes, and so
     /// overshoot by one charge each.
     pub fn has_room(&self, bytes: usize, need: Need) -> bool {
-        let ceiling = |held, more| self.memory.ceiling(held, self.drawn.get() + more, need);
+        self.fits(bytes, need, false) || self.fits(bytes, need, true)
+    }
+
+    /// `favours_small` lets a small party use the reserve, and a light user of a cluster go beyond
+    /// that cluster's usual share.
+    fn fits(&self, bytes: usize, need: Need, favours_small: bool) -> bool {
+        let ceiling = |more, is_small| self.memory.ceiling(self.drawn.get() + more, need, is_small);
+        let is_small =
+            |party: &Holder| favours_small && party.stays_within(bytes, self.memory.small_party());
         match &self.kind {
             AccountKind::Anonymous(held) => {
                 let overflow = over_allowance(held.load(Relaxed) + bytes);
-                overflow <= ceiling(overflow, bytes.min(overflow))
+                overflow <= ceiling(bytes.min(overflow), overflow <= self.memory.small_party())
             }
             AccountKind::Single(party) => {
-                let held = party.bytes.get() + bytes;
-                held <= ceiling(held, bytes)
+                party.bytes.get() + bytes <= ceiling(bytes, is_small(party))
             }
             AccountKind::Pair { both, caller, cluster } => {
-                let [both, caller, cluster] =
-                    [both, caller, cluster].map(|it| it.bytes.get() + bytes);
-                let ceiling = ceiling(caller, bytes);
-                let is_light_user = both <= shares::LIGHT_USER.of(ceiling);
+                let ceiling = ceiling(bytes, is_small(caller));
+                let is_light_user =
+                    favours_small && both.stays_within(bytes, shares::LIGHT_USER.of(ceiling));
                 let for_cluster =
                     if is_light_user { shares::CLUSTER_FOR_LIGHT_USER } else { shares::CLUSTER };
-                caller <= ceiling
-                    && both <= shares::CALLER_ON_CLUSTER.of(ceiling)
-                    && cluster <= for_cluster.of(ceiling)
+                caller.bytes.get() + bytes <= ceiling
+                    && both.bytes.get() + bytes <= shares::CALLER_ON_CLUSTER.of(ceiling)
+                    && cluster.bytes.get() + bytes <= for_cluster.of(ceiling)
             }
         }
     }

@@ -50,8 +50,8 @@ pub const CLUSTER_FOR_LIGHT_USER: Share = Share(3, 1);
 /// The most that a light user holds on the cluster.
 pub const LIGHT_USER: Share = Share(1, 64);
 
-/// The part of `limits.maxConnectionsPerCluster` that one caller's requests may have to themselves.
-pub const EXCLUSIVE_CONNECTIONS: Share = Share(3, 4);
+/// The part of `limits.maxConnectionsPerCluster` that no one caller's requests get to themselves.
+pub const KEPT_FROM_ONE_CALLER: Share = Share(1, 4);
 
 /// What memory is wanted for. A party that nears its limit is refused these in order.
 #[derive(Clone, Copy, Debug)]

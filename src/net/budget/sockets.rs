@@ -42,8 +42,8 @@ impl Account {
     pub fn use_exclusively(&self) -> Result<ExclusiveUse, OverBudget> {
         let [both, _, cluster] = self.parties()?;
         let exclusive = ExclusiveUse(both.clone());
-        let limit = shares::EXCLUSIVE_CONNECTIONS.of(cluster.max_sockets.min(u32::MAX as usize));
-        if both.sockets.fetch_add(1, Relaxed) >= limit.max(1) {
+        let limit = cluster.max_sockets - shares::KEPT_FROM_ONE_CALLER.of(cluster.max_sockets);
+        if both.sockets.fetch_add(1, Relaxed) >= limit {
             return Err(OverBudget::ClusterConnections);
         }
         Ok(exclusive)
@@ -83,9 +83,8 @@ impl Descriptor {
         if held > party.max_sockets.saturating_add(extra) {
             return Err(OverBudget::ClusterConnections);
         }
-        if held
-            > supply.ceiling(held.saturating_sub(shares::SMALL_PARTY_SOCKETS), supply.used(), need)
-        {
+        let is_small = held <= shares::SMALL_PARTY_SOCKETS + supply.small_party();
+        if held > supply.ceiling(supply.used(), need, is_small) {
             return Err(OverBudget::Descriptors);
         }
         Ok(descriptor)

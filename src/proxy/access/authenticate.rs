@@ -121,11 +121,15 @@ impl Authenticator {
             _ => (!caller.has_expired_by(Timestamp::now() + COPY_LASTS)).then_some(longest),
         };
         let mut last = last.0.lock();
-        let same = last
-            .take()
-            .map(|(copy, _)| copy)
-            .filter(|copy| Arc::ptr_eq(&copy.proof, &caller.proof));
-        Ok(last.insert((same.unwrap_or_else(|| caller.copy()), validity)).0.clone())
+        // A caller gets a copy only at its second request in a row, so that neither a connection with
+        // one request nor one whose callers take turns keeps any.
+        let remembered =
+            match last.take().filter(|(before, _)| Arc::ptr_eq(&before.proof, &caller.proof)) {
+                Some((shared, _)) if Arc::ptr_eq(&shared, &caller) => (caller.copy(), validity),
+                Some((copy, _)) => (copy, validity),
+                None => (caller, None),
+            };
+        Ok(last.insert(remembered).0.clone())
     }
 
     /// As in kube-apiserver, a trusted certificate comes first, and a token is tried after an

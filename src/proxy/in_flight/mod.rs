@@ -3,6 +3,7 @@
 //! Each data thread has a table of its own, and sweeps and rechecks it itself. Another thread takes a
 //! table's lock only at shutdown.
 
+mod pace;
 mod quotas;
 mod recheck;
 mod sweep;
@@ -19,9 +20,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
-use thread_local::ThreadLocal;
 use tokio::sync::SetOnce;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
 pub use recheck::Authority;
 
@@ -34,13 +34,14 @@ use crate::net::budget::{Account, Budget};
 use crate::net::upstream::Pool;
 use crate::net::wire::{Interrupt, Order};
 use crate::proxy::access::{ApiRequest, Grant};
+use crate::util::per_thread::PerThread;
 use quotas::{CallerOnCluster, QuotaPermit, Quotas};
 
 /// A GOAWAY must arrive before a watch ends, or the next watch is sent on the dying connection.
 const GOAWAY_LEAD: Duration = Duration::from_millis(250);
 
 pub struct InFlightTables {
-    tables: ThreadLocal<Mutex<Table>>,
+    tables: PerThread<Mutex<Table>>,
     quotas: Quotas,
     /// When the drain begins, and the period to spread it over.
     drain: SetOnce<(Instant, Duration)>,
@@ -106,7 +107,7 @@ impl InFlightTables {
     pub fn new(config: &Config, budget: Arc<Budget>, traffic: Arc<Traffic>) -> Self {
         let recheck_interval = config.authorization.recheck_interval.get();
         Self {
-            tables: ThreadLocal::new(),
+            tables: PerThread::default(),
             quotas: Quotas::new(&config.limits, budget, traffic),
             drain: SetOnce::new(),
             stall_timeout: config.timeouts.stall.get(),
@@ -149,7 +150,7 @@ impl InFlightTables {
             confirmed: Moment::default(),
             ended: OnceLock::new(),
         });
-        let table = self.tables.get_or_default();
+        let table = self.tables.own();
         let key = table.lock().requests.insert(open.clone());
         Ok(Admission { open, table, key, _permit: permit, _counted: counted })
     }
@@ -161,7 +162,7 @@ impl InFlightTables {
 
     /// Ends every request that is still in flight.
     pub fn end_all(&self, why: &Refusal) {
-        for table in &self.tables {
+        for table in self.tables.all() {
             table.lock().requests.iter().for_each(|(_, open)| open.end(why.clone()));
         }
     }
@@ -174,7 +175,7 @@ impl InFlightTables {
     /// Resolves when no request is in flight.
     pub async fn all_ended(&self) {
         poll_fn(|cx| {
-            for table in &self.tables {
+            for table in self.tables.all() {
                 let mut table = table.lock();
                 if !table.requests.is_empty() {
                     table.when_empty = Some(cx.waker().clone());
@@ -186,8 +187,16 @@ impl InFlightTables {
         .await;
     }
 
+    /// Forgets, at intervals, what all threads share and none uses.
+    pub async fn prune_forever(&self) {
+        loop {
+            sleep(self.recheck_interval).await;
+            self.quotas.prune();
+        }
+    }
+
     pub fn count(&self) -> usize {
-        self.tables.iter().map(|table| table.lock().requests.len()).sum()
+        self.tables.all().map(|table| table.lock().requests.len()).sum()
     }
 }
 

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use dashmap::DashMap;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use thread_local::ThreadLocal;
 use tokio::time::Instant;
 
 use crate::config::{LimitOverride, Limits, Quota, QuotaOverride, Rate};
@@ -16,12 +15,13 @@ use crate::model::{ClusterId, Failure, Identity, Refusal};
 use crate::net::budget::{Account, Budget};
 use crate::proxy::access::{Caller, Grant};
 use crate::util::digest::Digest;
+use crate::util::per_thread::PerThread;
 
 type PairKey = (Digest, ClusterId);
 
 pub struct Quotas {
     /// Each thread's records. One look-up finds all that a request is counted in.
-    records: ThreadLocal<Mutex<HashMap<PairKey, Arc<CallerOnCluster>>>>,
+    records: PerThread<Mutex<HashMap<PairKey, Arc<CallerOnCluster>>>>,
     pairs: DashMap<PairKey, Arc<Usage>>,
     callers: DashMap<Digest, Arc<Usage>>,
     clusters: DashMap<ClusterId, Arc<Usage>>,
@@ -77,7 +77,7 @@ impl Quotas {
             (entry.clone(), [own, caller, cluster.clone()])
         };
         Self {
-            records: ThreadLocal::new(),
+            records: PerThread::default(),
             pairs: DashMap::default(),
             callers: DashMap::default(),
             clusters: DashMap::default(),
@@ -123,13 +123,17 @@ impl Quotas {
         Ok(permit)
     }
 
-    /// Forgets the calling thread's records that are not in use, and the usages that count nothing.
+    /// Forgets the calling thread's records that no request holds.
+    pub fn forget_unused_records(&self) {
+        self.records.own().lock().retain(|_, record| Arc::strong_count(record) > 1);
+    }
+
+    /// Forgets the usages and the parties that count nothing.
     pub fn prune(&self) {
         let now = self.nanos(Instant::now());
         let is_used = |usage: &mut Arc<Usage>| {
             Arc::strong_count(usage) > 1 || usage.paid_until.load(Relaxed) > now
         };
-        self.records.get_or_default().lock().retain(|_, record| Arc::strong_count(record) > 1);
         self.pairs.retain(|_, usage| is_used(usage));
         self.callers.retain(|_, usage| is_used(usage));
         self.clusters.retain(|_, usage| is_used(usage));
@@ -156,7 +160,7 @@ impl Quotas {
             account: self.budget.caller_on_cluster(&user, cluster),
             tally: self.traffic.tally(caller.short_name().clone(), cluster.clone()),
         };
-        let mut records = self.records.get_or_default().lock();
+        let mut records = self.records.own().lock();
         records.entry((user, cluster.clone())).or_insert_with(|| new().into()).clone()
     }
 

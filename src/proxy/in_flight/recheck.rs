@@ -9,6 +9,7 @@ use futures_util::{StreamExt, stream};
 use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
+use super::pace::Pace;
 use super::{InFlight, InFlightTables};
 use crate::cluster::registry::Cluster;
 use crate::proxy::access::{Access, Grant, Recheck};
@@ -46,7 +47,7 @@ impl InFlightTables {
             tokio::select! {
                 Some(user) = rounds.next() => drop(in_round.remove(&user)),
                 _ = ticks.tick() => {
-                    self.quotas.prune();
+                    self.quotas.forget_unused_records();
                     for (user, streams) in self.by_user().await {
                         if in_round.insert(user) {
                             rounds.push(self.recheck_all(user, streams, authority));
@@ -78,8 +79,9 @@ impl InFlightTables {
                 self.record(&open, authority.recheck(&open.grant, &open.cluster).await);
             }
         };
+        let pace = Pace::new(streams.len(), self.recheck_interval / 2);
         let paced = stream::iter(streams).enumerate().then(|(index, open)| async move {
-            if index % SLICE == 0 {
+            if index % SLICE == 0 && index >= pace.due() {
                 yield_now().await;
             }
             open

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
+use super::pace::Pace;
 use super::{Authority, InFlight, InFlightTables};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
@@ -41,13 +42,12 @@ impl InFlightTables {
 
     /// Visits the calling thread's requests in slices, so that a large table delays no request.
     pub(super) async fn walk(&self, mut visit: impl FnMut(&Arc<InFlight>)) {
-        let table = self.tables.get_or_default();
-        let (began, size) = (Instant::now(), table.lock().requests.capacity());
+        let table = self.tables.own();
+        let size = table.lock().requests.capacity();
+        let pace = Pace::new(size, SWEEP / 2);
         let mut done = 0;
         while done < size && !table.lock().requests.is_empty() {
-            // A busy thread comes back here seldom, and takes larger slices to finish in time.
-            let due = (size as f64 * began.elapsed().div_duration_f64(SWEEP / 2)) as usize;
-            let slice = done..due.max(done + SLICE).min(size);
+            let slice = done..pace.due().max(done + SLICE).min(size);
             done = slice.end;
             {
                 let requests = &table.lock().requests;

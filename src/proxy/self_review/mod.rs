@@ -33,9 +33,7 @@ pub async fn answer(
     };
     let denial = async |asked: &ApiRequest| {
         Refusal::denial(
-            access
-                .check(open.grant.caller(), GrantTarget::of(&open.cluster.seen_spec), asked)
-                .await,
+            access.check(open.grant.caller(), GrantTarget::of(&open.cluster.spec()), asked).await,
         )
     };
     // A grant for everything takes nothing away from the cluster's answer.

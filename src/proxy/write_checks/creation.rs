@@ -61,7 +61,7 @@ impl Write<'_> {
         // Denials expire soon. Asking again for each would cost several reviews for every cluster.
         if !self.access.was_refused(
             open.grant.caller(),
-            GrantTarget::of(&open.cluster.seen_spec),
+            GrantTarget::of(&open.cluster.spec()),
             &create,
         ) && self.require(&create).await.is_ok()
         {

@@ -55,7 +55,7 @@ impl Write<'_> {
     /// Fails unless the write's caller may also make `other`.
     async fn require(&self, other: &ApiRequest) -> Result<(), Refusal> {
         self.access
-            .check(self.open.grant.caller(), GrantTarget::of(&self.open.cluster.seen_spec), other)
+            .check(self.open.grant.caller(), GrantTarget::of(&self.open.cluster.spec()), other)
             .await
     }
 }

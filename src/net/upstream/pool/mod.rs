@@ -164,7 +164,7 @@ impl Pool {
 
     fn send_through(
         &self,
-        place: Vacancy,
+        vacancy: Vacancy,
         paid: Option<Http1Cost>,
         lane: Lane,
         head: &Head<'_>,

@@ -58,7 +58,7 @@ impl PendingDial {
         let shard = shard.clone();
         tokio::spawn(async move {
             let outcome = this.open(&pool, &shard, descriptor, memory).await;
-            let outcome = outcome.map(|place| *this.reserved.lock() = Some(vacancy));
+            let outcome = outcome.map(|vacancy| *this.reserved.lock() = Some(vacancy));
             if let Err(error) = &outcome {
                 debug!(%error, "dial failed");
             }

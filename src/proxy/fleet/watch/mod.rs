@@ -231,7 +231,7 @@ async fn until_over(fleet: Arc<FleetApi>, deadline: Option<Instant>) {
     };
     tokio::select! {
         () = timed_out => {}
-        () = fleet.pipeline.streams.draining() => {}
+        () = fleet.pipeline.in_flight.draining() => {}
     }
 }
 
