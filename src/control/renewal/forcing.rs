@@ -15,9 +15,9 @@ const SHORTEST: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
-pub struct Forcings(HashMap<ClusterId, Pace>);
+pub struct Forcings(HashMap<ClusterId, ForcedRenewals>);
 
-struct Pace {
+struct ForcedRenewals {
     last: Instant,
     pauses: Backoff,
 }
@@ -34,7 +34,7 @@ impl Forcings {
             _ => {
                 self.0.insert(
                     id.clone(),
-                    Pace { last: now, pauses: Backoff::new(SHORTEST, LONGEST) },
+                    ForcedRenewals { last: now, pauses: Backoff::new(SHORTEST, LONGEST) },
                 );
                 Some(now)
             }

@@ -6,10 +6,10 @@
 /// An idle connection from a caller: its TLS session, protocol state and buffers.
 pub const CALLER_CONNECTION: usize = 64 << 10;
 /// An open HTTP/2 stream and its task, which is all that the listener holds for an idle watch.
-pub const OPEN_STREAM: usize = 2 << 10;
+pub const OPEN_STREAM: usize = 1280;
 /// The cost of each stream at a connection's peak number of streams, since h2's tables never
 /// shrink.
-pub const PEAK_STREAM: usize = 1 << 10;
+pub const PEAK_STREAM: usize = 1792;
 /// A frame in h2's queue, beyond its bytes, when that queue has just doubled.
 pub const QUEUED_FRAME: usize = 576;
 /// A header in a map, beyond its text, when that map has just doubled.
@@ -22,7 +22,7 @@ pub const PER_HEADER_BLOCK_BYTE: usize = 128;
 /// fits, and keeps that size.
 pub const PER_HTTP1_HEAD_BYTE: usize = 2;
 /// What rustls buffers for an HTTP/1.1 caller that takes nothing.
-pub const BLOCKED_TLS: usize = 64 << 10;
+pub const BLOCKED_TLS: usize = 80 << 10;
 
 /// An idle connection to a cluster.
 pub const CLUSTER_CONNECTION: usize = 32 << 10;

@@ -133,30 +133,33 @@ fn an_open_stream() {
     });
 }
 
+/// These stand for `:method: GET`, `:scheme: https` and `:path: /`.
+const REQUEST: [u8; 3] = [0x82, 0x87, 0x84];
+
+/// Sends `requests` whole requests and then `rest` in one write.
+async fn send_at_once(client: Client, requests: u32, rest: Vec<u8>) -> impl Send {
+    let mut bytes = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
+    frame::write(&mut bytes, SETTINGS, 0, 0, &[]);
+    for id in (1..2 * requests).step_by(2) {
+        frame::write(&mut bytes, HEADERS, END_HEADERS | END_STREAM, id, &REQUEST);
+    }
+    let mut socket = client.connect().await.unwrap();
+    socket.write_all(&[bytes, rest].concat()).await.and(socket.flush().await).unwrap();
+    socket
+}
+
 #[test]
 fn the_tables_that_stay_after_many_streams() {
-    check(async |client: Client| {
-        drop(join_all((0..STREAMS).map(|_| client.get("/silent").open())).await);
-        client.get("/").await;
-        client
-    });
+    check(|client| send_at_once(client, STREAMS as u32, Vec::new()));
 }
 
 #[test]
 fn an_unfinished_header_block() {
-    // These stand for `:method: GET`, `:scheme: https`, `:path: /` and an empty `age`.
-    let (request, field) = ([0x82, 0x87, 0x84], 0x95);
     // The first is charged by its size on the wire, and the second by the limit on headers.
     for fields in [1025, 7000] {
-        check(async move |client: Client| {
-            let mut bytes = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
-            frame::write(&mut bytes, SETTINGS, 0, 0, &[]);
-            frame::write(&mut bytes, HEADERS, END_HEADERS | END_STREAM, 1, &request);
-            frame::write(&mut bytes, HEADERS, 0, 3, &[&request[..], &vec![field; fields]].concat());
-            let mut socket = client.connect().await.unwrap();
-            socket.write_all(&bytes).await.and(socket.flush().await).unwrap();
-            socket
-        });
+        let (mut block, empty_age) = (Vec::new(), 0x95);
+        frame::write(&mut block, HEADERS, 0, 3, &[&REQUEST[..], &vec![empty_age; fields]].concat());
+        check(|client| send_at_once(client, 1, block));
     }
 }
 

@@ -43,6 +43,7 @@ pub struct Undecodable;
 
 /// A decoded field. An invalid one still takes its place in the table, and fails only the replies
 /// that use it.
+#[derive(Clone)]
 struct Field {
     name: FieldName,
     value: Option<HeaderValue>,
@@ -81,18 +82,18 @@ impl Decoder {
         let scratch = &mut Vec::with_capacity(USUAL_STRING);
         while let Some(first) = block.first() {
             match first {
-                0x80.. => fields.add(self.get(integer(&mut block, 7)?)?),
+                0x80.. => fields.add(self.get(integer(&mut block, 7)?)?.clone()),
                 0x40.. => {
                     let field = self.literal(&mut block, 6, scratch)?;
                     self.used += field.size;
-                    fields.add(&field);
+                    fields.add(field.clone());
                     self.table.push_front(field);
                 }
                 0x20.. => match integer(&mut block, 5)? {
                     capacity @ ..=TABLE_SIZE => self.capacity = capacity,
                     _ => return Err(Undecodable),
                 },
-                _ => fields.add(&self.literal(&mut block, 4, scratch)?),
+                _ => fields.add(self.literal(&mut block, 4, scratch)?),
             }
             while self.used > self.capacity {
                 self.used -= self.table.pop_back().ok_or(Undecodable)?.size;
@@ -150,24 +151,22 @@ impl Field {
 }
 
 impl DecodedFields {
-    fn add(&mut self, field: &Field) {
-        if self.fault.is_none() {
-            self.fault = self.try_add(field).err();
-        }
+    fn add(&mut self, field: Field) {
+        self.fault = self.fault.or_else(|| self.try_add(field).err());
     }
 
-    fn try_add(&mut self, field: &Field) -> Result<(), &'static str> {
+    fn try_add(&mut self, field: Field) -> Result<(), &'static str> {
         const TOO_LARGE: &str = "its headers are over upstream.maxReplyHeaderSize";
         self.room = self.room.checked_sub(field.size).ok_or(TOO_LARGE)?;
-        let value = field.value.as_ref().ok_or("a header's value is not valid")?;
-        match (&field.name, self.has_status) {
+        let value = field.value.ok_or("a header's value is not valid")?;
+        match (field.name, self.has_status) {
             (FieldName::Status, false) => {
                 let status = StatusCode::from_bytes(value.as_bytes());
                 *self.reply.status_mut() = status.map_err(|_| "its status is not valid")?;
                 self.has_status = true;
             }
             (FieldName::Header(name), true) => {
-                self.reply.headers_mut().try_append(name, value.clone()).map_err(|_| TOO_LARGE)?;
+                self.reply.headers_mut().try_append(name, value).map_err(|_| TOO_LARGE)?;
             }
             _ => return Err("a header's name is not valid, or is out of place"),
         }
