@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::InvalidSetting;
 use super::section;
@@ -24,25 +25,28 @@ pub struct Authentication {
     pub token_file: Option<PathBuf>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct TokenReview {
     /// Empty accepts the management cluster's own audience and `fleetgate`.
     pub audiences: Vec<String>,
     /// How long an accepted token is remembered, and never past its expiry. A write takes no answer
     /// that is over two seconds old.
+    #[default(Timeout::secs(30))]
     pub cache_accepted_for: Timeout,
+    #[default(Grace::secs(5))]
     pub cache_rejected_for: Grace,
 }
 
 /// What callers may do. Beyond `allowGroups`, the management cluster's RBAC decides.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Authorization {
     /// Groups that are allowed everything without a review.
     pub allow_groups: Vec<String>,
     /// Let a grant for a whole source or namespace stand for each cluster in it. Turn this off if
     /// the management cluster has an authorizer that denies.
+    #[default(true)]
     pub broad_reviews: bool,
     /// Let a grant name one namespace of a managed cluster, as `prod-1/web` or `*/web`. The default is
     /// that of `broadReviews`, since an authorizer that denies `prod-1` would not deny those names.
@@ -51,9 +55,12 @@ pub struct Authorization {
     /// `set:prod`.
     #[serde(deserialize_with = "section")]
     pub cluster_sets: BTreeMap<Arc<str>, Selector>,
+    #[default(Timeout::secs(30))]
     pub cache_allowed_for: Timeout,
+    #[default(Grace::secs(5))]
     pub cache_denied_for: Grace,
     /// How often the caller and grant of each open stream are checked again.
+    #[default(Timeout::secs(10))]
     pub recheck_interval: Timeout,
 }
 
@@ -85,29 +92,5 @@ impl Authorization {
             }
         }
         Ok(())
-    }
-}
-
-impl Default for TokenReview {
-    fn default() -> Self {
-        Self {
-            audiences: Vec::new(),
-            cache_accepted_for: Timeout::secs(30),
-            cache_rejected_for: Grace::secs(5),
-        }
-    }
-}
-
-impl Default for Authorization {
-    fn default() -> Self {
-        Self {
-            allow_groups: Vec::new(),
-            broad_reviews: true,
-            managed_namespaces: None,
-            cluster_sets: BTreeMap::new(),
-            cache_allowed_for: Timeout::secs(30),
-            cache_denied_for: Grace::secs(5),
-            recheck_interval: Timeout::secs(10),
-        }
     }
 }

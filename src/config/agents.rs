@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use http::uri::Authority;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// For clusters that are reached through an agent which dials out.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentsSettings {
     /// Address of the listener for agents and for other replicas.
+    #[default((Ipv4Addr::UNSPECIFIED, 8444).into())]
     pub listen: SocketAddr,
     /// That listener on all replicas, as `host:port`. A name stands for all its addresses.
     #[serde(deserialize_with = "super::section")]
@@ -34,12 +36,6 @@ pub struct AgentsTls {
 pub struct PeerAddress {
     pub host: String,
     pub port: u16,
-}
-
-impl Default for AgentsSettings {
-    fn default() -> Self {
-        Self { listen: (Ipv4Addr::UNSPECIFIED, 8444).into(), peers: Vec::new(), tls: None }
-    }
 }
 
 impl TryFrom<String> for PeerAddress {

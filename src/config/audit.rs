@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// A JSON line for each request that `level` covers.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Audit {
     /// The default is `changes`, or `all` if `path` is set.
@@ -15,6 +16,7 @@ pub struct Audit {
     /// A file to append to. The default is standard output, which `-` also names.
     pub(super) path: Option<PathBuf>,
     /// Lines that may wait for a slow sink. Further ones are dropped and counted.
+    #[default(const { NonZeroU16::new(10_000).unwrap() })]
     pub queue: NonZeroU16,
 }
 
@@ -40,11 +42,5 @@ impl Audit {
     /// `None` for standard output.
     pub fn file(&self) -> Option<&Path> {
         self.path.as_deref().filter(|path| *path != Path::new("-"))
-    }
-}
-
-impl Default for Audit {
-    fn default() -> Self {
-        Self { level: None, path: None, queue: const { NonZeroU16::new(10_000).unwrap() } }
     }
 }

@@ -6,22 +6,27 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::units::{Size, Timeout};
 use crate::model::{ClusterId, ServerPattern, SourceKind};
 
 /// Tokens of EKS, AKS and GKE, exec plugins, and the renewal of those and of registered tokens.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Credentials {
     /// Nothing is minted, and no plugin is run, unless an entry allows it. The first that does wins.
     pub allow: Vec<Allowance>,
     /// Deadline of one attempt, be it a plugin's run or a call for a token.
+    #[default(Timeout::secs(20))]
     pub timeout: Timeout,
     /// A credential is renewed from half of its life on, and at the latest after this long.
+    #[default(Timeout::secs(12 * 3600))]
     pub renew_within: Timeout,
+    #[default(const { NonZeroU8::new(4).unwrap() })]
     pub max_concurrent_plugins: NonZeroU8,
     /// What a plugin prints, or a token service answers.
+    #[default(Size::kib(256))]
     pub max_output_size: Size,
     /// For `serve --local`, where the kubeconfig's author is the one who runs the proxy.
     #[serde(skip)]
@@ -116,19 +121,6 @@ impl Allowance {
             Err("has an externalID and no roleARN")
         } else {
             Ok(())
-        }
-    }
-}
-
-impl Default for Credentials {
-    fn default() -> Self {
-        Self {
-            allow: Vec::new(),
-            timeout: Timeout::secs(20),
-            renew_within: Timeout::secs(12 * 3600),
-            max_concurrent_plugins: const { NonZeroU8::new(4).unwrap() },
-            max_output_size: Size::kib(256),
-            runs_own_plugins: false,
         }
     }
 }

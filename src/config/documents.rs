@@ -2,15 +2,17 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::InvalidSetting;
 use super::units::Size;
 
 /// Keeps discovery and OpenAPI documents, and asks the cluster on every request whether its copy is
 /// current.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct DocumentCache {
+    #[default(true)]
     enabled: bool,
     /// It comes out of limits.memoryBudget. The default is an eighth of that, and the most a quarter.
     pub max_size: Option<Size<1024>>,
@@ -29,11 +31,5 @@ impl DocumentCache {
             )
             .into()),
         }
-    }
-}
-
-impl Default for DocumentCache {
-    fn default() -> Self {
-        Self { enabled: true, max_size: None }
     }
 }

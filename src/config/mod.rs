@@ -20,6 +20,7 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
+use smart_default::SmartDefault;
 
 use access::Authentication;
 pub use access::{Authorization, TokenReview};
@@ -130,7 +131,7 @@ pub struct TlsSettings {
 }
 
 /// The cluster that holds the Secrets and reviews callers.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct ManagementSettings {
     /// The default is the pod's own ServiceAccount.
@@ -138,16 +139,22 @@ pub struct ManagementSettings {
     /// The default is the kubeconfig's current context.
     pub context: Option<String>,
     /// Deadline of one call, and of a review's wait for its turn. A list's doubles with each try.
+    #[default(Timeout::secs(5))]
     pub timeout: Timeout,
     /// Calls in flight at once, each for token reviews, access reviews and reads of Secrets.
+    #[default(const { NonZeroU8::new(32).unwrap() })]
     pub max_concurrent_calls: NonZeroU8,
     /// How long past its lifetime a cached review stays in use while reviews fail.
+    #[default(Grace::secs(300))]
     pub stale_answers_for: Grace,
     /// How often to look for a source's missing CRD.
+    #[default(Timeout::secs(10))]
     pub discovery_interval: Timeout,
     /// How long a source or a Secret that cannot be read keeps a new replica unready.
+    #[default(Timeout::secs(30))]
     pub sync_timeout: Timeout,
     /// How long each watch lasts before it is renewed. A silent connection is noticed after that.
+    #[default(Timeout::secs(30))]
     pub watch_timeout: Timeout,
     /// How long clusters are served while their source cannot be watched. Unlimited by default.
     pub serve_unwatched_for: Option<Grace>,
@@ -162,16 +169,18 @@ pub struct HostRouting {
 }
 
 /// Kubernetes Events on a cluster's object when its state changes.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct EventSettings {
+    #[default(true)]
     pub enabled: bool,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct CallerMetrics {
     /// How many callers have series of their own, at most 255. The rest are counted together.
+    #[default(const { NonZeroU8::new(50).unwrap() })]
     pub max_callers: NonZeroU8,
 }
 
@@ -224,34 +233,6 @@ impl Config {
             Some("authenticating callers with no tokenFile or clientCAFile")
         } else {
             None
-        }
-    }
-}
-
-impl Default for CallerMetrics {
-    fn default() -> Self {
-        Self { max_callers: const { NonZeroU8::new(50).unwrap() } }
-    }
-}
-
-impl Default for EventSettings {
-    fn default() -> Self {
-        Self { enabled: true }
-    }
-}
-
-impl Default for ManagementSettings {
-    fn default() -> Self {
-        Self {
-            kubeconfig: None,
-            context: None,
-            timeout: Timeout::secs(5),
-            max_concurrent_calls: const { NonZeroU8::new(32).unwrap() },
-            stale_answers_for: Grace::secs(300),
-            discovery_interval: Timeout::secs(10),
-            sync_timeout: Timeout::secs(30),
-            watch_timeout: Timeout::secs(30),
-            serve_unwatched_for: None,
         }
     }
 }

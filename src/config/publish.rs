@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::InvalidSetting;
 use super::load::ConfigFile;
@@ -109,17 +110,19 @@ pub enum Form {
     Clusterprofile,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Prune {
     /// How long a cluster must be known to be gone or unselected before its pointer is deleted.
+    #[default(Grace::secs(600))]
     pub after: Grace,
     /// How many pointers may be deleted, or lose labels through a change of this file, in any hour.
+    #[default(5)]
     pub max_per_hour: usize,
 }
 
 /// The Lease by which one replica is chosen. It also remembers what `prune.maxPerHour` has counted.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LeaseSettings {
     /// The default is `fleetgate-publish-` and the first target's name.
@@ -127,6 +130,7 @@ pub struct LeaseSettings {
     /// The default is the pod's namespace, or that of the kubeconfig's context.
     pub namespace: Option<String>,
     /// How long the others wait for a replica that has stopped renewing it.
+    #[default(Span::secs(15))]
     pub duration: Span<1000>,
 }
 
@@ -270,18 +274,6 @@ impl Form {
             (Self::Sveltos, SourceKind::Capi | SourceKind::Sveltos)
                 | (Self::Argocd, SourceKind::Argocd)
         )
-    }
-}
-
-impl Default for Prune {
-    fn default() -> Self {
-        Self { after: Grace::secs(600), max_per_hour: 5 }
-    }
-}
-
-impl Default for LeaseSettings {
-    fn default() -> Self {
-        Self { name: None, namespace: None, duration: Span::secs(15) }
     }
 }
 

@@ -4,12 +4,13 @@ use std::num::NonZeroU32;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::section;
 use super::units::{Grace, Size, Timeout};
 
 /// Connections to managed clusters, and what their Secrets may ask for.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Upstream {
     /// Whether a Secret may name a loopback server. File sources always may.
@@ -20,30 +21,40 @@ pub struct Upstream {
     /// Follow HTTPS_PROXY and NO_PROXY to token services, and to clusters that have no proxy-url.
     pub proxy_from_environment: bool,
     /// Deadline for DNS, TCP, any proxy and TLS together.
+    #[default(Timeout::secs(5))]
     pub connect_timeout: Timeout,
     /// Deadline for a reply's headers, except from behind a proxy subresource. The API server's own
     /// limit for a request is one minute.
+    #[default(Timeout::secs(300))]
     pub response_timeout: Timeout,
     /// An HTTP/2 connection that is silent for this long is sent a PING.
+    #[default(Timeout::secs(10))]
     pub ping_interval: Timeout,
     /// A connection that stays silent for this long after a PING is dead.
+    #[default(Timeout::secs(5))]
     pub ping_timeout: Timeout,
     /// A connection with no request for this long is closed. The API server does so after 90s.
+    #[default(Timeout::secs(80))]
     pub idle_timeout: Timeout,
     /// An older connection takes no new requests, so that a new DNS answer comes into use.
+    #[default(Timeout::secs(1800))]
     pub max_connection_age: Timeout,
     /// How long a request that met a 401 waits for a new credential.
+    #[default(Grace::secs(2))]
     pub refresh_wait: Grace,
     /// How long the last good version of a Secret is used after it turns unusable.
+    #[default(Grace::secs(900))]
     pub keep_last_good_for: Grace,
     /// The period over which watches move off a replaced certificate, CA or server.
+    #[default(Grace::secs(10))]
     pub retire_over: Grace,
     /// A reply's headers, at most 256Ki. Some clients drop their whole connection over 64Ki.
+    #[default(Size::kib(32))]
     pub max_reply_header_size: Size,
 }
 
 /// Sizes, counts and rates. Each replica counts on its own.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Limits {
     /// All that callers and clusters can make the process hold, at least 16Mi. The default is half
@@ -59,34 +70,48 @@ pub struct Limits {
     #[serde(deserialize_with = "section")]
     pub overrides: Vec<LimitOverride>,
     /// Open connections to the proxy listener.
+    #[default(count::<50_000>())]
     pub max_connections: NonZeroU32,
     /// Open connections to one cluster. A request that finds none free waits for a second.
+    #[default(count::<2048>())]
     pub max_connections_per_cluster: NonZeroU32,
     /// Concurrent HTTP/2 streams on one caller's connection.
+    #[default(count::<10_000>())]
     pub max_streams_per_connection: NonZeroU32,
     /// Lists and queries under /fleet that one user name has in flight.
+    #[default(count::<16>())]
     pub max_fleet_requests_per_caller: NonZeroU32,
     /// Watches of /fleet/v1/clusters that one user name has open.
+    #[default(count::<64>())]
     pub max_fleet_watches_per_caller: NonZeroU32,
     /// Clusters that one fleet query asks at once.
+    #[default(count::<64>())]
     pub max_query_concurrency: NonZeroU32,
     /// One page of one cluster's answer to a fleet query.
+    #[default(Size::mib(32))]
     pub max_query_page_size: Size,
     /// A request's path and headers together.
+    #[default(Size::kib(64))]
     pub max_header_size: Size,
     /// A request's body. Unlimited by default, since bodies stream.
     pub max_body_size: Option<Size>,
     /// The largest request body that is kept so that it can be sent again.
+    #[default(Size::mib(3))]
     pub max_replay_body_size: Size,
     /// All kept request bodies together, beyond the first 64Ki of each.
+    #[default(Size::mib(128))]
     pub replay_budget: Size,
     /// The largest watch event that is relayed whole. A larger one is relayed in pieces.
+    #[default(Size::mib(8))]
     pub max_watch_event_size: Size,
     /// One kubeconfig, or one file that it refers to.
+    #[default(Size::kib(512))]
     pub max_kubeconfig_size: Size,
     /// Remembered token reviews.
+    #[default(count::<20_000>())]
     pub max_cached_tokens: NonZeroU32,
     /// Remembered access reviews.
+    #[default(count::<200_000>())]
     pub max_cached_decisions: NonZeroU32,
 }
 
@@ -133,64 +158,57 @@ pub struct Rate {
 }
 
 /// Deadlines for callers. None applies to a stream that is being read.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Timeouts {
     /// From a new connection to the end of its TLS handshake.
+    #[default(Timeout::secs(10))]
     pub handshake: Timeout,
     /// From there to the end of its first request's headers.
+    #[default(Timeout::secs(10))]
     pub headers: Timeout,
     /// A connection with no open request for this long is closed.
+    #[default(Timeout::secs(120))]
     pub idle: Timeout,
     /// A reply that the caller does not read for this long is dropped.
+    #[default(Timeout::secs(120))]
     pub stall: Timeout,
     /// An older connection is told to take new requests elsewhere, so that new replicas fill.
+    #[default(Timeout::secs(900))]
     pub max_connection_age: Timeout,
     /// How long a fleet query waits for one cluster, over all its pages.
+    #[default(Timeout::secs(30))]
     pub query: Timeout,
     /// How often certificates, the token file and file sources are read again.
+    #[default(Timeout::millis(500))]
     pub file_poll: Timeout,
 }
 
 /// Probes of each cluster.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct HealthSettings {
+    #[default(Timeout::secs(15))]
     pub interval: Timeout,
+    #[default(Timeout::secs(8))]
     pub timeout: Timeout,
+    #[default(count::<256>())]
     pub max_concurrent_probes: NonZeroU32,
 }
 
 /// What happens after SIGTERM.
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Shutdown {
     /// How long to go on serving while unready, so that load balancers notice first.
+    #[default(Grace::secs(0))]
     pub delay: Grace,
     /// The period over which watches are then ended.
+    #[default(Grace::secs(5))]
     pub drain: Grace,
     /// The process exits this long after the delay, whatever is still open.
+    #[default(Grace::secs(20))]
     pub timeout: Grace,
-}
-
-impl Default for Upstream {
-    fn default() -> Self {
-        Self {
-            allow_loopback: false,
-            allow_insecure_tls: false,
-            proxy_from_environment: false,
-            connect_timeout: Timeout::secs(5),
-            response_timeout: Timeout::secs(300),
-            ping_interval: Timeout::secs(10),
-            ping_timeout: Timeout::secs(5),
-            idle_timeout: Timeout::secs(80),
-            max_connection_age: Timeout::secs(1800),
-            refresh_wait: Grace::secs(2),
-            keep_last_good_for: Grace::secs(900),
-            retire_over: Grace::secs(10),
-            max_reply_header_size: Size::kib(32),
-        }
-    }
 }
 
 impl Upstream {
@@ -201,66 +219,9 @@ impl Limits {
     pub const MIN_MEMORY_BUDGET: usize = 16 << 20;
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            memory_budget: None,
-            per_caller: Quota::default(),
-            per_cluster: Quota::default(),
-            per_caller_and_cluster: Quota::default(),
-            overrides: Vec::new(),
-            max_connections: count::<50_000>(),
-            max_connections_per_cluster: count::<2048>(),
-            max_streams_per_connection: count::<10_000>(),
-            max_fleet_requests_per_caller: count::<16>(),
-            max_fleet_watches_per_caller: count::<64>(),
-            max_query_concurrency: count::<64>(),
-            max_query_page_size: Size::mib(32),
-            max_header_size: Size::kib(64),
-            max_body_size: None,
-            max_replay_body_size: Size::mib(3),
-            replay_budget: Size::mib(128),
-            max_watch_event_size: Size::mib(8),
-            max_kubeconfig_size: Size::kib(512),
-            max_cached_tokens: count::<20_000>(),
-            max_cached_decisions: count::<200_000>(),
-        }
-    }
-}
-
 impl<const REQUESTS: u32, const STREAMS: u32> Default for Quota<REQUESTS, STREAMS> {
     fn default() -> Self {
         Self { requests: count::<REQUESTS>(), streams: count::<STREAMS>(), rate: None }
-    }
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        Self {
-            handshake: Timeout::secs(10),
-            headers: Timeout::secs(10),
-            idle: Timeout::secs(120),
-            stall: Timeout::secs(120),
-            max_connection_age: Timeout::secs(900),
-            query: Timeout::secs(30),
-            file_poll: Timeout::millis(500),
-        }
-    }
-}
-
-impl Default for HealthSettings {
-    fn default() -> Self {
-        Self {
-            interval: Timeout::secs(15),
-            timeout: Timeout::secs(8),
-            max_concurrent_probes: count::<256>(),
-        }
-    }
-}
-
-impl Default for Shutdown {
-    fn default() -> Self {
-        Self { delay: Grace::secs(0), drain: Grace::secs(5), timeout: Grace::secs(20) }
     }
 }
 

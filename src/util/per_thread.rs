@@ -3,6 +3,7 @@
 use thread_local::ThreadLocal;
 
 /// Each value is boxed by its own thread, since `ThreadLocal` would put several in one cache line.
+#[derive(Default)]
 pub struct PerThread<T: Send>(ThreadLocal<Box<T>>);
 
 impl<T: Default + Send + Sync> PerThread<T> {
@@ -12,11 +13,5 @@ impl<T: Default + Send + Sync> PerThread<T> {
 
     pub fn all(&self) -> impl Iterator<Item = &T> {
         self.0.iter().map(|value| &**value)
-    }
-}
-
-impl<T: Send> Default for PerThread<T> {
-    fn default() -> Self {
-        Self(ThreadLocal::new())
     }
 }

@@ -42,7 +42,7 @@ impl Cluster {
             id: spec.id.clone(),
             revision: AtomicU64::new(1),
             counters: ClusterCounters::default(),
-            health: HealthState::new(Timestamp::now()),
+            health: HealthState::default(),
             closed: CancellationToken::new(),
             generations: Generations::new(spec.clone()),
             lineage: ArcSwap::from_pointee(

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
-use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -14,6 +13,7 @@ use super::history::History;
 use crate::cluster::credential::Impersonation;
 use crate::model::{Api, Stage};
 
+#[derive(Default)]
 pub struct HealthState {
     findings: Mutex<Findings>,
     /// The latest caller whose impersonation met a 403, for the probe to try.
@@ -34,7 +34,7 @@ pub struct Reading {
     pub revision: Option<u64>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Findings {
     pub outcome: ProbeOutcome,
     pub version: Option<String>,
@@ -50,37 +50,15 @@ pub(super) struct Findings {
 }
 
 /// The result of the last probe.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub enum ProbeOutcome {
+    #[default]
     NotProbed,
     Ready,
     Failed(Stage, String),
 }
 
 impl HealthState {
-    pub(super) fn new(now: Timestamp) -> Self {
-        let findings = Findings {
-            outcome: ProbeOutcome::NotProbed,
-            version: None,
-            missing_apis: Vec::new(),
-            impersonation_refusal: None,
-            has_lost_access: false,
-            uid: None,
-            former_uid: None,
-            history: History::new(now),
-        };
-        Self {
-            findings: Mutex::new(findings),
-            forbidden_caller: ArcSwapOption::empty(),
-            met_403: AtomicBool::new(false),
-            reported_401: Notify::new(),
-            uid_check_wanted: Notify::new(),
-            reading: Mutex::default(),
-            reading_wanted: Notify::new(),
-            reading_made: Notify::new(),
-        }
-    }
-
     /// Notes that a request met a 403, so that the next probe checks the credential's rights.
     pub fn report_403(&self) {
         self.met_403.store(true, Relaxed);

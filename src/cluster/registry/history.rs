@@ -1,12 +1,14 @@
 //! How long a cluster has been in its state, and its previous fault.
 
 use jiff::Timestamp;
+use smart_default::SmartDefault;
 
 use crate::model::{PastFault, Stage, State};
 
-#[derive(Clone)]
+#[derive(Clone, SmartDefault)]
 pub struct History {
     state: State,
+    #[default(Timestamp::now())]
     pub since: Timestamp,
     /// The latest stage and message of the present state, if that is a fault.
     fault: Option<(Option<Stage>, String)>,
@@ -14,10 +16,6 @@ pub struct History {
 }
 
 impl History {
-    pub fn new(now: Timestamp) -> Self {
-        Self { state: State::Pending, since: now, fault: None, previous_fault: None }
-    }
-
     /// Records the present state. An outage whose stage or message changes counts as the same
     /// outage.
     pub fn observe(&mut self, state: State, stage: Option<Stage>, message: &str, now: Timestamp) {

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use smart_default::SmartDefault;
 use tokio::time::{Instant, sleep};
 
 use super::{Counted, Gauge};
@@ -44,6 +45,7 @@ pub struct Tally {
     streams: Gauge,
 }
 
+#[derive(Default)]
 struct Tables {
     present: Period,
     previous: Period,
@@ -54,23 +56,21 @@ struct Tables {
     max_series: usize,
 }
 
+#[derive(SmartDefault)]
 struct Period {
+    #[default(Instant::now())]
     began: Instant,
     total: TrafficCounts,
+    #[default(Ranking::new(MAX_CALLERS))]
     callers: Ranking<UserName>,
+    #[default(Ranking::new(MAX_CALLERS_ON_CLUSTERS))]
     callers_on_clusters: Ranking<(UserName, ClusterId)>,
 }
 
 impl Traffic {
     /// `max_series` is how many callers get series of their own.
     pub fn new(max_series: usize) -> Self {
-        let tables = Tables {
-            present: Period::new(),
-            previous: Period::new(),
-            series: HashMap::new(),
-            other_series: TrafficCounts::default(),
-            max_series,
-        };
+        let tables = Tables { max_series, ..Tables::default() };
         Self { tallies: Mutex::default(), tables: Mutex::new(tables) }
     }
 
@@ -233,7 +233,7 @@ impl Tables {
         if self.present.began.elapsed() < WINDOW {
             return;
         }
-        self.previous = std::mem::replace(&mut self.present, Period::new());
+        self.previous = std::mem::take(&mut self.present);
         // Give the series to the last period's busiest callers. A quiet caller keeps its series
         // until a busier one needs it.
         let rows = self.previous.callers.rows().map(|(user, counts)| (user.clone(), *counts));
@@ -246,17 +246,6 @@ impl Tables {
             }
         }
         self.series = series;
-    }
-}
-
-impl Period {
-    fn new() -> Self {
-        Self {
-            began: Instant::now(),
-            total: TrafficCounts::default(),
-            callers: Ranking::new(MAX_CALLERS),
-            callers_on_clusters: Ranking::new(MAX_CALLERS_ON_CLUSTERS),
-        }
     }
 }
 
