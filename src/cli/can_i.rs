@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
+use strum::VariantNames;
 
 use super::connection::{Client, ConnectionFlags};
 use super::filter::Filter;
@@ -26,7 +27,7 @@ Examples:
 
 #[derive(Args)]
 pub struct CanI {
-    #[arg(value_parser = PossibleValuesParser::new(Verb::ALL.map(Verb::as_str)))]
+    #[arg(value_parser = PossibleValuesParser::new(Verb::VARIANTS))]
     verb: String,
     /// A resource such as pods, deployments.apps or pods/log, or a path such as /metrics.
     resource: String,

@@ -8,6 +8,7 @@ use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
+use strum::IntoEnumIterator;
 
 use super::InvalidSetting;
 use super::load::ConfigFile;
@@ -195,7 +196,7 @@ impl Placement {
 
 impl PublishTarget {
     pub fn sources(&self) -> impl Iterator<Item = SourceKind> {
-        SourceKind::ALL.into_iter().filter(|source| lists(&self.sources, source.as_str()))
+        SourceKind::iter().filter(|source| lists(&self.sources, source.as_str()))
     }
 
     /// The namespaces whose clusters it trusts. `None` stands for all.

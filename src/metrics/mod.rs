@@ -5,7 +5,6 @@
 mod traffic;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,6 +13,7 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry};
+use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 
 pub use traffic::{Tally, Traffic};
 
@@ -48,7 +48,8 @@ pub struct CacheCounters {
     pub stale: IntCounter,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ReplayCause {
     Unauthorized,
     Unprocessed,
@@ -74,9 +75,11 @@ type Series = (Verb, Code);
 
 /// A reply's status as a label. A cluster chooses it, so one that HTTP does not define counts only
 /// by its class, and cannot multiply the series.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum Code {
+    #[display("{}", _0.as_str())]
     Defined(StatusCode),
+    #[display("{_0}xx")]
     Class(u16),
 }
 
@@ -148,11 +151,11 @@ impl Metrics {
             .register(Box::new(prometheus::process_collector::ProcessCollector::for_self()))?;
         // Start each series at zero. One that appears with its first event hides that event from
         // `rate()`.
-        for failure in Failure::ALL {
+        for failure in Failure::iter() {
             metrics.errors.with_label_values(&[failure.reason()]);
         }
-        for cause in ReplayCause::ALL {
-            metrics.replays.with_label_values(&[cause.as_str()]);
+        for cause in ReplayCause::iter() {
+            metrics.replays.with_label_values(&[<&str>::from(cause)]);
         }
         Ok(metrics)
     }
@@ -180,25 +183,13 @@ impl Metrics {
     }
 
     pub fn count_replay(&self, cause: ReplayCause) {
-        self.replays.with_label_values(&[cause.as_str()]).inc();
+        self.replays.with_label_values(&[<&str>::from(cause)]).inc();
     }
 }
 
 impl CacheCounters {
     pub fn count_hit(&self) {
         self.new_hits.own().fetch_add(1, Relaxed);
-    }
-}
-
-impl ReplayCause {
-    const ALL: [Self; 3] = [Self::Unauthorized, Self::Unprocessed, Self::ConnectionLost];
-
-    fn as_str(self) -> &'static str {
-        match self {
-            Self::Unauthorized => "unauthorized",
-            Self::Unprocessed => "unprocessed",
-            Self::ConnectionLost => "connection_lost",
-        }
     }
 }
 
@@ -231,15 +222,6 @@ impl ClusterCounters {
             }
         }
         totals
-    }
-}
-
-impl fmt::Display for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Defined(code) => f.write_str(code.as_str()),
-            Self::Class(class) => write!(f, "{class}xx"),
-        }
     }
 }
 

@@ -1,7 +1,5 @@
 //! What a cluster's owner says must be true of it.
 
-use std::fmt;
-
 use super::Labels;
 use super::id::is_label;
 use super::names;
@@ -21,7 +19,8 @@ pub struct Expectations {
 }
 
 /// A required API. Its parts are validated, so they are safe to put in a path.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{version}/{kind}")]
 pub struct Api {
     /// `apps/v1`, or `v1` for the core group.
     pub version: String,
@@ -69,12 +68,6 @@ impl Api {
     pub fn discovery_path(&self) -> String {
         let root = if self.version.contains('/') { "apis" } else { "api" };
         format!("/{root}/{}", self.version)
-    }
-}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.version, self.kind)
     }
 }
 

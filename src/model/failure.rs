@@ -21,7 +21,7 @@ pub struct AccessVerdict {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter)]
 pub enum Failure {
     Unauthenticated,
     Forbidden,
@@ -118,30 +118,6 @@ impl Refusal {
 }
 
 impl Failure {
-    pub const ALL: [Self; 21] = [
-        Self::Unauthenticated,
-        Self::Forbidden,
-        Self::MissingClusterPrefix,
-        Self::BadRequest,
-        Self::UnsupportedMediaType,
-        Self::ForeignVersion,
-        Self::UnknownCluster,
-        Self::SourceOff,
-        Self::InvalidCluster,
-        Self::WrongCluster,
-        Self::NotReady,
-        Self::Unreachable,
-        Self::AuthUnavailable,
-        Self::CredentialRejected,
-        Self::BadUpstream,
-        Self::OutcomeUnknown,
-        Self::Loop,
-        Self::TooManyRequests,
-        Self::BodyTooLarge,
-        Self::UrlTooLong,
-        Self::HeadersTooLarge,
-    ];
-
     pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { failure: self, message: message.into() }
     }

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumIter, EnumString, IntoStaticStr, VariantNames};
 
 use crate::util::digest::hex;
 use crate::util::text::split_at_first;
 
 /// `{source}/{namespace}/{name}`. It is safe to put in a URL, a header or a label as it is.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{text}")]
 pub struct ClusterId {
     text: Arc<str>,
     source: SourceKind,
@@ -22,9 +24,25 @@ pub struct ClusterId {
 
 /// What enrolled a cluster.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize, JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Deserialize,
+    Serialize,
+    JsonSchema,
+    Display,
+    EnumIter,
+    EnumString,
+    IntoStaticStr,
+    VariantNames,
 )]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum SourceKind {
     Capi,
     Sveltos,
@@ -39,7 +57,7 @@ pub enum SourceKind {
 pub enum InvalidId {
     #[error("a cluster id has three parts, {{source}}/{{namespace}}/{{name}}")]
     Shape,
-    #[error("the source is not one of {}", SourceKind::ALL.map(SourceKind::as_str).join(", "))]
+    #[error("the source is not one of {}", SourceKind::VARIANTS.join(", "))]
     Source,
     #[error("a namespace is at most 63 lower-case letters, digits and dashes")]
     Namespace,
@@ -123,12 +141,6 @@ impl Borrow<str> for ClusterId {
     }
 }
 
-impl fmt::Display for ClusterId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
 impl fmt::Debug for ClusterId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
@@ -136,36 +148,12 @@ impl fmt::Debug for ClusterId {
 }
 
 impl SourceKind {
-    pub const ALL: [Self; 7] = [
-        Self::Capi,
-        Self::Sveltos,
-        Self::Kubermatic,
-        Self::KubermaticSeed,
-        Self::Argocd,
-        Self::Secret,
-        Self::File,
-    ];
-
     pub fn parse(text: &str) -> Result<Self, InvalidId> {
-        Self::ALL.into_iter().find(|kind| kind.as_str() == text).ok_or(InvalidId::Source)
+        text.parse().map_err(|_| InvalidId::Source)
     }
 
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Capi => "capi",
-            Self::Sveltos => "sveltos",
-            Self::Kubermatic => "kubermatic",
-            Self::KubermaticSeed => "kubermatic-seed",
-            Self::Argocd => "argocd",
-            Self::Secret => "secret",
-            Self::File => "file",
-        }
-    }
-}
-
-impl fmt::Display for SourceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
+        self.into()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::fmt;
 use std::str::FromStr;
 
 use kube::core::{Expression, SelectorExt};
@@ -12,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Labels;
 
 /// A label selector. The default selects everything.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, derive_more::Display)]
 #[serde(try_from = "String", into = "String")]
 pub struct Selector(kube::core::Selector);
 
@@ -91,12 +90,6 @@ fn value(text: &str) -> Option<String> {
 
 fn is_word(text: &str) -> bool {
     text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b))
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
 }
 
 impl TryFrom<String> for Selector {

@@ -3,7 +3,6 @@
 //! A request clones its thread's view, and reads the spec and the credential from that. It so writes
 //! no lock and no reference count that another thread writes.
 
-use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -13,7 +12,9 @@ use super::generations::GenerationChoice;
 use super::{Cluster, Generation, Registry};
 use crate::cluster::spec::ClusterSpec;
 
+#[derive(derive_more::Deref)]
 pub struct ClusterView {
+    #[deref(forward)]
     cluster: Arc<Cluster>,
     revision: u64,
     /// The spec when the view was made. [`Cluster::spec`] gives the present one.
@@ -45,14 +46,6 @@ impl ClusterView {
     /// This view, or a new one if the cluster has changed.
     pub fn refreshed(self: Arc<Self>) -> Arc<Self> {
         if self.is_current() { self } else { Self::of(&self.cluster) }
-    }
-}
-
-impl Deref for ClusterView {
-    type Target = Cluster;
-
-    fn deref(&self) -> &Cluster {
-        &self.cluster
     }
 }
 
