@@ -1,5 +1,6 @@
 //! Settings about where clusters come from.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -155,36 +156,21 @@ impl Sources {
 
     /// The namespaces that hold every Secret which a source may need. Empty means all.
     pub fn secret_namespaces(&self) -> Vec<String> {
-        if self.namespace_lists().any(Namespaces::is_all) {
+        if self.namespace_lists().any(|(_, namespaces)| namespaces.is_all()) {
             return Vec::new();
         }
         let seeds = self.kubermatic.iter().flat_map(|k| &k.seed_secret_namespaces);
-        let named = self.namespace_lists().flat_map(Namespaces::named);
-        let mut namespaces: Vec<_> = named.chain(seeds).cloned().collect();
-        namespaces.sort();
-        namespaces.dedup();
-        namespaces
+        BTreeSet::from_iter(self.named_namespaces().chain(seeds)).into_iter().cloned().collect()
     }
 
     /// Returns a pair for each namespace of each source that reads Secrets. An empty namespace
     /// stands for all namespaces.
     pub fn scopes(&self) -> Vec<(SourceKind, String)> {
-        let kubermatic = self.kubermatic.as_ref().map(|source| &source.namespaces);
-        let single = [
-            (SourceKind::Capi, self.capi.as_ref().map(|scope| &scope.namespaces)),
-            (SourceKind::Sveltos, self.sveltos.as_ref().map(|scope| &scope.namespaces)),
-            (SourceKind::Kubermatic, kubermatic),
-            (SourceKind::KubermaticSeed, kubermatic),
-            (SourceKind::Argocd, self.argocd.as_ref().map(|scope| &scope.namespaces)),
-        ];
-        let entries = self.secret.iter().map(|entry| (SourceKind::Secret, Some(&entry.namespaces)));
         let mut scopes = Vec::new();
-        for (source, namespaces) in single.into_iter().chain(entries) {
-            match namespaces.map(Namespaces::named) {
-                Some([]) => scopes.push((source, String::new())),
-                listed => {
-                    scopes.extend(listed.into_iter().flatten().map(|one| (source, one.clone())))
-                }
+        for (source, namespaces) in self.namespace_lists() {
+            match namespaces.named() {
+                [] => scopes.push((source, String::new())),
+                named => scopes.extend(named.iter().map(|one| (source, one.clone()))),
             }
         }
         scopes.sort();
@@ -209,12 +195,21 @@ impl Sources {
         }
     }
 
-    pub(super) fn namespace_lists(&self) -> impl Iterator<Item = &Namespaces> {
-        let scopes = [&self.capi, &self.sveltos];
-        (scopes.into_iter().flatten().map(|scope| &scope.namespaces))
-            .chain(self.argocd.iter().map(|source| &source.namespaces))
-            .chain(self.kubermatic.iter().map(|source| &source.namespaces))
-            .chain(self.secret.iter().map(|entry| &entry.namespaces))
+    pub(super) fn named_namespaces(&self) -> impl Iterator<Item = &String> {
+        self.namespace_lists().flat_map(|(_, namespaces)| namespaces.named())
+    }
+
+    fn namespace_lists(&self) -> impl Iterator<Item = (SourceKind, &Namespaces)> {
+        let kubermatic = self.kubermatic.as_ref().map(|source| &source.namespaces);
+        let single = [
+            (SourceKind::Capi, self.capi.as_ref().map(|scope| &scope.namespaces)),
+            (SourceKind::Sveltos, self.sveltos.as_ref().map(|scope| &scope.namespaces)),
+            (SourceKind::Argocd, self.argocd.as_ref().map(|scope| &scope.namespaces)),
+            (SourceKind::Kubermatic, kubermatic),
+            (SourceKind::KubermaticSeed, kubermatic),
+        ];
+        let entries = self.secret.iter().map(|entry| (SourceKind::Secret, &entry.namespaces));
+        single.into_iter().filter_map(|(source, listed)| Some((source, listed?))).chain(entries)
     }
 }
 
@@ -234,11 +229,8 @@ impl Kubermatic {
 }
 
 impl Argocd {
-    pub fn scope(&self) -> SourceScope {
-        SourceScope {
-            namespaces: self.namespaces.clone(),
-            label_selector: self.label_selector.clone(),
-        }
+    pub fn covers(&self, namespace: &str, labels: &Labels) -> bool {
+        self.namespaces.includes(namespace) && self.label_selector.matches(labels)
     }
 }
 
@@ -254,10 +246,7 @@ impl SecretSource {
         if !labelled || excluded || !self.namespaces.includes(namespace) {
             return None;
         }
-        match &self.name_pattern {
-            Some(pattern) => pattern.capture(name),
-            None => Some(name),
-        }
+        self.name_pattern.as_ref().map_or(Some(name), |pattern| pattern.capture(name))
     }
 }
 

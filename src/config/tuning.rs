@@ -211,10 +211,6 @@ pub struct Shutdown {
     pub timeout: Grace,
 }
 
-impl Upstream {
-    pub const LARGEST_REPLY_HEADER_SIZE: usize = 256 << 10;
-}
-
 impl Limits {
     pub const MIN_MEMORY_BUDGET: usize = 16 << 20;
 }

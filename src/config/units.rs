@@ -70,10 +70,6 @@ impl<const MIN_MILLIS: u64> JsonSchema for Span<MIN_MILLIS> {
         "Duration".into()
     }
 
-    fn schema_id() -> Cow<'static, str> {
-        Self::schema_name()
-    }
-
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({"anyOf": [{"type": "string", "examples": ["30s", "1h30m"]}, {"const": 0}]})
     }
@@ -123,10 +119,6 @@ impl<const MAX_GIB: usize> From<Size<MAX_GIB>> for String {
 impl<const MAX_GIB: usize> JsonSchema for Size<MAX_GIB> {
     fn schema_name() -> Cow<'static, str> {
         "Size".into()
-    }
-
-    fn schema_id() -> Cow<'static, str> {
-        Self::schema_name()
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use super::InvalidSetting;
 use super::load::ConfigFile;
-use super::sources::Namespaces;
-use super::{Config, Limits, ManagementSettings, Upstream};
+use super::{Config, Limits, ManagementSettings};
 use crate::model::{ClusterId, SourceKind};
+
+const LARGEST_REPLY_HEADER_SIZE: usize = 256 << 10;
 
 impl ConfigFile for Config {
     const KIND: &str = "ProxyConfig";
@@ -17,11 +18,10 @@ impl ConfigFile for Config {
         if !sources.reads_secrets() && sources.file.is_empty() {
             return Err("sources lists no source, so there would be no cluster to serve".into());
         }
-        let overridden = self.identity.overrides.iter().map(|o| &o.namespaces);
+        let overridden = self.identity.overrides.iter().flat_map(|entry| &entry.namespaces);
         let allowed = self.credentials.allow.iter().flat_map(|entry| &entry.namespaces);
         sources.validate()?;
-        let listed = sources.namespace_lists().flat_map(Namespaces::named);
-        let listed = listed.chain(overridden.flatten());
+        let listed = sources.named_namespaces().chain(overridden);
         for (entry, number) in self.credentials.allow.iter().zip(1..) {
             entry.validate().map_err(|why| format!("entry {number} of credentials.allow {why}"))?;
         }
@@ -29,26 +29,18 @@ impl ConfigFile for Config {
             ClusterId::new(SourceKind::Secret, namespace, "any")
                 .map_err(|error| format!("namespace {namespace:?}: {error}"))?;
         }
-        for template in sources
-            .secret
-            .iter()
-            .flat_map(|entry| [&entry.server, &entry.tls_server_name])
-            .flatten()
-        {
+        let templates = sources.secret.iter().flat_map(|it| [&it.server, &it.tls_server_name]);
+        for template in templates.flatten() {
             if template.replace("{name}", "").replace("{namespace}", "").contains(['{', '}']) {
-                return Err(format!(
-                    "{template:?} has a placeholder other than {{name}} and {{namespace}}"
-                )
-                .into());
+                let why = "has a placeholder other than {name} and {namespace}";
+                return Err(format!("{template:?} {why}").into());
             }
         }
         self.authorization.validate()?;
         for (entry, number) in self.limits.overrides.iter().zip(1..) {
             if entry.users.is_empty() && entry.groups.is_empty() {
-                return Err(format!(
-                    "entry {number} of limits.overrides names no users and no groups"
-                )
-                .into());
+                let why = "names no users and no groups";
+                return Err(format!("entry {number} of limits.overrides {why}").into());
             }
         }
         let mut ids = BTreeSet::new();
@@ -66,7 +58,7 @@ impl ConfigFile for Config {
         if let Some(budget) = self.limits.memory_budget {
             self.document_cache.size_within(budget.get())?;
         }
-        if self.upstream.max_reply_header_size.get() > Upstream::LARGEST_REPLY_HEADER_SIZE {
+        if self.upstream.max_reply_header_size.get() > LARGEST_REPLY_HEADER_SIZE {
             return Err("upstream.maxReplyHeaderSize is over 256Ki".into());
         }
         self.management.validate()

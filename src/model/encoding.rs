@@ -95,11 +95,8 @@ impl Encoding {
             // An API server's YAML has one layout, so the name can be found without parsing it all.
             Self::Yaml => {
                 let text = String::from_utf8_lossy(object);
-                let name = text
-                    .split_once("\nmetadata:\n")?
-                    .1
-                    .lines()
-                    .find_map(|line| line.strip_prefix("  name: "))?;
+                let (_, metadata) = text.split_once("\nmetadata:\n")?;
+                let name = metadata.lines().find_map(|line| line.strip_prefix("  name: "))?;
                 Some(name.trim_matches(['"', '\'']).into())
             }
             // Kubernetes writes CBOR's strings as bytes.

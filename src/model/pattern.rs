@@ -25,44 +25,33 @@ impl ServerPattern {
         };
         is_host && (port, path) == (self.port, &self.path)
     }
+
+    fn parse(text: &str) -> Option<Self> {
+        let bare = text.strip_prefix("https://").unwrap_or(text);
+        let has_wildcard = bare.starts_with('*');
+        let rest = bare.strip_prefix("*.").unwrap_or(bare);
+        if rest.contains(['*', '@', '?', '#']) {
+            return None;
+        }
+        let uri: Uri = format!("https://{rest}").parse().ok()?;
+        let (authority, host) = (uri.authority()?, uri.host()?);
+        let port = if authority.as_str() == host { 443 } else { authority.port_u16()? };
+        let host = host.trim_matches(['[', ']']).to_ascii_lowercase();
+        let path = uri.path().trim_end_matches('/').into();
+        // Refuse a wildcard over the end of an IP address, since anyone can get an address with
+        // that ending.
+        let is_domain = host.rsplit('.').next()?.starts_with(char::is_alphabetic);
+        let is_sound = !host.is_empty() && (is_domain || !has_wildcard);
+        is_sound.then_some(Self { has_wildcard, host, port, path })
+    }
 }
 
 impl TryFrom<String> for ServerPattern {
     type Error = InvalidValue;
 
     fn try_from(text: String) -> Result<Self, InvalidValue> {
-        let bare = text.strip_prefix("https://").unwrap_or(&text);
-        let rest = bare.strip_prefix("*.");
-        let parse = |rest: &str| {
-            let uri: Uri = format!("https://{rest}").parse().ok()?;
-            let authority = uri.authority()?;
-            let host = uri.host()?;
-            let port = if authority.as_str() == host { 443 } else { authority.port_u16()? };
-            Some(Self {
-                has_wildcard: bare.starts_with('*'),
-                host: host.trim_matches(['[', ']']).to_ascii_lowercase(),
-                port,
-                path: uri.path().trim_end_matches('/').into(),
-            })
-        };
-        // Refuse a wildcard over the end of an IP address, since anyone can get an address with
-        // that ending.
-        let is_sound = |this: &Self| {
-            let is_domain = this
-                .host
-                .rsplit('.')
-                .next()
-                .is_some_and(|last| last.starts_with(char::is_alphabetic));
-            !this.host.is_empty() && (is_domain || !this.has_wildcard)
-        };
-        let pattern =
-            Some(rest.unwrap_or(bare)).filter(|rest| !rest.contains(['*', '@', '?', '#']));
-        pattern.and_then(parse).filter(is_sound).ok_or_else(|| {
-            InvalidValue::new(
-                &text,
-                "a server such as https://10.0.0.1:6443 or https://*.example.com",
-            )
-        })
+        const EXPECTED: &str = "a server such as https://10.0.0.1:6443 or https://*.example.com";
+        Self::parse(&text).ok_or_else(|| InvalidValue::new(&text, EXPECTED))
     }
 }
 

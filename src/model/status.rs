@@ -223,11 +223,8 @@ impl StatusList {
             line("the management cluster has not answered", status.since, &status.message)
         });
         let sources = self.sources.iter().filter(|source| !source.up).map(|source| {
-            line(
-                &format!("{} has not been up to date", source.name()),
-                source.since,
-                &source.message,
-            )
+            let what = format!("{} has not been up to date", source.name());
+            line(&what, source.since, &source.message)
         });
         management.chain(sources).collect()
     }

@@ -117,10 +117,8 @@ fn names(config: &ExecConfig, exec: &Exec) -> bool {
 }
 
 fn checked(plugin: Plugin) -> Result<Mint, Denial> {
-    match EXEC_VERSIONS.contains(&plugin.api_version.as_str()) {
-        true => Ok(Mint::Exec(plugin)),
-        false => Err(Denial::ExecVersion),
-    }
+    let is_known = EXEC_VERSIONS.contains(&plugin.api_version.as_str());
+    if is_known { Ok(Mint::Exec(plugin)) } else { Err(Denial::ExecVersion) }
 }
 
 /// The mint for a cloud's token, if `entry` allows it. A request that names no identity gets the

@@ -91,22 +91,17 @@ impl Kubeconfig {
     /// Reads the given context, or else the current one.
     pub fn profile(&self, context: Option<&str>, files: &dyn FileReader) -> Result<Profile, Error> {
         let context = self.context(context)?;
-        let cluster = self.cluster(context)?;
-        let user = self.user(context)?;
-        let no_cluster = ClusterEntry::default();
-        let no_user = UserEntry::default();
-        let cluster = cluster.unwrap_or(&no_cluster);
-        let user = user.unwrap_or(&no_user);
+        let (no_cluster, no_user) = (ClusterEntry::default(), UserEntry::default());
+        let cluster = self.cluster(context)?.unwrap_or(&no_cluster);
+        let user = self.user(context)?.unwrap_or(&no_user);
         let inline = [
             &cluster.certificate_authority_data,
             &user.client_key_data,
             &user.token,
             &user.password,
         ];
-        if inline
-            .into_iter()
-            .any(|field| matches!(present(field), Some("REDACTED" | "DATA+OMITTED")))
-        {
+        let is_redacted = |field| matches!(present(field), Some("REDACTED" | "DATA+OMITTED"));
+        if inline.into_iter().any(is_redacted) {
             return Err(Error::Redacted);
         }
         let pem = |field, data, file| match (present(data), present(file)) {

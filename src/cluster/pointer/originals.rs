@@ -4,6 +4,9 @@ use serde_json::Value;
 
 use crate::model::{ClusterId, SourceKind, Status};
 
+const CAPI_SUFFIXES: [&str; 7] =
+    ["-kubeconfig", "-user-kubeconfig", "-kubeconfig-user", "-ca", "-etcd", "-proxy", "-sa"];
+
 /// Whether applying `object` would replace the cluster's own object or one of its Secrets.
 ///
 /// A status with nothing but an id is enough for the names that its manager gives by default.
@@ -30,18 +33,7 @@ pub fn replaced_by(object: &Value, status: &Status) -> bool {
 fn is_usual_secret(name: &str, id: &ClusterId) -> bool {
     let suffix = name.strip_prefix(id.name());
     match id.source() {
-        SourceKind::Capi => matches!(
-            suffix,
-            Some(
-                "-kubeconfig"
-                    | "-user-kubeconfig"
-                    | "-kubeconfig-user"
-                    | "-ca"
-                    | "-etcd"
-                    | "-proxy"
-                    | "-sa"
-            )
-        ),
+        SourceKind::Capi => suffix.is_some_and(|suffix| CAPI_SUFFIXES.contains(&suffix)),
         SourceKind::Sveltos => suffix == Some("-sveltos-kubeconfig"),
         SourceKind::Argocd | SourceKind::Secret => suffix == Some(""),
         SourceKind::Kubermatic => matches!(name, "admin-kubeconfig" | "internal-admin-kubeconfig"),

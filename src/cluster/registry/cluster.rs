@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use arc_swap::ArcSwap;
 use jiff::Timestamp;
+use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -32,6 +33,7 @@ pub struct Cluster {
     pub(super) lineage: ArcSwap<Lineage>,
     pub(super) revision: AtomicU64,
     pub(super) shared: Arc<RegistryContext>,
+    changed: Notify,
 }
 
 impl Cluster {
@@ -49,6 +51,7 @@ impl Cluster {
                 shared.removed.remove(&spec.id).map(|(_, it)| it).unwrap_or_default(),
             ),
             shared,
+            changed: Notify::new(),
         };
         log_fault(&spec);
         cluster.generations.serve(spec, cluster.generation_maker());
@@ -113,7 +116,7 @@ impl Cluster {
 
     /// Resolves at the next change of the generations or of the cluster's health.
     pub fn changed(&self) -> Notified<'_> {
-        self.generations.changed()
+        self.changed.notified()
     }
 
     /// Reports that a request met a 401. However many do, the credential is verified once.
@@ -238,9 +241,7 @@ impl Cluster {
     }
 
     fn generation_maker(&self) -> impl MakeGeneration {
-        |candidate: &_, sibling: Option<&_>| {
-            Generation::new(&self.id, candidate, sibling, &self.shared, &self.counters.connections)
-        }
+        |candidate: &_, sibling: Option<&_>| Generation::new(self, candidate, sibling)
     }
 
     /// Outdates the views, counts any rotation, updates the history, and wakes all that waits for a change.
@@ -251,7 +252,7 @@ impl Cluster {
             info!(cluster = %self.id, secret = active.secret, key = active.key, "credential rotated");
         }
         self.snapshot();
-        self.generations.notify_changed();
+        self.changed.notify_waiters();
         self.shared.announce(&self.id);
     }
 

@@ -7,12 +7,10 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use http::{HeaderName, HeaderValue};
 use tokio::time::Instant;
 
-use super::RegistryContext;
+use super::Cluster;
 use super::identity::UidCheck;
 use crate::cluster::credential::Credential;
 use crate::cluster::spec::Candidate;
-use crate::metrics::Gauge;
-use crate::model::ClusterId;
 use crate::net::upstream::{Head, Pool};
 
 pub struct Generation {
@@ -35,21 +33,12 @@ impl Generation {
     }
 
     /// `sibling` is a generation with the same endpoint, if there is one.
-    pub(super) fn new(
-        cluster: &ClusterId,
-        candidate: &Candidate,
-        sibling: Option<&Self>,
-        shared: &RegistryContext,
-        connections: &Gauge,
-    ) -> Self {
+    pub(super) fn new(cluster: &Cluster, candidate: &Candidate, sibling: Option<&Self>) -> Self {
+        let shared = &cluster.shared;
         let new_pool = || {
-            let account = shared.budget.cluster_itself(cluster);
-            Pool::new(
-                candidate.endpoint.clone(),
-                shared.upstream.clone(),
-                connections.clone(),
-                account,
-            )
+            let connections = cluster.counters.connections.clone();
+            let account = shared.budget.cluster_itself(&cluster.id);
+            Pool::new(candidate.endpoint.clone(), shared.upstream.clone(), connections, account)
         };
         Self {
             credential: candidate.credential.clone(),

@@ -7,8 +7,6 @@ use std::sync::Arc;
 use arc_swap::{ArcSwap, Guard};
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::sync::futures::Notified;
 use tokio::time::Instant;
 
 use super::generation::Generation;
@@ -19,7 +17,6 @@ use crate::model::Refusal;
 pub struct Generations {
     view: ArcSwap<GenerationSet>,
     rotation: Mutex<Rotation>,
-    changed: Notify,
 }
 
 /// The specs and their generations. It is replaced whole, so a request never sees half of a change.
@@ -56,11 +53,7 @@ impl<F: Fn(&Candidate, Option<&Generation>) -> Generation> MakeGeneration for F 
 impl Generations {
     /// There are no generations until [`Self::serve`] is called.
     pub fn new(spec: Arc<ClusterSpec>) -> Self {
-        Self {
-            view: ArcSwap::from_pointee(GenerationSet::empty(spec)),
-            rotation: Mutex::default(),
-            changed: Notify::new(),
-        }
+        Self { view: ArcSwap::from_pointee(GenerationSet::empty(spec)), rotation: Mutex::default() }
     }
 
     pub fn view(&self) -> Guard<Arc<GenerationSet>> {
@@ -69,14 +62,6 @@ impl Generations {
 
     pub fn rotated_at(&self) -> Option<Timestamp> {
         self.rotation.lock().at
-    }
-
-    pub fn changed(&self) -> Notified<'_> {
-        self.changed.notified()
-    }
-
-    pub fn notify_changed(&self) {
-        self.changed.notify_waiters();
     }
 
     /// Serves `spec`, or keeps the last good one if only its Secrets have become unusable.

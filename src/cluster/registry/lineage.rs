@@ -40,7 +40,7 @@ mod tests {
     #[test]
     fn the_uid_decides_wherever_there_are_two_and_the_ca_elsewhere() {
         let mut lineage = Lineage::default();
-        for (step, (uid, ca, is_replaced)) in [
+        let steps = [
             (Some("a"), 1, false),
             (Some("a"), 2, false),
             (Some("b"), 2, true),
@@ -48,10 +48,8 @@ mod tests {
             (Some("c"), 2, true),
             (None, 3, true),
             (Some("d"), 3, false),
-        ]
-        .into_iter()
-        .enumerate()
-        {
+        ];
+        for (step, (uid, ca, is_replaced)) in steps.into_iter().enumerate() {
             assert_eq!(lineage.observe(uid, [ca; 32], Instant::now()), is_replaced, "step {step}");
         }
     }

@@ -105,7 +105,8 @@ impl Traffic {
     /// The busiest callers of one cluster, or of the fleet.
     pub fn report(&self, cluster: Option<&ClusterId>) -> TrafficReport {
         let mut rows = self.collect_with_streams(cluster);
-        let mut total = sum(rows.values());
+        let mut total = TrafficCounts::default();
+        rows.values().for_each(|streams| total += *streams);
         let tables = self.tables.lock();
         for window in [&tables.previous, &tables.present] {
             let mut add =
@@ -247,10 +248,4 @@ impl Tables {
         }
         self.series = series;
     }
-}
-
-fn sum<'a>(all: impl Iterator<Item = &'a TrafficCounts>) -> TrafficCounts {
-    let mut total = TrafficCounts::default();
-    all.for_each(|counts| total += *counts);
-    total
 }
