@@ -53,10 +53,8 @@ pub fn differences(old: &Value, new: &Value) -> String {
     for name in SECTIONS {
         let [old, new] = [old, new].map(|object| section(object, name));
         let keys = [old, new].into_iter().filter_map(Value::as_object).flat_map(|all| all.keys());
-        for key in BTreeSet::from_iter(keys)
-            .into_iter()
-            .filter(|key| old[key] != new[key] && *key != names::FIELDS)
-        {
+        let changed = keys.filter(|key| old[key] != new[key] && *key != names::FIELDS);
+        for key in BTreeSet::from_iter(changed) {
             words.push(match (name, &new[key]) {
                 (_, Value::Null) => format!("no {name}.{key}"),
                 ("labels", Value::String(value)) => format!("labels.{key}={value}"),

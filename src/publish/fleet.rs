@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
-use std::fmt;
 use std::pin::pin;
 use std::time::Duration;
 
+use derive_more::Display;
 use futures_util::{AsyncBufReadExt, TryStreamExt};
 use serde::Deserialize;
 use tokio::sync::Semaphore;
@@ -35,7 +35,8 @@ pub struct FleetClient {
 }
 
 /// The clusters of one watch. A source that is down fails only the watches that cover it.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Display)]
+#[display("clusters {source}/{}", namespace.as_deref().unwrap_or("*"))]
 pub struct WatchedScope {
     source: SourceKind,
     namespace: Option<String>,
@@ -140,19 +141,15 @@ impl WatchedScope {
     pub fn all(config: &PublishConfig) -> Vec<Self> {
         let mut scopes = BTreeSet::new();
         for target in &config.targets {
-            for (source, namespace) in target.sources().flat_map(|source| {
-                target.namespaces().into_iter().map(move |namespace| (source, namespace))
-            }) {
-                scopes.insert(Self { source, namespace: namespace.map(Into::into) });
+            for namespace in target.namespaces() {
+                let scope = |source| Self { source, namespace: namespace.map(Into::into) };
+                scopes.extend(target.sources().map(scope));
             }
         }
         let narrowest = |scope: &Self| {
             let whole = Self { source: scope.source, namespace: None };
-            if scopes.len() > MAX_WATCHES || scopes.contains(&whole) {
-                whole
-            } else {
-                scope.clone()
-            }
+            let is_widened = scopes.len() > MAX_WATCHES || scopes.contains(&whole);
+            if is_widened { whole } else { scope.clone() }
         };
         BTreeSet::from_iter(scopes.iter().map(narrowest)).into_iter().collect()
     }
@@ -160,12 +157,6 @@ impl WatchedScope {
     pub fn covers(&self, id: &ClusterId) -> bool {
         self.source == id.source()
             && self.namespace.as_deref().is_none_or(|its| its == id.namespace())
-    }
-}
-
-impl fmt::Display for WatchedScope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "clusters {}/{}", self.source, self.namespace.as_deref().unwrap_or("*"))
     }
 }
 

@@ -47,13 +47,10 @@ type LastSeen = Option<(Option<String>, Instant)>;
 
 impl Lease {
     pub fn new(config: &PublishConfig, management: Management) -> Self {
-        let client = management.client.clone();
-        let namespace = config.lease.namespace.as_deref();
+        let client = &management.client;
+        let namespace = config.lease.namespace.as_deref().unwrap_or(client.default_namespace());
         Self {
-            api: Api::namespaced(
-                client,
-                namespace.unwrap_or(management.client.default_namespace()),
-            ),
+            api: Api::namespaced(client.clone(), namespace),
             management,
             name: config.lease_name(),
             identity: format!("{}_{:08x}", host_name(), fastrand::u32(..)),
@@ -143,11 +140,8 @@ impl Lease {
             let mut lease = coordination::Lease::default();
             lease.metadata.name = Some(self.name.clone());
             self.hold(&mut lease);
-            return self
-                .management
-                .call(self.api.create(&PostParams::default(), &lease))
-                .await
-                .map(|_| true);
+            self.management.call(self.api.create(&PostParams::default(), &lease)).await?;
+            return Ok(true);
         };
         let version = lease.resource_version();
         last_seen.take_if(|(seen, _)| *seen != version);
@@ -199,10 +193,8 @@ impl Lease {
     }
 
     async fn write(&self, lease: &coordination::Lease) -> Result<(), CallError> {
-        self.management
-            .call(self.api.replace(&self.name, &PostParams::default(), lease))
-            .await
-            .map(drop)
+        self.management.call(self.api.replace(&self.name, &PostParams::default(), lease)).await?;
+        Ok(())
     }
 }
 
@@ -218,11 +210,8 @@ fn placements(lease: &coordination::Lease) -> Vec<Placement> {
 /// The Unix times of the changes in the last hour.
 fn spent(lease: &coordination::Lease, now: Timestamp) -> Vec<i64> {
     let times = lease.annotations().get(names::PRUNED_AT).map_or("", String::as_str);
-    times
-        .split(' ')
-        .filter_map(|time| time.parse().ok())
-        .filter(|time| *time >= now.as_second() - HOUR)
-        .collect()
+    let times = times.split(' ').filter_map(|time| time.parse().ok());
+    times.filter(|time| *time >= now.as_second() - HOUR).collect()
 }
 
 fn spend(lease: &mut coordination::Lease, max_per_hour: usize, now: Timestamp) -> bool {

@@ -36,8 +36,10 @@ pub use process::{forecast, run};
 pub use watches::read_ca;
 
 use crate::config::PublishConfig;
+use crate::control::own_client::{self, connect_management};
 use crate::model::ClusterId;
 use crate::net::management::Management;
+use crate::process::ProcessError;
 use fleet::FleetClient;
 use lease::Lease;
 use process::PublishError;
@@ -78,11 +80,10 @@ pub struct Forecast {
 }
 
 impl Publisher {
-    pub async fn connect(
-        config: PublishConfig,
-        management: Management,
-        report: Report,
-    ) -> Result<Self, PublishError> {
+    async fn connect(config: PublishConfig) -> Result<Self, PublishError> {
+        let report = Report::new(&config).map_err(ProcessError::Metrics)?;
+        let management = connect_management(&config.management).await?;
+        let management = management.ok_or(own_client::Error::Needed("publishing"))?;
         Ok(Self {
             address: config.proxy.address()?,
             fleet: FleetClient::connect(&config).await?,

@@ -8,8 +8,10 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
 
+use derive_more::Display;
 use kube::api::{Api, DeleteParams, DynamicObject, ObjectMeta, PostParams, Preconditions};
 use serde_json::Value;
+use strum::{IntoStaticStr, VariantNames};
 use tokio::time::sleep;
 
 use super::fields;
@@ -24,6 +26,8 @@ const MANAGER: &str = "fleetgate-publish";
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// One watch: a target's objects of one kind, in one namespace or in all.
+#[derive(Display)]
+#[display("{}s {} of {}", kind.kind, namespace.as_deref().unwrap_or("*"), target.name)]
 pub struct Collection {
     pub target: PublishTarget,
     pub kind: &'static PointerKind,
@@ -31,6 +35,8 @@ pub struct Collection {
 }
 
 /// One change to one object.
+#[derive(IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "lowercase")]
 pub enum PointerChange {
     Create(Value),
     Update { old: Rc<Value>, new: Value },
@@ -71,22 +77,7 @@ impl Collection {
     }
 }
 
-impl fmt::Display for Collection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let namespace = self.namespace.as_deref().unwrap_or("*");
-        write!(f, "{}s {namespace} of {}", self.kind.kind, self.target.name)
-    }
-}
-
 impl PointerChange {
-    pub fn verb(&self) -> &'static str {
-        match self {
-            Self::Create(_) => "create",
-            Self::Update { .. } => "update",
-            Self::Delete { .. } => "delete",
-        }
-    }
-
     pub async fn send(&self, management: &Management) -> Result<(), CallError> {
         management.call(self.call(management, false)).await
     }
@@ -130,7 +121,8 @@ impl PointerChange {
 
 impl fmt::Display for PointerChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.verb(), describe(self.object()))?;
+        let verb: &str = self.into();
+        write!(f, "{verb} {}", describe(self.object()))?;
         match self {
             Self::Create(_) => Ok(()),
             Self::Update { old, new } => write!(f, " ({})", fields::differences(old, new)),
@@ -151,21 +143,15 @@ pub async fn namesake(
 
 /// An object's kind, namespace and name.
 pub fn describe(object: &Value) -> String {
-    let metadata = &object["metadata"];
-    format!(
-        "{} {}/{}",
-        text(&object["kind"]),
-        text(&metadata["namespace"]),
-        text(&metadata["name"])
-    )
+    let (kind, metadata) = (text(&object["kind"]), &object["metadata"]);
+    format!("{kind} {}/{}", text(&metadata["namespace"]), text(&metadata["name"]))
 }
 
 /// The cluster that an object points at, if it says that it was published for `target`.
 pub fn published_for(target: &str, metadata: &ObjectMeta) -> Option<ClusterId> {
     let is_labelled = metadata.labels.as_ref()?.get(names::TARGET)? == target;
-    ClusterId::parse(metadata.annotations.as_ref()?.get(names::POINTS_AT)?)
-        .ok()
-        .filter(|_| is_labelled)
+    let id = metadata.annotations.as_ref()?.get(names::POINTS_AT)?;
+    ClusterId::parse(id).ok().filter(|_| is_labelled)
 }
 
 fn typed(object: &Value) -> kube::Result<DynamicObject> {
@@ -180,10 +166,8 @@ fn differ_only_in_status(old: &Value, new: &Value) -> bool {
 fn locate<'a>(management: &Management, object: &'a Value) -> (Api<DynamicObject>, &'a str) {
     let metadata = &object["metadata"];
     let namespace = Some(text(&metadata["namespace"]));
-    (
-        management.api(text(&object["apiVersion"]), text(&object["kind"]), namespace),
-        text(&metadata["name"]),
-    )
+    let api = management.api(text(&object["apiVersion"]), text(&object["kind"]), namespace);
+    (api, text(&metadata["name"]))
 }
 
 fn text(value: &Value) -> &str {

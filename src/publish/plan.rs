@@ -20,9 +20,9 @@ const LONGEST_WHOLE_NAME: usize = 29;
 
 pub struct PointerPlan<'a> {
     pub target: &'a PublishTarget,
-    pub reader: &'a PointerReader,
+    pub reader: PointerReader,
     pub id: &'a ClusterId,
-    pub status: &'a Status,
+    pub status: &'a Rc<Status>,
     /// An entry for each of the form's kinds.
     pub objects: &'a [Option<Rc<Value>>],
 }
@@ -44,9 +44,7 @@ impl PointerPlan<'_> {
     /// The labels that the pointer has, that the cluster still has, and that the configuration no
     /// longer asks for.
     pub fn labels_dropped_by_configuration(&self) -> BTreeSet<String> {
-        let Some(Some(selected)) = self.objects.last() else {
-            return BTreeSet::new();
-        };
+        let Some(Some(selected)) = self.objects.last() else { return BTreeSet::new() };
         // Labels that came with the hand-over follow it, and not the budget. Holding them back at
         // `pending` would make the manager deploy twice.
         if self.rests_on_hand_over() && self.withholds_labels() {
@@ -138,7 +136,7 @@ impl PointerPlan<'_> {
     }
 
     fn wanted(&self, held: &BTreeSet<String>) -> Result<Vec<Value>, String> {
-        let Self { target, reader, id, status, .. } = *self;
+        let Self { target, ref reader, id, status, .. } = *self;
         let labels =
             status.labels.iter().filter(|(key, _)| self.copies(key) || held.contains(*key));
         let mut restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
@@ -194,11 +192,8 @@ impl PointerPlan<'_> {
 /// Only the first 30 characters of a name are kept. A tenant could vary the rest until 12 digits of
 /// the hash were those of another tenant's cluster, so a long name gets all 32.
 pub fn pointer_name(form: Form, id: &ClusterId) -> String {
-    pointer::name(
-        form,
-        id,
-        if id.name().len() > LONGEST_WHOLE_NAME { 32 } else { pointer::USUAL_DIGITS },
-    )
+    let digits = if id.name().len() > LONGEST_WHOLE_NAME { 32 } else { pointer::USUAL_DIGITS };
+    pointer::name(form, id, digits)
 }
 
 /// `wanted` with the labels, annotations and spec of a copy. Whoever can write the pointer's Secret

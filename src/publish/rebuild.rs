@@ -41,9 +41,10 @@ impl SveltosPointer<'_> {
         made_for.zip(served_uid(status)).is_some_and(|(made_for, uid)| made_for != uid)
     }
 
-    /// The writes that keep a copy of the SveltosCluster, and delete it.
-    pub fn removal(&self) -> Option<Vec<PointerChange>> {
-        let (secret, cluster) = self.secret.zip(self.cluster)?;
+    /// The writes that keep a copy of the SveltosCluster, and delete it, if it is outdated.
+    pub fn removal(&self, status: &Status) -> Option<Vec<PointerChange>> {
+        let (secret, cluster) =
+            self.secret.zip(self.cluster).filter(|_| self.is_outdated(status))?;
         let (labels, annotations) =
             (&cluster["metadata"]["labels"], &cluster["metadata"]["annotations"]);
         let mut metadata = json!({"labels": labels, "annotations": annotations});

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use smart_default::SmartDefault;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -37,6 +38,7 @@ pub struct Round<'a> {
 #[derive(Default)]
 pub struct Memory(HashMap<String, TargetMemory>);
 
+#[derive(SmartDefault)]
 struct TargetMemory {
     evidence: Evidence,
     /// The state that the last look at the evidence gave, if the pointer is not selected.
@@ -45,6 +47,7 @@ struct TargetMemory {
     confirmed: Option<Rc<Status>>,
     /// When the SveltosCluster of a rebuilt cluster was first seen to be gone.
     absent_since: Option<Instant>,
+    #[default(Backoff::new(Duration::from_millis(500), Duration::from_secs(30)))]
     backoff: Backoff,
     retry_at: Option<Instant>,
     reported: Option<(RoundOutcome, RaisedGauges)>,
@@ -67,12 +70,8 @@ impl<'a> Round<'a> {
         id: &'a ClusterId,
         snapshot: &'a ViewSnapshot<'a>,
     ) -> Self {
-        Self {
-            publisher,
-            id,
-            snapshot,
-            writer: PointerWriter { publisher, mode, id, done: Vec::new() },
-        }
+        let writer = PointerWriter { publisher, mode, id, done: Vec::new() };
+        Self { publisher, id, snapshot, writer }
     }
 
     /// Returns whether anything was written.
@@ -113,18 +112,14 @@ impl<'a> Round<'a> {
 
     async fn reconcile(
         &mut self,
-        view: &TargetView<'_>,
+        view: &'a TargetView<'_>,
         record: &mut TargetMemory,
     ) -> Result<RoundOutcome, RoundStop> {
-        let ViewSnapshot { status, is_blind, .. } = self.snapshot;
+        let status = self.snapshot.status.as_ref().filter(|_| view.target.trusts(self.id));
+        let plan = status.and_then(|status| self.plan(view, status));
         // A sync that drops the hand-over label may drop those that select the cluster too.
-        let is_paused =
-            status.as_ref().zip(view.objects.as_deref()).is_some_and(|(status, objects)| {
-                let (target, reader) = (view.target, &self.reader(view.target));
-                let plan = PointerPlan { target, reader, id: self.id, status, objects };
-                target.trusts(self.id) && plan.has_lost_hand_over()
-            });
-        if view.is_selected || *is_blind || is_paused {
+        let is_paused = plan.as_ref().is_some_and(PointerPlan::has_lost_hand_over);
+        if view.is_selected || self.snapshot.is_blind || is_paused {
             (record.evidence, record.pruning) = Default::default();
         } else if record.evidence.is_check_due() {
             record.pruning = match self.prune(view, record).await {
@@ -136,11 +131,10 @@ impl<'a> Round<'a> {
                 }
             };
         }
-        let updated = match status.as_ref().filter(|_| view.target.trusts(self.id)) {
-            Some(status) => self.update(view, status, record).await?,
-            None => {
-                (PointerState::Stale, "it stays as it is, since the fleet cannot be watched".into())
-            }
+        let updated = if status.is_some() {
+            self.update(view, &plan.ok_or(RoundStop::Outdated)?, record).await?
+        } else {
+            (PointerState::Stale, "it stays as it is, since the fleet cannot be watched".into())
         };
         Ok(record.pruning.clone().unwrap_or(updated))
     }
@@ -170,10 +164,8 @@ impl<'a> Round<'a> {
         let reason = match evidence {
             Ok(reason) => format!("{reason}, and prune.after is {}", String::from(after)),
             Err(cause) => {
-                return Ok(Some((
-                    PointerState::Stale,
-                    format!("it is not deleted, since {cause}"),
-                )));
+                let why = format!("it is not deleted, since {cause}");
+                return Ok(Some((PointerState::Stale, why)));
             }
         };
         let held = |cause| {
@@ -201,23 +193,20 @@ impl<'a> Round<'a> {
     async fn update(
         &mut self,
         view: &TargetView<'_>,
-        status: &Rc<Status>,
+        plan: &PointerPlan<'_>,
         record: &mut TargetMemory,
     ) -> Result<RoundOutcome, RoundStop> {
-        let target = view.target;
-        let objects = view.objects.as_deref().ok_or(RoundStop::Outdated)?;
+        let PointerPlan { target, status, .. } = *plan;
         if !view.has_pointer() {
             self.refuse_second_pointer(target).await?;
             // A restore may have taken the pointer, and the cluster with it.
             record.confirmed = None;
         }
-        let plan =
-            PointerPlan { target, reader: &self.reader(target), id: self.id, status, objects };
-        let held = match self.rebuild(view, &plan, status, record).await? {
+        let held = match self.rebuild(view, plan, record).await? {
             Some(outcome @ (PointerState::Rebuilding, _)) => return Ok(outcome),
             held => held,
         };
-        let writes = self.writes(view, &plan, &BTreeSet::new()).await?;
+        let writes = self.writes(view, plan, &BTreeSet::new()).await?;
         if !writes.is_empty() {
             self.confirm(status, record).await?;
         } else if held.is_none() && record.confirmed.is_none() {
@@ -228,33 +217,25 @@ impl<'a> Round<'a> {
         if dropped.is_empty() {
             self.writer.write(target, &writes).await?;
         } else if !self.writer.write_within_budget(target, &writes).await? {
-            let writes = self.writes(view, &plan, &dropped).await?;
+            let writes = self.writes(view, plan, &dropped).await?;
             self.writer.write(target, &writes).await?;
             self.look_again_later(record);
             let labels = Vec::from_iter(dropped).join(", ");
-            return Ok((
-                PointerState::LabelsHeld,
-                format!("it keeps the labels {labels}, since {OVER_BUDGET}"),
-            ));
-        }
-        if let Some(held) = held {
-            return Ok(held);
+            let why = format!("it keeps the labels {labels}, since {OVER_BUDGET}");
+            return Ok((PointerState::LabelsHeld, why));
         }
         let label = names::HANDED_OVER;
-        if plan.has_lost_hand_over() {
+        Ok(if let Some(held) = held {
+            held
+        } else if plan.has_lost_hand_over() {
             let remedy = "set it to true, or to pending to move the cluster back";
-            return Ok((
-                PointerState::Paused,
-                format!("the cluster has lost {label}=true; {remedy}"),
-            ));
-        }
-        if plan.withholds_labels() {
-            return Ok((
-                PointerState::Withheld,
-                format!("it gets no copied label until the cluster has {label}=true"),
-            ));
-        }
-        Ok((PointerState::Current, String::new()))
+            (PointerState::Paused, format!("the cluster has lost {label}=true; {remedy}"))
+        } else if plan.withholds_labels() {
+            let why = format!("it gets no copied label until the cluster has {label}=true");
+            (PointerState::Withheld, why)
+        } else {
+            (PointerState::Current, String::new())
+        })
     }
 
     /// Fails unless the status is the newest. The watch may be on a replica that lags behind the one
@@ -271,16 +252,13 @@ impl<'a> Round<'a> {
         if record.confirmed.as_deref().is_some_and(is_same) {
             return Ok(());
         }
-        match self.publisher.fleet.look_up(self.id).await {
-            Ok(Some(newest)) if is_same(&newest) => record.confirmed = Some(status.clone()),
-            Ok(_) => return Err(RoundStop::Outdated),
-            Err(cause) => {
-                return Err(RoundStop::Fault((
-                    PointerState::Stale,
-                    format!("it stays as it is: {cause}"),
-                )));
-            }
+        let stale =
+            |cause| RoundStop::Fault((PointerState::Stale, format!("it stays as it is: {cause}")));
+        let newest = self.publisher.fleet.look_up(self.id).await.map_err(stale)?;
+        if !newest.as_ref().is_some_and(is_same) {
+            return Err(RoundStop::Outdated);
         }
+        record.confirmed = Some(status.clone());
         Ok(())
     }
 
@@ -290,7 +268,6 @@ impl<'a> Round<'a> {
         &mut self,
         view: &TargetView<'_>,
         plan: &PointerPlan<'_>,
-        status: &Rc<Status>,
         record: &mut TargetMemory,
     ) -> Result<Option<RoundOutcome>, RoundStop> {
         let Some(pointer) = plan.sveltos_pointer().filter(|_| view.is_selected) else {
@@ -303,10 +280,8 @@ impl<'a> Round<'a> {
             return Ok(record.retry_at.map(|_| rebuilding));
         }
         record.absent_since = None;
-        let Some(removal) = pointer.is_outdated(status).then(|| pointer.removal()).flatten() else {
-            return Ok(None);
-        };
-        self.confirm(status, record).await?;
+        let Some(removal) = pointer.removal(plan.status) else { return Ok(None) };
+        self.confirm(plan.status, record).await?;
         let cause = if view.has_finalizer() {
             HAS_FINALIZER
         } else if plan.are_restrictions_unknown() {
@@ -345,13 +320,11 @@ impl<'a> Round<'a> {
         for write in &writes {
             let PointerChange::Create(new) = write else { continue };
             let Some(found) = namesake(&self.publisher.management, new).await? else { continue };
-            return Err(match published_for(&view.target.name, &found).as_ref() == Some(self.id) {
-                true => RoundStop::Outdated,
-                false => RoundStop::conflict(format!(
-                    "{} exists, and was not published for it",
-                    describe(new)
-                )),
-            });
+            if published_for(&view.target.name, &found).as_ref() == Some(self.id) {
+                return Err(RoundStop::Outdated);
+            }
+            let why = format!("{} exists, and was not published for it", describe(new));
+            return Err(RoundStop::conflict(why));
         }
         Ok(writes)
     }
@@ -379,15 +352,18 @@ impl<'a> Round<'a> {
         }
     }
 
-    fn reader(&self, target: &PublishTarget) -> PointerReader {
-        PointerReader {
+    /// Returns `None` if the target's pointers have not been listed.
+    fn plan(&self, view: &'a TargetView<'_>, status: &'a Rc<Status>) -> Option<PointerPlan<'a>> {
+        let target = view.target;
+        let reader = PointerReader {
             address: self.publisher.address.clone(),
             tls_server_name: None,
             ca: self.snapshot.ca.as_deref().map(Into::into),
             ca_file: None,
             token_file: target.token_file.as_deref().unwrap_or(names::POD_TOKEN_FILE).into(),
             service_account: target.service_account.clone(),
-        }
+        };
+        Some(PointerPlan { target, reader, id: self.id, status, objects: view.objects.as_deref()? })
     }
 
     fn report(&self, target: &PublishTarget, outcome: RoundOutcome, record: &mut TargetMemory) {
@@ -414,25 +390,8 @@ impl<'a> Round<'a> {
 
 impl Memory {
     pub fn next_round(&self) -> Option<Instant> {
-        self.0
-            .values()
-            .flat_map(|record| [record.retry_at, record.evidence.next_check])
-            .flatten()
-            .min()
-    }
-}
-
-impl Default for TargetMemory {
-    fn default() -> Self {
-        Self {
-            evidence: Evidence::default(),
-            pruning: None,
-            confirmed: None,
-            absent_since: None,
-            backoff: Backoff::new(Duration::from_millis(500), Duration::from_secs(30)),
-            retry_at: None,
-            reported: None,
-        }
+        let times = self.0.values().flat_map(|it| [it.retry_at, it.evidence.next_check]);
+        times.flatten().min()
     }
 }
 

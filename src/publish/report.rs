@@ -1,8 +1,10 @@
 //! The publisher's metrics and readiness.
 
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use strum::{VariantArray, VariantNames};
 use tokio::sync::watch;
 
+use super::objects::PointerChange;
 use crate::config::{PublishConfig, PublishTarget};
 
 const NO_LEASE: &str = "the Lease cannot be read or written";
@@ -19,7 +21,7 @@ pub struct Report {
 }
 
 /// How one target's pointer at one cluster stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub enum PointerState {
     Current,
     /// It has no copied label, since the cluster has not been handed over.
@@ -73,10 +75,10 @@ impl Report {
         }
         // Start each series at zero, so that its first change shows.
         for target in &config.targets {
-            for state in PointerState::ALL {
+            for &state in PointerState::VARIANTS {
                 report.count(target, state);
             }
-            for action in ["create", "update", "delete"] {
+            for &action in PointerChange::VARIANTS {
                 report.writes.with_label_values(&[&target.name, action]);
             }
         }
@@ -105,9 +107,8 @@ impl Report {
     pub(super) fn count(&self, target: &PublishTarget, state: PointerState) -> RaisedGauges {
         let (name, held) = state.labels();
         let held = held.map(|change| self.held_back.with_label_values(&[&target.name, change]));
-        let gauges = Vec::from_iter(
-            held.into_iter().chain([self.pointers.with_label_values(&[&target.name, name])]),
-        );
+        let mut gauges = Vec::from_iter(held);
+        gauges.push(self.pointers.with_label_values(&[&target.name, name]));
         gauges.iter().for_each(IntGauge::inc);
         RaisedGauges(gauges)
     }
@@ -118,19 +119,6 @@ impl Report {
 }
 
 impl PointerState {
-    const ALL: [Self; 10] = [
-        Self::Current,
-        Self::Withheld,
-        Self::Paused,
-        Self::Stale,
-        Self::Pruning,
-        Self::Rebuilding,
-        Self::DeletionHeld,
-        Self::LabelsHeld,
-        Self::Conflict,
-        Self::Failed,
-    ];
-
     /// Its name, and the change that is held back.
     pub fn labels(self) -> (&'static str, Option<&'static str>) {
         match self {

@@ -86,11 +86,8 @@ impl FleetView {
             ViewEvent::Ca(Ok(ca)) => {
                 let change = self.ca_health.set(Ok(()));
                 let ca = Some(ca.map(Rc::from));
-                if std::mem::replace(&mut self.ca, ca) == self.ca {
-                    change
-                } else {
-                    Change::Everything
-                }
+                let is_same = std::mem::replace(&mut self.ca, ca) == self.ca;
+                if is_same { change } else { Change::Everything }
             }
         }
     }
@@ -147,19 +144,15 @@ impl FleetView {
 
     fn objects(&self, target: &PublishTarget, id: &ClusterId) -> Option<Vec<Option<Rc<Value>>>> {
         let namespace = target.pointer_namespace(id.namespace());
-        let holds_it = |collection: &Collection| {
+        let of_pointer = self.collections.iter().filter(|(_, collection, _)| {
             collection.target.name == target.name
                 && collection.namespace.as_ref().is_none_or(|its| *its == namespace)
-        };
+        });
         let object = |(_, collection, pointers): &(_, Collection, Pointers)| {
             let found = pointers.known.as_ref()?.get(&collection.name_for(id));
             Some(found.filter(|(its, _)| its == id).map(|(_, object)| object.clone()))
         };
-        self.collections
-            .iter()
-            .filter(|(_, collection, _)| holds_it(collection))
-            .map(object)
-            .collect()
+        of_pointer.map(object).collect()
     }
 
     fn apply_news(&mut self, index: usize, news: News) -> Change {

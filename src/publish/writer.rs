@@ -36,7 +36,7 @@ impl PointerWriter<'_> {
             if let Mode::Live = self.mode {
                 write.send(&self.publisher.management).await?;
                 info!(target = target.name, cluster = %self.id, write = write.to_string(), "wrote a pointer");
-                self.publisher.report.count_write(target, write.verb());
+                self.publisher.report.count_write(target, write.into());
             }
             self.done.push(write.to_string());
         }
