@@ -72,7 +72,8 @@ pub fn choose<'a>(secret: &'a Secret, plan: KeyPlan<'a>, validator: &Validator) 
         outcomes.sort_by_key(|(.., candidate)| Reverse(candidate.as_ref().ok().map(expiry)));
     }
 
-    let mut ranking = KeyRanking::new(secret);
+    let mut ranking =
+        KeyRanking { secret, candidates: Vec::new(), passed_over: Vec::new(), first_fault: None };
     let mut anchor = None;
     for (key, server, outcome) in outcomes {
         // A key for another server may be another cluster's, so it is never a fallback.
@@ -150,10 +151,6 @@ struct KeyRanking<'a> {
 }
 
 impl<'a> KeyRanking<'a> {
-    fn new(secret: &'a Secret) -> Self {
-        Self { secret, candidates: Vec::new(), passed_over: Vec::new(), first_fault: None }
-    }
-
     fn add(&mut self, key: &str, outcome: Result<Candidate, Fault>) {
         match outcome {
             Ok(candidate) => {
@@ -195,10 +192,8 @@ impl<'a> KeyRanking<'a> {
         self.candidates.sort_by_key(|candidate| candidate.credential.is_expired(now));
         for (rank, candidate) in self.candidates.iter_mut().enumerate() {
             let wanted = plan.wanted.map(|key| candidate.key.as_deref() == Some(key));
-            candidate.why = match wanted.unwrap_or(rank == 0) {
-                true => plan.why,
-                false => "it is the best key that can be used",
-            };
+            let is_best = wanted.unwrap_or(rank == 0);
+            candidate.why = if is_best { plan.why } else { "it is the best key that can be used" };
         }
         let candidates = match self.candidates.is_empty() {
             true => Err(self.first_fault.unwrap_or_else(|| no_key(secret, plan))),

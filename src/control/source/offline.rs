@@ -71,9 +71,7 @@ impl Manifests {
                 self.configurations.push((path.into(), text.into_owned()));
                 return Ok(());
             }
-            Some(first) if !first["kind"].is_string() => {
-                return Err(Unrecognised::OtherKind);
-            }
+            Some(first) if !first["kind"].is_string() => return Err(Unrecognised::OtherKind),
             Some(_) => yaml::check_values(&text)?,
         }
         for document in documents {
@@ -199,12 +197,8 @@ impl Manifests {
             if (is_the_charts && matches!(&*key, "fleetgate.yaml" | "publish.yaml"))
                 || first.is_some_and(|first| is_configuration(&first))
             {
-                let place = format!(
-                    "ConfigMap {}, key {}",
-                    excerpt(&config_map.name, 253),
-                    excerpt(&key, 253)
-                );
-                self.in_config_maps.push((place.into(), text));
+                let (name, key) = (excerpt(&config_map.name, 253), excerpt(&key, 253));
+                self.in_config_maps.push((format!("ConfigMap {name}, key {key}").into(), text));
             }
         }
     }
@@ -260,12 +254,8 @@ fn secret(name: &SecretRef, object: &UntypedObject) -> Result<Secret, Fault> {
     let plain = strings(&object.body["stringData"]).into_iter();
     data.extend(plain.map(|(key, value)| (key, value.into_bytes())));
     let kind = object.body["type"].as_str().unwrap_or_default();
-    Ok(Secret::new(name.to_string(), &object.annotations, data).typed(
-        kind,
-        name,
-        "",
-        &object.annotations,
-    ))
+    let secret = Secret::new(name.to_string(), &object.annotations, data);
+    Ok(secret.typed(kind, name, "", &object.annotations))
 }
 
 fn has_kubeconfig(secret: &Secret) -> bool {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use secrecy::ExposeSecret;
+use smart_default::SmartDefault;
 
 use super::secret::Overrides;
 use crate::cluster::credential::{Allowed, Credential};
@@ -17,6 +18,8 @@ use crate::net::reverse::{TunnelRoute, TunnelRoutes};
 use crate::net::tls::Trust;
 use crate::net::upstream::{AddressPolicy, Endpoint, EndpointParts};
 
+/// The default is for `check` when it has no configuration.
+#[derive(SmartDefault)]
 pub struct SourceRules {
     upstream: Upstream,
     limits: Limits,
@@ -26,6 +29,7 @@ pub struct SourceRules {
     host_domain: Option<Domain>,
     refuses_management: bool,
     /// `None` if `agents` is off.
+    #[default(Some(TunnelRoutes::new(false)))]
     pub routes: Option<Arc<TunnelRoutes>>,
 }
 
@@ -43,22 +47,6 @@ pub struct Validator {
     route: Option<Arc<TunnelRoute>>,
 }
 
-/// The rules for `check` when it has no configuration.
-impl Default for SourceRules {
-    fn default() -> Self {
-        Self {
-            upstream: Upstream::default(),
-            limits: Limits::default(),
-            authorization: Authorization::default(),
-            identity: IdentityRules::default(),
-            credentials: Credentials::default(),
-            host_domain: None,
-            refuses_management: false,
-            routes: Some(TunnelRoutes::new(false)),
-        }
-    }
-}
-
 impl SourceRules {
     /// With no management cluster, no server need wait to be told apart from it.
     pub fn with_management(self, is_present: bool) -> Self {
@@ -74,10 +62,7 @@ impl SourceRules {
             credentials: config.credentials.clone(),
             host_domain: config.host_domain(),
             refuses_management: !config.serve_management_cluster,
-            routes: config
-                .agents
-                .as_ref()
-                .map(|agents| TunnelRoutes::new(!agents.peers.is_empty())),
+            routes: config.agents.as_ref().map(|it| TunnelRoutes::new(!it.peers.is_empty())),
         }
     }
 
@@ -143,13 +128,11 @@ impl SourceRules {
 
 impl Validator {
     pub fn check_size<'a>(&self, bytes: &'a [u8]) -> Result<&'a [u8], Fault> {
-        match bytes.len() > self.max_size {
-            true => Err(Fault::unusable(format!(
-                "it is over limits.maxKubeconfigSize of {} bytes",
-                self.max_size
-            ))),
-            false => Ok(bytes),
+        if bytes.len() > self.max_size {
+            let why = format!("it is over limits.maxKubeconfigSize of {} bytes", self.max_size);
+            return Err(Fault::unusable(why));
         }
+        Ok(bytes)
     }
 
     pub fn parse(&self, bytes: &[u8]) -> Result<Kubeconfig, Fault> {

@@ -1,9 +1,9 @@
 //! A Secret, reduced to what sources read. Nothing here implements `Debug` for its data.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::Duration;
 
+use derive_more::Display;
 use secrecy::{ExposeSecret, SecretSlice};
 
 use crate::cluster::credential::Registration;
@@ -12,7 +12,8 @@ use crate::model::{ClusterId, Labels, SourceKind, names};
 use crate::util::text::excerpt;
 
 /// A Secret's namespace and name. Both are validated, so they can go into a request's path.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Display)]
+#[display("{namespace}/{name}")]
 pub struct SecretRef {
     pub namespace: String,
     pub name: String,
@@ -41,12 +42,6 @@ impl SecretRef {
     pub fn new(namespace: &str, name: &str) -> Option<Self> {
         ClusterId::new(SourceKind::Secret, namespace, name).ok()?;
         Some(Self { namespace: namespace.into(), name: name.into() })
-    }
-}
-
-impl fmt::Display for SecretRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 

@@ -19,8 +19,7 @@ use super::feed::{self, Feed, ObjectUpdate, SourceEvent};
 use super::manager::Enrolment;
 use super::rules::SourceRules;
 use super::secret::SecretRef;
-use crate::cluster::spec::Update;
-use crate::cluster::spec::{ClusterSpec, FaultKind};
+use crate::cluster::spec::{ClusterSpec, FaultKind, Update};
 use crate::config::Config;
 use crate::model::{ClusterId, WarningReason};
 use crate::net::management::Management;
@@ -36,8 +35,6 @@ const OVERDUE_RETRY: Duration = Duration::from_secs(1);
 struct Catalog<R> {
     feeds: Vec<FeedState>,
     clusters: HashMap<ClusterId, Arc<Enrolment>>,
-    /// Those of `clusters` that the registry has yet to hear of.
-    unreported: HashSet<ClusterId>,
     scopes: Scopes,
     /// The progress towards readiness, or `None` once the replica is ready.
     start: Option<Start>,
@@ -83,15 +80,14 @@ pub async fn run(
     let mut watches = JoinSet::new();
     let start = |feed| {
         let feed = Arc::new(feed);
-        watches.spawn(Feed::run(Arc::clone(&feed), context.clone()));
+        watches.spawn(Feed::run(Arc::clone(&feed)));
         FeedState { feed, objects: HashMap::new(), unconfirmed: HashSet::new() }
     };
-    let feeds: Vec<_> = feed::plan(&config.sources).into_iter().map(start).collect();
+    let feeds: Vec<_> = feed::plan(&context).into_iter().map(start).collect();
     let mut catalog = Catalog {
         scopes: Scopes::new(&config.sources, feeds.iter().map(|state| &*state.feed)),
         feeds,
         clusters: HashMap::new(),
-        unreported: HashSet::new(),
         backlog: Backlog::default(),
         store: SecretStore::default(),
         rules,
@@ -113,7 +109,8 @@ pub async fn run(
             resolving.spawn_blocking(batch);
         }
         while reads.len() < management.max_concurrent_calls
-            && let Some(name) = catalog.next_read()
+            && catalog.scopes.have_tried_secrets()
+            && let Some(name) = catalog.store.next_read()
         {
             reads.push(store::read(&management, name));
         }
@@ -146,13 +143,6 @@ pub async fn run(
 }
 
 impl<R: Fn(Update)> Catalog<R> {
-    fn next_read(&mut self) -> Option<SecretRef> {
-        if !self.scopes.have_tried_secrets() {
-            return None;
-        }
-        self.store.next_read()
-    }
-
     fn refresh(&mut self, id: &ClusterId) {
         for name in self.clusters.get(id).iter().flat_map(|cluster| &cluster.secrets) {
             self.store.want_first(name);
@@ -212,7 +202,6 @@ impl<R: Fn(Update)> Catalog<R> {
             self.backlog.push(&id);
             if self.clusters.insert(id.clone(), Arc::new(enrolment)).is_none() {
                 self.scopes.add_unreported(&id);
-                self.unreported.insert(id);
             }
         }
     }
@@ -254,9 +243,7 @@ impl<R: Fn(Update)> Catalog<R> {
     }
 
     fn mark_reported(&mut self, id: &ClusterId) {
-        if self.unreported.remove(id) {
-            self.scopes.remove_unreported(id);
-        }
+        self.scopes.remove_unreported(id);
         if let Some(start) = &mut self.start {
             start.unread.remove(id);
         }

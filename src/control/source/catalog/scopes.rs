@@ -21,8 +21,8 @@ struct TrackedScope {
     status: SourceStatus,
     /// The indices of the watches of its objects and of its Secrets.
     feeds: Vec<usize>,
-    /// How many of its clusters have not been reported to the registry yet.
-    unreported: usize,
+    /// Those of its clusters that the registry has yet to hear of.
+    unreported: HashSet<ClusterId>,
     has_synced: bool,
 }
 
@@ -44,16 +44,14 @@ impl Scopes {
                 let covers = feed.namespace.as_ref().is_none_or(|its| *its == namespace);
                 match feed.resource {
                     Some(resource) => resource.source == source && covers,
-                    None => {
-                        covers || feed.namespace.as_ref().is_some_and(|its| extra.contains(&its))
-                    }
+                    None => covers || feed.namespace.iter().any(|its| extra.contains(&its)),
                 }
             };
             let feeds = feeds.clone().filter(is_needed).map(|feed| feed.index).collect();
             let since = Timestamp::now();
             let message = "it is still being read".into();
             let status = SourceStatus { source, namespace, up: false, since, message };
-            TrackedScope { status, feeds, unreported: 0, has_synced: false }
+            TrackedScope { status, feeds, unreported: HashSet::new(), has_synced: false }
         };
         let health = |feed: &Feed| FeedHealth {
             is_of_secrets: feed.resource.is_none(),
@@ -83,13 +81,13 @@ impl Scopes {
 
     pub fn add_unreported(&mut self, id: &ClusterId) {
         if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.holds(id)) {
-            scope.unreported += 1;
+            scope.unreported.insert(id.clone());
         }
     }
 
     pub fn remove_unreported(&mut self, id: &ClusterId) {
         if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.holds(id)) {
-            scope.unreported -= 1;
+            scope.unreported.remove(id);
         }
     }
 
@@ -104,7 +102,7 @@ impl Scopes {
         let mut has_changed = false;
         for scope in &mut self.scopes {
             let feeds = scope.feeds.iter().map(|index| &self.feeds[*index]);
-            let is_read = feeds.clone().all(|feed| feed.has_listed) && scope.unreported == 0;
+            let is_read = feeds.clone().all(|feed| feed.has_listed) && scope.unreported.is_empty();
             let fault = feeds.clone().find_map(|feed| feed.fault.as_ref());
             has_changed |= is_read && !scope.has_synced;
             scope.has_synced |= is_read;

@@ -26,6 +26,7 @@ pub struct Feed {
     /// The watched resource, or `None` for Secrets.
     pub resource: Option<&'static CustomResource>,
     pub namespace: Option<String>,
+    context: Arc<FeedContext>,
 }
 
 pub enum SourceEvent {
@@ -57,8 +58,9 @@ pub struct FeedContext {
     pub events: mpsc::Sender<(usize, SourceEvent)>,
 }
 
-/// The watches that `sources` need.
-pub fn plan(sources: &Sources) -> Vec<Feed> {
+/// The watches that the context's sources need.
+pub fn plan(context: &Arc<FeedContext>) -> Vec<Feed> {
+    let sources = &context.sources;
     let mut scopes = vec![(None, sources.secret_namespaces())];
     for resource in manager::CUSTOM_RESOURCES {
         if let Some(scope) = (resource.scope)(sources) {
@@ -69,66 +71,58 @@ pub fn plan(sources: &Sources) -> Vec<Feed> {
             scopes.push((Some(resource), namespaces));
         }
     }
-    let feeds = scopes.into_iter().flat_map(|(resource, namespaces)| {
+    let mut feeds = Vec::new();
+    for (resource, namespaces) in scopes {
         let everywhere = namespaces.is_empty().then_some(None);
-        let namespaces = namespaces.into_iter().map(Some).chain(everywhere);
-        namespaces.map(move |namespace| (resource, namespace))
-    });
-    let feed = |(index, (resource, namespace))| Feed { index, resource, namespace };
-    feeds.enumerate().map(feed).collect()
+        for namespace in namespaces.into_iter().map(Some).chain(everywhere) {
+            feeds.push(Feed { index: feeds.len(), resource, namespace, context: context.clone() });
+        }
+    }
+    feeds
 }
 
 impl Feed {
-    pub async fn run(self: Arc<Self>, context: Arc<FeedContext>) {
+    pub async fn run(self: Arc<Self>) {
         match self.resource {
-            Some(resource) => self.follow_custom(resource, &context).await,
-            None => self.follow_secrets(&context).await,
+            Some(resource) => self.follow_custom(resource).await,
+            None => self.follow_secrets().await,
         }
     }
 
     /// Watches only the Secrets' metadata, since a management cluster has gigabytes of unrelated
     /// ones.
-    async fn follow_secrets(&self, context: &FeedContext) {
-        let client = context.management.client.clone();
+    async fn follow_secrets(&self) {
+        let client = self.context.management.client.clone();
         let api: Api<PartialObjectMeta<Secret>> = match &self.namespace {
             Some(namespace) => Api::namespaced(client, namespace),
             None => Api::all(client),
         };
         let kind = ApiResource::erase::<Secret>(&());
-        let reduce = |secret: PartialObjectMeta<Secret>, exists| {
-            let enrol = |object: &UntypedObject| manager::enrol_secret(object, &context.sources);
-            ObjectUpdate::new(&kind, secret.metadata, Value::Null, exists, enrol)
-        };
         loop {
-            let not_found = self.watch(context, &api, reduce).await;
-            self.fail(context, &not_found).await;
-            tokio::time::sleep(context.discovery_interval).await;
+            let not_found = self.watch(&api, &kind, |secret| (secret.metadata, Value::Null)).await;
+            self.fail(&not_found).await;
+            tokio::time::sleep(self.context.discovery_interval).await;
         }
     }
 
-    async fn follow_custom(&self, resource: &CustomResource, context: &FeedContext) {
+    async fn follow_custom(&self, resource: &CustomResource) {
         let name = format!("{}.{}", resource.plural, resource.group);
-        let mut backoff = Backoff::new(Duration::from_millis(250), context.discovery_interval);
+        let mut backoff = Backoff::new(Duration::from_millis(250), self.context.discovery_interval);
         let mut known_missing = false;
         loop {
-            match discover(&context.management, resource).await {
+            match discover(&self.context.management, resource).await {
                 Ok(Some(kind)) => {
                     info!(resource = name, version = kind.version, "watching");
-                    let client = context.management.client.clone();
+                    let client = self.context.management.client.clone();
                     let api = match &self.namespace {
                         Some(namespace) => Api::namespaced_with(client, namespace, &kind),
                         None => Api::all_with(client, &kind),
                     };
-                    let reduce = |object: DynamicObject, exists| {
-                        let enrol = |object: &UntypedObject| {
-                            Vec::from_iter(resource.enrol(object, &context.sources))
-                        };
-                        ObjectUpdate::new(&kind, object.metadata, object.data, exists, enrol)
-                    };
+                    let split = |object: DynamicObject| (object.metadata, object.data);
                     // A 404 marks the source as down. Its clusters are removed only once discovery
                     // confirms that the CRD is gone.
-                    let not_found = self.watch(context, &api, reduce).await;
-                    self.send(context, SourceEvent::Failed(self.describe(&not_found))).await;
+                    let not_found = self.watch(&api, &kind, split).await;
+                    self.send(SourceEvent::Failed(self.describe(&not_found))).await;
                     known_missing = false;
                     backoff.reset();
                 }
@@ -136,46 +130,40 @@ impl Feed {
                     if !std::mem::replace(&mut known_missing, true) {
                         info!(resource = name, "not installed; it is picked up when it appears");
                     }
-                    self.send(context, SourceEvent::Listing).await;
-                    self.send(context, SourceEvent::Listed { is_watched: false }).await;
+                    self.send(SourceEvent::Listing).await;
+                    self.send(SourceEvent::Listed { is_watched: false }).await;
                 }
-                Err(error) => self.fail(context, &error).await,
+                Err(error) => self.fail(&error).await,
             }
             backoff.wait().await;
         }
     }
 
-    /// Returns once the resource is no longer served. `reduce` turns an object, and whether it still
-    /// exists, into an update.
+    /// Returns once the resource is no longer served. `split` gives an object's metadata and body.
     async fn watch<K: kube::Resource + Clone + Debug + DeserializeOwned>(
         &self,
-        context: &FeedContext,
         api: &Api<K>,
-        reduce: impl Fn(K, bool) -> ObjectUpdate,
+        kind: &ApiResource,
+        split: fn(K) -> (ObjectMeta, Value),
     ) -> CallError {
-        let reduce = &reduce;
         let report = |progress| async move {
             let event = match progress {
                 WatchProgress::Listing => SourceEvent::Listing,
                 WatchProgress::Listed => SourceEvent::Listed { is_watched: true },
                 WatchProgress::Watching => SourceEvent::Watching,
-                WatchProgress::Failed(error) => return self.fail(context, &error).await,
-                WatchProgress::Present(object) => SourceEvent::Seen(reduce(object, true)),
-                WatchProgress::Deleted(object) => SourceEvent::Seen(reduce(object, false)),
+                WatchProgress::Failed(error) => return self.fail(&error).await,
+                WatchProgress::Present(object) => self.seen(kind, split(object), true),
+                WatchProgress::Deleted(object) => self.seen(kind, split(object), false),
             };
-            self.send(context, event).await;
+            self.send(event).await;
         };
-        Watch { management: &context.management, api, selector: "", report }.run().await
+        Watch { management: &self.context.management, api, selector: "", report }.run().await
     }
 
-    async fn fail(&self, context: &FeedContext, error: &CallError) {
-        warn!(
-            resource = self.plural(),
-            namespace = self.namespace,
-            error = error.to_string(),
-            "watch failed; retrying"
-        );
-        self.send(context, SourceEvent::Failed(self.describe(error))).await;
+    async fn fail(&self, error: &CallError) {
+        let (resource, namespace) = (self.plural(), &self.namespace);
+        warn!(resource, namespace, error = error.to_string(), "watch failed; retrying");
+        self.send(SourceEvent::Failed(self.describe(error))).await;
     }
 
     fn describe(&self, error: &CallError) -> String {
@@ -186,20 +174,17 @@ impl Feed {
         self.resource.map_or("secrets", |resource| resource.plural)
     }
 
-    async fn send(&self, context: &FeedContext, event: SourceEvent) {
+    async fn send(&self, event: SourceEvent) {
         // The send cannot fail, since the catalog outlives its feeds.
-        let _ = context.events.send((self.index, event)).await;
+        let _ = self.context.events.send((self.index, event)).await;
     }
-}
 
-impl ObjectUpdate {
-    fn new(
+    fn seen(
+        &self,
         kind: &ApiResource,
-        meta: ObjectMeta,
-        body: Value,
+        (meta, body): (ObjectMeta, Value),
         exists: bool,
-        enrol: impl Fn(&UntypedObject) -> Vec<Enrolment>,
-    ) -> Self {
+    ) -> SourceEvent {
         let version = version_of(&meta).filter(|_| exists);
         let origin = version.clone().map(|version| Origin {
             api_version: kind.api_version.clone(),
@@ -223,8 +208,13 @@ impl ObjectUpdate {
             annotations: meta.annotations.unwrap_or_default(),
             body,
         };
-        let mut enrolments = if exists { enrol(&object) } else { Vec::new() };
+        let mut enrolments = match self.resource {
+            _ if !exists => Vec::new(),
+            Some(resource) => Vec::from_iter(resource.enrol(&object, &self.context.sources)),
+            None => manager::enrol_secret(&object, &self.context.sources),
+        };
         enrolments.iter_mut().for_each(|enrolment| enrolment.origin.clone_from(&origin));
-        Self { enrolments, version, namespace: object.namespace, name: object.name }
+        let UntypedObject { namespace, name, .. } = object;
+        SourceEvent::Seen(ObjectUpdate { namespace, name, version, enrolments })
     }
 }

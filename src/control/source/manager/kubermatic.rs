@@ -45,9 +45,7 @@ fn enrol_cluster(cluster: &UntypedObject, sources: &Sources) -> Option<Enrolment
 fn enrol_seed(seed: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     let enrolment = Enrolment::new(SEED.source, &seed.namespace, seed)?;
     let field = |name| seed.text(&format!("/spec/kubeconfig/{name}"));
-    let Some(name) = field("name") else {
-        return Some(enrolment);
-    };
+    let Some(name) = field("name") else { return Some(enrolment) };
     let namespace = field("namespace").unwrap_or(&seed.namespace);
     let shared = &sources.kubermatic.as_ref()?.seed_secret_namespaces;
     if namespace != seed.namespace && !shared.iter().any(|allowed| allowed == namespace) {

@@ -112,11 +112,8 @@ impl UntypedObject {
         let config_map = |annotation| {
             let named = self.annotations.get(annotation).filter(|named| !named.is_empty())?;
             let name = named.strip_prefix('/').unwrap_or(named);
-            Some(if name.contains('/') {
-                named.clone()
-            } else {
-                format!("{}/{name}", self.namespace)
-            })
+            let is_qualified = name.contains('/');
+            Some(if is_qualified { named.clone() } else { format!("{}/{name}", self.namespace) })
         };
         Restrictions {
             paused,
@@ -148,7 +145,7 @@ impl Enrolment {
             origin: None,
             secrets: Vec::new(),
             standbys: Vec::new(),
-            reader: Err(no_secret()),
+            reader: Err(Fault::withdrawn("the cluster's object names no Secret")),
         })
     }
 
@@ -228,14 +225,7 @@ fn add_standby(mut first: Resolution, standby: Resolution, now: Timestamp) -> Re
         matches!(theirs.mint.as_deref(), Some(Mint::Eks(_) | Mint::Aks(_) | Mint::Gke))
             && first.candidates.iter().flatten().any(is_for)
     });
-    match minted.is_empty() {
-        true => first,
-        false => merge(first, Resolution::new(None, Ok(minted)), now),
-    }
-}
-
-fn no_secret() -> Fault {
-    Fault::withdrawn("the cluster's object names no Secret")
+    if minted.is_empty() { first } else { merge(first, Resolution::new(None, Ok(minted)), now) }
 }
 
 /// Ranks the second Secret's candidates after the first's, except that expired ones go last.

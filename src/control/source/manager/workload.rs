@@ -33,16 +33,14 @@ impl WorkloadIdentity {
             _ => return enrolment.invalid("workloadIdentity.provider is not AWS, Azure or GCP"),
         };
         let ca = field("caSecretRef/name");
+        let UntypedObject { namespace, name, .. } = cluster;
         let reader = Self {
-            object: format!(
-                "the workloadIdentity of SveltosCluster {}/{}",
-                cluster.namespace, cluster.name
-            ),
+            object: format!("the workloadIdentity of SveltosCluster {namespace}/{name}"),
             endpoint: field("endpoint").unwrap_or_default(),
             cloud,
             has_ca: ca.is_some(),
         };
-        enrolment.with_secrets(&cluster.namespace, ca.as_deref().as_slice(), reader)
+        enrolment.with_secrets(namespace, ca.as_deref().as_slice(), reader)
     }
 }
 
@@ -59,9 +57,7 @@ impl SecretReader for WorkloadIdentity {
             false => validator.validate(&profile, &secret.overrides),
         };
         let named = |candidate| vec![Candidate { secret: self.object.clone(), ..candidate }];
-        Resolution::new(
-            Some(&self.object),
-            candidate.map(named).map_err(|fault| fault.within(&self.object)),
-        )
+        let candidates = candidate.map(named).map_err(|fault| fault.within(&self.object));
+        Resolution::new(Some(&self.object), candidates)
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
+use smart_default::SmartDefault;
 use tracing::{debug, warn};
 
 use crate::cluster::spec::{Fault, FaultKind};
@@ -28,16 +29,20 @@ pub struct SecretStore {
     queue: VecDeque<SecretRef>,
 }
 
+#[derive(SmartDefault)]
 struct HeldSecret {
     users: HashSet<ClusterId>,
     /// `None` until the first read ends.
     content: Option<SecretContent>,
     version: Option<String>,
+    #[default(ReadActivity::Idle)]
     activity: ReadActivity,
     /// The list in progress has not mentioned this Secret yet.
+    #[default(true)]
     unconfirmed: bool,
     /// The last watch event for this Secret was its deletion.
     deleted: bool,
+    #[default(Backoff::new(Duration::from_millis(200), Duration::from_secs(10)))]
     backoff: Backoff,
     is_retry_due: bool,
     /// How many reads in a row have failed, and why the last did.
@@ -72,13 +77,11 @@ impl SecretStore {
     /// Moves a cluster's references from `old` to `new`.
     pub fn refer(&mut self, user: &ClusterId, old: &[SecretRef], new: &[SecretRef]) {
         for name in new {
-            if !self.held.contains_key(name) {
-                self.held.insert(name.clone(), HeldSecret::new());
+            let is_new = !self.held.contains_key(name);
+            self.held.entry(name.clone()).or_default().users.insert(user.clone());
+            if is_new {
                 self.want(name);
             }
-            self.held.entry(name.clone()).and_modify(|held| {
-                held.users.insert(user.clone());
-            });
         }
         for name in old.iter().filter(|name| !new.contains(name)) {
             if let Some(held) = self.held.get_mut(name) {
@@ -90,9 +93,7 @@ impl SecretStore {
 
     /// Records that a watch has seen this version of a Secret, or its deletion.
     pub fn note_version(&mut self, name: &SecretRef, version: Option<String>) {
-        let Some(held) = self.held.get_mut(name) else {
-            return;
-        };
+        let Some(held) = self.held.get_mut(name) else { return };
         held.unconfirmed = false;
         held.deleted = version.is_none();
         match &mut held.activity {
@@ -146,9 +147,7 @@ impl SecretStore {
     }
 
     pub fn settle(&mut self, name: &SecretRef, outcome: ReadOutcome) -> Settled {
-        let Some(held) = self.held.get_mut(name) else {
-            return Settled::default();
-        };
+        let Some(held) = self.held.get_mut(name) else { return Settled::default() };
         let settled = held.settle(name, outcome);
         if let ReadActivity::Reading { again: Some(seen) } =
             std::mem::replace(&mut held.activity, ReadActivity::Idle)
@@ -227,20 +226,6 @@ impl SecretStore {
 }
 
 impl HeldSecret {
-    fn new() -> Self {
-        Self {
-            users: HashSet::new(),
-            content: None,
-            version: None,
-            activity: ReadActivity::Idle,
-            unconfirmed: true,
-            deleted: false,
-            is_retry_due: false,
-            failures: None,
-            backoff: Backoff::new(Duration::from_millis(200), Duration::from_secs(10)),
-        }
-    }
-
     fn settle(&mut self, name: &SecretRef, outcome: ReadOutcome) -> Settled {
         let mut retry_after = None;
         if let ReadOutcome::Denied(error) | ReadOutcome::Failed(error) = &outcome {
@@ -262,12 +247,11 @@ impl HeldSecret {
         let news = match outcome {
             ReadOutcome::Found(_, version) if version.is_some() && version == self.version => None,
             ReadOutcome::Found(secret, version) => Some((Ok(secret.into()), version)),
-            ReadOutcome::Absent => Some((
-                Err(Fault::withdrawn(format!(
-                    "Secret {name} does not exist; see why its owner has not written it"
-                ))),
-                None,
-            )),
+            ReadOutcome::Absent => {
+                let why =
+                    format!("Secret {name} does not exist; see why its owner has not written it");
+                Some((Err(Fault::withdrawn(why)), None))
+            }
             ReadOutcome::Denied(error) => {
                 let message = format!("fleetgate may not read Secret {name}: {error}");
                 Some((Err(Fault::unusable(message)), None))
@@ -304,12 +288,8 @@ pub async fn read(management: &Management, name: SecretRef) -> (SecretRef, ReadO
             let annotations = secret.metadata.annotations.unwrap_or_default();
             let version = secret.metadata.resource_version.as_deref().unwrap_or_default();
             let kind = secret.type_.as_deref().unwrap_or_default();
-            let content = Secret::new(name.to_string(), &annotations, data).typed(
-                kind,
-                &name,
-                version,
-                &annotations,
-            );
+            let content = Secret::new(name.to_string(), &annotations, data);
+            let content = content.typed(kind, &name, version, &annotations);
             ReadOutcome::Found(Box::new(content), read_version)
         }
         Err(error) => match error.code {
