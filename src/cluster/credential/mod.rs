@@ -35,6 +35,7 @@ pub struct Credential {
 }
 
 /// A credential that a [`Mint`] has obtained.
+#[derive(Default)]
 pub struct Minted {
     pub authorization: Option<HeaderValue>,
     pub certificate: Option<KeyPair>,

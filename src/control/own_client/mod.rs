@@ -95,11 +95,8 @@ impl OwnContext {
         endpoint: Endpoint,
     ) -> Result<kube::Client, ClientError> {
         let url = endpoint.server.to_string().parse().map_err(|_| ClientError::Server)?;
-        let acts_as = self
-            .profile
-            .act_as
-            .as_ref()
-            .map(|identity| Impersonation::of(identity).ok_or(credential::Error::ActAs));
+        let impersonate = |identity| Impersonation::of(identity).ok_or(credential::Error::ActAs);
+        let acts_as = self.profile.act_as.as_ref().map(impersonate);
         let sign_in = SignIn::of(&self.profile)?;
         let transport =
             Transport::start(sign_in, acts_as.transpose()?, connector, endpoint).await?;

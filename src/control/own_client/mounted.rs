@@ -33,24 +33,21 @@ impl Mounted {
         };
         let current = move || {
             let ca = ca_file.as_deref().map(read).transpose()?;
-            Ok::<_, ClientError>(
-                Endpoint::own(&EndpointParts {
-                    server: &server,
-                    tls_server_name: None,
-                    proxy_url: None,
-                    // The server is inside the pod's cluster, whatever proxy leads outside.
-                    follows_environment: false,
-                    trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
-                    certificate: None,
-                })?
-                .without_proxy_advice(),
-            )
+            let endpoint = Endpoint::own(&EndpointParts {
+                server: &server,
+                tls_server_name: None,
+                proxy_url: None,
+                // The server is inside the pod's cluster, whatever proxy leads outside.
+                follows_environment: false,
+                trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
+                certificate: None,
+            })?;
+            Ok::<_, ClientError>(endpoint.without_proxy_advice())
         };
         let endpoint = current()?;
         let context = OwnContext { profile, namespace };
-        let client = context
-            .client_with(Connector::changing(move || Ok(current()?), timeout), endpoint)
-            .await?;
+        let connector = Connector::changing(move || Ok(current()?), timeout);
+        let client = context.client_with(connector, endpoint).await?;
         Ok((context, client))
     }
 }

@@ -6,10 +6,9 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::ClientError;
-use crate::cluster::credential::{Plugin, bearer, static_authorization};
+use crate::cluster::credential::{Minted, Plugin, bearer, static_authorization};
 use crate::cluster::kubeconfig::{CredentialRequest, MAX_OWN_SIZE, Profile};
 use crate::control::renewal::run_plugin;
-use crate::net::tls::KeyPair;
 use crate::util::text;
 
 /// How long the content of a token file is used, as in client-go.
@@ -18,9 +17,8 @@ const TOKEN_FILE_LASTS: SignedDuration = SignedDuration::from_mins(1);
 const MARGIN: SignedDuration = SignedDuration::from_secs(10);
 
 pub enum SignIn {
-    /// The connection's client certificate is all that there is, if there is one.
-    Nothing,
-    Fixed(HeaderValue),
+    /// With no header, the connection's client certificate is all that there is, if there is one.
+    Fixed(Option<HeaderValue>),
     /// A path, and the last token that it held, which stands in while the file cannot be read.
     File(String, Mutex<HeaderValue>),
     Plugin(Plugin),
@@ -29,48 +27,36 @@ pub enum SignIn {
     OptionalPlugin(Plugin),
 }
 
-#[derive(Default)]
-pub struct OwnCredential {
-    pub authorization: Option<HeaderValue>,
-    pub certificate: Option<KeyPair>,
-    expires_at: Option<Timestamp>,
-}
-
 impl SignIn {
     pub fn of(profile: &Profile) -> Result<Self, ClientError> {
-        Ok(
-            match (static_authorization(profile)?, &profile.token_file, &profile.credential_request)
-            {
-                (Some(token), Some(file), _) if profile.token.is_some() => {
-                    Self::File(file.clone(), token.into())
+        let header = static_authorization(profile)?;
+        Ok(match (header, &profile.token_file, &profile.credential_request) {
+            (Some(token), Some(file), _) if profile.token.is_some() => {
+                Self::File(file.clone(), token.into())
+            }
+            (None, _, Some(CredentialRequest::Exec(config))) => {
+                let plugin = Plugin::own(config, profile, config.may_read_input);
+                match profile.certificate {
+                    Some(_) => Self::OptionalPlugin(plugin),
+                    None => Self::Plugin(plugin),
                 }
-                (Some(header), ..) => Self::Fixed(header),
-                (None, _, Some(CredentialRequest::Exec(config))) => {
-                    let plugin = Plugin::own(config, profile, config.may_read_input);
-                    if profile.certificate.is_some() {
-                        Self::OptionalPlugin(plugin)
-                    } else {
-                        Self::Plugin(plugin)
-                    }
-                }
-                (None, ..) => Self::Nothing,
-            },
-        )
+            }
+            (header, ..) => Self::Fixed(header),
+        })
     }
 
-    pub async fn proof(&self) -> Result<OwnCredential, ClientError> {
+    /// A credential whose `expires_at` is the time to replace it.
+    pub async fn proof(&self) -> Result<Minted, ClientError> {
         match self {
-            Self::Nothing => Ok(OwnCredential::default()),
-            Self::Fixed(header) => Ok(OwnCredential {
-                authorization: Some(header.clone()),
-                ..OwnCredential::default()
-            }),
+            Self::Fixed(header) => {
+                Ok(Minted { authorization: header.clone(), ..Minted::default() })
+            }
             Self::File(path, last_good) => {
                 match text::read_token(path.as_ref(), MAX_OWN_SIZE) {
                     Ok(token) => *last_good.lock() = bearer(&token)?,
                     Err(error) => warn!(%error, "cannot read a token; keeping the last good one"),
                 }
-                Ok(OwnCredential {
+                Ok(Minted {
                     authorization: Some(last_good.lock().clone()),
                     certificate: None,
                     expires_at: Timestamp::now().checked_add(TOKEN_FILE_LASTS).ok(),
@@ -82,20 +68,13 @@ impl SignIn {
     }
 }
 
-async fn from_plugin(plugin: &Plugin) -> Result<OwnCredential, ClientError> {
+async fn from_plugin(plugin: &Plugin) -> Result<Minted, ClientError> {
     let minted =
         run_plugin(plugin, MAX_OWN_SIZE).await.map_err(|failed| ClientError::Plugin(failed.why))?;
-    Ok(OwnCredential {
-        authorization: minted.authorization,
-        certificate: minted.certificate,
+    Ok(Minted {
         expires_at: minted.expires_at.and_then(|at| at.checked_sub(MARGIN).ok()),
+        ..minted
     })
-}
-
-impl OwnCredential {
-    pub fn is_fresh(&self) -> bool {
-        self.expires_at.is_none_or(|at| Timestamp::now() < at)
-    }
 }
 
 #[cfg(test)]

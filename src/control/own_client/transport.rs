@@ -8,14 +8,15 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use jiff::Timestamp;
 use kube::client::Body;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::timeout;
 use tower::BoxError;
 
 use super::ClientError;
-use super::sign_in::{OwnCredential, SignIn};
-use crate::cluster::credential::Impersonation;
+use super::sign_in::SignIn;
+use crate::cluster::credential::{Impersonation, Minted};
 use crate::net::upstream::{Connector, DialTimeout, Endpoint};
 
 /// A plugin may wait for its user to sign in.
@@ -32,7 +33,7 @@ pub struct Transport {
 
 /// The credential in use, and the connections that were made with it.
 struct SignedIn {
-    proof: Option<OwnCredential>,
+    proof: Option<Minted>,
     client: Client<Connector, Body>,
 }
 
@@ -75,12 +76,12 @@ impl Transport {
         self: &Arc<Self>,
     ) -> Result<(Option<HeaderValue>, Client<Connector, Body>), ClientError> {
         let mut session = self.session.clone().lock_owned().await;
-        if !session.proof.as_ref().is_some_and(OwnCredential::is_fresh) {
+        let is_fresh = |proof: &Minted| proof.expires_at.is_none_or(|at| Timestamp::now() < at);
+        if !session.proof.as_ref().is_some_and(is_fresh) {
             // A task of its own lets a slow plugin finish, although the call that needed it gives up.
-            let renewal = tokio::spawn(self.clone().renew(session));
-            session = renewal
-                .await
-                .map_err(|_| ClientError::Plugin("signing in was cancelled".into()))??;
+            let renewal = tokio::spawn(self.clone().renew(session)).await;
+            session =
+                renewal.map_err(|_| ClientError::Plugin("signing in was cancelled".into()))??;
         }
         let authorization = session.proof.as_ref().and_then(|proof| proof.authorization.clone());
         Ok((authorization, session.client.clone()))
@@ -90,10 +91,8 @@ impl Transport {
         self: Arc<Self>,
         mut session: OwnedMutexGuard<SignedIn>,
     ) -> Result<OwnedMutexGuard<SignedIn>, ClientError> {
-        let proof = timeout(LONGEST_SIGN_IN, self.sign_in.proof()).await;
-        let proof = proof.map_err(|_| {
-            ClientError::Plugin("the plugin gave no answer within ten minutes".into())
-        })??;
+        let late = |_| ClientError::Plugin("the plugin gave no answer within ten minutes".into());
+        let proof = timeout(LONGEST_SIGN_IN, self.sign_in.proof()).await.map_err(late)??;
         if let Some(pair) = &proof.certificate {
             session.client =
                 pooled(Connector::new(self.endpoint.with_certificate(pair), self.connect_timeout));
