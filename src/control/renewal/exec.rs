@@ -49,13 +49,12 @@ pub async fn run(plugin: &Plugin, max_output: usize) -> Result<Minted, MintFailu
     if output.len() > max_output {
         return Err("the plugin printed more than credentials.maxOutputSize".into());
     }
-    match group.0.wait().await {
-        Ok(status) if status.success() => parse(&output, plugin),
-        Ok(status) => {
-            Err(format!("the plugin failed ({status}); run it by hand to see why").into())
-        }
-        Err(error) => Err(format!("cannot wait for the plugin: {error}").into()),
+    let status = group.0.wait().await;
+    let status = status.map_err(|error| format!("cannot wait for the plugin: {error}"))?;
+    if !status.success() {
+        return Err(format!("the plugin failed ({status}); run it by hand to see why").into());
     }
+    parse(&output, plugin)
 }
 
 fn parse(output: &[u8], plugin: &Plugin) -> Result<Minted, MintFailure> {

@@ -32,10 +32,8 @@ impl Forcings {
                 Some(pace.last)
             }
             _ => {
-                self.0.insert(
-                    id.clone(),
-                    ForcedRenewals { last: now, pauses: Backoff::new(SHORTEST, LONGEST) },
-                );
+                let pauses = Backoff::new(SHORTEST, LONGEST);
+                self.0.insert(id.clone(), ForcedRenewals { last: now, pauses });
                 Some(now)
             }
         }

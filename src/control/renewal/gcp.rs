@@ -20,9 +20,8 @@ pub async fn token(http: &Http) -> Result<Minted, MintFailure> {
         (None, Some(host)) => {
             let path = "computeMetadata/v1/instance/service-accounts/default/token";
             let request = Request::get(format!("http://{host}/{path}?scopes={}", SCOPES.join(",")));
-            access_token(
-                &http.json(request.header("metadata-flavor", "Google").body(String::new())).await?,
-            )
+            let request = request.header("metadata-flavor", "Google").body(String::new());
+            access_token(&http.json(request).await?)
         }
         (None, None) => {
             Err("neither GOOGLE_APPLICATION_CREDENTIALS nor GCE_METADATA_HOST is set in \
@@ -35,10 +34,8 @@ pub async fn token(http: &Http) -> Result<Minted, MintFailure> {
 async fn by_exchange(http: &Http, path: &str) -> Result<Minted, MintFailure> {
     let account: Value = serde_json::from_str(&identity_file(path)?).unwrap_or_default();
     let field = |pointer: &str| {
-        let text = account
-            .pointer(pointer)
-            .and_then(Value::as_str)
-            .filter(|_| account["type"] == "external_account");
+        let text = account.pointer(pointer).and_then(Value::as_str);
+        let text = text.filter(|_| account["type"] == "external_account");
         text.ok_or_else(|| format!("{path} is not an external_account with {}", &pointer[1..]))
     };
     let mut subject = identity_file(field("/credential_source/file")?)?;
@@ -56,18 +53,12 @@ async fn by_exchange(http: &Http, path: &str) -> Result<Minted, MintFailure> {
         ("subject_token", &subject),
     ];
     let federated = http.json(form(field("/token_url")?, &fields)).await?;
-    let Some(url) = impersonation else {
-        return access_token(&federated);
-    };
+    let Some(url) = impersonation else { return access_token(&federated) };
+    let token = federated["access_token"].as_str().unwrap_or_default();
     let request = Request::post(url)
-        .header(
-            AUTHORIZATION,
-            format!("Bearer {}", federated["access_token"].as_str().unwrap_or_default()),
-        )
+        .header(AUTHORIZATION, format!("Bearer {token}"))
         .header(CONTENT_TYPE, "application/json");
     let answer = http.json(request.body(json!({"scope": SCOPES}).to_string())).await?;
-    bearer(
-        answer["accessToken"].as_str(),
-        answer["expireTime"].as_str().and_then(|at| at.parse().ok()),
-    )
+    let expiry = answer["expireTime"].as_str().and_then(|at| at.parse().ok());
+    bearer(answer["accessToken"].as_str(), expiry)
 }

@@ -111,11 +111,8 @@ pub fn xml_text(xml: &[u8], name: &str) -> Option<String> {
 fn error_code(body: &[u8]) -> Option<String> {
     let json: Value = serde_json::from_slice(body).unwrap_or_default();
     let names = [&json["error"], &json["error"]["status"], &json["Code"]];
-    let name = names
-        .into_iter()
-        .find_map(Value::as_str)
-        .map(String::from)
-        .or_else(|| xml_text(body, "Code"));
+    let name = names.into_iter().find_map(Value::as_str).map(String::from);
+    let name = name.or_else(|| xml_text(body, "Code"));
     let name = name.filter(|name| {
         name.len() <= 40 && name.chars().all(|c| c.is_ascii_alphabetic() || c == '_')
     })?;

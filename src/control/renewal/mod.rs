@@ -93,11 +93,8 @@ impl Renewal {
             self.forcings.forget(&id);
         }
         for mint in self.specs.remove(&id).iter().flat_map(mints).filter(|m| !wanted.contains(m)) {
-            if self
-                .jobs
-                .get_mut(mint)
-                .is_some_and(|job| job.users.remove(&id) && job.users.is_empty())
-            {
+            let Some(job) = self.jobs.get_mut(mint) else { continue };
+            if job.users.remove(&id) && job.users.is_empty() {
                 self.jobs.remove(mint);
             }
         }
@@ -115,18 +112,13 @@ impl Renewal {
         let Some(mint) = &candidate.mint else { return };
         let start = || {
             let force = Arc::<Notify>::default();
-            let attempts = self.attempts.clone();
-            let key = mint.clone();
-            let report = move |outcome| drop(attempts.send((key.clone(), outcome)));
-            let minter = self.minter.clone();
-            let candidate = candidate.clone();
-            let mint = mint.clone();
-            let within = minter.renew_within;
-            let forced = force.clone();
+            let (minter, attempts) = (self.minter.clone(), self.attempts.clone());
+            let (mint, candidate, forced) = (mint.clone(), candidate.clone(), force.clone());
             let task = async move {
                 let attempt = |reason| minter.mint(&mint, &candidate, reason);
-                let first_rest = schedule::stored_rest(&candidate, within);
-                schedule::run(attempt, first_rest, within, &forced, report).await;
+                let report = |outcome| drop(attempts.send((mint.clone(), outcome)));
+                let first_rest = schedule::stored_rest(&candidate, minter.renew_within);
+                schedule::run(attempt, first_rest, minter.renew_within, &forced, report).await;
             };
             let _task = AbortOnDropHandle::new(tokio::spawn(task));
             Job { users: HashSet::new(), progress: MintProgress::default(), force, _task }
@@ -135,9 +127,8 @@ impl Renewal {
     }
 
     fn force(&self, id: &ClusterId) {
-        for job in
-            self.specs.get(id).into_iter().flat_map(mints).filter_map(|mint| self.jobs.get(mint))
-        {
+        let mints = self.specs.get(id).into_iter().flat_map(mints);
+        for job in mints.filter_map(|mint| self.jobs.get(mint)) {
             job.force.notify_waiters();
         }
     }

@@ -37,30 +37,26 @@ pub async fn renew(
     let answer = request_token(registration, candidate, upstream).await?;
     let token = answer["status"]["token"].as_str();
     let minted = bearer(token, None)?;
-    let Some(management) = management else {
-        return Ok(minted);
-    };
+    let Some(management) = management else { return Ok(minted) };
     let patch = Patch::Merge(json!({
         "metadata": {"resourceVersion": registration.version},
         "data": {Registration::TOKEN_KEY: STANDARD.encode(token.unwrap_or_default())},
     }));
     let params = PatchParams { field_manager: Some("fleetgate".into()), ..PatchParams::default() };
     let secrets = Api::<Secret>::namespaced(management.client.clone(), &registration.namespace);
-    match secrets.patch_metadata(&registration.name, &params, &patch).await {
-        Ok(_) => Ok(minted),
-        Err(error) => match status_code(&error) {
-            // Another replica wrote first. Wait for the watch to bring its version, which ends this
-            // job.
-            Some(409) => std::future::pending().await,
-            Some(403) => Err(format!(
-                "fleetgate may not patch Secrets in namespace {}; list it in the chart's \
-                 register.namespaces",
-                registration.namespace
-            )
-            .into()),
-            _ => Err(format!("cannot write the Secret: {}", describe(&error)).into()),
-        },
-    }
+    let Err(error) = secrets.patch_metadata(&registration.name, &params, &patch).await else {
+        return Ok(minted);
+    };
+    Err(MintFailure::from(match status_code(&error) {
+        // Another replica wrote first. Wait for the watch to bring its version, which ends this job.
+        Some(409) => std::future::pending().await,
+        Some(403) => format!(
+            "fleetgate may not patch Secrets in namespace {}; list it in the chart's \
+             register.namespaces",
+            registration.namespace
+        ),
+        _ => format!("cannot write the Secret: {}", describe(&error)),
+    }))
 }
 
 async fn request_token(
@@ -79,30 +75,22 @@ async fn request_token(
         HeaderMap::from_iter(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     let credential = &Vec::from_iter(candidate.credential.headers());
     let head = Head { credential, has_body: true, ..Head::new(&Method::POST, &target, &headers) };
-    let mut body = Bytes::from(
-        json!({"spec": {"expirationSeconds": registration.lifetime.as_secs()}}).to_string(),
-    );
+    let request = json!({"spec": {"expirationSeconds": registration.lifetime.as_secs()}});
+    let mut body = Bytes::from(request.to_string());
     let account = Account::unlimited();
     let pool =
         Pool::new(candidate.endpoint.clone(), upstream.clone(), Gauge::default(), account.clone());
-    let mut exchange = Arc::new(pool)
-        .send(Lane::Probe, &head, &account)
-        .await
-        .map_err(|error| error.to_string())?;
+    let exchange = Arc::new(pool).send(Lane::Probe, &head, &account).await;
+    let mut exchange = exchange.map_err(|error| error.to_string())?;
     if let Some(sink) = &mut exchange.sink {
         // Ignore a failure to send the body, since the cluster's reply gives the cause.
         let _ = sink.send(&mut body, true).await;
     }
     let (reply, mut body) = exchange.await.map_err(|error| error.to_string())?.into_parts();
-    match reply.status.as_u16() {
-        200..300 => {}
-        401 | 403 | 404 => {
-            return Err(format!(
-                "the cluster answered {}; run `fleetgate register` again",
-                reply.status
-            ));
-        }
-        _ => return Err(format!("the cluster answered {}", reply.status)),
+    if !reply.status.is_success() {
+        let is_revoked = matches!(reply.status.as_u16(), 401 | 403 | 404);
+        let advice = if is_revoked { "; run `fleetgate register` again" } else { "" };
+        return Err(format!("the cluster answered {}{advice}", reply.status));
     }
     let answer = body.read_up_to(MAX_ANSWER).await.map_err(|broken| broken.to_string())?;
     Ok(serde_json::from_slice(&answer).unwrap_or_default())

@@ -51,9 +51,7 @@ pub async fn run<F: Future<Output = Result<Minted, MintFailure>>>(
 /// The wait before a stored token is renewed. It counts from the token's issue, so a restart does
 /// not change it.
 pub fn stored_rest(candidate: &Candidate, within: Duration) -> Duration {
-    let Some(token) = candidate.credential.bearer_token() else {
-        return Duration::ZERO;
-    };
+    let Some(token) = candidate.credential.bearer_token() else { return Duration::ZERO };
     let issued =
         jwt_claims(token).and_then(|claims| Timestamp::from_second(claims["iat"].as_i64()?).ok());
     let issued = issued.unwrap_or_else(Timestamp::now);

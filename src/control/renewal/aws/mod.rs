@@ -78,10 +78,9 @@ impl Sessions {
         let Ok::<_, std::convert::Infallible>(slot) =
             self.0.get_or_insert_with(&key, || Ok(Arc::default()));
         let mut slot = slot.lock().await;
-        let is_good = |last: &&Fetched| match reason == MintReason::Rejected && last.outcome.is_ok()
-        {
-            true => last.at.elapsed() < SHARED_FOR,
-            false => last.at.elapsed() < last.good_for,
+        let is_good = |last: &&Fetched| {
+            let is_suspect = reason == MintReason::Rejected && last.outcome.is_ok();
+            last.at.elapsed() < if is_suspect { SHARED_FOR } else { last.good_for }
         };
         if let Some(last) = slot.as_ref().filter(is_good) {
             return last.outcome.clone();
@@ -122,10 +121,8 @@ impl Sts<'_> {
             "fleetgate has no AWS identity; give its ServiceAccount one by IRSA or Pod Identity",
         )?;
         let proof = identity_file(&required("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")?)?;
-        let answer = self
-            .http
-            .json(Request::get(url).header(AUTHORIZATION, proof).body(String::new()))
-            .await?;
+        let request = Request::get(url).header(AUTHORIZATION, proof).body(String::new());
+        let answer = self.http.json(request).await?;
         session(|name| answer[name.trim_start_matches("Session")].as_str().map(String::from))
     }
 
@@ -150,10 +147,8 @@ impl Sts<'_> {
             ("RoleArn", role),
             ("RoleSessionName", "fleetgate"),
         ];
-        form(
-            &url.unwrap_or_else(|| sign::regional_endpoint(self.region)),
-            &[&fields, more].concat(),
-        )
+        let url = url.unwrap_or_else(|| sign::regional_endpoint(self.region));
+        form(&url, &[&fields, more].concat())
     }
 }
 
