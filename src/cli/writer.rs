@@ -18,41 +18,29 @@ pub const MANAGER: &str = "fleetgate-register";
 /// read.
 pub const ATTEMPTS: usize = 5;
 
-pub trait WritableObject:
-    Resource<DynamicType = ()> + Clone + Debug + Default + PartialEq + Serialize + DeserializeOwned
-{
-}
-impl<K> WritableObject for K where
-    K: Resource<DynamicType = ()>
-        + Clone
-        + Debug
-        + Default
-        + PartialEq
-        + Serialize
-        + DeserializeOwned
-{
-}
+pub trait ApiObject: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> ApiObject for K {}
 
 pub struct ObjectWriter {
     place: &'static str,
     pub is_dry: bool,
-    is_quiet: bool,
+    pub is_trial: bool,
 }
 
 impl ObjectWriter {
     pub fn new(place: &'static str, is_dry: bool) -> Self {
-        Self { place, is_dry, is_quiet: false }
+        Self { place, is_dry, is_trial: false }
     }
 
     /// A writer that makes dry runs and prints nothing, to find out whether a write would be
     /// accepted.
-    pub fn quiet(place: &'static str) -> Self {
-        Self { place, is_dry: true, is_quiet: true }
+    pub fn trial(place: &'static str) -> Self {
+        Self { place, is_dry: true, is_trial: true }
     }
 
     /// Creates or updates an object. `shape` gets the existing object, or an empty one, and sets
     /// its fields.
-    pub async fn ensure<K: WritableObject>(
+    pub async fn ensure<K: ApiObject + Default + PartialEq + Serialize>(
         &self,
         api: &Api<K>,
         name: &str,
@@ -80,7 +68,7 @@ impl ObjectWriter {
             .into())
     }
 
-    pub async fn remove<K: WritableObject>(&self, api: &Api<K>, name: &str) -> Fallible<()> {
+    pub async fn remove<K: ApiObject>(&self, api: &Api<K>, name: &str) -> Fallible<()> {
         let Some(found) = self.find(api, name).await? else {
             return self.say::<K>(name, "is not there");
         };
@@ -91,7 +79,7 @@ impl ObjectWriter {
         self.say::<K>(name, "deleted")
     }
 
-    pub async fn find<K: WritableObject>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
+    pub async fn find<K: ApiObject>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
         match api.get_opt(name).await.map_err(|error| explain(self.place, &error))? {
             Some(found) if found.labels().get(MANAGED_BY).is_none_or(|by| by != MANAGER) => {
                 let place = self.place;
@@ -105,10 +93,10 @@ impl ObjectWriter {
         }
     }
 
-    pub fn say<K: WritableObject>(&self, name: &str, verb: &str) -> Fallible<()> {
+    pub fn say<K: ApiObject>(&self, name: &str, verb: &str) -> Fallible<()> {
         let kind = K::kind(&()).to_lowercase();
         let dry = if self.is_dry { " (dry run)" } else { "" };
-        if !self.is_quiet {
+        if !self.is_trial {
             print(&format!("{}: {kind}/{name} {verb}{dry}", self.place))?;
         }
         Ok(())

@@ -34,8 +34,7 @@ impl Installation {
     pub fn new(id: &ClusterId, flags: Flags) -> Fallible<Self> {
         let mut ca = None;
         if let Some(path) = &flags.certificate_authority {
-            let bundle = text::read_file(path, MAX_OWN_SIZE);
-            let bundle = bundle.map_err(|error| format!("{}: {error}", path.display()))?;
+            let bundle = text::read_named(path, MAX_OWN_SIZE)?;
             let pem = Some(tls::only_certificates(&bundle)).filter(|pem| !pem.is_empty());
             ca = Some(pem.ok_or_else(|| format!("{} holds no PEM certificate", path.display()))?);
         }
@@ -76,9 +75,8 @@ impl Installation {
         // Look first, so that no Secret is left beside a Deployment that is somebody else's.
         writer.find(&deployments, NAME).await?;
         let token = Cell::new(None);
-        let secret =
-            async |secret: &mut Secret| self.fill(secret).map(|hash| token.set(Some(hash)));
-        writer.ensure(&Api::namespaced(client.clone(), namespace), NAME, secret).await?;
+        let fill = async |secret: &mut Secret| self.fill(secret).map(|hash| token.set(Some(hash)));
+        writer.ensure(&Api::namespaced(client.clone(), namespace), NAME, fill).await?;
         writer.ensure(&deployments, NAME, async |found| self.update(found)).await?;
         Ok(token.take().ok_or("the agent's Secret was not written")?)
     }

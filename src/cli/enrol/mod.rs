@@ -90,26 +90,21 @@ impl Enrol {
             }
         };
         object.annotate(&token, dry_run).await?;
-        match (dry_run, context) {
-            (true, _) => {
-                complain("note", &format!("{id} would be reached only through its agent (dry run)"))
-            }
-            (_, Some(_)) => complain("ok", &format!("{id} is now reached only through its agent")),
-            (_, None) => complain(
-                "ok",
-                &format!(
-                    "{id} is now reached only through its agent; apply these manifests there, and keep them secret"
-                ),
-            ),
+        if dry_run {
+            complain("note", &format!("{id} would be reached only through its agent (dry run)"));
+            return Ok(ExitCode::SUCCESS);
         }
-        if !dry_run {
-            let advice = format!(
-                "it is unreachable until an agent connects, which `fleetgate clusters {id}` shows; \
-                 to go back, remove the annotation {}",
-                names::AGENT_TOKENS
-            );
-            complain("note", &advice);
-        }
+        let task = match context {
+            Some(_) => "",
+            None => "; apply these manifests there, and keep them secret",
+        };
+        complain("ok", &format!("{id} is now reached only through its agent{task}"));
+        let advice = format!(
+            "it is unreachable until an agent connects, which `fleetgate clusters {id}` shows; \
+             to go back, remove the annotation {}",
+            names::AGENT_TOKENS
+        );
+        complain("note", &advice);
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -141,29 +136,22 @@ pub fn add_hash(annotations: &mut Labels, token: &TokenHash) -> Fallible<()> {
 
 impl ClusterObject {
     async fn find(id: &ClusterId, client: kube::Client) -> Fallible<Self> {
+        if id.source() == SourceKind::File {
+            return Err(
+                "a file has no annotations; give its entry of sources.file an `agent`".into()
+            );
+        }
         let custom = CUSTOM_RESOURCES.into_iter().find(|custom| custom.source == id.source());
+        let mut resource = ApiResource::erase::<Secret>(&());
+        if let Some(custom) = custom {
+            let group = kube::discovery::group(&client, custom.group).await;
+            let served = group.map_err(|error| explain(PLACE, &error))?.resources_by_stability();
+            let found = served.into_iter().find(|(resource, _)| resource.kind == custom.kind);
+            (resource, _) = found.ok_or(format!("the {PLACE} serves no {}", custom.kind))?;
+        }
         let api = match custom {
-            None if id.source() == SourceKind::File => {
-                return Err(
-                    "a file has no annotations; give its entry of sources.file an `agent`".into()
-                );
-            }
-            None => {
-                Api::namespaced_with(client, id.namespace(), &ApiResource::erase::<Secret>(&()))
-            }
-            Some(custom) => {
-                let group = kube::discovery::group(&client, custom.group).await;
-                let resources =
-                    group.map_err(|error| explain(PLACE, &error))?.resources_by_stability();
-                let found =
-                    resources.into_iter().find(|(resource, _)| resource.kind == custom.kind);
-                let (resource, _) =
-                    found.ok_or(format!("the {PLACE} serves no {}", custom.kind))?;
-                match custom.namespaced {
-                    true => Api::namespaced_with(client, id.namespace(), &resource),
-                    false => Api::all_with(client, &resource),
-                }
-            }
+            Some(custom) if !custom.namespaced => Api::all_with(client, &resource),
+            _ => Api::namespaced_with(client, id.namespace(), &resource),
         };
         Ok(Self { api, name: id.name().into() })
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::authentication::v1::{
     TokenRequest, TokenRequestSpec, TokenReview, TokenReviewSpec,
 };
@@ -13,7 +14,7 @@ use kube::api::{Api, PostParams};
 
 use crate::cli::Fallible;
 use crate::cli::contexts::cluster_uid;
-use crate::cli::writer::{ObjectWriter, explain};
+use crate::cli::writer::{ApiObject, ObjectWriter, explain};
 use crate::cluster::credential::Registration;
 use crate::model::ClusterId;
 
@@ -24,7 +25,7 @@ pub struct ManagedAccount {
     /// The name of the ServiceAccount, and of its roles and bindings.
     pub name: String,
     pub cluster_uid: String,
-    client: kube::Client,
+    pub client: kube::Client,
     writer: ObjectWriter,
 }
 
@@ -39,17 +40,12 @@ impl ManagedAccount {
     }
 
     pub async fn ensure(&self, role: Option<&str>) -> Fallible<()> {
-        let writer = &self.writer;
-        let name = &self.name;
-        let bindings = Api::<ClusterRoleBinding>::all(self.client.clone());
+        let Self { name, client, writer, .. } = self;
+        let bindings = Api::<ClusterRoleBinding>::all(client.clone());
         let bound = writer.find(&bindings, name).await?.map(|binding| binding.role_ref.name);
         let role = role.or(bound.as_deref()).unwrap_or("cluster-admin");
-        if Api::<ClusterRole>::all(self.client.clone())
-            .get_opt(role)
-            .await
-            .map_err(fault)?
-            .is_none()
-        {
+        let roles = Api::<ClusterRole>::all(client.clone());
+        if roles.get_opt(role).await.map_err(fault)?.is_none() {
             return Err(format!("the {PLACE} has no ClusterRole {role}").into());
         }
         writer.ensure(&self.api::<ServiceAccount>(), name, async |_| Ok(())).await?;
@@ -92,9 +88,8 @@ impl ManagedAccount {
     }
 
     pub async fn remove(&self) -> Fallible<()> {
-        let writer = &self.writer;
-        let name = &self.name;
-        writer.remove(&Api::<ClusterRoleBinding>::all(self.client.clone()), name).await?;
+        let Self { name, client, writer, .. } = self;
+        writer.remove(&Api::<ClusterRoleBinding>::all(client.clone()), name).await?;
         writer.remove(&self.api::<RoleBinding>(), name).await?;
         writer.remove(&self.api::<Role>(), name).await?;
         writer.remove(&self.api::<ServiceAccount>(), name).await
@@ -139,10 +134,7 @@ impl ManagedAccount {
         (role, Some(vec![subject]))
     }
 
-    fn api<K>(&self) -> Api<K>
-    where
-        K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
-    {
+    fn api<K: ApiObject<Scope = NamespaceResourceScope>>(&self) -> Api<K> {
         Api::namespaced(self.client.clone(), NAMESPACE)
     }
 }

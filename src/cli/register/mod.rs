@@ -30,6 +30,8 @@ Examples:
   fleetgate register edge-2 --context edge-2-admin --agent --agent-server https://hub.example:8444 \\
     --agent-certificate-authority ca.crt --agent-image \"$IMAGE\"";
 
+const PLACE: &str = "management cluster";
+
 #[derive(Args)]
 pub struct Register {
     #[command(flatten)]
@@ -81,14 +83,15 @@ struct Common {
 
 impl Register {
     pub async fn run(self) -> CommandResult {
+        let is_dry = self.common.dry_run;
         let (id, secrets) = self.common.management().await?;
         let (context, client) = self.common.contexts.connect(Some(&self.context)).await?;
-        let account = ManagedAccount::new(&id, client.clone(), self.common.dry_run).await?;
+        let account = ManagedAccount::new(&id, client, is_dry).await?;
         let agent = self.agent.installation(&id)?;
-        let trial = ObjectWriter::quiet("management cluster");
-        let stored = trial.find(&secrets, id.name()).await?;
-        if !self.replace && stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &account))
-        {
+        let trial = ObjectWriter::trial(PLACE);
+        let mut stored = trial.find(&secrets, id.name()).await?;
+        let of_another = stored.take_if(|secret| !secret::is_for(secret, &account));
+        if of_another.is_some() && !self.replace {
             let context = &self.context;
             return Err(format!(
                 "{id} stands for another cluster than context {context}; --replace changes that"
@@ -101,28 +104,26 @@ impl Register {
             labels: self.labels,
             is_behind_agent: agent.is_some(),
         };
-        let choices = given.or(stored.as_ref().filter(|secret| secret::is_for(secret, &account)));
+        let choices = given.or(stored.as_ref());
         let mut enrolment = RegisteredCluster::new(&id, &account, &context.profile, choices)?;
         // Try the Secret's write first, so that a refusal comes before any change in the managed
         // cluster.
-        enrolment.store(&trial, &secrets, None).await?;
+        enrolment.store(&trial, &secrets).await?;
 
         // The Secret is written with its annotation, so that the cluster is never dialled directly.
         if let Some(agent) = agent {
-            enrolment.agent = Some(agent.install(&client, self.common.dry_run).await?);
+            enrolment.agent = Some(agent.install(&account.client, is_dry).await?);
         }
         account.ensure(self.role.as_deref()).await?;
-        let writer = ObjectWriter::new("management cluster", self.common.dry_run);
-        enrolment.store(&writer, &secrets, Some(&account)).await?;
-        if !self.common.dry_run {
+        enrolment.store(&ObjectWriter::new(PLACE, is_dry), &secrets).await?;
+        if !is_dry {
             print(&format!("registered {id}"))?;
-            let namespace = id.namespace();
-            complain(
-                "note",
-                &format!(
-                    "a proxy serves it if its sources.secret covers the namespace {namespace}; `fleetgate clusters {id}` shows whether one does"
-                ),
+            let advice = format!(
+                "a proxy serves it if its sources.secret covers the namespace {}; \
+                 `fleetgate clusters {id}` shows whether one does",
+                id.namespace()
             );
+            complain("note", &advice);
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -130,37 +131,28 @@ impl Register {
 
 impl Unregister {
     pub async fn run(self) -> CommandResult {
+        let is_dry = self.common.dry_run;
         let (id, secrets) = self.common.management().await?;
-        let stored =
-            secrets.get_opt(id.name()).await.map_err(|e| explain("management cluster", &e))?;
-        let mut account = None;
-        if let Some(context) = &self.context {
-            let (_, client) = self.common.contexts.connect(Some(context)).await?;
-            let found = ManagedAccount::new(&id, client.clone(), self.common.dry_run).await?;
-            if stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &found)) {
-                return Err(
-                    format!("context {context} is not the cluster that {id} stands for").into()
-                );
-            }
-            account = Some((found, client));
-        }
-        ObjectWriter::new("management cluster", self.common.dry_run)
-            .remove(&secrets, id.name())
-            .await?;
-        match account {
-            Some((account, client)) => {
-                account.remove().await?;
-                // With no Secret, an earlier run may have stopped before it came to the agent.
-                if stored
-                    .is_none_or(|secret| secret.annotations().contains_key(names::AGENT_TOKENS))
-                {
-                    enrol::uninstall(&client, &id, self.common.dry_run).await?;
-                }
-            }
-            None => complain(
+        let stored = secrets.get_opt(id.name()).await.map_err(|error| explain(PLACE, &error))?;
+        let writer = ObjectWriter::new(PLACE, is_dry);
+        let Some(context) = &self.context else {
+            writer.remove(&secrets, id.name()).await?;
+            complain(
                 "note",
                 "its ServiceAccount is left; run this again with --context to remove it",
-            ),
+            );
+            return Ok(ExitCode::SUCCESS);
+        };
+        let (_, client) = self.common.contexts.connect(Some(context)).await?;
+        let account = ManagedAccount::new(&id, client, is_dry).await?;
+        if stored.as_ref().is_some_and(|secret| !secret::is_for(secret, &account)) {
+            return Err(format!("context {context} is not the cluster that {id} stands for").into());
+        }
+        writer.remove(&secrets, id.name()).await?;
+        account.remove().await?;
+        // With no Secret, an earlier run may have stopped before it came to the agent.
+        if stored.is_none_or(|secret| secret.annotations().contains_key(names::AGENT_TOKENS)) {
+            enrol::uninstall(&account.client, &id, is_dry).await?;
         }
         Ok(ExitCode::SUCCESS)
     }

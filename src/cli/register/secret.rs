@@ -17,7 +17,7 @@ use crate::cli::output::complain;
 use crate::cli::writer::ObjectWriter;
 use crate::cluster::credential::{Registration, token_expiry};
 use crate::cluster::kubeconfig::Profile;
-use crate::model::{ClusterId, TokenHash, names};
+use crate::model::{ClusterId, Labels, TokenHash, names};
 use crate::net::tls;
 use crate::net::upstream::{AddressPolicy, Server};
 use crate::util::text::yaml;
@@ -35,13 +35,11 @@ pub struct Choices {
     pub is_behind_agent: bool,
 }
 
-pub struct RegisteredCluster {
-    name: String,
-    uid: String,
+pub struct RegisteredCluster<'a> {
+    id: &'a ClusterId,
+    account: &'a ManagedAccount,
+    choices: Choices,
     kubeconfig: String,
-    annotations: Vec<(&'static str, String)>,
-    labels: Vec<(String, Option<String>)>,
-    lifetime: Duration,
     /// The token of an agent that this run has installed.
     pub agent: Option<TokenHash>,
 }
@@ -59,28 +57,28 @@ impl Choices {
     }
 }
 
-impl RegisteredCluster {
+impl<'a> RegisteredCluster<'a> {
     pub fn new(
-        id: &ClusterId,
-        account: &ManagedAccount,
+        id: &'a ClusterId,
+        account: &'a ManagedAccount,
         context: &Profile,
-        Choices { server, lifetime, labels, is_behind_agent }: Choices,
+        choices: Choices,
     ) -> Fallible<Self> {
-        let lifetime = lifetime.unwrap_or(USUAL_LIFETIME);
-        let chosen_server = server.clone();
         if context.insecure {
             return Err("that context skips TLS verification; give it the cluster's CA".into());
         }
-        if is_behind_agent && context.ca.is_none() {
+        if choices.is_behind_agent && context.ca.is_none() {
             return Err(
                 "a cluster behind an agent must pin a CA; give that context the cluster's".into()
             );
         }
-        let tls_server_name = context.tls_server_name.as_ref().filter(|_| server.is_none());
-        let server = Server::parse(&server.unwrap_or_else(|| context.server.clone()));
+        let tls_server_name = context.tls_server_name.as_ref().filter(|_| choices.server.is_none());
+        let server = Server::parse(choices.server.as_ref().unwrap_or(&context.server));
         let server = server.map_err(|why| format!("the cluster cannot be enrolled: {why}"))?;
         let host = server.authority.host().trim_matches(['[', ']']);
-        if !is_behind_agent && let Err(what) = AddressPolicy::default().judge_host(host) {
+        if !choices.is_behind_agent
+            && let Err(what) = AddressPolicy::default().judge_host(host)
+        {
             complain("warning", &format!("the server is {what}; --server names another"));
         }
         // The token has a key of its own, so that renewal need not edit a kubeconfig.
@@ -96,34 +94,14 @@ impl RegisteredCluster {
             "users": [{"name": "fleetgate", "user": {"tokenFile": Registration::TOKEN_KEY}}],
             "contexts": [{"name": id.name(), "context": {"cluster": id.name(), "user": "fleetgate"}}],
         });
-        let mut annotations = vec![
-            (names::SERVICE_ACCOUNT, account.name.clone()),
-            (names::TOKEN_SECONDS, lifetime.as_secs().to_string()),
-            (names::EXPECTED_UID, account.cluster_uid.clone()),
-        ];
-        annotations.extend(chosen_server.map(|server| (names::REGISTERED_SERVER, server)));
-        Ok(Self {
-            name: id.name().into(),
-            uid: account.cluster_uid.clone(),
-            kubeconfig: yaml::write(&kubeconfig)?,
-            annotations,
-            labels,
-            lifetime,
-            agent: None,
-        })
+        Ok(Self { id, account, choices, kubeconfig: yaml::write(&kubeconfig)?, agent: None })
     }
 
-    /// Writes the Secret, and keeps a stored token that still works. With no `account`, the token
-    /// is not checked.
-    pub async fn store(
-        &self,
-        writer: &ObjectWriter,
-        secrets: &Api<Secret>,
-        account: Option<&ManagedAccount>,
-    ) -> Fallible<()> {
+    /// Writes the Secret, and keeps a stored token that still works. A trial does not check it.
+    pub async fn store(&self, writer: &ObjectWriter, secrets: &Api<Secret>) -> Fallible<()> {
         let shape = async |secret: &mut Secret| {
             // The agents of a cluster that `--replace` puts aside must not serve the new one.
-            if secret.annotations().get(names::EXPECTED_UID).is_some_and(|uid| *uid != self.uid) {
+            if !is_for(secret, self.account) {
                 secret.annotations_mut().remove(names::AGENT_TOKENS);
             }
             self.describe(secret);
@@ -132,40 +110,52 @@ impl RegisteredCluster {
             }
             let data = secret.data.get_or_insert_default();
             data.insert("value".into(), ByteString(self.kubeconfig.clone().into()));
-            let Some(account) = account else { return Ok(()) };
+            if writer.is_trial {
+                return Ok(());
+            }
             let stored =
                 data.get(Registration::TOKEN_KEY).map(|token| String::from_utf8_lossy(&token.0));
             let lasts = |at: Timestamp| at.duration_since(Timestamp::now()) > ENOUGH_LIFE;
             if let Some(token) = stored.filter(|token| token_expiry(token).is_some_and(lasts))
-                && account.owns(&token).await?
+                && self.account.owns(&token).await?
             {
                 return Ok(());
             }
             let token = match writer.is_dry {
                 true => "a new token".into(),
-                false => account.new_token(self.lifetime).await?,
+                false => self.account.new_token(self.lifetime()).await?,
             };
             data.insert(Registration::TOKEN_KEY.into(), ByteString(token.into()));
             Ok(())
         };
-        writer.ensure(secrets, &self.name, shape).await
+        writer.ensure(secrets, self.id.name(), shape).await
+    }
+
+    fn lifetime(&self) -> Duration {
+        self.choices.lifetime.unwrap_or(USUAL_LIFETIME)
     }
 
     fn describe(&self, secret: &mut Secret) {
-        secret.annotations_mut().remove(names::REGISTERED_SERVER);
         secret.type_ = Some(names::REGISTERED_TYPE.into());
-        secret
-            .annotations_mut()
-            .extend(self.annotations.iter().cloned().map(|(name, value)| (name.into(), value)));
+        let annotations = secret.annotations_mut();
+        annotations.insert(names::SERVICE_ACCOUNT.into(), self.account.name.clone());
+        annotations.insert(names::TOKEN_SECONDS.into(), self.lifetime().as_secs().to_string());
+        annotations.insert(names::EXPECTED_UID.into(), self.account.cluster_uid.clone());
+        set(annotations, names::REGISTERED_SERVER, self.choices.server.clone());
         let labels = secret.labels_mut();
         labels.insert(names::CLUSTER_LABEL.into(), "true".into());
-        for (key, value) in &self.labels {
-            match value {
-                Some(value) => labels.insert(key.clone(), value.clone()),
-                None => labels.remove(key),
-            };
+        for (key, value) in &self.choices.labels {
+            set(labels, key, value.clone());
         }
     }
+}
+
+/// Sets a label or an annotation, or removes it.
+fn set(all: &mut Labels, key: &str, value: Option<String>) {
+    match value {
+        Some(value) => all.insert(key.into(), value),
+        None => all.remove(key),
+    };
 }
 
 /// Whether the Secret stands for the cluster that the account is in.
