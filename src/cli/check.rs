@@ -8,9 +8,8 @@ use clap::{Args, ValueEnum};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use super::Fallible;
 use super::output::{complain, print};
-use super::{CommandResult, describe};
+use super::{CommandResult, Fallible, describe};
 use crate::config::{AnyConfig, Config, ManagementSettings, PublishConfig, Sources};
 use crate::control::own_client::check_management;
 use crate::control::renewal::{Minter, mint_once};

@@ -95,11 +95,7 @@ impl ConnectionFlags {
             .to_string();
         profile.tls_server_name = self.tls_server_name.clone().or(profile.tls_server_name);
         let read = |file: &Option<PathBuf>| {
-            let content = |file: &PathBuf| {
-                text::read_file(file, MAX_OWN_SIZE)
-                    .map_err(|error| format!("{}: {error}", file.display()))
-            };
-            file.as_ref().map(content).transpose()
+            file.as_ref().map(|file| text::read_named(file, MAX_OWN_SIZE)).transpose()
         };
         profile.ca = read(&self.certificate_authority)?.or(profile.ca);
         // Plain HTTP can only be the admin listener, which needs no credential and gets none.
@@ -148,9 +144,7 @@ impl ConnectionFlags {
     }
 
     fn contexts_of(&self, proxy: &str) -> Fallible<HashMap<String, ClusterId>> {
-        let Some(all) = self.read_kubeconfig()? else {
-            return Ok(HashMap::new());
-        };
+        let Some(all) = self.read_kubeconfig()? else { return Ok(HashMap::new()) };
         let cluster_of = |(name, _): (&str, _)| {
             let (url, id) = split_cluster(all.server(Some(name))?)?;
             (Server::parse_own(url).ok()?.to_string() == proxy).then(|| (name.to_owned(), id))
@@ -200,27 +194,24 @@ impl Client {
     /// Sends a request, and returns once the headers of a successful reply have come.
     pub async fn open(&self, path: &str, accept: &str) -> Fallible<Response<Body>> {
         let request = Request::get(path).header(ACCEPT, accept).body(Body::empty())?;
-        let reply = self
-            .wait(self.kube.send(request))
-            .await?
-            .map_err(|error| explain(&self.url, &error))?;
+        let url = &self.url;
+        let reply =
+            self.wait(self.kube.send(request)).await?.map_err(|error| explain(url, &error))?;
         if path.starts_with("/fleet/") && reply.headers().contains_key(names::CLUSTER_HEADER) {
-            return Err(format!(
-                "{} is one cluster's host; give the proxy's own with --server",
-                self.url
-            )
-            .into());
+            return Err(
+                format!("{url} is one cluster's host; give the proxy's own with --server").into()
+            );
         }
         if reply.status().is_success() {
             return Ok(reply);
         }
-        if self.is_admin_listener() && reply.status() == StatusCode::FORBIDDEN {
-            return Err(
-                excerpt(String::from_utf8_lossy(&self.read(reply).await?).trim(), 200).into()
-            );
-        }
+        let is_forbidden = reply.status() == StatusCode::FORBIDDEN;
         let is_ours = reply.headers().contains_key(names::ERROR_HEADER);
-        let status: Value = serde_json::from_slice(&self.read(reply).await?).unwrap_or_default();
+        let body = self.read(reply).await?;
+        if self.is_admin_listener() && is_forbidden {
+            return Err(excerpt(String::from_utf8_lossy(&body).trim(), 200).into());
+        }
+        let status: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message =
             status["message"].as_str().filter(|_| is_ours).ok_or_else(|| self.not_fleetgate())?;
         Err(excerpt(message.trim_start_matches("fleetgate: "), 2000).into())
@@ -240,10 +231,8 @@ impl Client {
     }
 
     fn not_fleetgate(&self) -> String {
-        format!(
-            "{} is not fleetgate; give --server, or a --context that points at the proxy",
-            self.url
-        )
+        let url = &self.url;
+        format!("{url} is not fleetgate; give --server, or a --context that points at the proxy")
     }
 }
 

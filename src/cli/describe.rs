@@ -41,10 +41,8 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
         field("rotated", &format!("{at:.0} ({})", relative(at, now)));
     }
     for key in &status.keys {
-        let place = match Some(&key.secret) == credential.secret.as_ref() {
-            true => String::new(),
-            false => format!(" of {}", key.secret),
-        };
+        let is_elsewhere = Some(&key.secret) != credential.secret.as_ref();
+        let place = if is_elsewhere { format!(" of {}", key.secret) } else { String::new() };
         let name = if key.chosen { "uses key" } else { "not key" };
         field(name, &format!("{}{place}: {}", key.key, key.reason));
     }

@@ -20,10 +20,6 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub async fn all(&self, client: &Client) -> Fallible<Vec<Status>> {
-        Ok(self.list(client).await?.items)
-    }
-
     pub async fn list(&self, client: &Client) -> Fallible<StatusList> {
         let selector = self.selector.clone().unwrap_or_default();
         let path = match client.is_admin_listener() {
@@ -58,10 +54,8 @@ impl Filter {
         let by_id = async |id: &ClusterId| client.get(&format!("/fleet/v1/clusters/{id}")).await;
         let of_context = client.contexts.get(name);
         if name.contains('/') && !client.is_admin_listener() {
-            return by_id(
-                &ClusterId::parse(name).or_else(|error| of_context.cloned().ok_or(error))?,
-            )
-            .await;
+            let id = ClusterId::parse(name).or_else(|error| of_context.cloned().ok_or(error))?;
+            return by_id(&id).await;
         }
         let list = self.list(client).await?;
         let faults = list.own_faults();
@@ -70,22 +64,19 @@ impl Filter {
         if let Some(id) = of_context.filter(|_| items.len() != 1) {
             return by_id(id).await;
         }
-        match <[Status; 1]>::try_from(items) {
-            Ok([only]) => Ok(only),
-            Err(items) if items.is_empty() && !faults.is_empty() => {
-                Err(format!("cluster {name} is not known, but {}", faults.join("; ")).into())
+        let why_not = match &items[..] {
+            [_] => return Ok(items.remove(0)),
+            [] if !faults.is_empty() => {
+                format!("cluster {name} is not known, but {}", faults.join("; "))
             }
-            Err(items) if items.is_empty() => {
-                let or_hidden =
-                    if client.is_admin_listener() { "" } else { " among those that you may use" };
-                Err(format!("no such cluster {name}{or_hidden}").into())
+            [] if client.is_admin_listener() => format!("no such cluster {name}"),
+            [] => format!("no such cluster {name} among those that you may use"),
+            several => {
+                let ids = Vec::from_iter(several.iter().take(10).map(|status| &*status.id));
+                format!("several clusters are named {name}; choose from {}", ids.join(", "))
             }
-            Err(items) => {
-                let ids = Vec::from_iter(items.into_iter().take(10).map(|status| status.id));
-                Err(format!("several clusters are named {name}; choose from {}", ids.join(", "))
-                    .into())
-            }
-        }
+        };
+        Err(why_not.into())
     }
 }
 

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::connection::ConnectionFlags;
 use super::filter::Filter;
+use super::get::text;
 use super::output::complain;
 use super::{CommandResult, Fallible, local, succeed_with};
 use crate::cluster::pointer::{self, Pointer, PointerReader};
@@ -144,28 +145,25 @@ impl KubeconfigCommand {
         let address = self.address.clone().unwrap_or_else(|| settings.server.clone());
         let address = address.trim_end_matches('/').parse::<Uri>().ok();
         let address = address.filter(|uri| uri.scheme_str() == Some("https"));
+        let address = address.ok_or("give the proxy's https:// URL with --address")?;
+        let token_file = self.token_file.clone().or_else(|| self.local_token_file());
         Ok(PointerReader {
             ca: settings.ca.as_deref().map(tls::only_certificates),
-            address: address.ok_or("give the proxy's https:// URL with --address")?,
+            address,
             // Keep this command's TLS server name only if the reader will use the same address.
             tls_server_name: settings
                 .tls_server_name
                 .filter(|_| self.address.is_none() && !self.is_by_host()),
             ca_file: self.ca_file.clone(),
-            token_file: self
-                .token_file
-                .clone()
-                .or_else(|| self.local_token_file())
-                .unwrap_or(names::POD_TOKEN_FILE.into()),
+            token_file: token_file.unwrap_or(names::POD_TOKEN_FILE.into()),
             service_account: self.service_account.clone(),
         })
     }
 
     /// `serve --local` knows only its own token, and no pod can reach it.
     fn local_token_file(&self) -> Option<String> {
-        self.connection
-            .token_file()
-            .filter(|file| self.address.is_none() && local::owns(file.as_ref()))
+        let file = self.connection.token_file()?;
+        (self.address.is_none() && local::owns(file.as_ref())).then_some(file)
     }
 
     async fn clusters(&self) -> Fallible<Vec<Status>> {
@@ -178,31 +176,29 @@ impl KubeconfigCommand {
                 Ok(vec![Status { id: id.clone(), ..Status::default() }])
             }
             Some(id) => Ok(vec![self.filter.one(&self.connection.client().await?, id).await?]),
-            None => self.filter.all(&self.connection.client().await?).await,
+            None => Ok(self.filter.list(&self.connection.client().await?).await?.items),
         }
     }
 
     /// Fails if an object would replace one by which any cluster is enrolled or reached.
     async fn refuse_originals(&self, objects: &[Value], named: &[Status]) -> Fallible<()> {
         let refuse = |clusters: &[Status]| {
-            let replaces = |object| {
-                Some((object, clusters.iter().find(|its| pointer::replaced_by(object, its))?))
-            };
-            let Some((object, cluster)) = objects.iter().find_map(replaces) else {
-                return Ok(());
-            };
-            let [kind, name] = [&object["kind"], &object["metadata"]["name"]].map(Value::as_str);
-            Err(format!(
-                "applying this would replace the {} {}, which is cluster {}'s own, and so destroy \
-                 its credential; choose another --name or --into-namespace",
-                kind.unwrap_or_default(),
-                name.unwrap_or_default(),
-                cluster.id
-            ))
+            for object in objects {
+                if let Some(cluster) = clusters.iter().find(|its| pointer::replaced_by(object, its))
+                {
+                    let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
+                    return Err(format!(
+                        "applying this would replace the {kind} {name}, which is cluster {}'s own, \
+                         and so destroy its credential; choose another --name or --into-namespace",
+                        cluster.id
+                    ));
+                }
+            }
+            Ok(())
         };
         refuse(named)?;
-        match async { Filter::default().all(&self.connection.client().await?).await }.await {
-            Ok(all) => refuse(&all)?,
+        match async { Filter::default().list(&self.connection.client().await?).await }.await {
+            Ok(all) => refuse(&all.items)?,
             Err(error) => complain(
                 "warning",
                 &format!("--name was compared only with this cluster's own names, since {error}"),
@@ -235,10 +231,9 @@ impl KubeconfigCommand {
             pointer::name(self.form().unwrap_or(Form::Secret), &id, pointer::USUAL_DIGITS)
         });
         ClusterId::new(SourceKind::Secret, &namespace, &name)?;
-        let labels = self.labels(&id, status);
-        if status.restrictions.is_none()
-            && self.form().is_some_and(|form| form.sees_originals_of(id.source()))
-        {
+        let sees_original = self.form().is_some_and(|form| form.sees_originals_of(id.source()));
+        let labels = self.labels(&id, status, sees_original);
+        if sees_original && status.restrictions.is_none() {
             return Err(format!("{id}: {}", pointer::UNKNOWN_RESTRICTIONS).into());
         }
         let restrictions = status.restrictions.as_deref().cloned().unwrap_or_default();
@@ -246,12 +241,11 @@ impl KubeconfigCommand {
     }
 
     /// As in the publisher, a pointer gets no label while its manager may still act on the original.
-    fn labels(&self, id: &ClusterId, status: &Status) -> Labels {
-        let labels = match self.describes_the_cluster() && !self.without_labels {
-            true => pointer::portable(status.labels.clone()),
-            false => Labels::new(),
-        };
-        let sees_original = self.form().is_some_and(|form| form.sees_originals_of(id.source()));
+    fn labels(&self, id: &ClusterId, status: &Status, sees_original: bool) -> Labels {
+        if self.without_labels || !self.describes_the_cluster() {
+            return Labels::new();
+        }
+        let labels = pointer::portable(status.labels.clone());
         if labels.is_empty() || !sees_original || self.originals_ignored || status.is_handed_over()
         {
             return labels;

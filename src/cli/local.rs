@@ -40,7 +40,7 @@ struct LocalContext {
     name: String,
     /// The cluster is `file/default/{cluster}`.
     cluster: String,
-    namespace: Option<String>,
+    namespace: String,
     file: PathBuf,
 }
 
@@ -49,14 +49,10 @@ impl Local {
         let folder = path::absolute(folder.or_else(default_folder).ok_or("give --state-dir")?)?;
         // A shell that points at the last run's kubeconfig must not make the proxy serve itself.
         let is_ours = |path: &PathBuf| is_same_file(path, &folder.join(WRITTEN));
-        if !folder.join(MARKER).exists()
-            && folder.read_dir().is_ok_and(|mut all| all.next().is_some())
-        {
-            return Err(format!(
-                "{} holds other files; give an empty --state-dir",
-                folder.display()
-            )
-            .into());
+        let shown = folder.display();
+        let has_files = folder.read_dir().is_ok_and(|mut all| all.next().is_some());
+        if has_files && !folder.join(MARKER).exists() {
+            return Err(format!("{shown} holds other files; give an empty --state-dir").into());
         }
         let files = match kubeconfig {
             Some(path) if is_ours(&path) => return Err("that kubeconfig is fleetgate's own".into()),
@@ -66,15 +62,17 @@ impl Local {
         let files = files.iter().map(path::absolute).collect::<Result<Vec<_>, _>>()?;
         let (contexts, current) = read_contexts(&files)?;
 
-        let cannot = |error| format!("cannot use {}: {error}", folder.display());
+        let cannot = |error| format!("cannot use {shown}: {error}");
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(cannot)?;
         let lock = File::create(folder.join(MARKER)).map_err(cannot)?;
         lock.try_lock().map_err(|_| {
-            format!("another fleetgate is using {}; give this one a --state-dir", folder.display())
+            format!("another fleetgate is using {shown}; give this one a --state-dir")
         })?;
         let mut this = Self { folder, files, contexts, current, ca: String::new(), _lock: lock };
         this.ca = this.write_certificate()?;
-        this.write_token()?;
+        let token = random_hex::<32>()?;
+        this.write("tokens.csv", &format!("{token},local,local,local\n"))?;
+        this.write("token", &token)?;
         Ok(this)
     }
 
@@ -131,9 +129,9 @@ impl Local {
             }})
         };
         let context = |context: &LocalContext| {
-            let namespace = context.namespace.as_deref().unwrap_or("default");
+            let LocalContext { name, namespace, .. } = context;
             let fields = json!({"cluster": context.id(), "user": "local", "namespace": namespace});
-            json!({"name": context.name, "context": fields})
+            json!({"name": name, "context": fields})
         };
         json!({
             "apiVersion": "v1",
@@ -161,13 +159,6 @@ impl Local {
         self.write("tls.key", &key.serialize_pem())?;
         self.write("ca.crt", &issuer.pem())?;
         Ok(issuer.pem())
-    }
-
-    fn write_token(&self) -> Fallible<()> {
-        let token = random_hex::<32>()?;
-        self.write("tokens.csv", &format!("{token},local,local,local\n"))?;
-        self.write("token", &token)?;
-        Ok(())
     }
 
     /// Writes a file atomically, readable only by the user.
@@ -198,15 +189,13 @@ fn read_contexts(files: &[PathBuf]) -> Fallible<(Vec<LocalContext>, String)> {
     // Each file is also read alone, so that a cluster's status can name the file of its context.
     let mut contexts = Vec::<LocalContext>::new();
     for file in files {
-        for (name, namespace) in
-            Kubeconfig::merge(slice::from_ref(file), &disk).iter().flat_map(Kubeconfig::contexts)
-        {
+        let alone = Kubeconfig::merge(slice::from_ref(file), &disk);
+        for (name, namespace) in alone.iter().flat_map(Kubeconfig::contexts) {
             if contexts.iter().all(|known| known.name != name) {
-                let namespace = namespace.map(String::from);
                 contexts.push(LocalContext {
                     name: name.into(),
                     cluster: String::new(),
-                    namespace,
+                    namespace: namespace.unwrap_or("default").into(),
                     file: file.clone(),
                 });
             }

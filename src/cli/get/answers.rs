@@ -68,11 +68,8 @@ impl Answers {
                 }
                 QueryLine::End { .. } => break,
             }
-            progress.show(&format!(
-                "Heard from {} clusters, of which {} failed...",
-                self.heard.len(),
-                self.failed()
-            ));
+            let (heard, failed) = (self.heard.len(), self.failed());
+            progress.show(&format!("Heard from {heard} clusters, of which {failed} failed..."));
         }
         if let Some(name) = name.filter(|_| pages.is_empty()) {
             self.missing.push(format!("{} {name}", found.resource.kind));
@@ -98,21 +95,20 @@ impl Answers {
         for (cluster, cause) in &self.failures {
             complain("error", &format!("{cluster}: {cause}"));
         }
-        if self.failed() > 0 && !self.missing.is_empty() {
-            complain("error", &format!("no cluster that answered has {}", self.missing.join(", ")));
+        let (heard, failed) = (self.heard.len(), self.failed());
+        if !self.missing.is_empty() {
+            let missing = self.missing.join(", ");
+            if failed == 0 {
+                return Err(format!("no cluster has {missing}").into());
+            }
+            complain("error", &format!("no cluster that answered has {missing}"));
+        }
+        if failed == 0 {
+            return Ok(());
         }
         let advice =
             self.faulty.as_ref().map(|id| format!("; `fleetgate clusters {id}` says more"));
-        match self.failed() {
-            0 if self.missing.is_empty() => Ok(()),
-            0 => Err(format!("no cluster has {}", self.missing.join(", ")).into()),
-            failed => Err(format!(
-                "{failed} of {} clusters failed{}",
-                self.heard.len(),
-                advice.unwrap_or_default()
-            )
-            .into()),
-        }
+        Err(format!("{failed} of {heard} clusters failed{}", advice.unwrap_or_default()).into())
     }
 
     fn failed(&self) -> usize {

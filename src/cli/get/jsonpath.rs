@@ -82,6 +82,7 @@ impl Template {
 
     /// Reads parts up to the end of the text, or of the `range` that they are in.
     fn parse(rest: &mut &str, is_in_range: bool) -> Result<Self, String> {
+        let is_path = |path: &&str| path.starts_with([' ', '.', '[', '$', '@']);
         let mut parts = Vec::new();
         while let Some((text, after)) = rest.split_once('{') {
             parts.push(Part::Text(text.into()));
@@ -91,10 +92,7 @@ impl Template {
                 "end" if is_in_range => return Ok(Self(parts)),
                 "end" => return Err("an {end} has no {range}".into()),
                 action if action.starts_with(['"', '\'']) => Part::Text(unquote(action)?),
-                action => match action
-                    .strip_prefix("range")
-                    .filter(|path| path.starts_with([' ', '.', '[', '$', '@']))
-                {
+                action => match action.strip_prefix("range").filter(is_path) {
                     Some(path) => Part::Range(JsonPath::parse(path)?, Self::parse(rest, true)?),
                     None => Part::Values(JsonPath::parse(action)?),
                 },

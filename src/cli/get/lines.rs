@@ -58,14 +58,11 @@ impl QueryLine {
             Ok(line) => return Ok(line),
             Err(_) => {}
         }
-        let sender: Sender = serde_json::from_slice(bytes)
+        let Sender { cluster } = serde_json::from_slice(bytes)
             .map_err(|_| "the proxy sent a line that cannot be read")?;
-        let message =
-            "its answer is not a Kubernetes object, or is nested over 128 levels deep".into();
-        Ok(Self::Failure {
-            cluster: sender.cluster,
-            error: ReportedError { code: 502, message, name: None },
-        })
+        let message = "its answer is not a Kubernetes object, or is nested over 128 levels deep";
+        let error = ReportedError { code: 502, message: message.into(), name: None };
+        Ok(Self::Failure { cluster, error })
     }
 }
 

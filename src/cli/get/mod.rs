@@ -22,7 +22,7 @@ use crate::model::Selector;
 use answers::Answers;
 use lines::{Lines, ProgressLine};
 use render::Layout;
-pub use resource::Resource;
+pub use resource::{Resource, text};
 
 pub const EXAMPLES: &str = "\
 A cluster that fails is named on standard error, and the exit code is then 1.
@@ -87,12 +87,13 @@ impl Get {
             chosen.push(Filter::default().one(&client, name).await?.id);
         }
         let clusters = self.cluster_parameters(&client, &chosen);
+        let query = self.query(&clusters);
         let mut answers = Answers::default();
         for WantedResource { typed, names } in &wanted {
             for found in discovery::find(&client, typed, &clusters).await? {
                 let names = names.iter().copied().map(Some).chain(names.is_empty().then_some(None));
                 for name in names {
-                    let target = self.target(&client, &found.resource, name, &clusters);
+                    let target = self.path(&client, &found.resource, name) + &query;
                     let lines = Lines::ask(&client, &target, self.layout.accept()).await?;
                     answers.gather(lines, &found, name, &progress).await?;
                 }
@@ -128,10 +129,8 @@ impl Get {
             });
             pairs.collect::<Option<_>>().ok_or("write every object as RESOURCE/NAME, or none")?
         } else {
-            let resources = self.resource.split(',');
-            Vec::from_iter(
-                resources.map(|typed| WantedResource { typed, names: names.clone().collect() }),
-            )
+            let with_names = |typed| WantedResource { typed, names: names.clone().collect() };
+            Vec::from_iter(self.resource.split(',').map(with_names))
         };
         let is_blank =
             |wanted: &WantedResource| wanted.typed.is_empty() || wanted.names.contains(&"");
@@ -146,31 +145,27 @@ impl Get {
         let selector = self.cluster_selector.clone().unwrap_or_default();
         let mut parameters = format!("clusterSelector={}", encode(&selector.to_string()));
         parameters.extend(chosen.iter().map(|id| format!("&clusterId={}", encode(id))));
-        parameters.extend(
-            client.timeout.map(|span| format!("&clusterTimeout={}ms", span.as_millis().max(1))),
-        );
+        let millis = client.timeout.map(|span| span.as_millis().max(1));
+        parameters.extend(millis.map(|millis| format!("&clusterTimeout={millis}ms")));
         parameters
     }
 
-    fn target(
-        &self,
-        client: &Client,
-        resource: &Resource,
-        name: Option<&str>,
-        clusters: &str,
-    ) -> String {
+    fn path(&self, client: &Client, resource: &Resource, name: Option<&str>) -> String {
         let escape = |segment: &str| utf8_percent_encode(segment, NON_ALPHANUMERIC).to_string();
         let namespace = escape(self.namespace.as_ref().unwrap_or(&client.namespace));
-        let mut target = resource.path(Some(&*namespace).filter(|_| !self.all_namespaces));
-        target.extend(name.map(|name| format!("/{}", escape(name))));
-        target += &format!("?{clusters}");
+        let path = resource.path(Some(&*namespace).filter(|_| !self.all_namespaces));
+        path + &name.map(|name| format!("/{}", escape(name))).unwrap_or_default()
+    }
+
+    fn query(&self, clusters: &str) -> String {
+        let mut query = format!("?{clusters}");
         for (name, value) in [
             ("labelSelector", self.selector.as_deref()),
             ("fieldSelector", self.field_selector.as_deref()),
             ("includeObject", self.layout.included_object()),
         ] {
-            target.extend(value.map(|value| format!("&{name}={}", encode(value))));
+            query.extend(value.map(|value| format!("&{name}={}", encode(value))));
         }
-        target
+        query
     }
 }

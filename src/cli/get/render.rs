@@ -109,16 +109,12 @@ impl Layout {
                 cells.extend(shows_namespace.then(|| cell(&metadata["namespace"])));
                 for (name, place) in columns.iter().zip(&places) {
                     let value = cell(place.map_or(&Value::Null, |at| &row["cells"][at]));
-                    cells.push(if shows_kind && *name == "Name" {
-                        group.resource.qualify(&value)
-                    } else {
-                        value
-                    });
+                    let needs_kind = shows_kind && *name == "Name";
+                    cells.push(if needs_kind { group.resource.qualify(&value) } else { value });
                 }
-                cells.extend(
-                    self.label_columns.iter().map(|key| text(&metadata["labels"][key]).into()),
-                );
-                cells.extend(self.show_labels.then(|| all_labels(&metadata["labels"])));
+                let labels = &metadata["labels"];
+                cells.extend(self.label_columns.iter().map(|key| text(&labels[key]).into()));
+                cells.extend(self.show_labels.then(|| all_labels(labels)));
                 rows.push((cells, &row["object"]));
             }
         }
@@ -129,7 +125,8 @@ impl Layout {
             .chain(columns)
             .chain(self.label_columns.iter().filter_map(|key| key.rsplit('/').next()))
             .chain(self.show_labels.then_some("LABELS"));
-        Ok(self.table(heading.map(str::to_uppercase), rows.into_iter().map(|(cells, _)| cells)))
+        let heading = heading.map(str::to_uppercase).collect();
+        Ok(self.table(heading, rows.into_iter().map(|(cells, _)| cells)))
     }
 
     fn columns<'a>(&self, pages: &'a [Page]) -> Vec<&'a str> {
@@ -154,15 +151,11 @@ impl Layout {
         };
         let heading =
             ["CLUSTER".into()].into_iter().chain(columns.iter().map(|(name, _)| name.clone()));
-        self.table(heading, items.iter().map(row))
+        self.table(heading.collect(), items.iter().map(row))
     }
 
-    fn table(
-        &self,
-        heading: impl Iterator<Item = String>,
-        rows: impl Iterator<Item = Vec<String>>,
-    ) -> String {
-        let heading = (!self.no_headers).then(|| heading.collect());
+    fn table(&self, heading: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
+        let heading = (!self.no_headers).then_some(heading);
         table(&Vec::from_iter(heading.into_iter().chain(rows)))
     }
 
@@ -173,15 +166,14 @@ impl Layout {
             for Page { cluster, mut content } in pages.drain(..) {
                 let Value::Array(objects) = content["items"].take() else { continue };
                 for mut object in objects.into_iter().filter(|item| item["metadata"].is_object()) {
-                    if !object["metadata"]["annotations"].is_object() {
-                        object["metadata"]["annotations"] = json!({});
+                    let metadata = &mut object["metadata"];
+                    if !metadata["annotations"].is_object() {
+                        metadata["annotations"] = json!({});
                     }
-                    object["metadata"]["annotations"][names::CLUSTER_ID] = cluster.as_str().into();
+                    metadata["annotations"][names::CLUSTER_ID] = cluster.as_str().into();
+                    metadata.as_object_mut().map(|metadata| metadata.remove("managedFields"));
                     object["apiVersion"] = resource.api_version().into();
                     object["kind"] = resource.kind.as_str().into();
-                    object["metadata"]
-                        .as_object_mut()
-                        .map(|metadata| metadata.remove("managedFields"));
                     items.push(Item { resource, object });
                 }
             }
@@ -211,17 +203,15 @@ fn list(items: Vec<Item>) -> Value {
 /// As in kubectl, a template is about the object itself if one was named, and otherwise about a
 /// list. Each cluster that has the object gets a line.
 fn fill(template: &Template, items: Vec<Item>, is_one_object: bool) -> String {
+    if !is_one_object {
+        return template.fill(&list(items));
+    }
     let mut filled = String::new();
-    let roots = if is_one_object {
-        items.into_iter().map(|item| item.object).collect()
-    } else {
-        vec![list(items)]
-    };
-    for root in &roots {
+    for item in &items {
         if !filled.is_empty() && !filled.ends_with('\n') {
             filled.push('\n');
         }
-        filled += &template.fill(root);
+        filled += &template.fill(&item.object);
     }
     filled
 }

@@ -24,9 +24,7 @@ pub fn by_field<T>(
     field: &JsonPath,
     object: impl Fn(&T) -> &Value,
 ) -> Fallible<Vec<T>> {
-    let key = |item: &T| {
-        field.find(object(item)).first().map_or(SortKey::Missing, |value| SortKey::of(value))
-    };
+    let key = |item: &T| SortKey::of(field.find(object(item)).first().unwrap_or(&&Value::Null));
     let mut keyed = Vec::from_iter(items.into_iter().map(|item| (key(&item), item)));
     if !keyed.is_empty() && keyed.iter().all(|(key, _)| *key == SortKey::Missing) {
         return Err("no object has the field that --sort-by names".into());
