@@ -65,10 +65,8 @@ impl FleetCollector {
             "1 while the source's objects are read and watched.",
         );
         for status in coverage.sources() {
-            sources.add(
-                &[("namespace", &status.namespace), ("source", status.source.as_str())],
-                status.up.into(),
-            );
+            let labels = [("namespace", &*status.namespace), ("source", status.source.as_str())];
+            sources.add(&labels, status.up.into());
         }
         let mut management =
             Family::new("fleetgate_management_up", "1 while the management cluster answers.");
@@ -175,13 +173,11 @@ impl FleetCollector {
 impl Family {
     /// By Prometheus's convention, the name says whether it is a counter.
     fn new(name: &str, help: &str) -> Self {
+        let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
         let mut family = MetricFamily::default();
         family.set_name(name.into());
         family.set_help(help.into());
-        family.set_field_type(match name.ends_with("_total") {
-            true => MetricType::COUNTER,
-            false => MetricType::GAUGE,
-        });
+        family.set_field_type(kind);
         Self(family)
     }
 

@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::reply::{PLAIN, reply};
+use super::reply::plain;
 use super::unread::UnreadReplies;
 use crate::net::listener;
 
@@ -80,7 +80,7 @@ impl AdminListener {
 }
 
 fn read_only() -> Response<String> {
-    let mut reply = reply(StatusCode::METHOD_NOT_ALLOWED, PLAIN, "this listener is read-only\n");
+    let mut reply = plain(StatusCode::METHOD_NOT_ALLOWED, "this listener is read-only");
     reply.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
     reply
 }

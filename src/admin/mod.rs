@@ -24,9 +24,10 @@ pub use listener::AdminListener;
 use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, State, Status, StatusList};
-use reply::{PLAIN, internal_error, reply, scrape};
+use reply::{internal_error, plain, reply, scrape};
 
-const DETAILS_ONLY: &str = "callers are shown only through a port-forward, or with adminDetails\n";
+const PATHS: &str = "try /, /health, /callers, /metrics, /livez or /readyz";
+const DETAILS_ONLY: &str = "callers are shown only through a port-forward, or with adminDetails";
 
 pub struct Admin {
     pub registry: Arc<Registry>,
@@ -48,12 +49,8 @@ impl Admin {
 
     async fn answer(self: Arc<Self>, request: Request<()>, is_loopback: bool) -> Response<String> {
         let details = self.details_for_all || (is_loopback && asks_for_loopback(&request));
-        let all = move |admin: &Self| match details {
-            true => admin.registry.statuses(),
-            false => admin.registry.statuses().without_details(),
-        };
         match request.uri().path() {
-            "/livez" => reply(StatusCode::OK, PLAIN, "ok\n"),
+            "/livez" => plain(StatusCode::OK, "ok"),
             "/readyz" => self.readiness(),
             "/metrics" => self.render(|admin| scrape(admin.metrics.gathered())).await,
             "/" => {
@@ -63,11 +60,11 @@ impl Admin {
                     Some(None) => return no_such_cluster(),
                     only => only.flatten().map(|cluster| cluster.id.clone()),
                 };
-                self.render(move |admin| admin.page(all(admin), only.as_ref(), details)).await
+                self.render(move |admin| admin.page(only.as_ref(), details)).await
             }
             path if path == "/callers" || path.starts_with("/callers/") => {
                 let only = match path.trim_start_matches("/callers").trim_matches('/') {
-                    _ if !details => return reply(StatusCode::FORBIDDEN, PLAIN, DETAILS_ONLY),
+                    _ if !details => return plain(StatusCode::FORBIDDEN, DETAILS_ONLY),
                     "" => None,
                     id => match self.registry.get(id) {
                         Some(cluster) => Some(cluster.id.clone()),
@@ -78,27 +75,24 @@ impl Admin {
                 self.render(move |admin| json(StatusCode::OK, &report(admin))).await
             }
             "/health" | "/health/" => {
-                self.render(move |admin| json(StatusCode::OK, &all(admin))).await
+                self.render(move |admin| json(StatusCode::OK, &admin.statuses(details))).await
             }
             path => match path.strip_prefix("/health/").map(|id| self.registry.get(id)) {
                 Some(Some(cluster)) if details => health(&cluster.status()),
                 Some(Some(cluster)) => health(&cluster.status().without_details()),
                 Some(None) => no_such_cluster(),
-                None => reply(
-                    StatusCode::NOT_FOUND,
-                    PLAIN,
-                    "try /, /health, /callers, /metrics, /livez or /readyz\n",
-                ),
+                None => plain(StatusCode::NOT_FOUND, PATHS),
             },
         }
     }
 
-    fn page(
-        &self,
-        mut list: StatusList,
-        only: Option<&ClusterId>,
-        details: bool,
-    ) -> Response<String> {
+    fn statuses(&self, details: bool) -> StatusList {
+        let all = self.registry.statuses();
+        if details { all } else { all.without_details() }
+    }
+
+    fn page(&self, only: Option<&ClusterId>, details: bool) -> Response<String> {
+        let mut list = self.statuses(details);
         list.items.retain(|status| only.is_none_or(|id| id.as_str() == status.id));
         let callers = details.then(|| self.metrics.traffic.report(only));
         let page = page::render(list, callers.as_ref(), self.registry.is_synced());
@@ -115,15 +109,15 @@ impl Admin {
             && shared.own_cluster.as_ref().is_some_and(|own| own.uid.get().is_none())
             && shared.coverage.management().is_some_and(|management| management.up);
         let why_not = if self.stopping.is_cancelled() {
-            "shutting down\n"
+            "shutting down"
         } else if !self.registry.is_synced() {
-            "the sources have not synced; see the log\n"
+            "the sources have not synced; see the log"
         } else if lacks_own_uid {
-            "the management cluster's namespace kube-system has not been read; see the log\n"
+            "the management cluster's namespace kube-system has not been read; see the log"
         } else {
-            return reply(StatusCode::OK, PLAIN, "ok\n");
+            return plain(StatusCode::OK, "ok");
         };
-        reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, why_not)
+        plain(StatusCode::SERVICE_UNAVAILABLE, why_not)
     }
 
     async fn render(
@@ -161,7 +155,7 @@ fn asks_for_loopback(request: &Request<()>) -> bool {
 }
 
 fn no_such_cluster() -> Response<String> {
-    reply(StatusCode::NOT_FOUND, PLAIN, "no such cluster\n")
+    plain(StatusCode::NOT_FOUND, "no such cluster")
 }
 
 fn health(status: &Status) -> Response<String> {

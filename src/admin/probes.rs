@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::AdminListener;
-use super::reply::{PLAIN, reply, scrape};
+use super::reply::{plain, scrape};
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_UNREAD_BYTES: usize = 4 << 20;
@@ -22,12 +22,12 @@ pub async fn run(socket: TcpListener, metrics: Registry, fault: watch::Receiver<
     };
     let answer = move |request: http::Request<()>, _| {
         ready(match (request.uri().path(), &*fault.borrow()) {
-            ("/livez", _) | ("/readyz", None) => reply(StatusCode::OK, PLAIN, "ok\n"),
+            ("/livez", _) | ("/readyz", None) => plain(StatusCode::OK, "ok"),
             ("/readyz", Some(fault)) => {
-                reply(StatusCode::SERVICE_UNAVAILABLE, PLAIN, format!("{fault}; see the log\n"))
+                plain(StatusCode::SERVICE_UNAVAILABLE, &format!("{fault}; see the log"))
             }
             ("/metrics", _) => scrape(&metrics),
-            _ => reply(StatusCode::NOT_FOUND, PLAIN, "try /metrics, /livez or /readyz\n"),
+            _ => plain(StatusCode::NOT_FOUND, "try /metrics, /livez or /readyz"),
         })
     };
     listener.run(answer).await;

@@ -142,10 +142,8 @@ impl App {
         let metrics = Arc::new(Metrics::new(&config)?);
         let capacity = Capacity::of_this_process(&config.limits).ok_or(Error::Memory)?;
         let document_bytes = config.document_cache.size_within(capacity.memory)?;
-        let threads = match config.threads {
-            Some(threads) => threads.into(),
-            None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
-        };
+        let cores = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let threads = config.threads.map_or_else(cores, NonZeroUsize::from);
         let extras = Extras {
             // The control thread and the probe thread charge accounts too.
             threads: threads.get() + 2,

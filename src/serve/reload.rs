@@ -15,7 +15,7 @@ use crate::util::text;
 
 const MAX_SIZE: usize = 16 << 20;
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{setting} ({paths}): {cause}")]
 pub struct Error {
     setting: &'static str,
@@ -23,11 +23,13 @@ pub struct Error {
     cause: String,
 }
 
+type ParseFiles<T> = fn(&[Vec<u8>]) -> Result<T, BoxError>;
+
 /// Files that are parsed together into a `T`.
 struct Watched<T> {
     setting: &'static str,
     paths: Vec<PathBuf>,
-    parse: fn(&[Vec<u8>]) -> Result<T, BoxError>,
+    parse: ParseFiles<T>,
     loaded: Option<Digest>,
     last_error: Option<Error>,
 }
@@ -93,26 +95,20 @@ pub fn check_files(config: &Config) -> (Vec<Error>, Vec<PathBuf>) {
 impl ReloadedFiles {
     fn new(config: &Config) -> Self {
         let tls = &config.tls;
-        let pair = |setting, certificate, key| {
-            Watched::new(setting, &[certificate, key], |files| {
-                Ok(KeyPair::parse(&files[0], &files[1])?)
-            })
-        };
+        let pair: ParseFiles<_> = |files| Ok(KeyPair::parse(&files[0], &files[1])?);
+        let roots: ParseFiles<_> = |files| Ok(CallerRoots::parse(&files[0])?);
+        let tokens: ParseFiles<_> = |files| Ok(StaticTokens::parse(&files[0])?);
+        let certificate = |setting, chain, key| Watched::new(setting, &[chain, key], pair);
         let for_agents = config.agents.as_ref().and_then(|agents| agents.tls.as_ref());
+        let ca_file = tls.client_ca_file.as_ref();
+        let token_file = config.authentication.token_file.as_ref();
         Self {
-            certificate: pair("tls.certFile and tls.keyFile", &tls.cert_file, &tls.key_file),
+            certificate: certificate("tls.certFile and tls.keyFile", &tls.cert_file, &tls.key_file),
             agents_certificate: for_agents
-                .map(|tls| pair("agents.tls", &tls.cert_file, &tls.key_file)),
-            caller_roots: tls.client_ca_file.as_ref().map(|path| {
-                Watched::new("tls.clientCAFile", &[path], |files| {
-                    Ok(CallerRoots::parse(&files[0])?)
-                })
-            }),
-            tokens: config.authentication.token_file.as_ref().map(|path| {
-                Watched::new("authentication.tokenFile", &[path], |files| {
-                    Ok(StaticTokens::parse(&files[0])?)
-                })
-            }),
+                .map(|tls| certificate("agents.tls", &tls.cert_file, &tls.key_file)),
+            caller_roots: ca_file.map(|path| Watched::new("tls.clientCAFile", &[path], roots)),
+            tokens: token_file
+                .map(|path| Watched::new("authentication.tokenFile", &[path], tokens)),
         }
     }
 
@@ -133,18 +129,9 @@ impl ReloadedFiles {
 }
 
 impl<T> Watched<T> {
-    fn new(
-        setting: &'static str,
-        paths: &[&PathBuf],
-        parse: fn(&[Vec<u8>]) -> Result<T, BoxError>,
-    ) -> Self {
-        Self {
-            setting,
-            paths: paths.iter().map(Into::into).collect(),
-            parse,
-            loaded: None,
-            last_error: None,
-        }
+    fn new(setting: &'static str, paths: &[&PathBuf], parse: ParseFiles<T>) -> Self {
+        let paths = paths.iter().map(Into::into).collect();
+        Self { setting, paths, parse, loaded: None, last_error: None }
     }
 
     fn load(&mut self) -> Result<T, Error> {
@@ -180,25 +167,14 @@ impl<T> Watched<T> {
                 warn!(error = error.to_string(), "cannot reload; keeping the last good version")
             }
         }
-        match outcome {
-            Ok(parsed) => {
-                self.last_error = None;
-                Some(parsed)
-            }
-            Err(error) => {
-                self.last_error = Some(error);
-                None
-            }
-        }
+        self.last_error = outcome.as_ref().err().cloned();
+        outcome.ok()
     }
 
     fn check(&mut self, missing: &mut Vec<PathBuf>) -> Option<Error> {
         let known = missing.len();
         missing.extend(self.paths.iter().filter(|path| !path.exists()).cloned());
-        if missing.len() > known {
-            return None;
-        }
-        self.load().err()
+        if missing.len() > known { None } else { self.load().err() }
     }
 
     fn read(&self) -> Result<(Vec<Vec<u8>>, Digest), Error> {
