@@ -127,56 +127,22 @@ mod tests {
     use crate::testing::seeded;
 
     const KUBECONFIG: &str = include_str!("../../fuzz/seeds/kubeconfig/token.yaml");
-    const YAML: &[&str] = &[
-        MARK,
-        ": ",
-        "- ",
-        "\n",
-        "  ",
-        "&a ",
-        "*a",
-        "<<: ",
-        "!!binary ",
-        "[",
-        "{",
-        "\"",
-        "|",
-        "null",
-        "---\n",
-        "\u{feff}",
-        "\x1b",
-        "exec: ",
-        "tokenFile: ",
-        "as: ",
-        "proxy-url: ",
-    ];
-    const SEGMENTS: &[&str] = &[
-        "v1",
-        "v1",
-        "apps",
-        "namespaces",
-        "namespaces",
-        "pods",
-        "a",
-        "watch",
-        "proxy",
-        "status",
-        "exec",
-        "",
-        "..",
-        "%2e",
-        "a%2Fb",
-        "%70ods",
-        "%",
-        "%ff",
-        "?watch=1",
-    ];
+    const SYNTAX: &[&str] =
+        &[": ", "- ", "\n", "  ", "&a ", "*a", "<<: ", "!!binary ", "[", "{", "\"", "|", "null"];
+    const CONTROLS: &[&str] = &["---\n", "\u{feff}", "\x1b"];
+    const KEYS: &[&str] = &["exec: ", "tokenFile: ", "as: ", "proxy-url: "];
+    const YAML: &[&[&str]] = &[&[MARK], SYNTAX, CONTROLS, KEYS];
+
+    const NAMES: &[&str] = &["v1", "v1", "apps", "namespaces", "namespaces", "pods", "a"];
+    const ACTIONS: &[&str] = &["watch", "proxy", "status", "exec"];
+    const TRICKS: &[&str] = &["", "..", "%2e", "a%2Fb", "%70ods", "%", "%ff", "?watch=1"];
+    const SEGMENTS: &[&[&str]] = &[NAMES, ACTIONS, TRICKS];
 
     proptest! {
         #![proptest_config(seeded())]
 
         #[test]
-        fn a_mangled_kubeconfig_is_never_quoted(edits in vec((any::<Index>(), 0..12usize, select(YAML)), 0..4)) {
+        fn a_mangled_kubeconfig_is_never_quoted(edits in vec((any::<Index>(), 0..12usize, select(YAML.concat())), 0..4)) {
             let mut bytes = KUBECONFIG.as_bytes().to_vec();
             for (at, removed, inserted) in edits {
                 let at = at.index(bytes.len());
@@ -218,7 +184,7 @@ mod tests {
         }
 
         #[test]
-        fn a_path_is_read_as_go_reads_it(root in select(&["/api", "/apis", "/openapi", ""]), rest in vec(select(SEGMENTS), 0..9)) {
+        fn a_path_is_read_as_go_reads_it(root in select(&["/api", "/apis", "/openapi", ""]), rest in vec(select(SEGMENTS.concat()), 0..9)) {
             path(format!("{root}/{}", rest.join("/")).as_bytes());
         }
     }
