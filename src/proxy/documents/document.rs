@@ -20,7 +20,7 @@ pub struct Document {
     pub body: Bytes,
     headers: Vec<(HeaderName, HeaderValue)>,
     /// The ETag as the API server gave it.
-    validator: HeaderValue,
+    pub validator: HeaderValue,
     /// An ETag is only a claim, so it counts only when the same endpoint confirms it.
     origin: Weak<Pool>,
 }
@@ -37,24 +37,13 @@ impl Document {
         let copy = |(name, value): (&HeaderName, &HeaderValue)| {
             Some((name.clone(), HeaderValue::from_bytes(value.as_bytes()).ok()?))
         };
+        let kept = headers.iter().filter(|(name, _)| KEPT.contains(name));
         Some(Self {
             body: Bytes::new(),
-            headers: headers
-                .iter()
-                .filter(|(name, _)| KEPT.contains(name))
-                .filter_map(copy)
-                .collect(),
+            headers: kept.filter_map(copy).collect(),
             validator: HeaderValue::from_bytes(strong(headers.get(ETAG)?)).ok()?,
             origin: Arc::downgrade(origin),
         })
-    }
-
-    pub fn with_body(self, body: Bytes) -> Self {
-        Self { body, ..self }
-    }
-
-    pub fn validator(&self) -> &HeaderValue {
-        &self.validator
     }
 
     pub fn has_etag(&self, etag: &HeaderValue) -> bool {

@@ -136,15 +136,15 @@ impl DocumentStore {
         &self,
         key: &Digest,
         namespace: &str,
-        document: Document,
+        mut document: Document,
         body: DocumentBody,
     ) -> Bytes {
         let DocumentBody { bytes, digest } = body;
         let mut entries = self.entries.lock();
         let known = entries.total.bodies.get(&digest).map(|(body, _)| body.clone());
         let body = known.unwrap_or(bytes);
-        let document = StoredDocument::Document(document.with_body(body.clone()).into());
-        entries.insert(key, namespace, document, digest);
+        document.body = body.clone();
+        entries.insert(key, namespace, StoredDocument::Document(document.into()), digest);
         self.evict(&mut entries);
         body
     }

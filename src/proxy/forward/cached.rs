@@ -80,7 +80,7 @@ impl<'a> Lookup<'a> {
     /// round.
     async fn revalidate(&self, document: &Document) -> Result<Option<SentReply<'a>>, Refusal> {
         let mut conditional = self.head.headers.clone();
-        conditional.insert(IF_NONE_MATCH, document.validator().clone());
+        conditional.insert(IF_NONE_MATCH, document.validator.clone());
         conditional.remove(IF_MODIFIED_SINCE);
         let (mut reply, generation) = self.send(&conditional).await?;
         if reply.status() != StatusCode::NOT_MODIFIED {

@@ -233,21 +233,16 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::net::budget::Account;
+    use crate::testing::fixtures;
 
     fn events(framing: Framing, limit: usize, start: WatchStart) -> WholeEvents {
-        WholeEvents::new(
-            framing,
-            limit,
-            start,
-            crate::net::budget::Account::unlimited().empty_charge(),
-        )
+        WholeEvents::new(framing, limit, start, Account::unlimited().empty_charge())
     }
 
     #[test]
     fn an_event_that_was_put_together_is_charged_until_its_last_byte_is_dropped() {
-        let budget = crate::testing::fixtures::budget(&crate::testing::fixtures::config(
-            &serde_json::json!({}),
-        ));
+        let budget = fixtures::budget(&fixtures::config(&serde_json::json!({})));
         let charge = budget.caller(&[0; 32]).empty_charge();
         let mut events =
             WholeEvents::new(Framing::JsonLines, 1 << 20, WatchStart::AfterVersion, charge);

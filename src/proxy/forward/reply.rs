@@ -65,12 +65,8 @@ impl Forwarder {
         let tap =
             if is_accepted { self.follow_versions(open, target, framing, is_tapped) } else { None };
         let events = framing.map(|framing| {
-            WholeEvents::new(
-                framing,
-                self.max_watch_event,
-                api.watch_start,
-                open.account().empty_charge(),
-            )
+            let charge = open.account().empty_charge();
+            WholeEvents::new(framing, self.max_watch_event, api.watch_start, charge)
         });
         Ok(reply.map(|body| match session {
             Some(session) => ReplySource::session(session, body),
@@ -113,8 +109,6 @@ fn keep_charge_for_what_stays(
     let request = if keeps_request { exchange.charge.bytes() } else { 0 };
     let names = api.resource.len() + api.namespace.len() + api.name.len();
     let kept = request + 2 * (names + reply_head).saturating_sub(USUAL_KEPT);
-    exchange
-        .charge
-        .resize(kept, Need::OpenConnection)
-        .map_err(|over| unknown_outcome(over.into(), open))
+    let resized = exchange.charge.resize(kept, Need::OpenConnection);
+    resized.map_err(|over| unknown_outcome(over.into(), open))
 }

@@ -80,17 +80,16 @@ impl<'a, 'h> Sending<'a, 'h> {
         head: Head<'h>,
         upload: Upload,
     ) -> Self {
-        let (may_be_applied, refused, refused_at, unprocessed, lost) = Default::default();
         Self {
             forwarder,
             open,
             head,
             upload,
-            may_be_applied,
-            refused,
-            refused_at,
-            unprocessed,
-            lost,
+            may_be_applied: false,
+            refused: Vec::new(),
+            refused_at: None,
+            unprocessed: 0,
+            lost: 0,
         }
     }
 
@@ -114,11 +113,8 @@ impl<'a, 'h> Sending<'a, 'h> {
                 matches!(&outcome, Ok(Err(error)) if error.may_have_been_applied());
             let cause = match outcome? {
                 Ok(reply) if Via::came_back(&reply) => {
-                    return Err(Failure::Loop.because(format!(
-                        "cluster {}: {}",
-                        cluster.id,
-                        Via::REMEDY
-                    )));
+                    let why = format!("cluster {}: {}", cluster.id, Via::REMEDY);
+                    return Err(Failure::Loop.because(why));
                 }
                 Ok(reply) if reply.status() != StatusCode::UNAUTHORIZED => {
                     return Ok((reply, generation));

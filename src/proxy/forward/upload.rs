@@ -91,15 +91,12 @@ impl Upload {
             return Ok(Self(None));
         }
         limits.check(declared_length(request.headers()).unwrap_or(0))?;
+        let charge = open.account().empty_charge();
         Ok(Self(Some(Box::new(UploadBody {
             source: std::mem::replace(request.body_mut(), Incoming::Empty),
             source_ended: false,
             received: 0,
-            copy: Some(Kept {
-                bytes: BytesMut::new(),
-                charge: open.account().empty_charge(),
-                limits,
-            }),
+            copy: Some(Kept { bytes: BytesMut::new(), charge, limits }),
             replayed: 0,
             unsent: Bytes::new(),
             sink: None,

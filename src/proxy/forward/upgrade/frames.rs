@@ -29,6 +29,7 @@ const NORMAL_CLOSURE: u16 = 1000;
 const INTERNAL_ERROR: u16 = 1011;
 const MAX_CLOSE_REASON: usize = 123;
 
+#[derive(Default)]
 pub struct Frames {
     is_websocket: bool,
     /// `None` unless this is an exec or an attach.
@@ -65,14 +66,8 @@ impl Frames {
         let command = protocol
             .and_then(|name| CommandProtocol::named(name.to_str().ok()?))
             .filter(|_| !request.resource.ends_with("/portforward"));
-        (is_websocket || command.is_some()).then_some(Self {
-            is_websocket,
-            command,
-            passing: 0,
-            is_in_message: false,
-            has_outcome: false,
-            is_closed: false,
-        })
+        let can_report = is_websocket || command.is_some();
+        can_report.then_some(Self { is_websocket, command, ..Self::default() })
     }
 
     /// How many of these bytes can be passed on. The next call must begin with the rest.

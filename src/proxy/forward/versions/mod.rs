@@ -22,6 +22,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use http::StatusCode;
 use serde_json::Value;
+use smart_default::SmartDefault;
 use tokio::time::Instant;
 
 pub use tap::Tap;
@@ -49,8 +50,10 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 const METADATA: &str =
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
+#[derive(SmartDefault)]
 pub struct Versions {
     /// When each fact was noted, by its hash.
+    #[default(quick_cache::sync::Cache::new(MAX_FACTS))]
     facts: quick_cache::sync::Cache<u64, Instant>,
     hasher: RandomState,
 }
@@ -65,12 +68,6 @@ enum Fact<'a> {
     Refused(&'a Digest, u64),
     /// This caller has been refused some version.
     ToldToList(&'a Digest),
-}
-
-impl Default for Versions {
-    fn default() -> Self {
-        Self { facts: quick_cache::sync::Cache::new(MAX_FACTS), hasher: RandomState::new() }
-    }
 }
 
 impl Versions {
@@ -108,13 +105,11 @@ impl Versions {
             let refused = Fact::Refused(open.grant.caller().user_key(), version);
             is_in_doubt(&open.cluster) || self.knows(open, &refused)
         };
-        match code == StatusCode::GATEWAY_TIMEOUT
-            && has_versions(open)
-            && named_in(query).is_some_and(is_doubted)
-        {
-            true => Err(open.cluster.foreign_version()),
-            false => Ok(()),
+        let is_late = code == StatusCode::GATEWAY_TIMEOUT && has_versions(open);
+        if is_late && named_in(query).is_some_and(is_doubted) {
+            return Err(open.cluster.foreign_version());
         }
+        Ok(())
     }
 
     fn check_resumed(

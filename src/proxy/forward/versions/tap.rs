@@ -106,10 +106,7 @@ fn of_list(head: &[u8], tail: &[u8]) -> [Option<u64>; 2] {
     let after = |text: &[u8], at: usize| {
         let value = &text[at + KEY.len()..];
         let digits = &value[value.iter().take(5).position(u8::is_ascii_digit)?..];
-        number(
-            &digits
-                [..digits.iter().position(|byte| !byte.is_ascii_digit()).unwrap_or(digits.len())],
-        )
+        number(digits.split(|byte| !byte.is_ascii_digit()).next()?)
     };
     [
         memmem::find(head, KEY).and_then(|at| after(head, at)),
