@@ -146,36 +146,21 @@ impl Authenticator {
             Some(Err(refusal)) => Some(refusal),
             None => None,
         };
-        let payer = Payer::Connection(&peer.account);
-        match bearer(headers)?.map(Cow::from).or_else(|| subprotocol_bearer(headers).map(Cow::from))
-        {
-            Some(token) => {
-                let known = last
-                    .0
-                    .lock()
-                    .as_ref()
-                    .and_then(|(caller, _)| caller.proof.digest_if_it_is(&token));
-                let digest = known.unwrap_or_else(|| sha256([&token[..]]));
-                Ok(self.by_token(&token, digest, payer, purpose).await?.0)
-            }
-            None => Err(AccessError::Refused(untrusted.unwrap_or_else(|| {
-                Failure::Unauthenticated.because(
-                    "the request has no bearer token; send the caller's own ServiceAccount token",
-                )
-            }))),
-        }
+        let token = bearer(headers)?.map(Cow::from);
+        let Some(token) = token.or_else(|| subprotocol_bearer(headers).map(Cow::from)) else {
+            let why = "the request has no bearer token; send the caller's own ServiceAccount token";
+            return Err(untrusted.unwrap_or_else(|| Failure::Unauthenticated.because(why)).into());
+        };
+        let known = last.0.lock().as_ref().and_then(|(last, _)| last.proof.digest_if_it_is(&token));
+        let digest = known.unwrap_or_else(|| sha256([&token[..]]));
+        Ok(self.by_token(&token, digest, Payer::Connection(&peer.account), purpose).await?.0)
     }
 
     pub(super) async fn recheck(&self, caller: &Caller) -> Result<(Arc<Caller>, Age), AccessError> {
         match &*caller.proof {
             Proof::Token { text, digest } => {
-                self.by_token(
-                    text.expose_secret().as_bytes(),
-                    *digest,
-                    Payer::Caller(caller),
-                    Purpose::Read,
-                )
-                .await
+                let token = text.expose_secret().as_bytes();
+                self.by_token(token, *digest, Payer::Caller(caller), Purpose::Read).await
             }
             Proof::Certificates { chain, .. } => Ok((self.by_certificate(chain)?, Age::Fresh)),
         }
@@ -266,20 +251,12 @@ async fn review(
     let life_left = |expiry: Timestamp| {
         Duration::try_from(expiry.duration_since(Timestamp::now())).unwrap_or_default()
     };
-    Ok(match caller {
-        Some(caller) => Verdict {
-            value: Some(caller),
-            is_permissive: true,
-            fresh_for: settings.cache_accepted_for.get(),
-            at_most: token_expiry(text).map(life_left),
-        },
-        None => Verdict {
-            value: None,
-            is_permissive: false,
-            fresh_for: settings.cache_rejected_for.get(),
-            at_most: None,
-        },
-    })
+    let is_permissive = caller.is_some();
+    let (fresh_for, at_most) = match caller {
+        Some(_) => (settings.cache_accepted_for.get(), token_expiry(text).map(life_left)),
+        None => (settings.cache_rejected_for.get(), None),
+    };
+    Ok(Verdict { value: caller, is_permissive, fresh_for, at_most })
 }
 
 /// Some Java clients send the same header twice. Two that differ leave it unclear who is calling.

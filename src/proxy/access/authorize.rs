@@ -83,9 +83,7 @@ impl Authorizer {
             has_second_checks && !check.conditions.is_impersonated && !request.names_another_user();
         let mut not_cached = Vec::new();
         let mut look_up = |right| {
-            if !not_cached.is_empty()
-                || !check.is_cached(&check.rules(&right, target.id, target.sets()))
-            {
+            if !not_cached.is_empty() || !check.is_cached(&check.rules(&right, target)) {
                 not_cached.push(right);
             }
         };
@@ -94,7 +92,7 @@ impl Authorizer {
             request.second_checks(by_namespace).for_each(look_up);
         }
         for right in &not_cached {
-            let rules = check.rules(right, target.id, target.sets());
+            let rules = check.rules(right, target);
             if !Box::pin(check.is_reviewed(&rules)).await? {
                 return Err(rules.refusal().into());
             }
@@ -102,7 +100,8 @@ impl Authorizer {
         Ok((check.oldest, check.conditions))
     }
 
-    /// Whether the last answers, however old, refuse the caller this request.
+    /// Whether the last answers, however old, refuse the caller this request. This costs no review,
+    /// and is only a hint.
     pub fn was_refused(
         &self,
         caller: &Arc<Caller>,
@@ -114,7 +113,7 @@ impl Authorizer {
         };
         let mut is_refused = false;
         request.for_each_need(self.settings.managed_namespaces(), |right| {
-            let rules = check.rules(&right, target.id, target.sets());
+            let rules = check.rules(&right, target);
             is_refused |=
                 rules.find(|key| self.decisions.last_answer(key) != Some(false)).is_none();
         });
@@ -128,18 +127,21 @@ impl Authorizer {
         caller: &Arc<Caller>,
         cluster: &ClusterId,
         sets: &[Arc<str>],
-    ) -> Result<bool, AccessError> {
+    ) -> Result<bool, Refusal> {
+        if sets.is_empty() {
+            return Ok(false);
+        }
         let mut check = match self.begin(caller, ReviewKind::NewAccess) {
             Ok(Some(check)) => check,
             without_review => return Ok(without_review.is_ok()),
         };
-        let right = Right::USE;
-        let rules = GrantRules { by_name: false, ..check.rules(&right, cluster, sets) };
+        let (right, target) = (Right::USE, GrantTarget::new(cluster, None));
+        let rules = GrantRules { sets, by_name: false, ..check.rules(&right, target) };
         Ok(check.is_cached(&rules) || check.is_reviewed(&rules).await?)
     }
 
     /// Whether the caller may ask the management cluster about other users' rights.
-    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, AccessError> {
+    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, Refusal> {
         let Some(RightsCheck { reviewer, kind, .. }) = self.begin(caller, ReviewKind::NewAccess)?
         else {
             return Ok(true);
@@ -186,15 +188,8 @@ impl Authorizer {
 }
 
 impl<'a> RightsCheck<'a> {
-    fn rules<'b>(
-        &self,
-        right: &'b Right<'b>,
-        cluster: &'b ClusterId,
-        sets: &'b [Arc<str>],
-    ) -> GrantRules<'b>
-    where
-        'a: 'b,
-    {
+    fn rules(&self, right: &'a Right<'a>, target: GrantTarget<'a>) -> GrantRules<'a> {
+        let (cluster, sets) = (target.id, target.sets());
         let broad = self.authorizer.settings.broad_reviews;
         let qualified = self.authorizer.qualified_names.get(cluster);
         let name = qualified.map_or(cluster.name(), String::as_str);
@@ -267,9 +262,7 @@ impl<'a> RightsCheck<'a> {
         };
         let backend =
             Backend { runtime: reviewer.runtime(), is_failing: &|| reviewer.is_access_failing() };
-        authorizer
-            .decisions
-            .get(key.stored(), DECISION_SIZE + text, self.purpose, backend, review)
-            .await
+        let size = DECISION_SIZE + text;
+        authorizer.decisions.get(key.stored(), size, self.purpose, backend, review).await
     }
 }

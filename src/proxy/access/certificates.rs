@@ -42,16 +42,11 @@ impl CertificateVerdicts {
         if let Some((cause, _)) = self.refused.get(&key).filter(|(_, until)| now <= *until) {
             return Err(cause);
         }
-        match self.verify(chain) {
-            Ok((caller, expiry)) => {
-                self.accepted.insert(key, (caller.clone(), expiry));
-                Ok(caller)
-            }
-            Err(cause) => {
-                self.refused.insert(key, (cause.clone(), now + REFUSAL_LASTS));
-                Err(cause)
-            }
-        }
+        let (caller, expiry) = self.verify(chain).inspect_err(|cause| {
+            self.refused.insert(key, (cause.clone(), now + REFUSAL_LASTS));
+        })?;
+        self.accepted.insert(key, (caller.clone(), expiry));
+        Ok(caller)
     }
 
     fn verify(

@@ -31,7 +31,7 @@ pub use token_file::StaticTokens;
 use crate::cluster::registry::Cluster;
 use crate::config::{Authorization, Config};
 use crate::metrics::Metrics;
-use crate::model::{ClusterId, Refusal, Verb};
+use crate::model::{Refusal, Verb};
 use crate::net::budget::Budget;
 use crate::net::listener::Peer;
 use crate::net::management::Management;
@@ -45,12 +45,18 @@ const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(10);
 
 pub struct Access {
     pub authenticator: Authenticator,
-    authorizer: Authorizer,
+    pub authorizer: Authorizer,
     reviewer: Option<Arc<Reviewer>>,
 }
 
+/// Decides whether an open stream may go on. Tests replace it.
+pub trait Authority: Sync {
+    fn recheck(&self, grant: &Grant, cluster: &Cluster) -> impl Future<Output = Recheck> + Send;
+    fn are_reviews_failing(&self) -> bool;
+}
+
 /// Whether an open stream's request would still be let through.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Recheck {
     Confirmed,
     /// Allowed by an expired answer, since the management cluster gave no new one.
@@ -63,6 +69,7 @@ pub enum Recheck {
 }
 
 /// Why a caller or a request is not let through.
+#[derive(derive_more::From)]
 enum AccessError {
     Refused(Refusal),
     Unavailable(Unavailable),
@@ -91,12 +98,10 @@ impl Access {
         last: &LastCaller,
         purpose: Purpose,
     ) -> Result<Arc<Caller>, Refusal> {
-        match self.authenticator.recall(headers, last, purpose) {
-            Some(caller) => Ok(caller),
-            None => {
-                Ok(Box::pin(self.authenticator.authenticate(headers, peer, last, purpose)).await?)
-            }
+        if let Some(caller) = self.authenticator.recall(headers, last, purpose) {
+            return Ok(caller);
         }
+        Ok(Box::pin(self.authenticator.authenticate(headers, peer, last, purpose)).await?)
     }
 
     pub async fn authorize(
@@ -121,17 +126,6 @@ impl Access {
         Ok(())
     }
 
-    /// Whether the caller was refused such a request not long ago. This costs no review, and is
-    /// only a hint.
-    pub fn was_refused(
-        &self,
-        caller: &Arc<Caller>,
-        target: GrantTarget<'_>,
-        request: &ApiRequest,
-    ) -> bool {
-        self.authorizer.was_refused(caller, target, request)
-    }
-
     /// Whether the caller has `use`, which is all that it takes to know of a cluster.
     pub async fn may_use(
         &self,
@@ -139,21 +133,6 @@ impl Access {
         target: GrantTarget<'_>,
     ) -> Result<(), Refusal> {
         self.check(caller, target, &ApiRequest::public()).await
-    }
-
-    /// Whether the caller could use `cluster` if it were in one of `sets`, with no rule that names
-    /// the cluster.
-    pub async fn may_use_set(
-        &self,
-        caller: &Arc<Caller>,
-        cluster: &ClusterId,
-        sets: &[Arc<str>],
-    ) -> Result<bool, Refusal> {
-        Ok(self.authorizer.may_use_set(caller, cluster, sets).await?)
-    }
-
-    pub async fn may_review_others(&self, caller: &Arc<Caller>) -> Result<bool, Refusal> {
-        Ok(self.authorizer.may_review_others(caller).await?)
     }
 
     pub fn settings(&self) -> &Authorization {
@@ -164,10 +143,12 @@ impl Access {
     pub async fn reauthenticate(&self, caller: &Caller) -> Result<Arc<Caller>, Refusal> {
         Ok(self.authenticator.recheck(caller).await?.0)
     }
+}
 
+impl Authority for Access {
     /// A request that cannot be resumed outlives the expiry of its token, as on an API server. Its
     /// grant is then checked for the user that the token named.
-    pub async fn recheck(&self, grant: &Grant, cluster: &Cluster) -> Recheck {
+    async fn recheck(&self, grant: &Grant, cluster: &Cluster) -> Recheck {
         let (caller, now) = (grant.caller(), Timestamp::now());
         let can_resume = grant.request().verb == Verb::Watch;
         let age = async {
@@ -199,20 +180,8 @@ impl Access {
         }
     }
 
-    pub fn are_reviews_failing(&self) -> bool {
+    fn are_reviews_failing(&self) -> bool {
         self.reviewer.as_ref().is_some_and(|reviewer| reviewer.are_rechecks_failing())
-    }
-}
-
-impl From<Refusal> for AccessError {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<Unavailable> for AccessError {
-    fn from(unavailable: Unavailable) -> Self {
-        Self::Unavailable(unavailable)
     }
 }
 

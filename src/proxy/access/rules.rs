@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use quick_cache::Equivalent;
+use serde_json::json;
 
 use super::caller::Caller;
 use super::request::Right;
@@ -114,12 +115,8 @@ impl<'a> GrantRules<'a> {
             return false;
         }
         let is_whole_fleet = rule.clusters == CoveredClusters::All && rule.namespace.is_none();
-        if is_whole_fleet
-            && rule.binding.is_empty()
-            && rule.resource == "*"
-            && rule.verb != Verb::Use
-            && self.broad
-        {
+        let is_everything = is_whole_fleet && rule.binding.is_empty() && rule.resource == "*";
+        if is_everything && rule.verb != Verb::Use && self.broad {
             return true;
         }
         let is_own_binding = rule.binding == binding_namespace(cluster);
@@ -275,10 +272,7 @@ pub fn qualified_names(files: &[FileSource]) -> HashMap<ClusterId, String> {
 /// nothing more than it seems to ask for.
 fn yaml_item(text: &str) -> Cow<'_, str> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"./-_".contains(&byte);
-    match text.bytes().all(is_plain) {
-        true => text.into(),
-        false => serde_json::Value::from(text).to_string().into(),
-    }
+    if text.bytes().all(is_plain) { text.into() } else { json!(text).to_string().into() }
 }
 
 #[cfg(test)]
@@ -291,9 +285,8 @@ mod tests {
 
     #[test]
     fn the_quick_test_takes_exactly_the_rules_that_are_offered() {
-        let caller =
-            Caller::new(Identity { user: "ann".into(), ..Identity::default() }, Proof::token(""))
-                .unwrap();
+        let identity = Identity { user: "ann".into(), ..Identity::default() };
+        let caller = &*Caller::new(identity, Proof::token("")).unwrap();
         let clusters = ["capi/a/x", "capi/a/y", "capi/b/x", "file/a/x"]
             .map(|id| ClusterId::parse(id).unwrap());
         let sets = ["one", "two"].map(Arc::from);
@@ -317,15 +310,8 @@ mod tests {
             for choice in 0..12 {
                 let (broad, by_name, sets) =
                     (choice & 1 == 0, choice & 2 == 0, &sets[..choice / 4]);
-                cases.push(GrantRules {
-                    caller: &caller,
-                    right,
-                    cluster,
-                    name: cluster.name(),
-                    sets,
-                    broad,
-                    by_name,
-                });
+                let name = cluster.name();
+                cases.push(GrantRules { caller, right, cluster, name, sets, broad, by_name });
             }
         }
         let every_rule: HashSet<_> =

@@ -43,7 +43,7 @@ pub async fn check(
         Some(user) => {
             // The answer shows the cluster's sets, and another user's rights.
             pipeline.access.may_use(asker, target).await?;
-            if !pipeline.access.may_review_others(asker).await? {
+            if !pipeline.access.authorizer.may_review_others(asker).await? {
                 return Err(Failure::Forbidden.because(format!(
                     "to ask about another user, user \"{}\" needs a ClusterRole in the management \
                      cluster with the rule {{apiGroups: [authorization.k8s.io], resources: \

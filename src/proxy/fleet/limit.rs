@@ -38,7 +38,7 @@ impl FleetLimit {
             by_caller.entry(*caller.user_key()).or_insert_with(|| Semaphore::new(*limit).into());
         let permit = places.clone().try_acquire_owned().map_err(|_| {
             Failure::TooManyRequests.because(format!(
-                "this request is over {setting} of {limit}; slow down, or raise the limit"
+                "this request is over limits.{setting} of {limit}; slow down, or raise the limit"
             ))
         })?;
         let charge = budget.caller(caller.user_key()).charge(REQUEST_COST, Need::NewWork)?;

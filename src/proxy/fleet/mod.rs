@@ -22,7 +22,7 @@ pub use output::Produced;
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Cluster;
 use crate::config::{Config, Limits, Timeouts};
-use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, SourceStatus, Verb};
+use crate::model::{ClusterId, Failure, ManagementStatus, Refusal, Verb};
 use crate::net::budget::Need;
 use crate::net::listener::Peer;
 use crate::net::management::Management;
@@ -108,25 +108,21 @@ impl FleetApi {
         management: Option<Management>,
     ) -> Self {
         let limits = &config.limits;
+        let (requests, watches) =
+            (limits.max_fleet_requests_per_caller, limits.max_fleet_watches_per_caller);
         Self {
             pipeline,
             management,
             limits: limits.clone(),
             timeouts: config.timeouts.clone(),
             recheck_interval: config.authorization.recheck_interval.get(),
-            requests: FleetLimit::new(
-                "limits.maxFleetRequestsPerCaller",
-                limits.max_fleet_requests_per_caller,
-            ),
-            watches: FleetLimit::new(
-                "limits.maxFleetWatchesPerCaller",
-                limits.max_fleet_watches_per_caller,
-            ),
+            requests: FleetLimit::new("maxFleetRequestsPerCaller", requests),
+            watches: FleetLimit::new("maxFleetWatchesPerCaller", watches),
         }
     }
 
     pub async fn answer(
-        self: Arc<Self>,
+        &'static self,
         route: FleetRoute,
         request: &Request<Incoming>,
         requester: Requester,
@@ -146,10 +142,8 @@ impl FleetApi {
         Ok(match route {
             FleetRoute::Cluster(id) => {
                 let found = self.pipeline.find(&id, caller).await?;
-                self.pipeline
-                    .access
-                    .may_use(caller, GrantTarget::new(&id, found.as_deref()))
-                    .await?;
+                let target = GrantTarget::new(&id, found.as_deref());
+                self.pipeline.access.may_use(caller, target).await?;
                 let status = match (&self.management, flag(parameters, "confirm")?) {
                     (Some(management), true) => {
                         let _place = self.requests.take(caller, budget)?;
@@ -174,7 +168,7 @@ impl FleetApi {
             }
             FleetRoute::Watch => {
                 let place = self.watches.take(caller, budget)?;
-                let watch = FleetWatch::begin(self.clone(), caller.clone(), parameters).await?;
+                let watch = FleetWatch::begin(self, caller.clone(), parameters).await?;
                 Produced::reply(JSON, stall, |output| place.hold_during(watch.run(output)))
             }
             FleetRoute::Query(target) => {
@@ -245,59 +239,43 @@ impl FleetApi {
     ) -> Result<Visibility, Refusal> {
         // Cached answers never wait, so a large fleet would otherwise hold up the thread.
         consume_budget().await;
-        if !self.may_use_set(caller, cluster, &selection.within_sets).await? {
-            let may_use =
-                self.pipeline.access.may_use(caller, GrantTarget::of(&cluster.spec())).await;
+        let access = &self.pipeline.access;
+        if !access.authorizer.may_use_set(caller, &cluster.id, &selection.within_sets).await? {
+            let may_use = access.may_use(caller, GrantTarget::of(&cluster.spec())).await;
             if Refusal::denial(may_use)?.is_some() {
                 return Ok(Visibility::Forbidden);
             }
         }
-        Ok(match selection.labels.matches(&cluster.spec().meta.labels) && !cluster.is_left_out() {
-            true => Visibility::Selected,
-            false => Visibility::Unselected,
-        })
+        let matches =
+            selection.labels.matches(&cluster.spec().meta.labels) && !cluster.is_left_out();
+        Ok(if matches { Visibility::Selected } else { Visibility::Unselected })
     }
 
-    async fn may_use_set(
-        &self,
-        caller: &Arc<Caller>,
-        cluster: &Cluster,
-        sets: &[Arc<str>],
-    ) -> Result<bool, Refusal> {
-        Ok(!sets.is_empty() && self.pipeline.access.may_use_set(caller, &cluster.id, sets).await?)
-    }
-
-    /// Fails if the selection covers a source that is down.
+    /// Fails if the selection covers a source that is down. The refusal names the source only to a
+    /// caller that may use every cluster in it.
     async fn check_whole(
         &self,
         caller: &Arc<Caller>,
         selection: &Selection,
     ) -> Result<(), Refusal> {
-        let coverage = &self.pipeline.registry.shared.coverage;
-        match selection.scopes().into_iter().find_map(|(source, ns)| coverage.gap(source, ns)) {
-            Some(gap) => Err(self.incomplete(caller, &gap).await),
-            None => Ok(()),
-        }
-    }
-
-    /// The refusal for a request that covers a source that is down. It names the source only to a
-    /// caller that may use every cluster in it.
-    async fn incomplete(&self, caller: &Arc<Caller>, gap: &SourceStatus) -> Refusal {
+        let Pipeline { access, registry, .. } = self.pipeline;
+        let gap_in = |(source, namespace)| registry.shared.coverage.gap(source, namespace);
+        let Some(gap) = selection.scopes().into_iter().find_map(gap_in) else {
+            return Ok(());
+        };
         let namespace = if gap.namespace.is_empty() { "any-namespace" } else { &gap.namespace };
         let may_know = match ClusterId::new(gap.source, namespace, "any-cluster") {
-            Ok(id) => {
-                self.pipeline.access.may_use(caller, GrantTarget::new(&id, None)).await.is_ok()
-            }
+            Ok(id) => access.may_use(caller, GrantTarget::new(&id, None)).await.is_ok(),
             Err(_) => false,
         };
         let cause = match may_know {
             true => format!("{} is down ({})", gap.name(), gap.message),
             false => "a source is down".into(),
         };
-        Failure::NotReady.because(format!(
+        Err(Failure::NotReady.because(format!(
             "clusters may be missing from the answer, since {cause}; ask for another source or \
              namespace, or try again later"
-        ))
+        )))
     }
 }
 

@@ -50,14 +50,10 @@ impl Produced {
         };
         let task = AbortOnDropHandle::new(tokio::spawn(write(output)));
         let mut reply = Response::new(Self { chunks, interrupt, _task: task });
-        let headers = [
-            (CONTENT_TYPE, content_type),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (CACHE_CONTROL, "no-store"),
-        ];
-        reply
-            .headers_mut()
-            .extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        let headers = reply.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
         reply
     }
 

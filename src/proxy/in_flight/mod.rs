@@ -12,6 +12,7 @@ mod tests;
 
 use std::borrow::Cow;
 use std::future::poll_fn;
+use std::hash::RandomState;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -23,8 +24,6 @@ use slab::Slab;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub use recheck::Authority;
-
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::{ClusterView, Generation};
 use crate::config::{Config, IdentityMode};
@@ -33,7 +32,7 @@ use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::budget::{Account, Budget};
 use crate::net::upstream::Pool;
 use crate::net::wire::{Interrupt, Order};
-use crate::proxy::access::{ApiRequest, Grant};
+use crate::proxy::access::{Access, ApiRequest, Grant, GrantTarget};
 use crate::util::per_thread::PerThread;
 use quotas::{CallerOnCluster, QuotaPermit, Quotas};
 
@@ -45,6 +44,8 @@ pub struct InFlightTables {
     quotas: Quotas,
     /// When the drain begins, and the period to spread it over.
     drain: SetOnce<(Instant, Duration)>,
+    /// Gives each watch a fixed, random turn within any period that watches are spread over.
+    turns: RandomState,
     stall_timeout: Duration,
     response_timeout: Duration,
     retire_over: Duration,
@@ -110,6 +111,7 @@ impl InFlightTables {
             tables: PerThread::default(),
             quotas: Quotas::new(&config.limits, budget, traffic),
             drain: SetOnce::new(),
+            turns: RandomState::new(),
             stall_timeout: config.timeouts.stall.get(),
             response_timeout: config.upstream.response_timeout.get(),
             retire_over: config.upstream.retire_over.get(),
@@ -227,6 +229,17 @@ impl InFlight {
         };
         let id = &self.cluster.id;
         Err(Failure::Forbidden.because(format!("cluster {id} is used as the caller, {why}")))
+    }
+
+    /// The refusal that the caller would get for `other` on the same cluster. The error is a review
+    /// that gave no answer.
+    pub async fn denial(
+        &self,
+        access: &Access,
+        other: &ApiRequest,
+    ) -> Result<Option<Refusal>, Refusal> {
+        let spec = self.cluster.spec();
+        Refusal::denial(access.check(self.grant.caller(), GrantTarget::of(&spec), other).await)
     }
 
     /// Records the generation that the cluster answered. It is borrowed if it is

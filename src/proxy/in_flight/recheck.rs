@@ -11,29 +11,12 @@ use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::pace::Pace;
 use super::{InFlight, InFlightTables};
-use crate::cluster::registry::Cluster;
-use crate::proxy::access::{Access, Grant, Recheck};
+use crate::proxy::access::{Authority, Recheck};
 use crate::util::digest::Digest;
 
 const CONCURRENT_PER_USER: usize = 32;
 /// The streams of one user that are checked before the thread turns to its sockets again.
 const SLICE: usize = 8;
-
-/// Decides whether an open stream may go on. Tests replace it.
-pub trait Authority: Sync {
-    fn recheck(&self, grant: &Grant, cluster: &Cluster) -> impl Future<Output = Recheck> + Send;
-    fn are_reviews_failing(&self) -> bool;
-}
-
-impl Authority for Access {
-    fn recheck(&self, grant: &Grant, cluster: &Cluster) -> impl Future<Output = Recheck> + Send {
-        self.recheck(grant, cluster)
-    }
-
-    fn are_reviews_failing(&self) -> bool {
-        self.are_reviews_failing()
-    }
-}
 
 impl InFlightTables {
     /// Rechecks every stream at each interval. Each user has its own rounds, so one whose reviews

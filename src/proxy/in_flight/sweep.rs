@@ -1,7 +1,7 @@
 //! The sweep: a periodic pass over a thread's requests that ends those which are revoked, stalled,
 //! late or draining, so that a request sets no timer of its own.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,9 +10,10 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::pace::Pace;
-use super::{Authority, InFlight, InFlightTables};
+use super::{InFlight, InFlightTables};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
+use crate::proxy::access::Authority;
 
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
@@ -24,17 +25,17 @@ impl InFlightTables {
     /// Sweeps and rechecks the calling thread's streams for ever.
     pub async fn supervise(&self, authority: &impl Authority) {
         let sweeps = async {
-            let turns = RandomState::new();
-            let mut reviews_failed_at = Instant::now();
+            // When reviews were last seen to be failing.
+            let mut outage_at = Instant::now();
             let mut ticks = interval_at(Instant::now() + SWEEP, SWEEP);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
                 let now = Instant::now();
                 if authority.are_reviews_failing() {
-                    reviews_failed_at = now;
+                    outage_at = now;
                 }
-                self.walk(|open| self.sweep(open, now, reviews_failed_at, &turns)).await;
+                self.walk(|open| self.sweep(open, now, outage_at)).await;
             }
         };
         tokio::join!(sweeps, self.recheck_forever(authority));
@@ -57,13 +58,7 @@ impl InFlightTables {
         }
     }
 
-    fn sweep(
-        &self,
-        open: &InFlight,
-        now: Instant,
-        reviews_failed_at: Instant,
-        turns: &RandomState,
-    ) {
+    fn sweep(&self, open: &InFlight, now: Instant, outage_at: Instant) {
         let tick = |sweeps: u32| (sweeps > 0).then(|| sweeps.saturating_add(1));
         let unread_for = open.unread_for.fetch_update(Relaxed, Relaxed, tick).unwrap_or(0);
         let is_stalled = SWEEP * unread_for.saturating_sub(1) >= self.stall_timeout;
@@ -72,32 +67,24 @@ impl InFlightTables {
             _ if is_stalled => open.interrupt.give(Order::Abort),
             Some(_) => {}
             None => {
-                let why = ended_by_cluster(open)
-                    .or_else(|| self.ended_by_time(open, now, reviews_failed_at, turns));
+                let why =
+                    ended_by_cluster(open).or_else(|| self.ended_by_time(open, now, outage_at));
                 why.into_iter().for_each(|why| open.end(why));
             }
         }
     }
 
-    fn ended_by_time(
-        &self,
-        open: &InFlight,
-        now: Instant,
-        reviews_failed_at: Instant,
-        turns: &RandomState,
-    ) -> Option<Refusal> {
+    fn ended_by_time(&self, open: &InFlight, now: Instant, outage_at: Instant) -> Option<Refusal> {
         // End a stream whose check is overdue, or a caller could put it off by keeping its own
         // reviews slow.
-        if now >= open.checked.get(open).max(reviews_failed_at) + self.recheck_deadline {
+        if now >= open.checked.get(open).max(outage_at) + self.recheck_deadline {
             let why = "this caller has more reviews waiting than can be answered in time";
             return Some(Failure::AuthUnavailable.because(why));
         }
         let Some(pool) = open.pool() else {
             // A proxied request has no deadline, since a workload may take an upload or hold a long
             // poll for any time.
-            let is_late =
-                now >= open.began + self.response_timeout && !open.grant.request().is_proxied();
-            if !is_late {
+            if now < open.began + self.response_timeout || open.api().is_proxied() {
                 return None;
             }
             let id = &open.cluster.id;
@@ -105,11 +92,10 @@ impl InFlightTables {
             return Some(Failure::Unreachable.because(why));
         };
         // A drain or a retired pool ends only watches, since no other stream can resume.
-        if open.grant.request().verb != Verb::Watch {
+        if open.api().verb != Verb::Watch {
             return None;
         }
-        // Each watch has a fixed, random turn within any period that watches are spread over.
-        let turn = || turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
+        let turn = || self.turns.hash_one(std::ptr::from_ref(open)) as f64 / u64::MAX as f64;
         let is_due = |(start, period): (Instant, Duration)| now >= start + period.mul_f64(turn());
         if self.drain.get().copied().is_some_and(is_due) {
             return Some(Failure::NotReady.because("fleetgate is shutting down"));

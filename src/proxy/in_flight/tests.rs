@@ -7,7 +7,7 @@ use tokio::time::{sleep, timeout};
 
 use super::*;
 use crate::cluster::registry::Cluster;
-use crate::proxy::access::Recheck;
+use crate::proxy::access::{Authority, Recheck};
 use crate::testing::fixtures::{self, kubeconfig_of};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -24,29 +24,22 @@ struct Rig {
 /// Confirms every stream but those of the users that it has an answer for.
 #[derive(Default)]
 struct Scripted {
-    answers: Mutex<HashMap<&'static str, Answer>>,
+    /// `None` is an answer that never comes.
+    answers: Mutex<HashMap<&'static str, Option<Recheck>>>,
     is_failing: AtomicBool,
 }
 
-#[derive(Clone, Copy)]
-enum Answer {
-    Refused,
-    Stale,
-    Unanswered,
-    Postponed,
-    Never,
+fn refused() -> Recheck {
+    Recheck::Refused(Failure::Forbidden.because(""))
 }
 
 impl Authority for Scripted {
     async fn recheck(&self, grant: &Grant, _: &Cluster) -> Recheck {
-        let answer = self.answers.lock().get(grant.caller().identity().user.as_str()).copied();
+        let answer = self.answers.lock().get(grant.caller().identity().user.as_str()).cloned();
         match answer {
             None => Recheck::Confirmed,
-            Some(Answer::Refused) => Recheck::Refused(Failure::Forbidden.because("")),
-            Some(Answer::Stale) => Recheck::Stale,
-            Some(Answer::Unanswered) => Recheck::Unanswered(Failure::AuthUnavailable.because("")),
-            Some(Answer::Postponed) => Recheck::Postponed,
-            Some(Answer::Never) => std::future::pending().await,
+            Some(Some(answer)) => answer,
+            Some(None) => std::future::pending().await,
         }
     }
 
@@ -59,11 +52,9 @@ impl Rig {
     fn new(settings: &Value) -> Self {
         let config = fixtures::config(settings);
         let spec = fixtures::spec(&[kubeconfig_of("https://api.example", "token")]);
-        let streams = &*Box::leak(Box::new(InFlightTables::new(
-            &config,
-            fixtures::budget(&config),
-            Traffic::new(0).into(),
-        )));
+        let streams =
+            InFlightTables::new(&config, fixtures::budget(&config), Traffic::new(0).into());
+        let streams = &*Box::leak(Box::new(streams));
         let rig =
             Self { streams, cluster: fixtures::cluster(&config, spec), authority: Arc::default() };
         let authority = rig.authority.clone();
@@ -83,7 +74,7 @@ impl Rig {
         guard
     }
 
-    fn answer(&self, user: &'static str, answer: Answer) {
+    fn answer(&self, user: &'static str, answer: Option<Recheck>) {
         self.authority.answers.lock().insert(user, answer);
     }
 }
@@ -121,7 +112,7 @@ async fn a_revoked_stream_is_asked_to_finish_at_the_next_recheck_and_only_then_r
     for (interval, expected) in [("3s", Some(3)), ("2h", None)] {
         let rig = Rig::new(&json!({"authorization": {"recheckInterval": interval}}));
         let watch = rig.open("ann", WATCH);
-        rig.answer("ann", Answer::Refused);
+        rig.answer("ann", Some(refused()));
         assert_eq!(until(Order::Finish, &watch).await, expected);
         if expected.is_some() {
             assert_eq!(watch.open.why_ended().failure, Failure::Forbidden);
@@ -161,9 +152,9 @@ async fn an_outage_ends_a_stream_only_when_its_last_confirmation_is_too_old() {
     let watch = rig.open("ann", WATCH);
     sleep(HOUR + SECOND).await;
     // A stale answer confirms nothing, and then the cache evicts it.
-    rig.answer("ann", Answer::Stale);
+    rig.answer("ann", Some(Recheck::Stale));
     sleep(100 * SECOND).await;
-    rig.answer("ann", Answer::Unanswered);
+    rig.answer("ann", Some(Recheck::Unanswered(Failure::AuthUnavailable.because(""))));
     assert_eq!(until(Order::Finish, &watch).await, Some(199));
 }
 
@@ -172,9 +163,9 @@ async fn a_user_whose_reviews_never_end_loses_its_streams_and_delays_no_other_us
     let rig = Rig::new(&json!({"authorization": {"recheckInterval": "10s"}}));
     let stuck = Vec::from_iter((0..100).map(|_| rig.open("ann", WATCH)));
     let other = rig.open("bob", WATCH);
-    rig.answer("ann", Answer::Never);
+    rig.answer("ann", None);
     sleep(15 * SECOND).await;
-    rig.answer("bob", Answer::Refused);
+    rig.answer("bob", Some(refused()));
     assert_eq!(until(Order::Finish, &other).await, Some(5));
     assert_eq!(until(Order::Finish, &stuck[99]).await, Some(20));
 }
@@ -183,7 +174,7 @@ async fn a_user_whose_reviews_never_end_loses_its_streams_and_delays_no_other_us
 async fn a_check_that_is_put_off_ends_a_stream_only_at_the_deadline() {
     let rig = Rig::new(&json!({"authorization": {"recheckInterval": "10s"}}));
     let watch = rig.open("ann", WATCH);
-    rig.answer("ann", Answer::Postponed);
+    rig.answer("ann", Some(Recheck::Postponed));
     assert_eq!(until(Order::Finish, &watch).await, Some(40));
 }
 
@@ -191,7 +182,7 @@ async fn a_check_that_is_put_off_ends_a_stream_only_at_the_deadline() {
 async fn slow_checks_end_no_stream_while_reviews_are_failing() {
     let rig = Rig::new(&json!({}));
     let watch = rig.open("ann", WATCH);
-    rig.answer("ann", Answer::Never);
+    rig.answer("ann", None);
     rig.authority.is_failing.store(true, Relaxed);
     assert_eq!(until(Order::Finish, &watch).await, None);
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderValue, Request, Response, StatusCode};
 
-use super::access::{Access, ApiRequest, GrantTarget, Question, SelfReview};
+use super::access::{Access, Question, SelfReview};
 use super::forward::read_small_body;
 use super::in_flight::InFlight;
 use crate::model::{Encoding, Failure, Refusal};
@@ -31,13 +31,8 @@ pub async fn answer(
         Some(Encoding::Protobuf) => Encoding::Protobuf,
         _ => Encoding::Json,
     };
-    let denial = async |asked: &ApiRequest| {
-        Refusal::denial(
-            access.check(open.grant.caller(), GrantTarget::of(&open.cluster.spec()), asked).await,
-        )
-    };
     // A grant for everything takes nothing away from the cluster's answer.
-    if denial(&Question::everything()).await?.is_none() {
+    if open.denial(access, &Question::everything()).await?.is_none() {
         return Ok(None);
     }
     let sent_in = Encoding::of(request.headers().get(CONTENT_TYPE));
@@ -48,7 +43,7 @@ pub async fn answer(
         SelfReview::Access => {
             let review: AccessReview = sent_in.decode(&body).ok_or_else(unreadable)?;
             let refusal = match review.question().ok_or_else(unreadable)?.request() {
-                Ok(asked) => denial(&asked).await?,
+                Ok(asked) => open.denial(access, &asked).await?,
                 Err(refusal) => Some(refusal),
             };
             let Some(refusal) = refusal else {
@@ -58,10 +53,9 @@ pub async fn answer(
         }
     };
     open.count_request_bytes(body.len());
-    let content_type = (CONTENT_TYPE, HeaderValue::from_static(encoding.media_type()));
     let mut reply = Response::new(answer.into());
     *reply.status_mut() = StatusCode::CREATED;
-    reply.headers_mut().extend([content_type]);
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(encoding.media_type()));
     Ok(Some(reply))
 }
 

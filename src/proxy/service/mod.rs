@@ -32,7 +32,7 @@ use reply::Reply;
 /// What all connections share. Like the pipeline, it lasts as long as the process.
 pub struct Service {
     pipeline: &'static Pipeline,
-    fleet: Arc<FleetApi>,
+    fleet: FleetApi,
     host_domain: Option<Domain>,
     max_header_size: usize,
     stall_timeout: Duration,
@@ -58,7 +58,7 @@ impl Service {
     ) -> Self {
         Self {
             pipeline,
-            fleet: Arc::new(FleetApi::new(config, pipeline, management)),
+            fleet: FleetApi::new(config, pipeline, management),
             host_domain: config.host_domain(),
             max_header_size: config.limits.max_header_size.get(),
             stall_timeout: config.timeouts.stall.get(),
@@ -80,7 +80,10 @@ impl Service {
             reply::refusal(refusal, exchange.resumes_a_watch, exchange.authorized_cluster());
         exchange.note(|entry| entry.set_response_bytes(status.body().len() as u64));
         self.pipeline.record_refusal(exchange, refusal, status.status());
-        status.map(|body| Reply::own((method != Method::HEAD).then_some(body), self.stall_timeout))
+        status.map(|body| {
+            let body = (method != Method::HEAD).then_some(body);
+            Reply::Own { body, stall_timeout: self.stall_timeout, stall: None }
+        })
     }
 }
 
@@ -169,7 +172,7 @@ impl CallerConnection {
         let caller = self.authenticate(exchange, request, Purpose::Read, anonymous).await?;
         self.service.pipeline.count_fleet_request(exchange, &caller);
         let requester = Requester { caller, peer: self.peer.clone() };
-        let reply = self.service.fleet.clone().answer(route, request, requester).await?;
+        let reply = self.service.fleet.answer(route, request, requester).await?;
         exchange.record_reply(&reply);
         Ok(reply.map(Served::Fleet))
     }

@@ -54,12 +54,6 @@ pub fn refusal(
     reply
 }
 
-impl Reply {
-    pub fn own(body: Option<Bytes>, stall_timeout: Duration) -> Self {
-        Self::Own { body, stall_timeout, stall: None }
-    }
-}
-
 impl Body for Reply {
     type Data = Bytes;
     type Error = Broken;

@@ -7,7 +7,7 @@ use http::uri::{Authority, InvalidUri, PathAndQuery};
 
 use crate::model::{ClusterId, Domain, Failure, Refusal};
 use crate::proxy::access::query;
-use crate::proxy::fleet;
+use crate::proxy::fleet::FleetRoute;
 
 pub enum Route {
     /// `prefix` is how much of the path names the cluster.
@@ -15,7 +15,7 @@ pub enum Route {
         name: ClusterName,
         prefix: usize,
     },
-    Fleet(fleet::FleetRoute),
+    Fleet(FleetRoute),
 }
 
 pub enum ClusterName {
@@ -38,28 +38,25 @@ impl Route {
                 slashes == 3 || byte == b'?'
             });
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
-            return Self::to_cluster(
-                ClusterName::Id(cluster_id(id)?),
-                whole.len() - rest.len(),
-                request,
-            );
+            let name = ClusterName::Id(cluster_id(id)?);
+            return Self::to_cluster(name, whole.len() - rest.len(), request);
         }
         if let Some(rest) =
             whole.strip_prefix("/fleet/v1/query").filter(|rest| rest.starts_with('/'))
         {
-            return Ok(Self::Fleet(fleet::FleetRoute::Query(rest.try_into().map_err(bad_path)?)));
+            return Ok(Self::Fleet(FleetRoute::Query(rest.try_into().map_err(bad_path)?)));
         }
         if let Some(id) = uri.path().strip_prefix("/fleet/v1/access/") {
-            return Ok(Self::Fleet(fleet::FleetRoute::Access(cluster_id(id)?)));
+            return Ok(Self::Fleet(FleetRoute::Access(cluster_id(id)?)));
         }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
             Some("" | "/") => match query::flag(uri.query().unwrap_or_default(), "watch") {
-                Ok(true) => Ok(Self::Fleet(fleet::FleetRoute::Watch)),
-                Ok(false) => Ok(Self::Fleet(fleet::FleetRoute::Clusters)),
+                Ok(true) => Ok(Self::Fleet(FleetRoute::Watch)),
+                Ok(false) => Ok(Self::Fleet(FleetRoute::Clusters)),
                 Err(why) => Err(Failure::BadRequest.because(why)),
             },
             Some(rest) if rest.starts_with('/') => {
-                Ok(Self::Fleet(fleet::FleetRoute::Cluster(cluster_id(&rest[1..])?)))
+                Ok(Self::Fleet(FleetRoute::Cluster(cluster_id(&rest[1..])?)))
             }
             _ => Err(no_route("this path names no cluster")),
         }

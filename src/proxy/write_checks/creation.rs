@@ -56,21 +56,17 @@ impl Write<'_> {
     /// Reads the object's metadata, unless the caller may create it. A PUT can still make again an object
     /// that is deleted after that read.
     pub(super) async fn check_creation(&mut self) -> Result<Option<Response<Bytes>>, Refusal> {
-        let (open, api) = (self.open, self.open.api());
+        let (access, open, api) = (self.access, self.open, self.open.api());
         let create = api.with_verb(Verb::Create);
         // Denials expire soon. Asking again for each would cost several reviews for every cluster.
-        if !self.access.was_refused(
-            open.grant.caller(),
-            GrantTarget::of(&open.cluster.spec()),
-            &create,
-        ) && self.require(&create).await.is_ok()
+        let caller = open.grant.caller();
+        if !access.authorizer.was_refused(caller, GrantTarget::of(&open.cluster.spec()), &create)
+            && open.denial(access, &create).await == Ok(None)
         {
             return Ok(None);
         }
-        let found = self
-            .forwarder
-            .read(open, self.exchange.target(self.request.uri()).path, METADATA)
-            .await?;
+        let path = self.exchange.target(self.request.uri()).path;
+        let found = self.forwarder.read(open, path, METADATA).await?;
         if found.status() == StatusCode::OK {
             // An aggregated API's objects may have no UID.
             let uid = json::string_at(found.body(), &["metadata", "uid"]);
@@ -79,7 +75,7 @@ impl Write<'_> {
             }
             return Ok(None);
         }
-        let Some(mut refusal) = Refusal::denial(self.require(&create).await)? else {
+        let Some(mut refusal) = open.denial(access, &create).await? else {
             return Ok(None);
         };
         if is_absent(&found)
@@ -102,10 +98,8 @@ fn is_absent(found: &Response<Bytes>) -> bool {
 fn as_reply(found: Response<Bytes>) -> Response<Bytes> {
     let (head, body) = found.into_parts();
     let mut reply = Response::new(body);
-    *reply.status_mut() = match head.status.is_client_error() || head.status.is_server_error() {
-        true => head.status,
-        false => StatusCode::BAD_GATEWAY,
-    };
+    let is_error = head.status.is_client_error() || head.status.is_server_error();
+    *reply.status_mut() = if is_error { head.status } else { StatusCode::BAD_GATEWAY };
     for name in [CONTENT_TYPE, RETRY_AFTER] {
         reply.headers_mut().extend(head.headers.get(&name).map(|value| (name, value.clone())));
     }

@@ -10,18 +10,17 @@ impl Write<'_> {
         &self,
         options: Option<DeleteOptions>,
     ) -> Result<(), Refusal> {
-        let is_unsafe = options.map(|options| options.is_unsafe == Some(true));
-        if is_unsafe == Some(false) {
+        if options.as_ref().is_some_and(|options| options.is_unsafe != Some(true)) {
             return Ok(());
         }
         let unsafely = self.open.api().with_verb(Verb::UnsafeDelete);
-        match (Refusal::denial(self.require(&unsafely).await)?, is_unsafe) {
-        (None, _) => Ok(()),
-        (Some(refusal), Some(_)) => Err(refusal),
-        (Some(_), None) => Err(Failure::BadRequest.because(
-            "a deletion's options must be DeleteOptions in JSON, YAML, protobuf or CBOR, as its \
-             Content-Type says",
-        )),
-    }
+        match self.open.denial(self.access, &unsafely).await? {
+            None => Ok(()),
+            Some(refusal) if options.is_some() => Err(refusal),
+            Some(_) => Err(Failure::BadRequest.because(
+                "a deletion's options must be DeleteOptions in JSON, YAML, protobuf or CBOR, as its \
+                 Content-Type says",
+            )),
+        }
     }
 }

@@ -8,7 +8,7 @@ mod pinning;
 use bytes::Bytes;
 use http::{Request, Response};
 
-use super::access::{Access, ApiRequest, GrantTarget};
+use super::access::Access;
 use super::delete_options::DeleteOptions;
 use super::exchange::Exchange;
 use super::forward::Forwarder;
@@ -50,12 +50,5 @@ impl Write<'_> {
             return Box::pin(self.check_creation()).await;
         }
         Ok(None)
-    }
-
-    /// Fails unless the write's caller may also make `other`.
-    async fn require(&self, other: &ApiRequest) -> Result<(), Refusal> {
-        self.access
-            .check(self.open.grant.caller(), GrantTarget::of(&self.open.cluster.spec()), other)
-            .await
     }
 }

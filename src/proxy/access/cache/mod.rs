@@ -318,27 +318,22 @@ async fn record<V: Clone>(
     let now = Instant::now();
     let mut state = slot.state.write();
     match &outcome {
-        Ok(verdict) => {
-            let after = |span: Duration| now + span.min(verdict.at_most.unwrap_or(span));
+        &Ok(Verdict { ref value, is_permissive, fresh_for, at_most }) => {
+            let after = |span: Duration| now + span.min(at_most.unwrap_or(span));
             let life = |span: Duration| Life {
                 renew_at: after(span.mul_f32(RENEW_AFTER)),
                 fresh_until: after(span),
             };
-            if !verdict.is_permissive
-                && state.answer.as_ref().is_some_and(|last| last.is_permissive)
-            {
+            if !is_permissive && state.answer.as_ref().is_some_and(|last| last.is_permissive) {
                 revision.fetch_add(1, Release);
             }
             state.review = None;
             state.answer = Some(CachedAnswer {
-                value: verdict.value.clone(),
-                is_permissive: verdict.is_permissive,
-                for_reads: life(verdict.fresh_for),
-                for_writes: life(match verdict.is_permissive {
-                    true => verdict.fresh_for.min(RECENT),
-                    false => verdict.fresh_for,
-                }),
-                usable_until: after(verdict.fresh_for + stale_for),
+                value: value.clone(),
+                is_permissive,
+                for_reads: life(fresh_for),
+                for_writes: life(if is_permissive { fresh_for.min(RECENT) } else { fresh_for }),
+                usable_until: after(fresh_for + stale_for),
             });
         }
         Err(_) => state.review = Some((review.clone(), Some(now + RETRY_PAUSE))),

@@ -1,10 +1,12 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::future::join_all;
+use serde_json::json;
 use tokio::time::{advance, sleep};
 
 use super::*;
 use crate::metrics::Metrics;
+use crate::testing::fixtures;
 
 const LIFETIME: Duration = Duration::from_secs(30);
 const STALE_FOR: Duration = Duration::from_secs(300);
@@ -15,6 +17,9 @@ struct Rig {
     purpose: Purpose,
     is_failing: AtomicBool,
 }
+
+/// The result of a look-up, and how long it took.
+type Timed = (Result<(u32, Age), Unavailable>, Duration);
 
 /// What becomes of a review, if one is started.
 #[derive(Clone)]
@@ -44,38 +49,26 @@ fn busy() -> Script {
 impl Rig {
     /// A cache that has just been told that the answer is 1.
     async fn new() -> Self {
-        let counters = Metrics::new(&crate::testing::fixtures::config(&serde_json::json!({})))
-            .unwrap()
-            .access_cache;
+        let counters = Metrics::new(&fixtures::config(&json!({}))).unwrap().access_cache;
         let cache = Cache::new(1000.try_into().unwrap(), 1 << 20, STALE_FOR, counters);
         let rig = Self { cache, purpose: Purpose::Read, is_failing: AtomicBool::new(false) };
         rig.get(answering(1)).await.0.unwrap();
         rig
     }
 
-    /// The result, and how long it took.
-    async fn get(&self, script: Script) -> (Result<(u32, Age), Unavailable>, Duration) {
+    async fn get(&self, script: Script) -> Timed {
         self.get_key(0, 1, script).await
     }
 
-    async fn get_key(
-        &self,
-        key: u32,
-        size: usize,
-        script: Script,
-    ) -> (Result<(u32, Age), Unavailable>, Duration) {
+    async fn get_key(&self, key: u32, size: usize, script: Script) -> Timed {
         let ask = |_: Option<&u32>, sent_at: SentAt| async move {
             sleep(script.queued_for).await;
             if script.outcome != Err(Unavailable::Busy) {
                 sent_at.set(Instant::now()).unwrap();
             }
             sleep(script.takes).await;
-            Ok(Verdict {
-                value: script.outcome?,
-                is_permissive: true,
-                fresh_for: LIFETIME,
-                at_most: script.at_most,
-            })
+            let value = script.outcome?;
+            Ok(Verdict { value, is_permissive: true, fresh_for: LIFETIME, at_most: script.at_most })
         };
         let began = Instant::now();
         let runtime = &Handle::current();

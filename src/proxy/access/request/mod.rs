@@ -108,12 +108,8 @@ impl ApiRequest {
             request.class = Class::Session;
         }
         request.acts_as = Impersonation::requested(headers);
-        if request
-            .acts_as
-            .iter()
-            .flat_map(Impersonation::names)
-            .any(|name| rights::impersonated(name).is_none())
-        {
+        let is_unknown = |name| rights::impersonated(name).is_none();
+        if request.acts_as.iter().flat_map(Impersonation::names).any(is_unknown) {
             return Err(Failure::BadRequest.because(
                 "only Impersonate-User, -Group, -Uid and -Extra-* are understood; leave out the others",
             ));
@@ -228,10 +224,7 @@ impl ApiRequest {
             // A single health check is not public, since it shows the text of its error.
             || (matches!(&*root, "" | "version" | "livez" | "readyz" | "healthz")
                 && segments.is_empty());
-        let class = match is_public && verb == Verb::Get {
-            true => Class::Public,
-            false => Class::Ordinary,
-        };
+        let class = if is_public && verb == Verb::Get { Class::Public } else { Class::Ordinary };
         Ok(Self::new(plain_verb, NON_RESOURCE.into(), class))
     }
 

@@ -107,10 +107,8 @@ fn what_two_parsers_could_read_differently_is_refused() {
 #[test]
 fn upgrades_are_for_sessions_and_websocket_reads_only() {
     let upgrades = |line, protocol| {
-        parse(line, &[("connection", "keep-alive, Upgrade"), ("upgrade", protocol)])
-            .unwrap()
-            .upgrade
-            .is_some()
+        let headers = [("connection", "keep-alive, Upgrade"), ("upgrade", protocol)];
+        parse(line, &headers).unwrap().upgrade.is_some()
     };
     assert!(upgrades("POST /api/v1/namespaces/a/pods/p/exec", "SPDY/3.1"));
     assert!(upgrades("GET /api/v1/pods?watch=1", "websocket"));
@@ -182,51 +180,36 @@ fn a_namespaces_grant_covers_only_requests_that_stay_inside_it() {
 
 #[test]
 fn a_write_needs_each_right_that_the_api_server_would_ask_of_its_author() {
-    let rbac = "/apis/rbac.authorization.k8s.io/v1";
-    let certificates = "/apis/certificates.k8s.io/v1";
-    for (line, expected) in [
-        (format!("POST {rbac}/namespaces/a/roles"), "escalate roles in a"),
-        (format!("PUT {rbac}/clusterroles/r"), "escalate clusterroles"),
+    let rbac = "rbac.authorization.k8s.io";
+    let certificates = "certificates.k8s.io";
+    for (method, group, path, expected) in [
+        ("POST", rbac, "namespaces/a/roles", "escalate roles in a"),
+        ("PUT", rbac, "clusterroles/r", "escalate clusterroles"),
+        ("PATCH", rbac, "namespaces/a/rolebindings/r", "bind roles in a, bind clusterroles in a"),
+        ("POST", rbac, "clusterrolebindings", "bind clusterroles"),
+        ("POST", rbac, "namespaces/a/clusterrolebindings", "bind clusterroles"),
+        ("DELETE", rbac, "namespaces/a/roles/r", ""),
+        ("POST", "authorization.openshift.io", "namespaces/a/roles", "escalate roles in a"),
+        ("POST", "iam.example", "namespaces/a/roles", ""),
+        ("POST", certificates, "certificatesigningrequests", "create certificatesigningrequests"),
+        ("PUT", certificates, "certificatesigningrequests/c/approval", "approve signers"),
+        ("PUT", certificates, "namespaces/a/podcertificaterequests/c/status", "sign signers"),
+        ("POST", certificates, "clustertrustbundles", "attest signers"),
+        ("POST", "admissionregistration.k8s.io", "mutatingadmissionpolicybindings", "get *"),
         (
-            format!("PATCH {rbac}/namespaces/a/rolebindings/r"),
-            "bind roles in a, bind clusterroles in a",
-        ),
-        (format!("POST {rbac}/clusterrolebindings"), "bind clusterroles"),
-        (format!("POST {rbac}/namespaces/a/clusterrolebindings"), "bind clusterroles"),
-        (format!("DELETE {rbac}/namespaces/a/roles/r"), ""),
-        (
-            "POST /apis/authorization.openshift.io/v1/namespaces/a/roles".into(),
-            "escalate roles in a",
-        ),
-        ("POST /apis/iam.example/v1/namespaces/a/roles".into(), ""),
-        (
-            format!("POST {certificates}/certificatesigningrequests"),
-            "create certificatesigningrequests",
-        ),
-        (format!("PUT {certificates}/certificatesigningrequests/c/approval"), "approve signers"),
-        (
-            format!("PUT {certificates}/namespaces/a/podcertificaterequests/c/status"),
-            "sign signers",
-        ),
-        (format!("POST {certificates}/clustertrustbundles"), "attest signers"),
-        (
-            "POST /apis/admissionregistration.k8s.io/v1/mutatingadmissionpolicybindings".into(),
-            "get *",
-        ),
-        (
-            "PATCH /apis/resource.k8s.io/v1/namespaces/a/resourceclaims/c/status".into(),
+            "PATCH",
+            "resource.k8s.io",
+            "namespaces/a/resourceclaims/c/status",
             "patch resourceclaims, arbitrary-node:patch resourceclaims",
         ),
     ] {
+        let line = format!("{method} /apis/{group}/v1/{path}");
         let request = parse(&line, &[]).unwrap();
         let words = |right: Right<'_>| {
             let place = right.namespace.map(|it| format!(" in {it}")).unwrap_or_default();
             format!("{} {}{place}", right.verb.as_str(), right.resource.split('.').next().unwrap())
         };
-        assert_eq!(
-            Vec::from_iter(request.second_checks(true).map(words)).join(", "),
-            expected,
-            "{line}"
-        );
+        let rights = Vec::from_iter(request.second_checks(true).map(words));
+        assert_eq!(rights.join(", "), expected, "{line}");
     }
 }

@@ -45,7 +45,7 @@ pub struct QuerySpec {
 }
 
 struct Query {
-    fleet: Arc<FleetApi>,
+    fleet: &'static FleetApi,
     requester: Requester,
     account: Arc<Account>,
     spec: QuerySpec,
@@ -128,7 +128,7 @@ impl QuerySpec {
 
 /// Reads every cluster, and writes their lines and the summary. Dropping this cancels every read.
 pub async fn run(
-    fleet: Arc<FleetApi>,
+    fleet: &'static FleetApi,
     requester: Requester,
     spec: QuerySpec,
     clusters: Vec<Arc<Cluster>>,
@@ -159,9 +159,8 @@ pub async fn run(
             },
         }
     }
-    output
-        .finish(&format!("{}\n", json!({"summary": {"succeeded": succeeded, "failed": failed}})))
-        .await
+    let summary = json!({"summary": {"succeeded": succeeded, "failed": failed}});
+    output.finish(&format!("{summary}\n")).await
 }
 
 /// An `Accept` header with the caller's JSON types, such as a Table, and plain JSON. No other type

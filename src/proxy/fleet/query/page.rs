@@ -49,10 +49,8 @@ pub fn finish(
 ) -> Result<Option<String>, Refusal> {
     let body = &line[start..];
     let mut next = None;
-    if headers
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"))
-    {
+    let content_type = headers.get(CONTENT_TYPE);
+    if content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
         let invalid = || Failure::BadUpstream.because("the cluster's answer is not valid JSON");
         let text = str::from_utf8(body).map_err(|_| invalid())?;
         match serde_json::from_str::<List>(text) {

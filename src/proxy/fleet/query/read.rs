@@ -26,14 +26,9 @@ impl Query {
             return true;
         };
         let line = format!("{}\n", json!({"cluster": cluster.id.as_str(), "error": problem}));
-        let _ = self
-            .lines
-            .send(OutputLine {
-                bytes: line.into(),
-                _permit: PagePermit::default(),
-                charge: self.account.empty_charge(),
-            })
-            .await;
+        let charge = self.account.empty_charge();
+        let line = OutputLine { bytes: line.into(), _permit: PagePermit::default(), charge };
+        let _ = self.lines.send(line).await;
         false
     }
 

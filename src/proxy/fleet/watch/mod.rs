@@ -9,13 +9,12 @@ mod events;
 mod forbidden;
 
 use std::collections::BTreeSet;
-use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::broadcast::{self, error::RecvError};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::output::ReplyWriter;
 use super::selection::{Selection, flag, parameter};
@@ -32,7 +31,7 @@ use forbidden::ForbiddenClusters;
 const FORBIDDEN_PER_ROUND: usize = 100;
 
 pub struct FleetWatch {
-    fleet: Arc<FleetApi>,
+    fleet: &'static FleetApi,
     caller: Arc<Caller>,
     selection: Selection,
     wants_bookmark: bool,
@@ -47,15 +46,18 @@ pub struct FleetWatch {
     next_round: Instant,
 }
 
+#[derive(derive_more::From)]
 enum WatchStop {
+    #[from(Refusal, OverBudget)]
     Refused(Refusal),
-    Broken,
+    #[from]
+    Broken(Broken),
 }
 
 impl FleetWatch {
     /// Fails as a list would, before any header is sent.
     pub async fn begin(
-        fleet: Arc<FleetApi>,
+        fleet: &'static FleetApi,
         caller: Arc<Caller>,
         query: &str,
     ) -> Result<Self, Refusal> {
@@ -98,13 +100,13 @@ impl FleetWatch {
                 self.fleet.pipeline.count_refusal(&refusal);
                 output.finish(&refusal.to_event()).await
             }
-            Err(WatchStop::Broken) => Err(Broken),
+            Err(WatchStop::Broken(broken)) => Err(broken),
         }
     }
 
     /// Returns at the timeout or at a shutdown, and only between two events after the initial ones.
     async fn report(&mut self, output: &mut ReplyWriter) -> Result<(), WatchStop> {
-        let mut over = pin!(until_over(self.fleet.clone(), self.deadline));
+        let mut over = pin!(until_over(self.fleet, self.deadline));
         while let Some(id) = self.unchecked.pop_first() {
             self.recheck_caller_if_due().await?;
             self.look_at(&id, output).await?;
@@ -178,7 +180,7 @@ impl FleetWatch {
                 self.unchecked.extend(self.reported.ids().cloned());
                 Ok(())
             }
-            Err(RecvError::Closed) => Err(WatchStop::Broken),
+            Err(RecvError::Closed) => Err(Broken.into()),
         }
     }
 
@@ -218,37 +220,15 @@ impl FleetWatch {
         let Some(cluster) = cluster else {
             return false;
         };
-        self.fleet.may_use_set(&self.caller, cluster, &cluster.spec().sets).await == Ok(true)
+        let authorizer = &self.fleet.pipeline.access.authorizer;
+        authorizer.may_use_set(&self.caller, &cluster.id, &cluster.spec().sets).await == Ok(true)
     }
 }
 
-async fn until_over(fleet: Arc<FleetApi>, deadline: Option<Instant>) {
-    let timed_out = async {
-        match deadline {
-            Some(deadline) => sleep_until(deadline).await,
-            None => pending().await,
-        }
-    };
-    tokio::select! {
-        () = timed_out => {}
-        () = fleet.pipeline.in_flight.draining() => {}
-    }
-}
-
-impl From<Refusal> for WatchStop {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<OverBudget> for WatchStop {
-    fn from(over: OverBudget) -> Self {
-        Self::Refused(over.into())
-    }
-}
-
-impl From<Broken> for WatchStop {
-    fn from(Broken: Broken) -> Self {
-        Self::Broken
+async fn until_over(fleet: &'static FleetApi, deadline: Option<Instant>) {
+    let draining = fleet.pipeline.in_flight.draining();
+    match deadline {
+        Some(deadline) => drop(timeout_at(deadline, draining).await),
+        None => draining.await,
     }
 }
