@@ -1,25 +1,23 @@
 //! Callers' client certificates.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
-use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::KeyUsage;
 use x509_parser::x509::AttributeTypeAndValue;
 
 use super::material::{self, Error};
 use super::rejection::Rejection;
+use super::verifier::Roots;
 use crate::model::Identity;
 
 /// The CAs of `tls.clientCAFile`.
-pub struct CallerRoots {
-    certificates: Vec<CertificateDer<'static>>,
-    anchors: RootCertStore,
-}
+pub struct CallerRoots(Arc<Roots>);
 
 impl CallerRoots {
     pub fn parse(pem: &[u8]) -> Result<Self, Error> {
-        let certificates = material::certificates(pem);
-        Ok(Self { anchors: material::roots(&certificates)?, certificates })
+        Roots::new(material::certificates(pem), false).map(Self)
     }
 
     /// The subject of a trusted chain, and when the first of its certificates expires.
@@ -28,8 +26,9 @@ impl CallerRoots {
         chain: &[CertificateDer<'_>],
     ) -> Result<(Identity, Timestamp), Rejection> {
         let (leaf, issuers) = chain.split_first().ok_or(Rejection::UnknownCaller)?;
-        self.verify(leaf, issuers).map_err(|error| {
-            match Rejection::of_chain(&error, &Vec::from_iter(chain), &self.certificates) {
+        let path = self.0.find_path(leaf, issuers, UnixTime::now(), KeyUsage::client_auth(), None);
+        path.map_err(|error| {
+            match Rejection::of_chain(&error, &Vec::from_iter(chain), &self.0.certificates) {
                 Rejection::UnknownIssuer => Rejection::UnknownCaller,
                 other => other,
             }
@@ -44,25 +43,5 @@ impl CallerRoots {
         };
         let ends = chain.iter().filter_map(|der| material::not_after(&material::x509(der)?));
         Ok((identity, ends.min().unwrap_or(Timestamp::MAX)))
-    }
-
-    fn verify(
-        &self,
-        leaf: &CertificateDer<'_>,
-        issuers: &[CertificateDer<'_>],
-    ) -> Result<(), webpki::Error> {
-        let algorithms = super::provider().signature_verification_algorithms.all;
-        let purpose = KeyUsage::client_auth();
-        EndEntityCert::try_from(leaf)?
-            .verify_for_usage(
-                algorithms,
-                &self.anchors.roots,
-                issuers,
-                UnixTime::now(),
-                purpose,
-                None,
-                None,
-            )
-            .map(drop)
     }
 }

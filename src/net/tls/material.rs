@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::oid_registry::{
@@ -43,8 +42,7 @@ pub struct KeyPair {
 impl KeyPair {
     pub fn parse(chain_pem: &[u8], key_pem: &[u8]) -> Result<Self, Error> {
         let chain = certificates(chain_pem);
-        let leaf = chain.first().and_then(|der| x509(der));
-        let leaf = leaf.ok_or(Error::Certificate)?;
+        let leaf = chain.first().and_then(|der| x509(der)).ok_or(Error::Certificate)?;
         let key = private_key(key_pem)?;
         let secret = sha256([key.secret_der()]);
         let key = super::provider().key_provider.load_private_key(key).map_err(|_| Error::Key)?;
@@ -52,11 +50,8 @@ impl KeyPair {
         if key.public_key().is_some_and(|ours| *ours != *leaf.public_key().raw) {
             return Err(Error::Mismatch);
         }
-        Ok(Self {
-            expires_at: not_after(&leaf),
-            secret,
-            certified: Arc::new(CertifiedKey::new(chain, key)),
-        })
+        let expires_at = not_after(&leaf);
+        Ok(Self { certified: Arc::new(CertifiedKey::new(chain, key)), expires_at, secret })
     }
 
     /// A digest of the issuer, its key's id and the names, which a renewal keeps and every replica shares.
@@ -90,15 +85,6 @@ pub fn only_certificates(bundle: &[u8]) -> String {
     let block = |der: &CertificateDer| pem::Pem::new("CERTIFICATE", der.to_vec());
     let format = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     pem::encode_many_config(&Vec::from_iter(certificates(bundle).iter().map(block)), format)
-}
-
-/// Like Go, skips the entries of a bundle that do not parse.
-pub(super) fn roots(certificates: &[CertificateDer<'static>]) -> Result<RootCertStore, Error> {
-    let mut roots = RootCertStore::empty();
-    match roots.add_parsable_certificates(certificates.iter().cloned()) {
-        (0, _) => Err(Error::Authority),
-        _ => Ok(roots),
-    }
 }
 
 pub(super) fn x509(der: &[u8]) -> Option<X509Certificate<'_>> {

@@ -23,12 +23,11 @@ pub fn verify_tls12(
     let key = public_key(certificate)?;
     let key = RawPublicKeyEntity::try_from(&key).map_err(|_| Rejection::Encoding)?;
     // In TLS 1.2 a scheme does not name its curve, so it stands for several algorithms.
-    let mut outcomes =
-        algorithms.iter().map(|one| key.verify_signature(*one, message, signed.signature()));
-    match outcomes.any(|outcome| outcome.is_ok()) {
-        true => Ok(HandshakeSignatureValid::assertion()),
-        false => Err(rejection(certificate).into()),
+    if algorithms.iter().any(|one| key.verify_signature(*one, message, signed.signature()).is_ok())
+    {
+        return Ok(HandshakeSignatureValid::assertion());
     }
+    Err(rejection(certificate).into())
 }
 
 pub fn verify_tls13(

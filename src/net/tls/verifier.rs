@@ -36,8 +36,8 @@ pub struct Verifier {
 }
 
 #[derive(Debug)]
-struct Roots {
-    certificates: Vec<CertificateDer<'static>>,
+pub(super) struct Roots {
+    pub certificates: Vec<CertificateDer<'static>>,
     anchors: RootCertStore,
     is_system: bool,
 }
@@ -50,6 +50,8 @@ struct Presented<'a> {
     has_final_dot: bool,
     now: UnixTime,
 }
+
+type PathCheck<'a> = &'a dyn Fn(&VerifiedPath<'_>) -> Result<(), webpki::Error>;
 
 /// Takes anyExtendedKeyUsage for serverAuth, as Go does.
 struct ServerAuthOrAny;
@@ -64,11 +66,8 @@ impl Verifier {
             Trust::System => Some(SYSTEM.clone().ok_or(Error::NoSystemRoots)?),
             Trust::Anything => None,
         };
-        Ok(Arc::new(Self {
-            roots,
-            has_final_dot: name.ends_with('.'),
-            last_flaw: Mutex::default(),
-        }))
+        let has_final_dot = name.ends_with('.');
+        Ok(Arc::new(Self { roots, has_final_dot, last_flaw: Mutex::default() }))
     }
 
     /// Why kubectl would refuse the last chain that was accepted, if it would.
@@ -98,11 +97,31 @@ impl ServerCertVerifier for Verifier {
 }
 
 impl Roots {
-    fn new(
+    /// Like Go, skips the entries of a bundle that do not parse.
+    pub fn new(
         certificates: Vec<CertificateDer<'static>>,
         is_system: bool,
     ) -> Result<Arc<Self>, Error> {
-        Ok(Arc::new(Self { anchors: material::roots(&certificates)?, certificates, is_system }))
+        let mut anchors = RootCertStore::empty();
+        match anchors.add_parsable_certificates(certificates.iter().cloned()) {
+            (0, _) => Err(Error::Authority),
+            _ => Ok(Arc::new(Self { certificates, anchors, is_system })),
+        }
+    }
+
+    /// Looks for a path from `leaf` to one of these roots.
+    pub fn find_path(
+        &self,
+        leaf: &CertificateDer<'_>,
+        issuers: &[CertificateDer<'_>],
+        now: UnixTime,
+        usage: impl ExtendedKeyUsageValidator,
+        check: Option<PathCheck<'_>>,
+    ) -> Result<(), webpki::Error> {
+        let algorithms = super::provider().signature_verification_algorithms.all;
+        EndEntityCert::try_from(leaf)?
+            .verify_for_usage(algorithms, &self.anchors.roots, issuers, now, usage, None, check)
+            .map(drop)
     }
 
     /// A chain with a flaw is accepted only if it passes webpki's own rules, so Go's leniency and
@@ -110,10 +129,7 @@ impl Roots {
     fn verify(&self, server: &Presented<'_>) -> Result<Option<Flaw>, Rejection> {
         // People give a server's own certificate as its CA.
         let is_pinned = !self.is_system && self.certificates.contains(server.leaf);
-        let flaw = match is_pinned {
-            true => verify_pinned(server)?,
-            false => self.verify_chain(server)?,
-        };
+        let flaw = if is_pinned { verify_pinned(server)? } else { self.verify_chain(server)? };
         let suits_webpki = EndEntityCert::try_from(server.leaf)
             .is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(server.name).is_ok());
         if !suits_webpki {
@@ -124,17 +140,14 @@ impl Roots {
     }
 
     fn verify_chain(&self, server: &Presented<'_>) -> Result<Option<Flaw>, Rejection> {
+        let Presented { leaf, intermediates, now, .. } = *server;
         let reject = |error| {
-            let chain = Vec::from_iter([server.leaf].into_iter().chain(server.intermediates));
+            let chain = Vec::from_iter([leaf].into_iter().chain(intermediates));
             match Rejection::of_chain(&error, &chain, &self.certificates) {
                 Rejection::UnknownIssuer if self.is_system => Rejection::NoAuthority,
                 other => other,
             }
         };
-        let leaf = EndEntityCert::try_from(server.leaf).map_err(reject)?;
-        let algorithms = super::provider().signature_verification_algorithms.all;
-        let Presented { intermediates, now, .. } = *server;
-        let anchors = &self.anchors.roots;
 
         // Passing over a flawed path makes webpki look for another.
         let flaw = Mutex::new(None);
@@ -145,29 +158,13 @@ impl Roots {
             }
             None => Ok(()),
         };
-        let as_go = leaf.verify_for_usage(
-            algorithms,
-            anchors,
-            intermediates,
-            now,
-            ServerAuthOrAny,
-            None,
-            Some(&has_no_flaw),
-        );
+        let as_go = self.find_path(leaf, intermediates, now, ServerAuthOrAny, Some(&has_no_flaw));
         let Err(error) = as_go else {
             return Ok(None);
         };
         let flaw = flaw.lock().ok_or_else(|| reject(error))?;
-        match leaf.verify_for_usage(
-            algorithms,
-            anchors,
-            intermediates,
-            now,
-            KeyUsage::server_auth(),
-            None,
-            None,
-        ) {
-            Ok(_) => Ok(Some(flaw)),
+        match self.find_path(leaf, intermediates, now, KeyUsage::server_auth(), None) {
+            Ok(()) => Ok(Some(flaw)),
             Err(_) => Err(Rejection::Flawed(flaw)),
         }
     }
@@ -224,12 +221,10 @@ fn verify_name_as_go(server: &Presented<'_>) -> Result<(), Rejection> {
         }
         names.push(name);
     }
-    match names.is_empty() {
-        true => Err(Rejection::NoNames),
-        false => {
-            Err(Rejection::Name { wanted: wanted.into(), names: excerpt(&names.join(", "), 300) })
-        }
+    if names.is_empty() {
+        return Err(Rejection::NoNames);
     }
+    Err(Rejection::Name { wanted: wanted.into(), names: excerpt(&names.join(", "), 300) })
 }
 
 fn address(bytes: &[u8]) -> Option<IpAddr> {
