@@ -74,10 +74,8 @@ impl Activity {
         }
         let mut quiet_checks = 0;
         while quiet_checks < CHECKS_PER_TIMEOUT {
-            match self.stays_quiet(timeouts.idle.get() / CHECKS_PER_TIMEOUT).await {
-                true => quiet_checks += 1,
-                false => quiet_checks = 0,
-            }
+            let is_quiet = self.stays_quiet(timeouts.idle.get() / CHECKS_PER_TIMEOUT).await;
+            quiet_checks = if is_quiet { quiet_checks + 1 } else { 0 };
         }
     }
 

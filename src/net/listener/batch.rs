@@ -72,7 +72,7 @@ impl Batched {
             partial: Vec::new(),
             unsent_records: 0,
             account,
-            frames: FrameTracker::new(),
+            frames: FrameTracker::default(),
             refusals,
             read_left: READ_PER_TURN,
             requests_since_write: 0,
@@ -133,10 +133,8 @@ impl BatchedTls {
         let requests = self.frames.advance(&input[..count]);
         self.requests_since_write += requests;
         Pin::new(&mut self.tls).consume(count);
-        self.read_left = match is_anonymous && requests > 0 {
-            true => 0,
-            false => self.read_left.saturating_sub(count),
-        };
+        let ends_turn = is_anonymous && requests > 0;
+        self.read_left = if ends_turn { 0 } else { self.read_left.saturating_sub(count) };
         Poll::Ready(Ok(()))
     }
 
@@ -173,17 +171,13 @@ impl BatchedTls {
             self.encrypt(&[])?;
         }
         self.partial = Vec::new();
-        match self.unsent_records {
-            0 => Poll::Ready(Ok(())),
-            _ => self.poll_send(cx),
-        }
+        if self.unsent_records == 0 { Poll::Ready(Ok(())) } else { self.poll_send(cx) }
     }
 
     fn encrypt(&mut self, filling: &[u8]) -> io::Result<()> {
         let record = [IoSlice::new(&self.partial), IoSlice::new(filling)];
-        if self.tls.get_mut().1.writer().write_vectored(&record)?
-            < self.partial.len() + filling.len()
-        {
+        let written = self.tls.get_mut().1.writer().write_vectored(&record)?;
+        if written < self.partial.len() + filling.len() {
             return Err(io::ErrorKind::WriteZero.into());
         }
         self.partial.clear();

@@ -1,13 +1,17 @@
 //! Following the frame boundaries in what an HTTP/2 caller sends. h2 does the parsing, but does not
 //! say how much it holds of a header block that is not finished.
 
-use crate::net::wire::frame::{CONTINUATION, END_HEADERS, HEADERS, Header};
+use smart_default::SmartDefault;
+
+use crate::net::wire::frame::{CONTINUATION, END_HEADERS, HEADERS, Header, take_up_to};
 
 const PREFACE: usize = 24;
 
+#[derive(SmartDefault)]
 pub struct FrameTracker {
     header: [u8; Header::SIZE],
     header_filled: usize,
+    #[default(PREFACE)]
     payload_left: usize,
     ends_block: bool,
     /// The bytes so far of a header block that spans several frames.
@@ -15,16 +19,6 @@ pub struct FrameTracker {
 }
 
 impl FrameTracker {
-    pub fn new() -> Self {
-        Self {
-            header: [0; Header::SIZE],
-            header_filled: 0,
-            payload_left: PREFACE,
-            ends_block: false,
-            unfinished_block: 0,
-        }
-    }
-
     /// The bytes up to the end of the current frame, or of its header while that is incomplete.
     pub fn until_boundary(&self) -> usize {
         match self.payload_left {
@@ -41,8 +35,7 @@ impl FrameTracker {
     pub fn advance(&mut self, mut bytes: &[u8]) -> usize {
         let mut blocks_ended = 0;
         while !bytes.is_empty() {
-            let (step, rest) = bytes.split_at(bytes.len().min(self.until_boundary()));
-            bytes = rest;
+            let step = take_up_to(&mut bytes, self.until_boundary());
             if self.payload_left > 0 {
                 self.payload_left -= step.len();
             } else {
@@ -89,7 +82,7 @@ mod tests {
         let closing = frame(CONTINUATION, END_HEADERS, 20);
         let all = [opening.concat(), closing].concat();
         for size in [1, 7, 1000] {
-            let mut tracker = FrameTracker::new();
+            let mut tracker = FrameTracker::default();
             let (last, before) = all.split_last().unwrap();
             assert!(before.chunks(size).all(|piece| tracker.advance(piece) == 0));
             assert_eq!((tracker.unfinished_block(), tracker.until_boundary()), (150, 1));

@@ -129,10 +129,8 @@ pub async fn serve<H: Handler>(
         )?;
 
         let aborted = current.lock().as_ref().is_some_and(|i| i.poll(Order::Abort, cx).is_ready());
-        match aborted || (closing && abandoned.as_mut().poll(cx).is_ready()) {
-            true => Poll::Ready(Ok(None)),
-            false => Poll::Pending,
-        }
+        let is_over = aborted || (closing && abandoned.as_mut().poll(cx).is_ready());
+        if is_over { Poll::Ready(Ok(None)) } else { Poll::Pending }
     });
     let (Some(end), Some(parts)) = (end.await?, connection.into_parts()) else {
         return Ok(());

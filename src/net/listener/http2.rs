@@ -70,13 +70,8 @@ pub async fn serve<H: Handler>(
                 Incoming::Http2(body)
             });
             let reply = handler.call(request);
-            tokio::spawn(StreamTask::new(
-                reply,
-                respond,
-                collector,
-                outbox.clone(),
-                activity.begin(),
-            ));
+            let task = StreamTask::new(reply, respond, collector, outbox.clone(), activity.begin());
+            tokio::spawn(task);
         }
         Poll::Ready(Ok::<_, h2::Error>(()))
     };

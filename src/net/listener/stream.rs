@@ -124,14 +124,8 @@ impl<B: InterruptibleBody> BodyWriter<B> {
         let unpaid_head = body.head_size().unwrap_or_else(|| headers_size(&head.headers)) as u32;
         let stream = respond.send_response(Response::from_parts(head, ()), false).ok()?;
         let has_ended = body.is_end_stream();
-        Some(Self {
-            body,
-            stream,
-            held: Bytes::new(),
-            turn: OutboxWait::default(),
-            unpaid_head,
-            has_ended,
-        })
+        let turn = OutboxWait::default();
+        Some(Self { body, stream, held: Bytes::new(), turn, unpaid_head, has_ended })
     }
 
     fn poll(&mut self, outbox: &Arc<Outbox>, cx: &mut Context<'_>) -> Poll<Result<(), Broken>> {

@@ -33,10 +33,7 @@ impl Interrupt {
 
     pub fn poll(&self, order: Order, cx: &Context<'_>) -> Poll<()> {
         self.waker.register(cx.waker());
-        match self.is_given(order) {
-            true => Poll::Ready(()),
-            false => Poll::Pending,
-        }
+        if self.is_given(order) { Poll::Ready(()) } else { Poll::Pending }
     }
 
     pub async fn given(&self, order: Order) {

@@ -3,7 +3,8 @@
 use http::header::VIA;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
-use crate::model::{Failure, Refusal, names};
+use crate::model::names::ERROR_HEADER;
+use crate::model::{Failure, Refusal};
 use crate::util::digest::{Digest, hex};
 
 /// This installation's entry in `Via`. Replicas share it, and one fleetgate may still call another.
@@ -35,9 +36,6 @@ impl Via {
     /// Whether this is the refusal that [`Self::check`] gives.
     pub fn came_back<B>(reply: &Response<B>) -> bool {
         reply.status() == StatusCode::BAD_GATEWAY
-            && reply
-                .headers()
-                .get(names::ERROR_HEADER)
-                .is_some_and(|why| why == Failure::Loop.reason())
+            && reply.headers().get(ERROR_HEADER).is_some_and(|why| why == Failure::Loop.reason())
     }
 }
