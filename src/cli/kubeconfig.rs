@@ -6,13 +6,13 @@ use serde_json::Value;
 
 use super::connection::ConnectionFlags;
 use super::filter::Filter;
-use super::get::text;
 use super::output::complain;
 use super::{CommandResult, Fallible, local, succeed_with};
 use crate::cluster::pointer::{self, Pointer, PointerReader};
 use crate::config::Form;
 use crate::model::{ClusterId, Domain, Labels, SourceKind, Status, names};
 use crate::net::tls;
+use crate::util::json::text;
 use crate::util::text::yaml;
 
 pub const EXAMPLES: &str = "\

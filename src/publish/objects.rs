@@ -20,6 +20,7 @@ use crate::cluster::pointer::{self, PointerKind};
 use crate::config::{PublishConfig, PublishTarget};
 use crate::model::{ClusterId, names};
 use crate::net::management::{CallError, Management, Watch, WatchProgress};
+use crate::util::json::text;
 
 const MANAGER: &str = "fleetgate-publish";
 /// How often to look for a CRD that is not installed.
@@ -168,8 +169,4 @@ fn locate<'a>(management: &Management, object: &'a Value) -> (Api<DynamicObject>
     let namespace = Some(text(&metadata["namespace"]));
     let api = management.api(text(&object["apiVersion"]), text(&object["kind"]), namespace);
     (api, text(&metadata["name"]))
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

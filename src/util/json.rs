@@ -1,8 +1,28 @@
-//! Reading one field from JSON that may be long or cut short.
+//! Reading JSON whose shape is not known, or that may be long or cut short.
 
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
+
+/// A string's text. Any other value has none.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// An array's items. Any other value has none.
+pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// A string bare, null as nothing, and anything else as JSON.
+pub fn scalar(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
 
 /// The string under these keys. Nothing after it is read.
 pub fn string_at(json: &[u8], keys: &[&str]) -> Option<String> {

@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::discovery::Found;
 use super::lines::{Lines, ProgressLine, QueryLine};
-use super::resource::{Resource, each};
+use super::resource::Resource;
 use crate::cli::Fallible;
 use crate::cli::output::complain;
+use crate::util::json::each;
 
 #[derive(Default)]
 pub struct Answers {

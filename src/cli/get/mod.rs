@@ -22,7 +22,7 @@ use crate::model::Selector;
 use answers::Answers;
 use lines::{Lines, ProgressLine};
 use render::Layout;
-pub use resource::{Resource, text};
+pub use resource::Resource;
 
 pub const EXAMPLES: &str = "\
 A cluster that fails is named on standard error, and the exit code is then 1.

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 use super::answers::{Page, ResourcePages};
 use super::format::GetFormat;
 use super::jsonpath::{JsonPath, Template};
-use super::resource::{Resource, each, text};
+use super::resource::Resource;
 use super::sort;
 use crate::cli::Fallible;
 use crate::cli::output::table;
 use crate::model::names;
+use crate::util::json::{each, scalar, text};
 use crate::util::text::yaml;
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
@@ -233,9 +234,5 @@ fn all_labels(labels: &Value) -> String {
 }
 
 fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => NONE.into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
+    if value.is_null() { NONE.into() } else { scalar(value) }
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use crate::cli::Fallible;
 use crate::cli::connection::Client;
 use crate::model::is_label;
+use crate::util::json::{each, text};
 
 pub const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList,\
                           application/json;g=apidiscovery.k8s.io;v=v2beta1;as=APIGroupDiscoveryList";
@@ -111,12 +112,4 @@ impl Resource {
         let group = self.group.split('.').filter(|_| !self.group.is_empty());
         group.chain([&*self.version, &*self.plural]).all(is_label)
     }
-}
-
-pub fn each(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

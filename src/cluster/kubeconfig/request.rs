@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use crate::util::json::{each, scalar};
+
 /// The application that every AKS cluster's tokens are for.
 pub const AKS_SERVER_ID: &str = "6dae42f8-4368-4678-94ff-3960e28e3630";
 /// `az aks get-credentials` names this public client, which stands for no identity.
@@ -46,20 +48,15 @@ impl ExecConfig {
     /// Reads a kubeconfig's exec section, or Argo CD's, whose keys are in lower case and whose `env`
     /// is a map.
     pub fn read(fields: &Value) -> Self {
-        let text = |value: &Value| match value {
-            Value::String(text) => text.clone(),
-            Value::Null => String::new(),
-            other => other.to_string(),
-        };
-        let list = |name| fields[name].as_array().into_iter().flatten();
-        let listed = list("env").map(|entry| (text(&entry["name"]), text(&entry["value"])));
+        let listed =
+            each(&fields["env"]).map(|entry| (scalar(&entry["name"]), scalar(&entry["value"])));
         let mapped = fields["env"].as_object().into_iter().flatten();
         let field = |name: &str| fields.get(name).unwrap_or(&fields[name.to_lowercase()]);
         Self {
-            api_version: text(field("apiVersion")),
-            command: text(&fields["command"]),
-            args: list("args").map(text).collect(),
-            env: listed.chain(mapped.map(|(name, value)| (name.clone(), text(value)))).collect(),
+            api_version: scalar(field("apiVersion")),
+            command: scalar(&fields["command"]),
+            args: each(&fields["args"]).map(scalar).collect(),
+            env: listed.chain(mapped.map(|(name, value)| (name.clone(), scalar(value)))).collect(),
             wants_cluster_info: field("provideClusterInfo") == true,
             cluster_config: fields.get("config").cloned(),
             may_read_input: field("interactiveMode") != "Never",

@@ -15,6 +15,7 @@ use crate::cluster::kubeconfig::{self, Kubeconfig, decode_base64};
 use crate::cluster::spec::{ClusterSpec, Fault};
 use crate::config::{Config, ConfigFile, PublishConfig, Sources};
 use crate::model::{Labels, WarningReason};
+use crate::util::json::{self, scalar};
 use crate::util::text::{self, excerpt, yaml};
 
 /// Everything that `check` was given. Objects and their Secrets may come from different files.
@@ -138,9 +139,8 @@ impl Manifests {
     }
 
     fn add_document(&mut self, mut document: Value) {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let kind = text(&document["kind"]);
-        let api_version = text(&document["apiVersion"]);
+        let kind = json::text(&document["kind"]).to_owned();
+        let api_version = json::text(&document["apiVersion"]).to_owned();
         if let Some(item_kind) = kind.strip_suffix("List")
             && let Some(Value::Array(items)) = document.get_mut("items").map(Value::take)
         {
@@ -274,14 +274,6 @@ fn left_out(kind: &str, object: &UntypedObject) -> String {
 fn strings(map: &Value) -> Labels {
     let entries = map.as_object().into_iter().flatten();
     entries.map(|(key, value)| (key.clone(), scalar(value))).collect()
-}
-
-fn scalar(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Null => String::new(),
-        other => other.to_string(),
-    }
 }
 
 /// Parses YAML documents, or JSON objects one after another, as several `kubectl get -o json` print.
