@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::RegistryContext;
 use super::generation::Generation;
-use super::generations::{GenerationChoice, Generations, MakeGeneration};
+use super::generations::{GenerationChoice, Generations};
 use super::health_state::{HealthState, ProbeOutcome};
 use super::lineage::Lineage;
 use super::status::{self, StatusInputs};
@@ -54,7 +54,7 @@ impl Cluster {
             changed: Notify::new(),
         };
         log_fault(&spec);
-        cluster.generations.serve(spec, cluster.generation_maker());
+        cluster.generations.serve(spec, &cluster);
         cluster.announce();
         cluster
     }
@@ -171,14 +171,13 @@ impl Cluster {
             log_fault(&spec);
         }
         let until = Instant::now() + self.shared.upstream.keep_last_good_for.get();
-        let has_taken_over =
-            self.generations.update(Arc::new(spec), until, self.generation_maker());
+        let has_taken_over = self.generations.update(Arc::new(spec), until, self);
         self.announce();
         has_taken_over.then_some(until)
     }
 
     pub(super) fn expire_last_good(&self) {
-        if self.generations.expire_last_good(Instant::now(), self.generation_maker()) {
+        if self.generations.expire_last_good(Instant::now(), self) {
             warn!(cluster = %self.id, "the last good Secret is no longer used");
             self.announce();
         }
@@ -238,10 +237,6 @@ impl Cluster {
             };
             timeout_at(deadline, changed).await.map_err(|_| self.refusal())?;
         }
-    }
-
-    fn generation_maker(&self) -> impl MakeGeneration {
-        |candidate: &_, sibling: Option<&_>| Generation::new(self, candidate, sibling)
     }
 
     /// Outdates the views, counts any rotation, updates the history, and wakes all that waits for a change.

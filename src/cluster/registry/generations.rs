@@ -1,6 +1,6 @@
 //! A cluster's generations: which one a request gets, and how they follow the cluster's Secret.
 //!
-//! Nothing here waits or reads a clock. [`Cluster`](super::Cluster) does both.
+//! Nothing here waits or reads a clock. [`Cluster`] does both.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::generation::Generation;
+use super::{Cluster, Generation};
 use crate::cluster::credential::Mint;
 use crate::cluster::spec::{Candidate, ClusterSpec};
 use crate::model::Refusal;
@@ -45,11 +45,6 @@ struct Rotation {
     at: Option<Timestamp>,
 }
 
-/// Makes a candidate's generation, given a generation with the same endpoint if there is one.
-pub trait MakeGeneration: Fn(&Candidate, Option<&Generation>) -> Generation {}
-
-impl<F: Fn(&Candidate, Option<&Generation>) -> Generation> MakeGeneration for F {}
-
 impl Generations {
     /// There are no generations until [`Self::serve`] is called.
     pub fn new(spec: Arc<ClusterSpec>) -> Self {
@@ -66,13 +61,8 @@ impl Generations {
 
     /// Serves `spec`, or keeps the last good one if only its Secrets have become unusable.
     ///
-    /// Returns true if the last good spec has just taken over, to serve until `last_good_until`.
-    pub fn update(
-        &self,
-        spec: Arc<ClusterSpec>,
-        last_good_until: Instant,
-        make: impl MakeGeneration,
-    ) -> bool {
+    /// Returns true if the last good spec has just taken over, to serve until `until`.
+    pub fn update(&self, spec: Arc<ClusterSpec>, until: Instant, owner: &Cluster) -> bool {
         let view = self.view.load_full();
         let is_unusable =
             |candidate: &Candidate| spec.resolution.unusable.contains(&candidate.secret);
@@ -81,30 +71,30 @@ impl Generations {
             && view.serving.candidates().iter().all(is_unusable)
             && view.serving.meta.agent.is_some() == spec.meta.agent.is_some();
         if view.generations.is_empty() || !keeps_last_good {
-            self.serve(spec, make);
+            self.serve(spec, owner);
             return false;
         }
         self.view.store(Arc::new(GenerationSet {
             latest: spec,
             serving: view.serving.clone(),
-            last_good_until: Some(view.last_good_until.unwrap_or(last_good_until)),
+            last_good_until: Some(view.last_good_until.unwrap_or(until)),
             generations: view.generations.clone(),
         }));
         view.last_good_until.is_none()
     }
 
     /// Stops serving the last good spec if its time is up. Returns whether it did.
-    pub fn expire_last_good(&self, now: Instant, make: impl MakeGeneration) -> bool {
+    pub fn expire_last_good(&self, now: Instant, owner: &Cluster) -> bool {
         let view = self.view.load_full();
         let is_expired = view.last_good_until.is_some_and(|until| until <= now);
         if is_expired {
-            self.serve(view.latest.clone(), make);
+            self.serve(view.latest.clone(), owner);
         }
         is_expired
     }
 
     /// Serves `spec`. Each unchanged generation is kept, and so is the pool of each unchanged endpoint.
-    pub fn serve(&self, spec: Arc<ClusterSpec>, make: impl MakeGeneration) {
+    pub fn serve(&self, spec: Arc<ClusterSpec>, owner: &Cluster) {
         let old = self.view.load_full();
         let mut generations: Vec<Arc<Generation>> = Vec::new();
         for candidate in spec.candidates() {
@@ -114,7 +104,7 @@ impl Generations {
             }
             let mut all = old.generations.iter().chain(&generations).map(Arc::as_ref);
             let sibling = all.find(|other| *other.pool.endpoint() == *candidate.endpoint);
-            generations.push(Arc::new(make(candidate, sibling)));
+            generations.push(Arc::new(Generation::new(owner, candidate, sibling)));
         }
         self.replace(GenerationSet { generations, ..GenerationSet::empty(spec) });
     }
