@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::SourceKind;
+use super::{ClusterId, SourceKind};
 
 /// One source, in one namespace or in all.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -33,6 +33,10 @@ impl SourceStatus {
         source.is_none_or(|source| source == self.source)
             && namespace
                 .is_none_or(|namespace| self.namespace.is_empty() || self.namespace == namespace)
+    }
+
+    pub fn holds(&self, id: &ClusterId) -> bool {
+        self.overlaps(Some(id.source()), Some(id.namespace()))
     }
 
     /// The cause as a tenant may see it. The error of a list across namespaces can name any

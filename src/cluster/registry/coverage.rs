@@ -47,15 +47,13 @@ impl Coverage {
 
     /// The state of the cluster's source in its namespace, if that source is not up.
     pub(super) fn down_scope(&self, id: &ClusterId) -> Option<ScopeState> {
-        let holds =
-            |status: &SourceStatus| status.overlaps(Some(id.source()), Some(id.namespace()));
-        self.scopes.load().iter().find(|scope| !scope.status.up && holds(&scope.status)).cloned()
+        self.scopes.load().iter().find(|scope| !scope.status.up && scope.status.holds(id)).cloned()
     }
 
     /// The refusal for an id that is not in the registry, and whose source is not down.
     pub(super) fn unknown(&self, id: &ClusterId) -> Refusal {
-        let (source, namespace) = (id.source(), id.namespace());
-        let is_on = self.sources().iter().any(|on| on.overlaps(Some(source), Some(namespace)));
+        let source = id.source();
+        let is_on = self.sources().iter().any(|on| on.holds(id));
         let failure = if is_on { Failure::UnknownCluster } else { Failure::SourceOff };
         failure.because(format!(
             "there is no cluster {id}; check the id, and that the {source} source is on and selects it"

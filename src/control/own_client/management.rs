@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use super::{ClientError, Mounted, OwnContext};
+use super::{ClientError, Mounted, OwnContext, endpoint_of};
 use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE};
 use crate::config;
 use crate::net::management::Management;
@@ -51,7 +51,7 @@ pub async fn connect_management(
 
 /// For `check`: why `serve` could not use the kubeconfig. It runs no plugin and calls no server.
 pub fn check_management(path: &Path, context: Option<&str>) -> Result<(), Error> {
-    read(path, context)?.endpoint().map_err(|cause| BadFile::new(path, cause))?;
+    endpoint_of(&read(path, context)?.profile, true).map_err(|cause| BadFile::new(path, cause))?;
     Ok(())
 }
 

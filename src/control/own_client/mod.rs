@@ -66,26 +66,9 @@ impl OwnContext {
         Ok(Self { profile, namespace: namespace.unwrap_or("default").into() })
     }
 
-    pub fn endpoint(&self) -> Result<Endpoint, ClientError> {
-        let profile = &self.profile;
-        let trust = match &profile.ca {
-            _ if profile.insecure => Trust::Anything,
-            Some(pem) => Trust::Bundle(pem),
-            None => Trust::System,
-        };
-        Ok(Endpoint::own(&EndpointParts {
-            server: &profile.server,
-            tls_server_name: profile.tls_server_name.as_deref(),
-            proxy_url: profile.proxy_url.as_ref().map(ExposeSecret::expose_secret),
-            follows_environment: true,
-            trust,
-            certificate: profile.key_pair()?.as_ref(),
-        })?)
-    }
-
     /// Makes a client, and runs any plugin, so that no call's deadline passes while a user signs in.
     pub async fn client(&self, timeout: DialTimeout) -> Result<kube::Client, ClientError> {
-        let endpoint = self.endpoint()?;
+        let endpoint = endpoint_of(&self.profile, true)?;
         self.client_with(Connector::new(endpoint.clone(), timeout), endpoint).await
     }
 
@@ -118,4 +101,20 @@ impl OwnContext {
             serde_json::from_value(provider.clone()).map_err(|_| ClientError::AuthProvider)?;
         config.auth_layer().map_err(|_| ClientError::AuthProvider)
     }
+}
+
+fn endpoint_of(profile: &Profile, follows_environment: bool) -> Result<Endpoint, ClientError> {
+    let trust = match &profile.ca {
+        _ if profile.insecure => Trust::Anything,
+        Some(pem) => Trust::Bundle(pem),
+        None => Trust::System,
+    };
+    Ok(Endpoint::own(&EndpointParts {
+        server: &profile.server,
+        tls_server_name: profile.tls_server_name.as_deref(),
+        proxy_url: profile.proxy_url.as_ref().map(ExposeSecret::expose_secret),
+        follows_environment,
+        trust,
+        certificate: profile.key_pair()?.as_ref(),
+    })?)
 }

@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{ClientError, OwnContext};
+use super::{ClientError, OwnContext, endpoint_of};
 use crate::cluster::kubeconfig::{MAX_OWN_SIZE, Profile};
-use crate::net::tls::Trust;
-use crate::net::upstream::{Connector, DialTimeout, Endpoint, EndpointParts};
+use crate::net::upstream::{Connector, DialTimeout, Endpoint};
 use crate::util::text::{self, BadFile};
 
 pub struct Mounted {
@@ -33,16 +32,9 @@ impl Mounted {
         };
         let current = move || {
             let ca = ca_file.as_deref().map(read).transpose()?;
-            let endpoint = Endpoint::own(&EndpointParts {
-                server: &server,
-                tls_server_name: None,
-                proxy_url: None,
-                // The server is inside the pod's cluster, whatever proxy leads outside.
-                follows_environment: false,
-                trust: ca.as_deref().map_or(Trust::System, Trust::Bundle),
-                certificate: None,
-            })?;
-            Ok::<_, ClientError>(endpoint.without_proxy_advice())
+            let profile = Profile { server: server.clone(), ca, ..Profile::default() };
+            // The server is inside the pod's cluster, whatever proxy leads outside.
+            endpoint_of(&profile, false).map(Endpoint::without_proxy_advice)
         };
         let endpoint = current()?;
         let context = OwnContext { profile, namespace };

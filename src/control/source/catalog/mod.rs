@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, interval_at, sleep};
 use tracing::warn;
 
-use super::feed::{self, Feed, ObjectUpdate, SourceEvent};
+use super::feed::{self, Feed, SourceEvent};
 use super::manager::Enrolment;
 use super::rules::SourceRules;
 use super::secret::SecretRef;
@@ -169,7 +169,7 @@ impl<R: Fn(Update)> Catalog<R> {
                     self.replace(feed, object, Vec::new());
                 }
             }
-            SourceEvent::Seen(ObjectUpdate { namespace, name, version, enrolments }) => {
+            SourceEvent::Seen { namespace, name, version, enrolments } => {
                 if of_secrets && let Some(secret) = SecretRef::new(&namespace, &name) {
                     self.store.note_version(&secret, version);
                 }

@@ -67,7 +67,7 @@ impl Scopes {
         let health = &mut self.feeds[feed];
         match event {
             SourceEvent::Listing => {}
-            SourceEvent::Seen(_) => health.has_seen_any = true,
+            SourceEvent::Seen { .. } => health.has_seen_any = true,
             // A new list does not clear a fault, since the watch after it may fail again.
             SourceEvent::Listed { is_watched: true } if health.has_listed => {}
             SourceEvent::Listed { .. } | SourceEvent::Watching => {
@@ -80,13 +80,13 @@ impl Scopes {
     }
 
     pub fn add_unreported(&mut self, id: &ClusterId) {
-        if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.holds(id)) {
+        if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.status.holds(id)) {
             scope.unreported.insert(id.clone());
         }
     }
 
     pub fn remove_unreported(&mut self, id: &ClusterId) {
-        if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.holds(id)) {
+        if let Some(scope) = self.scopes.iter_mut().find(|scope| scope.status.holds(id)) {
             scope.unreported.remove(id);
         }
     }
@@ -140,7 +140,7 @@ impl Scopes {
     pub fn has_one_synced_without(&self, clusters: &HashSet<ClusterId>) -> bool {
         self.scopes
             .iter()
-            .any(|scope| scope.has_synced && !clusters.iter().any(|id| scope.holds(id)))
+            .any(|scope| scope.has_synced && !clusters.iter().any(|id| scope.status.holds(id)))
     }
 
     /// Whether each scope that has not synced is stuck, and not merely large.
@@ -150,11 +150,5 @@ impl Scopes {
             !feed.has_listed && (feed.has_failed || !feed.has_seen_any)
         };
         self.scopes.iter().all(|scope| scope.has_synced || scope.feeds.iter().any(is_stuck))
-    }
-}
-
-impl TrackedScope {
-    fn holds(&self, id: &ClusterId) -> bool {
-        self.status.overlaps(Some(id.source()), Some(id.namespace()))
     }
 }

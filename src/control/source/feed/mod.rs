@@ -33,22 +33,18 @@ pub enum SourceEvent {
     /// A full list begins. An object counts as deleted only if the list ends without it.
     Listing,
     /// `is_watched` is false for a resource that is not installed, and so has nothing to list.
-    Listed {
-        is_watched: bool,
-    },
+    Listed { is_watched: bool },
     /// A watch is open, and has not failed at once.
     Watching,
     /// A call failed for this reason, and will be tried again.
     Failed(String),
-    Seen(ObjectUpdate),
-}
-
-pub struct ObjectUpdate {
-    pub namespace: String,
-    pub name: String,
-    /// `None` if the object was deleted.
-    pub version: Option<String>,
-    pub enrolments: Vec<Enrolment>,
+    Seen {
+        namespace: String,
+        name: String,
+        /// `None` if the object was deleted.
+        version: Option<String>,
+        enrolments: Vec<Enrolment>,
+    },
 }
 
 pub struct FeedContext {
@@ -215,6 +211,6 @@ impl Feed {
         };
         enrolments.iter_mut().for_each(|enrolment| enrolment.origin.clone_from(&origin));
         let UntypedObject { namespace, name, .. } = object;
-        SourceEvent::Seen(ObjectUpdate { namespace, name, version, enrolments })
+        SourceEvent::Seen { namespace, name, version, enrolments }
     }
 }
