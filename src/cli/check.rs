@@ -218,10 +218,8 @@ fn note_missing(path: &Path) {
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
-    match path == Path::new("-") {
-        true => text::read(io::stdin(), MAX_INPUT),
-        false => text::read_file(path, MAX_INPUT),
-    }
+    let is_stdin = path == Path::new("-");
+    if is_stdin { text::read(io::stdin(), MAX_INPUT) } else { text::read_file(path, MAX_INPUT) }
 }
 
 fn name(path: &Path) -> &Path {

@@ -82,8 +82,7 @@ impl ObjectWriter {
     pub async fn find<K: ApiObject>(&self, api: &Api<K>, name: &str) -> Fallible<Option<K>> {
         match api.get_opt(name).await.map_err(|error| explain(self.place, &error))? {
             Some(found) if found.labels().get(MANAGED_BY).is_none_or(|by| by != MANAGER) => {
-                let place = self.place;
-                let kind = K::kind(&());
+                let (place, kind) = (self.place, K::kind(&()));
                 Err(format!(
                     "in the {place}, {kind} {name} was not made by fleetgate register or agent enrol, so it is left alone"
                 )

@@ -33,10 +33,8 @@ pub enum AuditLevel {
 
 impl Audit {
     pub fn level(&self) -> AuditLevel {
-        self.level.unwrap_or(match self.path {
-            Some(_) => AuditLevel::All,
-            None => AuditLevel::Changes,
-        })
+        let usual = if self.path.is_some() { AuditLevel::All } else { AuditLevel::Changes };
+        self.level.unwrap_or(usual)
     }
 
     /// `None` for standard output.

@@ -159,8 +159,7 @@ fn identify(wanted: &str, documents: &[Value], text: &str) -> Result<(), ConfigP
 
 fn kinds(documents: &[Value]) -> String {
     let kind = |document: &Value| excerpt(document["kind"].as_str().unwrap_or("no kind"), 80);
-    let kinds: Vec<_> = documents.iter().take(5).map(kind).collect();
-    kinds.join(", ")
+    Vec::from_iter(documents.iter().take(5).map(kind)).join(", ")
 }
 
 fn empty(kind: &str) -> ConfigProblem {

@@ -228,12 +228,6 @@ impl Kubermatic {
     }
 }
 
-impl Argocd {
-    pub fn covers(&self, namespace: &str, labels: &Labels) -> bool {
-        self.namespaces.includes(namespace) && self.label_selector.matches(labels)
-    }
-}
-
 impl SecretSource {
     /// Returns the value of the `{name}` placeholder if this entry selects the Secret.
     pub fn select<'a>(&self, namespace: &str, name: &'a str, labels: &Labels) -> Option<&'a str> {
@@ -307,7 +301,7 @@ impl Namespaces {
         self.named().is_empty()
     }
 
-    fn includes(&self, namespace: &str) -> bool {
+    pub fn includes(&self, namespace: &str) -> bool {
         self.is_all() || self.0.iter().any(|listed| listed == namespace)
     }
 }

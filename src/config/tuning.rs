@@ -116,15 +116,17 @@ pub struct Limits {
 }
 
 /// A request over quota gets 429 with `Retry-After: 1`.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(inline)]
 pub struct Quota<const REQUESTS: u32, const STREAMS: u32> {
     /// Ordinary requests in flight.
     #[serde(default = "count::<REQUESTS>")]
+    #[default(count::<REQUESTS>())]
     pub requests: NonZeroU32,
     /// Open watches, followed logs, proxy subresources and upgraded connections.
     #[serde(default = "count::<STREAMS>")]
+    #[default(count::<STREAMS>())]
     pub streams: NonZeroU32,
     /// Unlimited by default.
     pub rate: Option<Rate>,
@@ -213,12 +215,6 @@ pub struct Shutdown {
 
 impl Limits {
     pub const MIN_MEMORY_BUDGET: usize = 16 << 20;
-}
-
-impl<const REQUESTS: u32, const STREAMS: u32> Default for Quota<REQUESTS, STREAMS> {
-    fn default() -> Self {
-        Self { requests: count::<REQUESTS>(), streams: count::<STREAMS>(), rate: None }
-    }
 }
 
 fn count<const N: u32>() -> NonZeroU32 {

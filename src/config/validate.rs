@@ -89,9 +89,9 @@ impl ConfigFile for Config {
 
 impl ManagementSettings {
     pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
-        match self.context.is_some() && self.kubeconfig.is_none() {
-            true => Err("management.context needs management.kubeconfig".into()),
-            false => Ok(()),
+        if self.context.is_some() && self.kubeconfig.is_none() {
+            return Err("management.context needs management.kubeconfig".into());
         }
+        Ok(())
     }
 }

@@ -75,10 +75,8 @@ impl AgentFlags {
 
 pub fn target(text: &str) -> Result<String, &'static str> {
     let has_port = Authority::try_from(text).is_ok_and(|address| address.port_u16().is_some());
-    match has_port && !text.contains('@') {
-        true => Ok(text.into()),
-        false => Err("expected host:port, such as 127.0.0.1:6443"),
-    }
+    let is_valid = has_port && !text.contains('@');
+    is_valid.then(|| text.into()).ok_or("expected host:port, such as 127.0.0.1:6443")
 }
 
 fn server(text: &str) -> Result<String, &'static str> {

@@ -173,10 +173,8 @@ fn label(text: &str) -> Result<(String, Option<String>), &'static str> {
         Some((key, value)) => (key, Some(value.into())),
         None => (text.strip_suffix('-').ok_or("expected KEY=VALUE, or KEY- to remove one")?, None),
     };
-    match key == names::CLUSTER_LABEL || key == writer::MANAGED_BY {
-        true => Err("that label is fleetgate's own"),
-        false => Ok((key.into(), value)),
-    }
+    let is_own = key == names::CLUSTER_LABEL || key == writer::MANAGED_BY;
+    if is_own { Err("that label is fleetgate's own") } else { Ok((key.into(), value)) }
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {

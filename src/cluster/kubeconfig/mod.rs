@@ -204,9 +204,7 @@ fn find<'a, T>(
 /// The user's token. `tokenFile` comes first, and `token` is used while that file is missing.
 fn token(user: &UserEntry, files: &dyn FileReader) -> Result<Option<String>, Error> {
     let inline = present(&user.token).map(String::from);
-    let Some(file) = present(&user.token_file) else {
-        return Ok(inline);
-    };
+    let Some(file) = present(&user.token_file) else { return Ok(inline) };
     match files.read(file) {
         Ok(bytes) => {
             let unreadable = |e: text::NotText| FileError::Unreadable(e.to_string());

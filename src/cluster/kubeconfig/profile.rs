@@ -47,9 +47,7 @@ impl Profile {
 
     /// The client certificate with its key, or why they cannot be used.
     pub fn key_pair(&self) -> Result<Option<KeyPair>, KeyPairError> {
-        let Some(chain) = &self.certificate else {
-            return Ok(None);
-        };
+        let Some(chain) = &self.certificate else { return Ok(None) };
         let key = self.key.as_ref().ok_or(KeyPairError::NoKey)?;
         KeyPair::parse(chain, key.expose_secret()).map(Some).map_err(KeyPairError::Invalid)
     }

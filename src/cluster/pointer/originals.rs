@@ -11,9 +11,7 @@ const CAPI_SUFFIXES: [&str; 7] =
 ///
 /// A status with nothing but an id is enough for the names that its manager gives by default.
 pub fn replaced_by(object: &Value, status: &Status) -> bool {
-    let Ok(id) = ClusterId::parse(&status.id) else {
-        return false;
-    };
+    let Ok(id) = ClusterId::parse(&status.id) else { return false };
     let text = |field: &str| object["metadata"][field].as_str().unwrap_or_default();
     let (name, is_beside) = (text("name"), text("namespace") == id.namespace());
     match object["kind"].as_str() {

@@ -21,8 +21,7 @@ impl History {
     pub fn observe(&mut self, state: State, stage: Option<Stage>, message: &str, now: Timestamp) {
         if state != self.state {
             if let Some((stage, message)) = self.fault.take() {
-                let state = self.state;
-                let since = self.since;
+                let Self { state, since, .. } = *self;
                 self.previous_fault =
                     Some(Box::new(PastFault { state, stage, message, since, until: now }));
             }

@@ -195,10 +195,9 @@ impl<'a> KeyRanking<'a> {
             let is_best = wanted.unwrap_or(rank == 0);
             candidate.why = if is_best { plan.why } else { "it is the best key that can be used" };
         }
-        let candidates = match self.candidates.is_empty() {
-            true => Err(self.first_fault.unwrap_or_else(|| no_key(secret, plan))),
-            false => Ok(self.candidates),
-        };
+        let fault = || self.first_fault.unwrap_or_else(|| no_key(secret, plan));
+        let candidates =
+            if self.candidates.is_empty() { Err(fault()) } else { Ok(self.candidates) };
         Resolution {
             passed_over: self.passed_over,
             wanted_key: plan.wanted.map(Into::into),

@@ -37,10 +37,7 @@ pub struct Refresher {
 
 impl Refresher {
     pub fn refresh(&self, id: &ClusterId) {
-        let source = match id.source() {
-            SourceKind::File => &self.files,
-            _ => &self.secrets,
-        };
+        let source = if id.source() == SourceKind::File { &self.files } else { &self.secrets };
         // The channel is closed only while the process exits.
         let _ = source.send(id.clone());
     }

@@ -41,10 +41,8 @@ impl DocumentBody {
             true => is_whole_json(&mut plain),
             false => is_whole_protobuf(&mut plain).unwrap_or(false),
         };
-        match is_whole && plain.get_ref().limit() > 0 && !bytes.is_empty() {
-            true => Ok(Self { digest: sha256([&bytes[..]]), bytes }),
-            false => Err(bytes),
-        }
+        let is_usable = is_whole && plain.get_ref().limit() > 0 && !bytes.is_empty();
+        if is_usable { Ok(Self { digest: sha256([&bytes[..]]), bytes }) } else { Err(bytes) }
     }
 }
 

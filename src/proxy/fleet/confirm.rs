@@ -35,10 +35,10 @@ pub async fn status(
     let verdicts = async move {
         try_join_all(spec.origins.iter().map(|origin| asked.is_current(origin))).await
     };
-    match is_of_spec && !ask(management, id, verdicts).await?.contains(&false) {
-        true => Ok(status),
-        false => Err(unconfirmed(id, "this replica has not seen its latest change yet")),
+    if !is_of_spec || ask(management, id, verdicts).await?.contains(&false) {
+        return Err(unconfirmed(id, "this replica has not seen its latest change yet"));
     }
+    Ok(status)
 }
 
 /// The error leaves out its cause, which names the management cluster's address.

@@ -73,10 +73,7 @@ impl ReplyWriter {
     }
 
     pub async fn flush_if_full(&mut self) -> Result<(), Broken> {
-        if self.pending.len() >= CHUNK {
-            self.flush().await?;
-        }
-        Ok(())
+        if self.pending.len() >= CHUNK { self.flush().await } else { Ok(()) }
     }
 
     pub async fn flush(&mut self) -> Result<(), Broken> {

@@ -66,7 +66,8 @@ struct ArgoTls {
 pub fn enrol(secret: &UntypedObject, sources: &Sources) -> Option<Enrolment> {
     let is_cluster = secret.labels.get("argocd.argoproj.io/secret-type")? == "cluster";
     let settings = sources.argocd.as_ref()?;
-    if !is_cluster || !settings.covers(&secret.namespace, &secret.labels) {
+    let is_listed = settings.namespaces.includes(&secret.namespace);
+    if !is_cluster || !is_listed || !settings.label_selector.matches(&secret.labels) {
         return None;
     }
     // Its restrictions are among the Secret's data, so they are not known until that is read.

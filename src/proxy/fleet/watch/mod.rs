@@ -217,9 +217,7 @@ impl FleetWatch {
     /// Whether a forbidden cluster is now in a set that the caller may use. It need not wait for its
     /// turn then, since that costs no review of its own.
     async fn has_joined_a_set(&self, cluster: Option<&Cluster>) -> bool {
-        let Some(cluster) = cluster else {
-            return false;
-        };
+        let Some(cluster) = cluster else { return false };
         let authorizer = &self.fleet.pipeline.access.authorizer;
         authorizer.may_use_set(&self.caller, &cluster.id, &cluster.spec().sets).await == Ok(true)
     }
