@@ -89,13 +89,8 @@ impl Reporter {
         let status = cluster.status();
         let now = Timestamp::now();
         let window = history.due(&status, now).filter(|_| !cluster.is_left_out())?;
-        let event = event(
-            cluster.spec().meta.object.clone()?,
-            &status,
-            window,
-            history.repeats(&status, window),
-            now,
-        );
+        let object = cluster.spec().meta.object.clone()?;
+        let event = event(object, &status, window, history.repeats(&status, window), now);
         // Write on the control thread, so that the connections which reviews share stay off the
         // probe thread.
         let management = self.management.clone();
@@ -103,10 +98,8 @@ impl Reporter {
         match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
             (_, Ok(was_taken)) => history.note(&status, window, was_taken),
             (false, Err(error)) => {
-                warn!(
-                    error = error.to_string(),
-                    "cannot write Events; allow it, or turn events off"
-                )
+                let error = error.to_string();
+                warn!(error, "cannot write Events; allow it, or turn events off");
             }
             (true, Err(_)) => {}
         }

@@ -31,9 +31,8 @@ impl Management {
         let api = self.api(&origin.api_version, &origin.kind, origin.namespace.as_deref());
         let by_name = ListParams::default().fields(&format!("metadata.name={}", origin.name));
         let found = self.call(api.list_metadata(&by_name)).await?.items;
-        Ok(found
-            .iter()
-            .any(|object| version_of(&object.metadata).as_ref() == Some(&origin.version)))
+        let mut versions = found.iter().filter_map(|object| version_of(&object.metadata));
+        Ok(versions.any(|version| version == origin.version))
     }
 
     /// The API for a kind, in one namespace or in all.

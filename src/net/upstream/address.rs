@@ -41,11 +41,10 @@ impl AddressPolicy {
     pub const OWN: Self = Self { allow_loopback: true, allow_link_local: true };
 
     pub fn judge(self, address: IpAddr) -> Result<(), ForbiddenAddress> {
-        let verdict = match address {
+        self.allow(match address {
             IpAddr::V4(v4) => classify_v4(v4),
             IpAddr::V6(v6) => classify_v6(v6),
-        };
-        self.allow(verdict)
+        })
     }
 
     /// Checks a host without DNS. This is the only check where a proxy does the look-up.
@@ -133,11 +132,8 @@ mod tests {
             "0xA9.0376.43518",
             "Metadata.Google.Internal.",
         ] {
-            assert_eq!(
-                AddressPolicy::OWN.judge_host(host),
-                Err(ForbiddenAddress::Metadata),
-                "{host}"
-            );
+            let verdict = AddressPolicy::OWN.judge_host(host);
+            assert_eq!(verdict, Err(ForbiddenAddress::Metadata), "{host}");
         }
     }
 

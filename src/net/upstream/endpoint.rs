@@ -44,7 +44,8 @@ pub struct Endpoint {
 }
 
 /// A URL with no user, query or trailing slash.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display("{}://{authority}{base_path}", if *has_tls { "https" } else { "http" })]
 pub struct Server {
     pub authority: Authority,
     /// The prefix of every request's path, or empty.
@@ -129,22 +130,17 @@ impl Endpoint {
     fn of(server: Server, parts: &Parts<'_>, policy: AddressPolicy) -> Result<Self, Error> {
         policy.judge_host(&server.address.host).map_err(|why| Error::Forbidden("server", why))?;
         let variable = Environment::of_this_process().proxy_for(&server.address, server.has_tls);
-        let mut ignored_variable = None;
         let proxy = match (parts.proxy_url, variable) {
             (Some(url), _) => Some(ForwardProxy::parse(PROXY_URL, url, parts.trust)?),
             (None, Some(set)) if parts.follows_environment => {
                 Some(ForwardProxy::parse(set.name, &set.url, parts.trust)?)
             }
-            (None, ignored) => {
-                ignored_variable = ignored.map(|variable| variable.name);
-                None
-            }
+            (None, _) => None,
         };
         if let Some(proxy) = &proxy {
+            let field = if proxy.is_own { "proxy" } else { PROXY_URL };
             let verdict = proxy.policy(policy).judge_host(&proxy.address.host);
-            verdict.map_err(|why| {
-                Error::Forbidden(if proxy.is_own { "proxy" } else { PROXY_URL }, why)
-            })?;
+            verdict.map_err(|why| Error::Forbidden(field, why))?;
         }
         // A server with no TLS must work on a system with no root certificates.
         let trust = if server.has_tls { parts.trust } else { Trust::Anything };
@@ -156,7 +152,7 @@ impl Endpoint {
         Ok(Self {
             tls: tls::client_config(verifier.clone(), parts.certificate)?,
             verifier,
-            ignored_variable,
+            ignored_variable: variable.filter(|_| proxy.is_none()).map(|set| set.name),
             fallback_host: None,
             route: None,
             authority: authority_digest(parts.trust),
@@ -229,14 +225,11 @@ impl Endpoint {
 
 impl PartialEq for Endpoint {
     fn eq(&self, other: &Self) -> bool {
-        (&self.server, &self.tls_name, &self.proxy, &self.fallback_host, self.tls_digest)
-            == (
-                &other.server,
-                &other.tls_name,
-                &other.proxy,
-                &other.fallback_host,
-                other.tls_digest,
-            )
+        self.server == other.server
+            && self.tls_name == other.tls_name
+            && self.proxy == other.proxy
+            && self.fallback_host == other.fallback_host
+            && self.tls_digest == other.tls_digest
             && self.is_through_agent() == other.is_through_agent()
     }
 }
@@ -281,13 +274,6 @@ impl Server {
     }
 }
 
-impl fmt::Display for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = if self.has_tls { "https" } else { "http" };
-        write!(f, "{scheme}://{}{}", self.authority, self.base_path)
-    }
-}
-
 impl HostPort {
     fn new(authority: &Authority, default_port: u16) -> Option<Self> {
         let host = authority.host();
@@ -303,10 +289,8 @@ impl HostPort {
 
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.host.contains(':') {
-            true => write!(f, "[{}]:{}", self.host, self.port),
-            false => write!(f, "{}:{}", self.host, self.port),
-        }
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 
@@ -316,13 +300,10 @@ impl ForwardProxy {
         let uri: Uri = url.parse().map_err(|_| Error::Url(field))?;
         let (protocol, default_port) = match uri.scheme_str() {
             Some("http") => (ProxyProtocol::Http, 80),
-            Some("https") => (
-                ProxyProtocol::Https(tls::client_config(
-                    Verifier::new(trust, uri.host().unwrap_or_default())?,
-                    None,
-                )?),
-                443,
-            ),
+            Some("https") => {
+                let verifier = Verifier::new(trust, uri.host().unwrap_or_default())?;
+                (ProxyProtocol::Https(tls::client_config(verifier, None)?), 443)
+            }
             Some("socks5" | "socks5h") => (ProxyProtocol::Socks5, 1080),
             _ => return Err(Error::ProxyScheme(field)),
         };
