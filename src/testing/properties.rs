@@ -63,7 +63,7 @@ pub fn path(target: &[u8]) {
     };
     let mut request = Request::get(&uri).body(()).unwrap();
     let Ok(Route::Cluster { name: ClusterName::Id(cluster), prefix }) =
-        Route::of(&mut request, None)
+        Route::of(&mut request, None, &mut None)
     else {
         return;
     };

@@ -11,7 +11,7 @@ mod upgrade;
 mod via;
 
 pub use body::{Broken, Incoming};
-pub use head::{FIELD_OVERHEAD, has_only_usual_headers, headers_size, most_fields};
+pub use head::{FIELD_OVERHEAD, has_only_usual_headers, headers_size, most_fields, values_of};
 pub use http2_body::{BodyCollector, Http2Body};
 pub use interrupt::{Interrupt, Order};
 pub use own_reply::own_reply;

@@ -26,7 +26,7 @@ impl Via {
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
         let mut entries =
-            headers.get_all(VIA).iter().flat_map(|v| v.as_bytes().split(|b| *b == b','));
+            super::values_of(headers, VIA).flat_map(|v| v.as_bytes().split(|b| *b == b','));
         match entries.any(|entry| entry.trim_ascii() == self.0.as_bytes()) {
             true => Err(Failure::Loop.because("this request has been through this proxy already")),
             false => Ok(()),

@@ -29,6 +29,7 @@ use crate::model::{Failure, Refusal};
 use crate::net::budget::Budget;
 use crate::net::listener::{ConnectionAccount, Peer};
 use crate::net::tls::CallerRoots;
+use crate::net::wire::values_of;
 use crate::util::digest::{Digest, sha256};
 
 /// Browsers cannot set headers on a WebSocket, so Kubernetes takes a token from a subprotocol.
@@ -261,7 +262,7 @@ async fn review(
 
 /// Some Java clients send the same header twice. Two that differ leave it unclear who is calling.
 fn bearer(headers: &HeaderMap) -> Result<Option<&[u8]>, Refusal> {
-    let mut values = headers.get_all(AUTHORIZATION).iter();
+    let mut values = values_of(headers, AUTHORIZATION);
     let Some(value) = values.next() else {
         return Ok(None);
     };

@@ -8,7 +8,7 @@ use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::ClusterView;
 use crate::model::{Failure, Refusal, Verb, names};
 use crate::net::upstream::huffman_length;
-use crate::net::wire::{FIELD_OVERHEAD, has_only_usual_headers};
+use crate::net::wire::{FIELD_OVERHEAD, has_only_usual_headers, values_of};
 use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
 
 const OWN_PREFIX: &str = "fleetgate-";
@@ -26,7 +26,9 @@ pub struct ReplySurvey {
 pub fn for_cluster(headers: &mut HeaderMap, grant: &Grant) -> Result<(), Refusal> {
     let request = grant.request();
     headers.remove(header::AUTHORIZATION);
-    headers.remove(header::HOST);
+    if values_of(headers, header::HOST).next().is_some() {
+        headers.remove(header::HOST);
+    }
     if !has_only_usual_headers(headers) {
         strip(headers, |name| {
             // Drop the headers that the API server would trust as a front proxy's statement of who is
@@ -45,7 +47,7 @@ pub fn for_cluster(headers: &mut HeaderMap, grant: &Grant) -> Result<(), Refusal
         announce_upgrade(headers, protocol.clone());
     }
     // Name the caller in the first `User-Agent`, since the API server reads no other.
-    if let Some(own) = headers.get_mut(header::USER_AGENT) {
+    if let Some((_, own)) = headers.iter_mut().find(|(name, _)| *name == header::USER_AGENT) {
         *own = grant.caller().user_agent(own.as_bytes());
         return Ok(());
     }

@@ -220,15 +220,19 @@ impl<'a, 'h> Sending<'a, 'h> {
 /// Whether the request needs its own connection. nginx closes an HTTP/2 connection over a field that
 /// takes more than 8 KiB on the wire, or over four such.
 fn is_outsize(head: &Head<'_>) -> bool {
-    let (mut fields, mut total, mut largest) =
-        (0, head.target.len(), size_on_http2(head.target.as_bytes()));
+    let (mut fields, mut total) = (0, head.target.len());
     head.for_each_field(|name, value| {
-        let (name, value) = (name.as_str().as_bytes(), value.as_bytes());
         fields += 1;
-        total += name.len() + value.len();
-        largest = largest.max(size_on_http2(name)).max(size_on_http2(value));
+        total += name.as_str().len() + value.len();
     });
-    largest > MAX_SHARED_FIELD || total > MAX_SHARED_HEAD || fields > MAX_SHARED_FIELDS
+    let is_large = |text: &[u8]| size_on_http2(text) > MAX_SHARED_FIELD;
+    let mut has_large = is_large(head.target.as_bytes());
+    if total > MAX_SHARED_FIELD {
+        head.for_each_field(|name, value| {
+            has_large |= is_large(name.as_ref()) || is_large(value.as_ref())
+        });
+    }
+    has_large || total > MAX_SHARED_HEAD || fields > MAX_SHARED_FIELDS
 }
 
 /// The refusal for a request that the cluster may have seen. A write's must not look like one that is

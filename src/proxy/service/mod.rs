@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
+use parking_lot::Mutex;
 use tracing::{Instrument, Level, Span, debug_span, field};
 
 pub use route::{ClusterName, Route};
@@ -42,6 +43,7 @@ pub struct CallerConnection {
     service: &'static Service,
     peer: Arc<Peer>,
     last_caller: LastCaller,
+    last_cluster: Mutex<Option<ClusterId>>,
 }
 
 /// The body of a request that was not refused.
@@ -66,7 +68,8 @@ impl Service {
     }
 
     pub fn connect(&'static self, peer: Arc<Peer>) -> CallerConnection {
-        CallerConnection { service: self, peer, last_caller: LastCaller::default() }
+        let (last_caller, last_cluster) = Default::default();
+        CallerConnection { service: self, peer, last_caller, last_cluster }
     }
 
     /// Writes the proxy's own reply, and ends the exchange.
@@ -128,7 +131,8 @@ impl CallerConnection {
         anonymous: Option<AnonymousRequest>,
     ) -> Result<Response<Served>, Refusal> {
         let Service { pipeline, host_domain, .. } = self.service;
-        let name = match Route::of(request, host_domain.as_ref())? {
+        let route = Route::of(request, host_domain.as_ref(), &mut self.last_cluster.lock())?;
+        let name = match route {
             Route::Cluster { name, prefix } => {
                 exchange.prefix = prefix;
                 name

@@ -24,21 +24,33 @@ pub enum ClusterName {
 }
 
 impl Route {
-    /// A path that ends with its cluster's id is given a slash, so that the cluster gets a path.
-    pub fn of<B>(request: &mut Request<B>, domain: Option<&Domain>) -> Result<Self, Refusal> {
+    /// A path that ends with its cluster's id is given a slash, so that the cluster gets a path. `last`
+    /// is the id in the connection's last path, which need not be parsed again.
+    pub fn of<B>(
+        request: &mut Request<B>,
+        domain: Option<&Domain>,
+        last: &mut Option<ClusterId>,
+    ) -> Result<Self, Refusal> {
         let uri = request.uri();
         let whole = uri.path_and_query().map_or("", PathAndQuery::as_str);
         if let Some(label) = domain.and_then(|domain| domain.label_in(authority(request)?.host())) {
             return Self::to_cluster(ClusterName::HostLabel(label), 0, request);
         }
         if let Some(after) = whole.strip_prefix("/clusters/") {
+            if let Some(id) = last
+                && let Some(rest) = after.strip_prefix(id.as_str())
+                && rest.starts_with('/')
+            {
+                let name = ClusterName::Id(id.clone());
+                return Ok(Self::Cluster { name, prefix: whole.len() - rest.len() });
+            }
             let mut slashes = 0;
             let id_end = after.bytes().position(|byte| {
                 slashes += u8::from(byte == b'/');
                 slashes == 3 || byte == b'?'
             });
             let (id, rest) = after.split_at(id_end.unwrap_or(after.len()));
-            let name = ClusterName::Id(cluster_id(id)?);
+            let name = ClusterName::Id(last.insert(cluster_id(id)?).clone());
             return Self::to_cluster(name, whole.len() - rest.len(), request);
         }
         if let Some(rest) =

@@ -99,29 +99,31 @@ pub fn decode<'a>(mut coded: &[u8], plain: &'a mut Vec<u8>) -> Option<&'a [u8]> 
     plain.resize(plain.len().max(coded.len() * 8 / 5 + 1), 0);
     // The unread bits, at the top of `bits`.
     let (mut bits, mut count) = (0u64, 0u32);
-    for (filled, slot) in plain.iter_mut().enumerate() {
-        if count < 32 {
-            if let Some((word, rest)) = coded.split_first_chunk() {
-                bits |= u64::from(u32::from_be_bytes(*word)) << (32 - count);
-                (count, coded) = (count + 32, rest);
-            } else {
-                for byte in std::mem::take(&mut coded) {
-                    bits |= u64::from(*byte) << (56 - count);
-                    count += 8;
-                }
-                let is_padding = count < 8 && bits == !(u64::MAX >> count);
-                if is_padding {
-                    return Some(&plain[..filled]);
-                }
-            }
+    let mut slots = plain.iter_mut();
+    loop {
+        if let Some((word, rest)) = coded.split_first_chunk().filter(|_| count <= 32) {
+            bits |= u64::from(u32::from_be_bytes(*word)) << (32 - count);
+            (count, coded) = (count + 32, rest);
         }
-        let (symbol, length) = match SHORT[(bits >> 56) as usize] {
-            (_, 0) => search((bits >> 32) as u32)?,
-            (symbol, length) => (symbol, length.into()),
-        };
-        (*slot, bits, count) = (symbol, bits << length, count.checked_sub(length)?);
+        while let Some((byte, rest)) = coded.split_first().filter(|_| count < 32) {
+            bits |= u64::from(*byte) << (56 - count);
+            (count, coded) = (count + 8, rest);
+        }
+        // Short codes are nearly all, and need no check of what is left.
+        while count >= 8
+            && let (symbol, length @ 1..) = SHORT[(bits >> 56) as usize]
+        {
+            (*slots.next()?, bits, count) = (symbol, bits << length, count - u32::from(length));
+        }
+        if count >= 32 || coded.is_empty() {
+            if count < 8 && bits == !(u64::MAX >> count) {
+                let unused = slots.len();
+                return Some(&plain[..plain.len() - unused]);
+            }
+            let (symbol, length) = search((bits >> 32) as u32)?;
+            (*slots.next()?, bits, count) = (symbol, bits << length, count.checked_sub(length)?);
+        }
     }
-    None
 }
 
 /// The symbol whose code `window` starts with, and that code's length.
