@@ -54,7 +54,7 @@ pub struct DownloadClaim<'a> {
 struct Entries {
     by_key: HashMap<Digest, StoreEntry>,
     total: StoreContents,
-    shares: HashMap<Arc<str>, Share>,
+    shares: HashMap<Arc<str>, NamespacePart>,
     clock: u64,
 }
 
@@ -68,7 +68,7 @@ struct StoreEntry {
 
 /// One namespace's part of the cache. A body that others have too counts here in full.
 #[derive(Default)]
-struct Share {
+struct NamespacePart {
     holdings: StoreContents,
     /// Its keys, the least recently used first.
     by_age: BTreeMap<u64, Digest>,
