@@ -10,7 +10,20 @@ const TOP: &[&str] = &[
     "serve", "publish", "agent", "cli", "testing",
 ];
 const CHILDREN: [(&str, &[&str]); 4] = [
-    ("net", &["budget", "wire", "tls", "listener", "reverse", "upstream", "management"]),
+    (
+        "net",
+        &[
+            "budget",
+            "wire",
+            "tls",
+            "listener",
+            "request",
+            "http2",
+            "reverse",
+            "upstream",
+            "management",
+        ],
+    ),
     ("cluster", &["kubeconfig", "credential", "spec", "registry", "pointer"]),
     ("control", &["source", "renewal", "health", "own_client"]),
     (

@@ -20,8 +20,9 @@ use crate::cluster::kubeconfig::{Disk, Kubeconfig, MAX_OWN_SIZE, Profile};
 use crate::config::Grace;
 use crate::control::own_client::OwnContext;
 use crate::model::{ClusterId, InvalidValue, names};
+use crate::net::request::DialError;
 use crate::net::tls::{self, Rejection};
-use crate::net::upstream::{DialError, DialTimeout, Server};
+use crate::net::upstream::{DialTimeout, Server};
 use crate::util::text::{self, excerpt};
 
 pub const CONNECT_TIMEOUT: DialTimeout =

@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use crate::config::Sources;
 use crate::control::source::{Manifests, SourceRules};
 use crate::model::Verb;
-use crate::net::upstream::simulation;
+use crate::net::http2::simulation;
 use crate::proxy::access::ApiRequest;
 use crate::proxy::access::ApiTarget;
 use crate::proxy::service::{ClusterName, Route};

@@ -11,7 +11,8 @@ use super::Cluster;
 use super::identity::UidCheck;
 use crate::cluster::credential::Credential;
 use crate::cluster::spec::Candidate;
-use crate::net::upstream::{Head, Pool};
+use crate::net::request::Head;
+use crate::net::upstream::Pool;
 
 pub struct Generation {
     credential: Credential,

@@ -11,7 +11,8 @@ use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::Generation;
 use crate::model::{Stage, names};
 use crate::net::budget::Need;
-use crate::net::upstream::{Head, Lane, SendError};
+use crate::net::request::{Head, SendError};
+use crate::net::upstream::Lane;
 use crate::net::wire::{Broken, Via};
 use crate::util::text::excerpt;
 

@@ -23,7 +23,8 @@ use crate::metrics::Gauge;
 use crate::model::names;
 use crate::net::budget::Account;
 use crate::net::management::{Management, describe, status_code};
-use crate::net::upstream::{Head, Lane, Pool};
+use crate::net::request::Head;
+use crate::net::upstream::{Lane, Pool};
 
 const MAX_ANSWER: usize = 64 << 10;
 

@@ -18,6 +18,7 @@ use super::endpoint::{Endpoint, HostPort};
 use super::{egress, resolve};
 use crate::model::Stage;
 use crate::net::budget::{Account, Descriptor};
+use crate::net::request::DialError;
 use crate::net::reverse;
 use crate::net::tls::{self, ALPN_H2, Rejection};
 use crate::net::wire::{Io, Socket};
@@ -27,17 +28,6 @@ use crate::util::race::first_success;
 const HEAD_START: Duration = Duration::from_millis(250);
 
 pub type ClusterTls = TlsStream<Box<dyn Io>>;
-
-/// Why a dial failed. The stage is `Resolve` if the name leads only to addresses that a Secret may
-/// not name.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct DialError {
-    pub stage: Stage,
-    pub message: Arc<str>,
-    /// Set if the server's certificate was refused.
-    pub rejection: Option<Box<Rejection>>,
-}
 
 /// How long a dial may take, and how a message names that.
 #[derive(Clone, Copy)]

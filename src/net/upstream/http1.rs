@@ -16,10 +16,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::dial::{self, ClusterTls};
-use super::exchange::{
-    BodyKind, BodySink, Head, PendingReply, SendError, SentRequest, SinkKind, UpstreamBody,
-};
+use super::exchange::{BodyKind, BodySink, PendingReply, SentRequest, SinkKind, UpstreamBody};
 use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget, costs};
+use crate::net::request::{Head, SendError};
 use crate::net::tls;
 use crate::net::wire::{Broken, Incoming, most_fields};
 

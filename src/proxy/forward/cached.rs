@@ -13,7 +13,8 @@ use super::send::{Sending, SentReply};
 use super::{Forwarder, Upload};
 use crate::model::Refusal;
 use crate::net::budget::Need;
-use crate::net::upstream::{Head, UpstreamBody};
+use crate::net::request::Head;
+use crate::net::upstream::UpstreamBody;
 use crate::proxy::access::ApiTarget;
 use crate::proxy::documents::{
     Document, DocumentBody, DocumentRequest, DocumentStore, DownloadClaim, StoredDocument,

@@ -7,7 +7,7 @@ use http::{Response, StatusCode};
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::ClusterView;
 use crate::model::{Failure, Refusal, Verb, names};
-use crate::net::upstream::huffman_length;
+use crate::net::http2::huffman_length;
 use crate::net::wire::{FIELD_OVERHEAD, has_only_usual_headers, values_of};
 use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
 

@@ -24,7 +24,7 @@ use crate::cluster::credential::Impersonation;
 use crate::config::Config;
 use crate::metrics::Metrics;
 use crate::model::Refusal;
-use crate::net::upstream::Head;
+use crate::net::request::Head;
 use crate::net::wire::Incoming;
 use crate::proxy::documents::DocumentStore;
 use crate::proxy::exchange::Exchange;

@@ -13,7 +13,9 @@ use super::{Forwarder, Upload};
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
 use crate::model::{Failure, Refusal, Stage, Verb, names};
-use crate::net::upstream::{Head, Lane, SendError, UpstreamBody, size_on_http2};
+use crate::net::http2::size_on_http2;
+use crate::net::request::{Head, SendError};
+use crate::net::upstream::{Lane, UpstreamBody};
 use crate::net::wire::Via;
 use crate::proxy::in_flight::InFlight;
 

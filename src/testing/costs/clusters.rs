@@ -13,8 +13,9 @@ use tokio_util::task::TaskTracker;
 use super::{Scale, assert_covers};
 use crate::model::ClusterId;
 use crate::net::budget::{Account, costs};
+use crate::net::request::Head;
 use crate::net::reverse::{self, Exit, Link, OpenError, Opened, Outlet, TunnelRoute, TunnelRoutes};
-use crate::net::upstream::{Head, Lane};
+use crate::net::upstream::Lane;
 use crate::testing::fixtures;
 
 const CONNECTIONS: usize = 20;

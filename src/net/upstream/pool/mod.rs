@@ -16,14 +16,14 @@ use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::dial::DialError;
 use super::endpoint::Endpoint;
-use super::exchange::{Head, SendError, SentRequest};
+use super::exchange::SentRequest;
 use super::http1::Http1Cost;
-use super::http2::{Window, WindowKind};
 use crate::config::Upstream;
 use crate::metrics::Gauge;
 use crate::net::budget::{Account, OverBudget};
+use crate::net::http2::{Window, WindowKind};
+use crate::net::request::{DialError, Head, SendError};
 use pending_dial::PendingDial;
 use shard::{Shard, Vacancy};
 

@@ -12,9 +12,11 @@ use super::shard::{Shard, Vacancy};
 use super::{Lane, Pool};
 use crate::model::Stage;
 use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget, costs};
+use crate::net::http2;
+use crate::net::request::DialError;
 use crate::net::tls::{ALPN_H2, ALPN_HTTP1};
-use crate::net::upstream::dial::{self, Dial, DialError, DialTimeout};
-use crate::net::upstream::{http1, http2};
+use crate::net::upstream::dial::{self, Dial, DialTimeout};
+use crate::net::upstream::http1;
 
 /// This many of a cluster's connections are part of what every cluster costs, and are not charged.
 const USUAL_CONNECTIONS: usize = 8;

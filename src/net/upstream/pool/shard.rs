@@ -7,7 +7,8 @@ use tokio::time::Instant;
 
 use super::Lane;
 use super::pending_dial::PendingDial;
-use crate::net::upstream::{http1, http2};
+use crate::net::http2;
+use crate::net::upstream::http1;
 
 const MAX_IDLE_HTTP1: usize = 256;
 

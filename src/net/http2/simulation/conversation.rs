@@ -18,8 +18,8 @@ use super::link::Link;
 use super::{Simulation, context};
 use crate::config::Limits;
 use crate::net::budget::{Account, Budget, Capacity, Charge, Need};
-use crate::net::upstream::http2::window::{self, Window, WindowKind};
-use crate::net::upstream::{Head, SendError};
+use crate::net::http2::window::{self, Window, WindowKind};
+use crate::net::request::{Head, SendError};
 
 const MAX_STEPS: usize = 128;
 const MAX_EXCHANGES: usize = 8;

@@ -12,7 +12,7 @@ use http::{Method, Response};
 
 use super::hpack::{Decoder, Encoder};
 use super::window::{self, Window};
-use crate::net::upstream::{Head, SendError};
+use crate::net::request::{Head, SendError};
 use crate::net::wire::Broken;
 use crate::net::wire::frame::{self, Header};
 use stream::{ReplyProgress, RequestStream, wake};

@@ -9,13 +9,14 @@ use bytes::Bytes;
 use h2::Reason;
 use http::Response;
 use parking_lot::Mutex;
+use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::session::Session;
 use super::window::Window;
 use crate::net::budget::Charge;
-use crate::net::upstream::{Head, SendError, dial};
+use crate::net::request::{Head, SendError};
 use crate::net::wire::Broken;
 
 pub(super) type SharedSession = Arc<Mutex<Session>>;
@@ -45,11 +46,11 @@ pub struct Sender {
 
 /// Returns once the server has sent its settings. By then it has accepted our certificate, and no
 /// request can be lost to a connection that never came up.
-pub async fn handshake(
-    stream: dial::ClusterTls,
+pub async fn handshake<S: AsyncBufRead + AsyncWrite + Unpin>(
+    stream: S,
     max_head: usize,
     buffers: Charge,
-) -> io::Result<(Http2Connection, StreamPermit, Driver)> {
+) -> io::Result<(Http2Connection, StreamPermit, Driver<S>)> {
     let session = Arc::new(Mutex::new(Session::new(max_head)));
     let mut driver = Driver::new(stream, session.clone(), buffers);
     driver.established().await?;

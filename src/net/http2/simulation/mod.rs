@@ -13,7 +13,7 @@ use http::{HeaderMap, Method};
 use super::session::Session;
 use super::window::{Window, WindowKind};
 use crate::net::budget::Account;
-use crate::net::upstream::{Head, SendError};
+use crate::net::request::{Head, SendError};
 use crate::net::wire::frame::{self, FrameReader, Violation};
 
 const MAX_HEAD: usize = 32 << 10;

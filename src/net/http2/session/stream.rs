@@ -7,8 +7,8 @@ use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{Response, StatusCode};
 
-use crate::net::upstream::SendError;
-use crate::net::upstream::http2::window::Window;
+use crate::net::http2::window::Window;
+use crate::net::request::SendError;
 use crate::net::wire::frame::take_up_to;
 
 /// The largest piece in which a reply is held and passed on.

@@ -6,9 +6,9 @@ use super::{
     ALLOWANCE_UNIT, CONNECTION_WINDOW, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG,
     MAX_CONCURRENT_STREAMS, MAX_STREAMS, Session,
 };
-use crate::net::upstream::SendError;
-use crate::net::upstream::http2::hpack::Undecodable;
-use crate::net::upstream::http2::window::Overflow;
+use crate::net::http2::hpack::Undecodable;
+use crate::net::http2::window::Overflow;
+use crate::net::request::SendError;
 use crate::net::wire::frame::{self, Header, Violation};
 
 const WRONG_SIZE: Violation = Violation(Reason::FRAME_SIZE_ERROR, "a frame has the wrong size");

@@ -16,8 +16,8 @@ use super::handles::SharedSession;
 use super::session::Session;
 use crate::config::Upstream;
 use crate::net::budget::{Charge, Need};
+use crate::net::request::SendError;
 use crate::net::tls;
-use crate::net::upstream::{SendError, dial};
 use crate::net::wire::frame::{self, Violation};
 use crate::util::backoff::jitter;
 
@@ -30,8 +30,8 @@ const USUAL_INPUT: usize = 4 << 10;
 const USUAL_OUTPUT: usize = 192 << 10;
 const FAREWELL: Duration = Duration::from_secs(1);
 
-pub struct Driver {
-    io: dial::ClusterTls,
+pub struct Driver<S> {
+    io: S,
     session: SharedSession,
     reader: frame::FrameReader,
     unwritten: Bytes,
@@ -52,8 +52,8 @@ struct Upkeep {
     pinged_at: Option<Instant>,
 }
 
-impl Driver {
-    pub(super) fn new(io: dial::ClusterTls, session: SharedSession, buffers: Charge) -> Self {
+impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
+    pub(super) fn new(io: S, session: SharedSession, buffers: Charge) -> Self {
         Self {
             io,
             session,
@@ -209,7 +209,7 @@ impl Upkeep {
 }
 
 /// A driver that has panicked leaves its session in the pool, where requests would wait for ever.
-impl Drop for Driver {
+impl<S> Drop for Driver<S> {
     fn drop(&mut self) {
         let why = SendError::Lost("the connection's task has stopped".into());
         self.session.lock().end(Reason::INTERNAL_ERROR, &why);

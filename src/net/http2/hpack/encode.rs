@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use http::{HeaderName, HeaderValue, Method, header};
 
 use super::{FIELD_OVERHEAD, FIRST_DYNAMIC, TABLE_SIZE, huffman};
-use crate::net::upstream::Head;
+use crate::net::request::Head;
 
 // How a field begins: the bits that mark it, and how many of the rest hold a number.
 type Prefix = (u8, u32);

@@ -14,8 +14,8 @@ use tokio::io::DuplexStream;
 
 use super::link::Link;
 use super::{MAX_HEAD, Simulation, context};
-use crate::net::upstream::SendError;
-use crate::net::upstream::http2::window;
+use crate::net::http2::window;
+use crate::net::request::SendError;
 use crate::net::wire::frame::{self, Header, Violation};
 
 const STREAMS: [u32; 3] = [1, 3, 5];

@@ -9,7 +9,7 @@ use http::{HeaderMap, Method};
 
 use super::simulation::differential::{End, compare};
 use super::simulation::{Simulation, conversation};
-use crate::net::upstream::SendError;
+use crate::net::request::SendError;
 use crate::net::wire::frame::*;
 
 const OK: &[u8] = b"\x88";
@@ -308,6 +308,6 @@ fn h2_agrees_on_headers_from_a_table_that_changes_size_and_on_how_much_may_be_se
 
 #[test]
 fn a_conversation_with_h2_completes_all_but_the_request_that_was_cancelled() {
-    let script = include_bytes!("../../../../fuzz/seeds/http2_conversation/four_requests");
+    let script = include_bytes!("../../../fuzz/seeds/http2_conversation/four_requests");
     assert_eq!(conversation::run(script), 3);
 }
