@@ -80,7 +80,10 @@ fn every_module_has_a_place_in_the_order() {
 fn no_two_types_have_one_name() {
     let mut homes = BTreeMap::<_, Vec<_>>::new();
     for (module, source) in modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[]) {
-        if module.iter().any(|name| ["tests", "testing", "simulation"].contains(&&**name)) {
+        if module
+            .iter()
+            .any(|name| name.ends_with("tests") || ["testing", "simulation"].contains(&&**name))
+        {
             continue;
         }
         for line in source.lines().take_while(|line| *line != "mod tests {") {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use lab::fixtures::{annotated, labelled_secret};
-use lab::{Agent, Client, Proxy, Relay, balance, eventually, within};
+use lab::{Agent, Client, Proxy, Relay, StandInAgent, balance, eventually, within};
 use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
@@ -12,11 +12,11 @@ use crate::far_link::FarLink;
 use crate::fleet::{create, urls};
 use crate::load::Load;
 use crate::origin::{JSON_LIST, SMALL};
-use crate::rig::Rig;
+use crate::rig::{Rig, charts_budget};
 use crate::samples::Samples;
-use crate::stand_in_agent::StandInAgent;
 
-const AGENTS: usize = 2000;
+/// Each has two agents.
+const CLUSTERS: usize = 2000;
 const ROUNDS: usize = 15;
 
 pub async fn run(rig: &Rig, only: &str) {
@@ -32,7 +32,7 @@ pub async fn run(rig: &Rig, only: &str) {
 }
 
 /// The Secret of a cluster whose agent's token is its name.
-fn secret(rig: &Rig, ns: &str, name: &str) -> Value {
+pub fn secret(rig: &Rig, ns: &str, name: &str) -> Value {
     let secret = labelled_secret(ns, name, &rig.origin.client().kubeconfig());
     annotated(secret, "fleetgate.dev/agent", &Agent::hash(name))
 }
@@ -127,37 +127,37 @@ async fn seconds_until_served(clients: &[Client]) -> f64 {
 async fn many(rig: &Rig) {
     let ns = rig.management.namespace("agents").await;
     let empty = rig.fleetgate(&ns).with_agents().start().await.process.resident_kib();
-    let names = Vec::from_iter((0..AGENTS).map(|number| format!("c{number}")));
+    let names = Vec::from_iter((0..CLUSTERS).map(|number| format!("c{number}")));
     create(rig, names.iter().map(|name| secret(rig, &ns, name))).await;
     let ids = Vec::from_iter(names.iter().map(|name| format!("secret/{ns}/{name}")));
-    // This is the budget that the chart's memory limit gives.
-    let budget = serde_json::json!({"limits": {"memoryBudget": "512Mi"}});
-    let mut proxy = rig.fleetgate(&ns).with_agents().with(&budget).start().await;
-    let agents = ids.iter().zip(&names).map(|(id, name)| StandInAgent {
-        listener: proxy.anonymous().via(proxy.agents_address()),
-        cluster: id.clone(),
-        token: name.clone(),
-        target: rig.origin.address,
-    });
+    let mut proxy = rig.fleetgate(&ns).with_agents().with(&charts_budget()).start().await;
+    let agents =
+        ids.iter().zip(&names).flat_map(|cluster| [cluster; 2]).map(|(id, name)| StandInAgent {
+            listener: proxy.anonymous().via(proxy.agents_address()),
+            cluster: id.clone(),
+            token: name.clone(),
+            target: rig.origin.address,
+        });
     let _stop = run_on_a_thread(agents.collect());
-    all_have(&proxy, "fleetgate_cluster_up").await;
+    all_have(&proxy, "fleetgate_agent_tunnels", 2).await;
+    all_have(&proxy, "fleetgate_cluster_up", 1).await;
 
     let client = proxy.anonymous().with_token(&rig.token);
-    Load::new(AGENTS, 1, 16).on_each(&client, &urls(&client, &ids)).await;
+    Load::new(CLUSTERS, 1, 16).on_each(&client, &urls(&client, &ids)).await;
     let (cpu, idle) = (proxy.process.cpu_time(), Duration::from_secs(20));
     sleep(idle).await;
     let idle = (proxy.process.cpu_time() - cpu) / idle.as_secs_f64() * 100.0;
-    assert_eq!(proxy.metric("fleetgate_upstream_connections").await, 2.0 * AGENTS as f64);
-    let each = (proxy.process.resident_kib() - empty) / AGENTS as f64;
+    assert_eq!(proxy.metric("fleetgate_upstream_connections").await, 2.0 * CLUSTERS as f64);
+    let each = (proxy.process.resident_kib() - empty) / CLUSTERS as f64;
     println!(
-        "\n{AGENTS} agents: {each:.0} KiB each with their clusters, and {idle:.1}% of a core when idle."
+        "\n{CLUSTERS} clusters with two agents: {each:.0} KiB each, and {idle:.1}% of a core when idle."
     );
 
     let began = Instant::now();
     proxy.restart().await;
-    all_have(&proxy, "fleetgate_agent_tunnels").await;
+    all_have(&proxy, "fleetgate_agent_tunnels", 2).await;
     let connected = began.elapsed().as_secs_f64();
-    all_have(&proxy, "fleetgate_cluster_up").await;
+    all_have(&proxy, "fleetgate_cluster_up", 1).await;
     let healthy = began.elapsed().as_secs_f64();
     println!(
         "After a restart, all are connected in {connected:.1} s, and healthy in {healthy:.1} s."
@@ -178,9 +178,9 @@ fn run_on_a_thread(agents: Vec<StandInAgent>) -> oneshot::Sender<()> {
     stop
 }
 
-async fn all_have(proxy: &Proxy, metric: &str) {
+async fn all_have(proxy: &Proxy, metric: &str, each: usize) {
     within(metric, async {
-        while proxy.metric(metric).await < AGENTS as f64 {
+        while proxy.metric(metric).await < (each * CLUSTERS) as f64 {
             sleep(Duration::from_millis(500)).await;
         }
     })

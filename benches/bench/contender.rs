@@ -8,7 +8,7 @@ use lab::{Authority, Client, Folder, Process, Proxy, eventually, free_address, t
 
 use crate::fleet::create;
 use crate::origin::{SMALL, TOKEN};
-use crate::rig::{ON_THE_PROXYS_CORE, Rig};
+use crate::rig::{ON_THE_PROXYS_CORE, Rig, charts_budget};
 
 /// fleetgate must come first, because the tables and the chart treat the rest as its peers.
 pub const NAMES: [&str; 4] = ["fleetgate", "HAProxy", "nginx", "Traefik"];
@@ -19,6 +19,7 @@ pub struct Setup {
     /// Only fleetgate and HAProxy can be given more than one.
     pub clusters: usize,
     pub haproxy_buffer: usize,
+    pub has_charts_budget: bool,
 }
 
 pub struct Contender {
@@ -35,7 +36,8 @@ enum Running {
 
 impl Setup {
     /// HAProxy has its default buffers, which suit small replies.
-    pub const USUAL: Self = Self { clusters: 1, haproxy_buffer: 16 << 10 };
+    pub const USUAL: Self =
+        Self { clusters: 1, haproxy_buffer: 16 << 10, has_charts_budget: false };
 }
 
 impl Contender {
@@ -48,7 +50,9 @@ impl Contender {
             "fleetgate" => {
                 let kubeconfig = rig.origin.client().kubeconfig();
                 create(rig, names.iter().map(|name| labelled_secret(&ns, name, &kubeconfig))).await;
-                let proxy = rig.fleetgate(&ns).start().await;
+                let limits =
+                    if setup.has_charts_budget { charts_budget() } else { serde_json::json!({}) };
+                let proxy = rig.fleetgate(&ns).with(&limits).start().await;
                 let client = proxy.client(&rig.token, &ids[0]);
                 Self { client, ids, running: Running::Fleetgate(proxy.into()) }
             }

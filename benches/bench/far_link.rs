@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub const ROUND_TRIP: Duration = Duration::from_millis(50);
+const PACKET: usize = 1500;
 
 /// It has no loss, and so no congestion control. All connections share its bandwidth.
 pub struct FarLink {
@@ -20,7 +21,16 @@ pub struct FarLink {
     directions: [Arc<Direction>; 2],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    /// Bytes cross in the order in which they were sent.
+    OneQueue,
+    /// Each connection has a buffer of its own, and they take turns with a packet each.
+    InTurn,
+}
+
 struct Direction {
+    sharing: Sharing,
     bits_per_second: f64,
     free_at: Mutex<Instant>,
     bytes: AtomicUsize,
@@ -28,10 +38,19 @@ struct Direction {
 
 impl FarLink {
     pub async fn to(target: SocketAddr, megabits: f64) -> Self {
+        Self::shared(target, megabits, Sharing::OneQueue).await
+    }
+
+    pub async fn shared(target: SocketAddr, megabits: f64, sharing: Sharing) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let directions = [(); 2].map(|()| {
             let free_at = Mutex::new(Instant::now());
-            Arc::new(Direction { bits_per_second: megabits * 1e6, free_at, bytes: 0.into() })
+            Arc::new(Direction {
+                sharing,
+                bits_per_second: megabits * 1e6,
+                free_at,
+                bytes: 0.into(),
+            })
         });
         let link = Self { address: listener.local_addr().unwrap(), directions: directions.clone() };
         tokio::spawn(async move {
@@ -62,11 +81,17 @@ impl Direction {
     async fn carry(&self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf) {
         let (queue, mut queued) = mpsc::channel(4096);
         let receive = async move {
-            let mut buffer = vec![0; 16 << 10];
-            while let Ok(count @ 1..) = from.read(&mut buffer).await
-                && queue.send((self.arrival(count), buffer[..count].to_vec())).await.is_ok()
-            {
+            let mut buffer =
+                vec![0; if self.sharing == Sharing::InTurn { PACKET } else { 16 << 10 }];
+            while let Ok(count @ 1..) = from.read(&mut buffer).await {
+                let at = self.arrival(count);
+                queue.send((at, buffer[..count].to_vec())).await.ok()?;
+                if self.sharing == Sharing::InTurn {
+                    // The rest waits in the kernel, whose buffers on loopback hold megabytes.
+                    sleep_until(at - ROUND_TRIP / 2).await;
+                }
             }
+            Some(())
         };
         let deliver = async move {
             while let Some((at, bytes)) = queued.recv().await {

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use lab::fixtures::{labelled_secret, secret};
 use lab::{Client, Proxy};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::load::Load;
@@ -15,22 +15,34 @@ use crate::origin::SMALL;
 use crate::rig::Rig;
 use crate::samples::Samples;
 
-const SIZES: [usize; 2] = [500, 5000];
+const SIZES: [usize; 3] = [500, 4000, 15_000];
+/// The clusters of the comparisons. All their connections fit within 20,000 descriptors.
+const USUAL_SIZE: usize = SIZES[1];
 /// How long idle CPU is measured for. This covers two rounds of probes.
 const IDLE: Duration = Duration::from_secs(30);
 const ROUNDS: usize = 5;
 
-pub async fn run(rig: &Rig) {
+pub async fn run(rig: &Rig, only: &str) {
+    if "secrets".starts_with(only) {
+        secrets(rig).await;
+    }
+    if "files".starts_with(only) {
+        files(rig).await;
+    }
+    if "unrelated".starts_with(only) {
+        unrelated(rig).await;
+    }
+}
+
+async fn secrets(rig: &Rig) {
     let ns = rig.management.namespace("fleet").await;
     let empty = rig.fleetgate(&ns).start().await.process.resident_kib();
     println!("With no cluster: {:.1} MiB.\n", empty / 1024.0);
-    println!("| Clusters | Ready, s | All probed, s | KiB each | Idle, % of a core | Scrape, ms |");
-    println!("|---|---|---|---|---|---|");
+    let mut table = "\n| Clusters | Ready, s | All probed, s | KiB each | Idle, % of a core | Sockets | Scrape, ms |".to_owned();
+    table += "\n|---|---|---|---|---|---|---|";
     let kubeconfig = rig.origin.client().kubeconfig();
     let mut ids = Vec::new();
-    let mut last = None;
     for size in SIZES {
-        drop(last.take());
         create(rig, (ids.len()..size).map(|n| labelled_secret(&ns, &format!("c{n}"), &kubeconfig)))
             .await;
         ids = (0..size).map(|n| format!("secret/{ns}/c{n}")).collect();
@@ -38,29 +50,54 @@ pub async fn run(rig: &Rig) {
         let began = Instant::now();
         let proxy = rig.fleetgate(&ns).start().await;
         let ready = began.elapsed().as_secs_f64();
-        while proxy.metric("fleetgate_cluster_up").await < size as f64 {
-            assert!(began.elapsed() < Duration::from_mins(2), "some clusters never became healthy");
-            sleep(Duration::from_millis(500)).await;
-        }
+        all_healthy(&proxy, size).await;
         let probed = began.elapsed().as_secs_f64();
 
         let client = proxy.anonymous().with_token(&rig.token);
         Load::new(size, 1, 16).on_each(&client, &urls(&client, &ids)).await;
-        let cpu = proxy.process.cpu_time();
-        sleep(IDLE).await;
-        let idle = (proxy.process.cpu_time() - cpu) / IDLE.as_secs_f64() * 100.0;
+        let idle = idle_share(&proxy).await;
         let each = (proxy.process.resident_kib() - empty) / size as f64;
-        assert_eq!(proxy.metric("fleetgate_upstream_connections").await, 2.0 * size as f64);
-        println!(
-            "| {size} | {ready:.1} | {probed:.1} | {each:.0} | {idle:.1} | {} |",
-            scrape(&proxy).await
+        let (sockets, scrape) =
+            (proxy.metric("fleetgate_upstream_connections").await, scrape(&proxy).await);
+        table += &format!(
+            "\n| {size} | {ready:.1} | {probed:.1} | {each:.0} | {idle:.1} | {sockets} | {scrape} |"
         );
-        last = Some((proxy, client));
+        if size == USUAL_SIZE {
+            spread(&proxy, &client, &ids).await;
+        }
     }
-    let (proxy, client) = last.unwrap();
-    spread(&proxy, &client, &ids).await;
-    drop(proxy);
-    unrelated(rig).await;
+    println!("{table}");
+}
+
+async fn files(rig: &Rig) {
+    let mut builder = rig.fleetgate("none");
+    let kubeconfig = rig.origin.client().kubeconfig().to_string();
+    let file = |n| json!({"name": format!("c{n}"), "path": builder.folder.write(&format!("c{n}"), &kubeconfig)});
+    let sources = json!({"sources": {"file": Vec::from_iter((0..USUAL_SIZE).map(file))}});
+    builder = builder.with(&sources);
+    let proxy = builder.start().await;
+    all_healthy(&proxy, USUAL_SIZE).await;
+    // A file that has just changed is read again for a few seconds.
+    sleep(Duration::from_secs(5)).await;
+    println!(
+        "\n{USUAL_SIZE} file sources take {:.1}% of a core at rest.",
+        idle_share(&proxy).await
+    );
+}
+
+async fn all_healthy(proxy: &Proxy, size: usize) {
+    let began = Instant::now();
+    while proxy.metric("fleetgate_cluster_up").await < size as f64 {
+        assert!(began.elapsed() < Duration::from_mins(2), "some clusters never became healthy");
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+/// The percentage of a core that the proxy takes with no requests.
+async fn idle_share(proxy: &Proxy) -> f64 {
+    let cpu = proxy.process.cpu_time();
+    sleep(IDLE).await;
+    (proxy.process.cpu_time() - cpu) / IDLE.as_secs_f64() * 100.0
 }
 
 pub async fn create(rig: &Rig, objects: impl Iterator<Item = Value>) {

@@ -6,6 +6,7 @@ mod chart;
 mod churn;
 mod cold;
 mod contender;
+mod crowd;
 mod far_link;
 mod fleet;
 mod instructions;
@@ -19,8 +20,9 @@ mod publish;
 mod query;
 mod rig;
 mod samples;
+mod sick;
 mod soak;
-mod stand_in_agent;
+mod thin;
 mod threads;
 
 const DEFAULT_SUITES: [&str; 1] = ["peers"];
@@ -43,7 +45,10 @@ async fn main() {
             "agents" => agents::run(&rig, only).await,
             "cold" => cold::run(&rig).await,
             "memory" => memory::run(&rig).await,
-            "fleet" => fleet::run(&rig).await,
+            "fleet" => fleet::run(&rig, only).await,
+            "crowd" => crowd::run(&rig).await,
+            "sick" => sick::run(&rig).await,
+            "thin" => thin::run(&rig).await,
             "latency" => latency::run(&rig).await,
             "propagation" => propagation::run(&rig).await,
             "publish" => publish::run(&rig).await,

@@ -4,7 +4,6 @@ use std::process::Command;
 
 use lab::fixtures::{merged, object};
 use lab::{Management, ProxyBuilder};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
 use crate::origin::Origin;
@@ -20,9 +19,7 @@ pub struct Rig {
 
 impl Rig {
     pub async fn start() -> Self {
-        let mut files = getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        setrlimit(Resource::Nofile, files).unwrap();
+        lab::raise_file_limit();
         // Pin this process to core 1. Threads and children that start later inherit the pinning.
         let mut pin = Command::new("taskset");
         pin.args(["--all-tasks", "--pid", "--cpu-list", "1", &std::process::id().to_string()]);
@@ -54,6 +51,11 @@ impl Rig {
             ProxyBuilder::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_fleetgate")));
         builder.under(&["taskset", "-c", cores]).managed_by(&self.management).with(&settings)
     }
+}
+
+/// The setting for the budget that the chart's memory limit gives.
+pub fn charts_budget() -> Value {
+    json!({"limits": {"memoryBudget": "512Mi"}})
 }
 
 /// The token of a pod whose ServiceAccount has these rules cluster-wide.

@@ -24,6 +24,7 @@ pub use listener::AdminListener;
 use crate::cluster::registry::Registry;
 use crate::metrics::Metrics;
 use crate::model::{ClusterId, State, Status, StatusList};
+use crate::net::reverse::TunnelRoutes;
 use reply::{internal_error, plain, reply, scrape};
 
 const PATHS: &str = "try /, /health, /callers, /metrics, /livez or /readyz";
@@ -35,6 +36,8 @@ pub struct Admin {
     pub details_for_all: bool,
     /// Whether no Secret's cluster is served until the management cluster's UID is known.
     pub needs_own_uid: bool,
+    /// `None` if `agents` is off.
+    pub routes: Option<Arc<TunnelRoutes>>,
     /// Cancelled at SIGTERM.
     pub stopping: CancellationToken,
     /// Replies about the whole fleet are made one at a time, off the control thread.
@@ -114,6 +117,10 @@ impl Admin {
             "the sources have not synced; see the log"
         } else if lacks_own_uid {
             "the management cluster's namespace kube-system has not been read; see the log"
+        } else if let Some(why) =
+            self.routes.as_ref().and_then(|routes| routes.peers.why_not_ready())
+        {
+            return plain(StatusCode::SERVICE_UNAVAILABLE, &why);
         } else {
             return plain(StatusCode::OK, "ok");
         };

@@ -106,7 +106,8 @@ impl Settings {
                 names::AGENT_TOKENS
             ),
             StatusCode::TOO_MANY_REQUESTS => {
-                "this cluster has too many tunnels there, or its share of the memory"
+                "tunnels hold their share of its limits.memoryBudget or its file descriptors, or this \
+                 cluster has eight there"
             }
             code if code.is_server_error() => "it may be starting or stopping",
             _ => {

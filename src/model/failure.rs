@@ -39,6 +39,8 @@ pub enum Failure {
     NotReady,
     Unreachable,
     AuthUnavailable,
+    /// There are more reviews than the management cluster takes.
+    ReviewThrottled,
     CredentialRejected,
     BadUpstream,
     OutcomeUnknown,
@@ -137,6 +139,7 @@ impl Failure {
             self,
             Self::Unreachable
                 | Self::AuthUnavailable
+                | Self::ReviewThrottled
                 | Self::NotReady
                 | Self::InvalidCluster
                 | Self::CredentialRejected
@@ -159,6 +162,7 @@ impl Failure {
             Self::NotReady => ("NotReady", Code::SERVICE_UNAVAILABLE),
             Self::Unreachable => ("Unreachable", Code::SERVICE_UNAVAILABLE),
             Self::AuthUnavailable => ("AuthUnavailable", Code::SERVICE_UNAVAILABLE),
+            Self::ReviewThrottled => ("AuthUnavailable", Code::TOO_MANY_REQUESTS),
             Self::CredentialRejected => ("CredentialRejected", Code::BAD_GATEWAY),
             Self::BadUpstream => ("BadUpstream", Code::BAD_GATEWAY),
             // Not 503, since kube-rs repeats any method after that.

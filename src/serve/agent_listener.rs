@@ -11,7 +11,7 @@ use crate::net::listener::Workers;
 use crate::net::reverse::TunnelRoutes;
 use crate::net::tls::{ALPN_HTTP1, ServingCertificate};
 use crate::process::bind;
-use crate::proxy::agents::{AgentListener, Peers};
+use crate::proxy::agents::{AgentListener, Peers, Roster};
 
 impl App {
     pub(super) fn listen_for_agents(
@@ -44,7 +44,9 @@ impl App {
             tls: Arc::new(tls).into(),
             registry: self.pipeline.registry.clone(),
             budget: self.pipeline.budget.clone(),
+            roster: Roster::new(self.pipeline.budget.tunnels.clone()),
             peers,
+            stopping: self.stopping.clone(),
             refusals,
             closing: self.closing.clone(),
             drain: config.shutdown.drain.get(),

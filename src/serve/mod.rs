@@ -218,6 +218,7 @@ impl App {
             metrics,
             details_for_all: config.admin_details,
             needs_own_uid: config.needs_own_uid(),
+            routes: rules.routes.clone(),
             stopping: app.stopping.clone(),
             rendering: Arc::default(),
         };

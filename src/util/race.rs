@@ -24,3 +24,19 @@ pub async fn first_success<T, E>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn every_way_is_tried_past_those_that_fail_or_hang() {
+        let attempt = async |way| match way {
+            1 => Err(way),
+            2 => std::future::pending().await,
+            _ => Ok(way),
+        };
+        assert_eq!(first_success((1..=3).map(attempt), Duration::from_secs(1)).await, Ok(3));
+        assert_eq!(first_success((1..=1).map(attempt), Duration::from_secs(1)).await, Err(vec![1]));
+    }
+}

@@ -138,15 +138,39 @@ async fn an_authorizers_outage_is_no_denial() {
 }
 
 #[tokio::test]
-async fn a_review_that_is_turned_away_is_sent_once_and_reports_its_status() {
+async fn a_review_that_fails_is_sent_once_and_reports_its_status() {
     let tenant = Tenant::new().await;
     let management = Interceptor::before(&tenant.fleet.management).await;
     management
-        .set(|call| if call.path.ends_with("reviews") { Action::Fail(429) } else { Action::Pass });
+        .set(|call| if call.path.ends_with("reviews") { Action::Fail(500) } else { Action::Pass });
     let proxy = tenant.proxy().through(&management).start().await;
     let answer = proxy.client("any", &tenant.id("secret", "c")).get("/api").await;
-    assert_contains(answer.refused(503, "AuthUnavailable"), "429 spoilt");
+    assert_contains(answer.refused(503, "AuthUnavailable"), "500 spoilt");
     assert_eq!(management.count("tokenreviews"), 1);
+}
+
+#[tokio::test]
+async fn a_throttled_review_is_sent_again_and_only_then_does_the_caller_get_429() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("c", &tenant.fleet.a.admin().kubeconfig()).await;
+    let token = tenant.caller("patient", &json!([may_use(&[])])).await;
+    let management = Interceptor::before(&tenant.fleet.management).await;
+    let proxy = tenant.proxy().through(&management).start().await;
+    let throttled = parking_lot::Mutex::new(std::collections::HashSet::new());
+    management.set(move |call| {
+        let is_first = call.path.ends_with("reviews") && throttled.lock().insert(call.path.clone());
+        if is_first { Action::Throttle(1) } else { Action::Pass }
+    });
+    proxy.client(&token, &id).get("/api").await.ok();
+
+    for (retry_after, tries) in [(2, 2..=3), (600, 1..=1)] {
+        management.set(move |_| Action::Throttle(retry_after));
+        let before = management.count("tokenreviews");
+        let answer = proxy.client(&format!("token-{retry_after}"), &id).get("/api").await;
+        assert_contains(answer.refused(429, "AuthUnavailable"), "management.timeout");
+        assert_eq!(answer.header("retry-after"), Some("1"));
+        assert!(tries.contains(&(management.count("tokenreviews") - before)));
+    }
 }
 
 #[tokio::test]

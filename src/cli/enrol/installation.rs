@@ -5,6 +5,7 @@ use std::cell::Cell;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Container, Namespace, Secret};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{ListParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
@@ -46,7 +47,12 @@ impl Installation {
         let mut secret =
             Secret { metadata: serde_json::from_value(self.metadata())?, ..Secret::default() };
         let token = self.fill(&mut secret)?;
-        let objects = [self.namespace(), serde_json::to_value(secret)?, self.deployment()?];
+        let objects = [
+            self.namespace(),
+            serde_json::to_value(secret)?,
+            self.deployment()?,
+            self.disruption_budget(),
+        ];
         let documents = objects.iter().map(yaml::write).collect::<Result<Vec<_>, _>>()?;
         Ok((documents.join("---\n"), token))
     }
@@ -67,6 +73,7 @@ impl Installation {
             if is_dry {
                 writer.say::<Secret>(NAME, "created")?;
                 writer.say::<Deployment>(NAME, "created")?;
+                writer.say::<PodDisruptionBudget>(NAME, "created")?;
                 return self.fill(&mut Secret::default());
             }
         }
@@ -78,6 +85,13 @@ impl Installation {
         let fill = async |secret: &mut Secret| self.fill(secret).map(|hash| token.set(Some(hash)));
         writer.ensure(&Api::namespaced(client.clone(), namespace), NAME, fill).await?;
         writer.ensure(&deployments, NAME, async |found| self.update(found)).await?;
+        let keep = async |found: &mut PodDisruptionBudget| {
+            if found.spec.is_none() {
+                *found = serde_json::from_value(self.disruption_budget())?;
+            }
+            Ok(())
+        };
+        writer.ensure(&Api::namespaced(client.clone(), namespace), NAME, keep).await?;
         Ok(token.take().ok_or("the agent's Secret was not written")?)
     }
 
@@ -133,6 +147,16 @@ impl Installation {
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
     }
 
+    /// Without one, a drain would evict both agents at once.
+    fn disruption_budget(&self) -> Value {
+        let spec = json!({
+            "maxUnavailable": 1,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+            "selector": {"matchLabels": {NAME_LABEL: NAME}},
+        });
+        json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": self.metadata(), "spec": spec})
+    }
+
     fn deployment(&self) -> Fallible<Value> {
         let Flags { server, image, target, .. } = &self.flags;
         let mut args = vec![
@@ -162,6 +186,9 @@ pub async fn uninstall(client: &kube::Client, id: &ClusterId, is_dry: bool) -> F
         if secret.annotations().get(names::CLUSTER_ID).is_some_and(|served| served == id.as_str()) {
             let namespace = secret.namespace().unwrap_or_default();
             writer.remove(&Api::<Deployment>::namespaced(client.clone(), &namespace), NAME).await?;
+            writer
+                .remove(&Api::<PodDisruptionBudget>::namespaced(client.clone(), &namespace), NAME)
+                .await?;
             writer.remove(&Api::<Secret>::namespaced(client.clone(), &namespace), NAME).await?;
         }
     }

@@ -29,6 +29,10 @@ impl Disk {
         opened.iter().any(|(path, seen)| digest_of(&text::read_file(path, self.limit)) != *seen)
     }
 
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.opened.borrow().iter().map(|(path, _)| path.clone()).collect()
+    }
+
     fn open(&self, path: &Path) -> io::Result<Vec<u8>> {
         let content = text::read_file(path, self.limit);
         self.opened.borrow_mut().push((path.into(), digest_of(&content)));

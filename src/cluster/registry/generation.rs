@@ -11,7 +11,7 @@ use super::Cluster;
 use super::identity::UidCheck;
 use crate::cluster::credential::Credential;
 use crate::cluster::spec::Candidate;
-use crate::net::request::Head;
+use crate::net::request::{Head, HeaderField};
 use crate::net::upstream::Pool;
 
 pub struct Generation {
@@ -71,6 +71,10 @@ impl Generation {
         let base_path = &self.pool.endpoint().server.base_path;
         let fits = base_path.len() + head.target.len() < u16::MAX.into();
         fits.then_some(Head { base_path, credential: &self.headers, ..head })
+    }
+
+    pub fn headers(&self) -> &[HeaderField] {
+        &self.headers
     }
 
     pub fn rejected_at(&self) -> Option<Instant> {

@@ -118,6 +118,10 @@ impl HealthState {
         self.reading_made.notify_waiters();
     }
 
+    pub fn was_ready(&self) -> bool {
+        self.findings.lock().outcome == ProbeOutcome::Ready
+    }
+
     pub fn set_version(&self, version: Option<String>) {
         self.findings.lock().version = version;
     }

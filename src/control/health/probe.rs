@@ -9,7 +9,7 @@ use http::StatusCode;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::call::ProbeReply;
+use super::call::{Call, ProbeFailure, ProbeReply};
 use super::{Monitor, facts};
 use crate::cluster::registry::{Cluster, Generation, ProbeOutcome, UidCheck};
 use crate::config::IdentityMode;
@@ -18,6 +18,8 @@ use crate::net::reverse::TunnelRoute;
 use crate::util::backoff::{Backoff, jitter};
 use crate::util::text::excerpt;
 
+/// The further tries of a cluster that was ready. One of its servers may be sick while others serve.
+const SECOND_OPINIONS: usize = 2;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// How often the version and identity are read again while nothing else changes.
 const FACTS_LAST: Duration = Duration::from_mins(5);
@@ -73,10 +75,12 @@ impl Monitor {
             () = cluster.health.uid_check_requested() => None,
         };
         let call = self.call(generation);
+        generation.pool.begin_probe(generation.headers());
         let answer = call.get("/readyz").await;
         // Give up the turn after the dial, which is the costly part. A slow cluster then delays
         // only itself.
         drop(turn);
+        let answer = with_second_opinions(answer, cluster, &call).await;
         let silence = answer.as_ref().err().map(|(_, cause)| cause.clone());
         let outcome = match answer {
             Ok(answer) if answer.code == StatusCode::UNAUTHORIZED => {
@@ -117,6 +121,11 @@ impl Monitor {
         } else {
             *facts_due = Instant::now();
         }
+        if generation.pool.end_probe() && is_ready {
+            let cause = "the API server that callers' connections lead to is not ready, and no new connection has reached one that is";
+            record(cluster, ProbeOutcome::Failed(Stage::Ready, cause.into()));
+            return false;
+        }
         record(cluster, outcome);
         is_ready
     }
@@ -137,6 +146,32 @@ impl Monitor {
             }
         }
     }
+}
+
+/// The first good answer to `/readyz`, or else `first`. Each sick server is left for another.
+async fn with_second_opinions(
+    first: Result<ProbeReply, ProbeFailure>,
+    cluster: &Cluster,
+    call: &Call<'_>,
+) -> Result<ProbeReply, ProbeFailure> {
+    let has_failed = |answer: &Result<ProbeReply, ProbeFailure>| {
+        let is_sick = answer
+            .as_ref()
+            .map_or_else(|(stage, _)| *stage == Stage::Ready, |it| it.code.is_server_error());
+        if is_sick {
+            call.generation.pool.leave_probed_server();
+        }
+        is_sick || answer.is_err()
+    };
+    if has_failed(&first) && cluster.health.was_ready() {
+        for _ in 0..SECOND_OPINIONS {
+            let answer = call.get("/readyz").await;
+            if !has_failed(&answer) {
+                return answer;
+            }
+        }
+    }
+    first
 }
 
 /// Waits first, so that an agent that comes and goes cannot keep the probes' thread busy.

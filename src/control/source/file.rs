@@ -14,6 +14,7 @@ use super::manager::SecretReader;
 use super::manager::generic::Generic;
 use super::rules::SourceRules;
 use super::secret::{Overrides, Secret};
+use super::stamps::Stamps;
 use crate::cluster::kubeconfig::{Disk, Kubeconfig};
 use crate::cluster::spec::Update;
 use crate::cluster::spec::{Candidate, ClusterMeta, ClusterSpec, Fault, Resolution};
@@ -37,6 +38,7 @@ struct Followed {
     source: FileSource,
     /// The file's digest and the files that it referred to, when it was last reported.
     seen: Option<(Digest, Disk)>,
+    stamps: Stamps,
     was_missing: bool,
 }
 
@@ -80,6 +82,7 @@ impl<R: Fn(Update) + Send + 'static> FileClusters<R> {
         let follow = |source: &FileSource| Followed {
             source: source.clone(),
             seen: None,
+            stamps: Stamps::default(),
             was_missing: true,
         };
         let mut files = Self {
@@ -108,8 +111,13 @@ impl<R: Fn(Update) + Send + 'static> FileClusters<R> {
         let mut followed = std::mem::take(&mut self.followed);
         let rules = self.rules.clone();
         let scan = tokio::task::spawn_blocking(move || {
-            let asked = |f: &&mut Followed| only.as_ref().is_none_or(|id| *id == f.source.id);
-            let changed = followed.iter_mut().filter(asked).filter_map(|f| f.look(&rules));
+            let now = jiff::Timestamp::now().as_second();
+            let is_due = |file: &mut Followed| match &only {
+                Some(id) => *id == file.source.id,
+                None => file.stamps.may_have_changed(now),
+            };
+            let changed =
+                followed.iter_mut().filter_map(|file| is_due(file).then(|| file.look(&rules))?);
             (changed.collect::<Vec<_>>(), followed)
         });
         let (changed, followed) = scan.await.ok()?;
@@ -125,6 +133,9 @@ impl Followed {
     fn look(&mut self, rules: &SourceRules) -> Option<ClusterSpec> {
         let limit = rules.max_size();
         let content = read(&self.source.path, limit);
+        if content.as_ref().is_err_and(|error| !is_missing(error) || !self.was_missing) {
+            self.stamps.forget();
+        }
         // Look again before reporting a missing file, since an editor's save or a swap looks like a
         // deletion for an instant.
         let missing = content.as_ref().is_err_and(is_missing);
@@ -143,7 +154,13 @@ impl Followed {
         {
             return None;
         }
+        let mut paths = vec![self.source.path.clone()];
+        if let Ok(FileContent::Secret { data, key: None }) = &content {
+            paths.extend(data.iter().map(|(key, _)| self.source.path.join(key)));
+        }
         let (spec, referred) = resolve(&self.source, content, rules);
+        paths.extend(referred.paths());
+        self.stamps = Stamps::of(paths);
         self.seen = Some((digest, referred));
         Some(spec)
     }

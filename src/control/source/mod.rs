@@ -12,6 +12,7 @@ mod manager;
 mod offline;
 mod rules;
 mod secret;
+mod stamps;
 
 use std::sync::Arc;
 

@@ -84,8 +84,8 @@ pub enum OverBudget {
     )]
     Memory,
     #[error(
-        "this caller or this cluster holds its share of fleetgate's file descriptors; use fewer \
-         connections, or raise the process's limit"
+        "this caller, this cluster or its namespace holds its share of fleetgate's file \
+         descriptors; use fewer connections, or raise the process's limit"
     )]
     Descriptors,
     #[error(
@@ -93,6 +93,11 @@ pub enum OverBudget {
          one caller gets three quarters; send fewer requests at once, or raise the limit"
     )]
     ClusterConnections,
+    #[error(
+        "this caller holds its share of limits.maxConnections; use fewer connections, or raise the \
+         limit"
+    )]
+    CallerConnections,
 }
 
 impl Supply {

@@ -19,7 +19,7 @@ use sysinfo::{Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 pub use account::{ANONYMOUS_ALLOWANCE, Account, Charge, OverBudget, Supply};
 pub use shares::Need;
-pub use sockets::{Descriptor, ExclusiveUse};
+pub use sockets::{Descriptor, Opener};
 
 use crate::config::Limits;
 use crate::model::ClusterId;
@@ -31,14 +31,20 @@ const MIN_ANONYMOUS_OVERFLOW: usize = 2 << 20;
 /// Descriptors kept for files, runtimes, plugins and token services.
 const OWN_DESCRIPTORS: usize = 64;
 const MAX_ADMIN_CONNECTIONS: usize = 512;
+const MAX_LOBBY: usize = 4096;
 
 pub struct Budget {
     pub shared: Arc<Supply>,
     /// What anonymous connections hold beyond [`ANONYMOUS_ALLOWANCE`] each.
     pub anonymous: Arc<Supply>,
     pub sockets: Arc<Supply>,
-    pub max_anonymous_connections: usize,
-    pub max_unchecked_agents: usize,
+    /// `limits.maxConnections`.
+    pub connections: Arc<Supply>,
+    pub for_callers: AnonymousRoom,
+    /// Agents have room of their own, so that a flood from the internet delays no caller.
+    pub for_agents: AnonymousRoom,
+    /// All tunnels are one party, so together they leave room for requests.
+    pub tunnels: Arc<Account>,
     pub max_admin_connections: usize,
     pub admin_reply_bytes: usize,
     pub token_cache_bytes: usize,
@@ -52,6 +58,13 @@ pub struct Budget {
     /// each cluster are not enough, since a tenant can name one server in any number of Secrets.
     namespaces: DashMap<String, Arc<Party>>,
     evicted: AtomicU64,
+}
+
+/// How many connections one listener has at a time before they have authenticated.
+#[derive(Clone, Copy, Default)]
+pub struct AnonymousRoom {
+    pub lobby: usize,
+    pub places: usize,
 }
 
 /// The memory and descriptors that the budget divides.
@@ -112,7 +125,9 @@ impl Budget {
         let decision_cache_bytes = shares::DECISION_CACHE.of(memory);
         let admin_reply_bytes = shares::ADMIN_REPLIES.of(memory);
         let for_agents = if extras.has_agents { shares::UNCHECKED_AGENTS.of(memory) } else { 0 };
+        let lobby = shares::LOBBY.of(memory).min(MAX_LOBBY * costs::IN_LOBBY);
         let shared = memory
+            - lobby * (1 + usize::from(extras.has_agents))
             - for_agents
             - extras.document_bytes
             - overflow
@@ -127,17 +142,24 @@ impl Budget {
         let kept =
             OWN_DESCRIPTORS + max_admin_connections + shares::MANAGEMENT_SOCKETS.of(descriptors);
         let sockets = descriptors.saturating_sub(kept).max(8);
-        let places =
-            |bytes: usize| (bytes / ANONYMOUS_ALLOWANCE).min(shares::ANONYMOUS_SOCKETS.of(sockets));
-        let [max_anonymous_connections, max_unchecked_agents] =
-            [allowances, for_agents].map(places);
+        let room = |bytes: usize| AnonymousRoom {
+            lobby: (lobby.min(bytes) / costs::IN_LOBBY).min(shares::LOBBY_SOCKETS.of(sockets)),
+            places: (bytes / ANONYMOUS_ALLOWANCE).min(shares::ANONYMOUS_SOCKETS.of(sockets)),
+        };
+        let rooms = [allowances, for_agents].map(room);
+        let anonymous_sockets: usize = rooms.iter().map(|room| room.lobby + room.places).sum();
 
+        let shared = Supply::new(shared, extras.threads);
+        let sockets = Supply::new(sockets - anonymous_sockets, 0);
+        let tunnels = AccountKind::Single(Party::new(&shared, usize::MAX).on_this_thread());
         Self {
-            shared: Supply::new(shared, extras.threads),
+            tunnels: Account::new(tunnels, &shared, &sockets),
+            shared,
             anonymous: Supply::new(overflow, 0),
-            sockets: Supply::new(sockets - max_anonymous_connections - max_unchecked_agents, 0),
-            max_anonymous_connections,
-            max_unchecked_agents,
+            sockets,
+            connections: Supply::new(limits.max_connections.get() as usize, 0),
+            for_callers: rooms[0],
+            for_agents: rooms[1],
             max_admin_connections,
             admin_reply_bytes,
             token_cache_bytes,

@@ -13,6 +13,8 @@ pub const ANONYMOUS_ALLOWANCES: Share = Share(3, 32);
 pub const ANONYMOUS_OVERFLOW: Share = Share(1, 32);
 /// The allowances of agents whose token has not been checked yet, if agents are on.
 pub const UNCHECKED_AGENTS: Share = Share(1, 16);
+/// The connections in each listener's lobby.
+pub const LOBBY: Share = Share(1, 128);
 pub const TOKEN_CACHE: Share = Share(1, 32);
 pub const DECISION_CACHE: Share = Share(3, 32);
 /// Large replies of the admin listener that have not been read.
@@ -25,6 +27,8 @@ pub const MANAGEMENT_SOCKETS: Share = Share(1, 8);
 /// The part for anonymous callers, out of what the admin and management sockets leave. Agents whose
 /// token is unchecked get as many again.
 pub const ANONYMOUS_SOCKETS: Share = Share(1, 8);
+/// The part for each listener's lobby, out of the same.
+pub const LOBBY_SOCKETS: Share = Share(1, 16);
 
 // The parts of a supply that callers and clusters share.
 
@@ -37,6 +41,9 @@ pub const RESERVE: Share = Share(1, 8);
 pub const SMALL_PARTY: Share = Share(1, 512);
 /// The sockets that a party may have and still be small, however few there are in all.
 pub const SMALL_PARTY_SOCKETS: usize = 4;
+/// An idle connection to a cluster stays open only while fewer sockets than this are in use.
+pub const IDLE_PROBE_SOCKETS: Share = Share(5, 8);
+pub const IDLE_SOCKETS: Share = Share(11, 16);
 
 // Multiples of what a caller may hold.
 
@@ -49,6 +56,11 @@ pub const CLUSTER: Share = Share(3, 2);
 pub const CLUSTER_FOR_LIGHT_USER: Share = Share(3, 1);
 /// The most that a light user holds on the cluster.
 pub const LIGHT_USER: Share = Share(1, 64);
+/// The sockets of all clusters of one namespace, which may be the whole fleet.
+pub const NAMESPACE_SOCKETS: Share = Share(16, 1);
+/// The same for a probe's new socket, so that probes are refused before requests are.
+pub const NAMESPACE_SOCKETS_FOR_PROBE: Share = Share(4, 1);
+pub const CALLER: Share = Share(1, 1);
 
 /// The part of `limits.maxConnectionsPerCluster` that no one caller's requests get to themselves.
 pub const KEPT_FROM_ONE_CALLER: Share = Share(1, 4);

@@ -21,8 +21,9 @@ fn fill(account: &Arc<Account>, need: Need) -> Vec<Charge> {
 fn the_parts_add_up_to_the_budget() {
     for memory in [16 * MIB, 512 * MIB, 64 << 30] {
         let budget = Budget::new(Capacity { memory, descriptors: 1 << 20 }, &Limits::default());
+        let AnonymousRoom { lobby, places } = budget.for_callers;
         let anonymous =
-            budget.anonymous.limit + budget.max_anonymous_connections * ANONYMOUS_ALLOWANCE;
+            budget.anonymous.limit + lobby * costs::IN_LOBBY + places * ANONYMOUS_ALLOWANCE;
         let caches = budget.token_cache_bytes + budget.decision_cache_bytes;
         let total = anonymous + caches + budget.admin_reply_bytes + budget.shared.limit;
         assert!((memory - ANONYMOUS_ALLOWANCE..=memory).contains(&total), "{total} of {memory}");
@@ -104,18 +105,37 @@ fn an_anonymous_connection_keeps_its_allowance_whatever_the_others_hold() {
     assert_eq!(budget.anonymous.used(), 0);
 }
 
+/// Opens all the sockets that a cluster can get.
+fn sockets(budget: &Budget, id: &str, opener: Opener) -> Vec<Descriptor> {
+    let account = budget.cluster_itself(&ClusterId::parse(id).unwrap());
+    std::iter::from_fn(|| account.open_cluster_socket(opener).ok()).collect()
+}
+
 #[test]
 fn sockets_are_shared_like_memory_and_leave_room_for_the_admin_listener() {
     let budget = budget();
-    let sockets = |account: &Arc<Account>| {
-        Vec::from_iter(std::iter::from_fn(|| account.open_cluster_socket().ok()))
-    };
-    let greedy = sockets(&pair(&budget, 1, 0));
+    let greedy = sockets(&budget, "capi/a/c", Opener::Requests);
     assert!((300..500).contains(&greedy.len()), "{}", greedy.len());
-    let others = Vec::from_iter((1..1000).map(|n| sockets(&pair(&budget, 1, n))));
-    assert!(!others[20].is_empty());
-    let open = budget.sockets.used() + budget.max_anonymous_connections;
+    let others = (1..1000).map(|n| sockets(&budget, &format!("capi/n{n}/c"), Opener::Requests));
+    let others = Vec::from_iter(others);
+    assert!(!others[15].is_empty());
+    let open = budget.sockets.used() + budget.for_callers.lobby + budget.for_callers.places;
     assert!(open + budget.max_admin_connections + OWN_DESCRIPTORS < 1024);
+}
+
+#[test]
+fn a_namespaces_probes_leave_sockets_for_its_requests_and_those_for_another_namespace() {
+    let budget = budget();
+    let mut held = Vec::new();
+    for (namespace, opener) in
+        [("a", Opener::Probe), ("a", Opener::Requests), ("b", Opener::Requests)]
+    {
+        let all =
+            (0..1000).flat_map(|n| sockets(&budget, &format!("capi/{namespace}/c{n}"), opener));
+        held.push(Vec::from_iter(all));
+    }
+    assert!(held.iter().all(|sockets| sockets.len() > 25));
+    assert!(budget.caller(&[1; 32]).open_caller_socket(&budget.connections).is_ok());
 }
 
 #[test]

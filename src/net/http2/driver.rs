@@ -1,4 +1,4 @@
-//! The task that moves a session's bytes, and finds out when its connection is dead, idle or old.
+//! The task that moves a session's bytes.
 
 use std::future::poll_fn;
 use std::io;
@@ -13,13 +13,11 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::handles::SharedSession;
-use super::session::Session;
-use crate::config::Upstream;
+use super::upkeep::{Silent, Upkeep};
 use crate::net::budget::{Charge, Need};
 use crate::net::request::SendError;
 use crate::net::tls;
 use crate::net::wire::frame::{self, Violation};
-use crate::util::backoff::jitter;
 
 /// After reading this much, the driver yields, so that streams get the bytes while they are in the
 /// CPU's cache.
@@ -46,12 +44,6 @@ enum DriverEnd {
     Violation(Violation),
 }
 
-struct Upkeep {
-    idle_since: Instant,
-    too_old_at: Instant,
-    pinged_at: Option<Instant>,
-}
-
 impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
     pub(super) fn new(io: S, session: SharedSession, buffers: Charge) -> Self {
         Self {
@@ -75,21 +67,25 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
         .await
     }
 
-    /// Runs until the connection ends.
-    pub async fn run(&mut self, settings: &Upstream) {
-        let now = Instant::now();
-        let too_old_at = now + jitter(settings.max_connection_age.get());
-        let mut upkeep = Upkeep { idle_since: now, too_old_at, pinged_at: None };
-        let mut timer = pin!(sleep_until(now));
+    /// Runs until the connection ends, and returns why it did.
+    pub async fn run(&mut self, mut upkeep: Upkeep) -> SendError {
+        let mut timer = pin!(sleep_until(Instant::now()));
         let end = poll_fn(|cx| {
             loop {
                 if let Poll::Ready(end) = self.poll(cx) {
                     return Poll::Ready(end);
                 }
-                ready!(timer.as_mut().poll(cx));
-                match upkeep.round(&mut self.session.lock(), self.last_read, settings) {
+                let mut session = self.session.lock();
+                if !upkeep.is_due_early(&session) {
+                    ready!(timer.as_mut().poll(cx));
+                }
+                match upkeep.round(&mut session, self.last_read) {
                     Ok(next) => timer.as_mut().reset(next),
-                    Err(end) => return Poll::Ready(end),
+                    Err(Silent) => {
+                        return Poll::Ready(DriverEnd::Io(io::Error::other(
+                            "it stopped answering",
+                        )));
+                    }
                 }
             }
         });
@@ -101,6 +97,7 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
             let close = async { self.io.write_all(&farewell).await.and(self.io.shutdown().await) };
             let _ = Box::pin(timeout(FAREWELL, close)).await;
         }
+        why
     }
 
     /// Reads first, so that a request is not written to a connection that has just closed.
@@ -176,38 +173,6 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
     }
 }
 
-impl Upkeep {
-    /// Checks the connection's age, idleness and PING. Returns when the next check is due.
-    fn round(
-        &mut self,
-        session: &mut Session,
-        last_read: Instant,
-        settings: &Upstream,
-    ) -> Result<Instant, DriverEnd> {
-        let now = Instant::now();
-        session.renew_allowance();
-        if session.take_use() {
-            self.idle_since = now;
-        }
-        let retire_at = self.too_old_at.min(self.idle_since + settings.idle_timeout.get());
-        if now >= retire_at {
-            session.retire();
-        }
-        // Count any byte as an answer, since the PING's own may be queued behind a large reply.
-        self.pinged_at.take_if(|pinged_at| last_read >= *pinged_at);
-        let ping_at = last_read + settings.ping_interval.get();
-        if self.pinged_at.is_none() && now >= ping_at {
-            session.ping();
-            self.pinged_at = Some(now);
-        }
-        let due = self.pinged_at.map_or(ping_at, |at| at + settings.ping_timeout.get());
-        if now >= due {
-            return Err(DriverEnd::Io(io::Error::other("it stopped answering")));
-        }
-        Ok(if session.is_retired() { due } else { due.min(retire_at) })
-    }
-}
-
 /// A driver that has panicked leaves its session in the pool, where requests would wait for ever.
 impl<S> Drop for Driver<S> {
     fn drop(&mut self) {
@@ -223,50 +188,5 @@ impl DriverEnd {
             Self::Io(error) => (Reason::NO_ERROR, SendError::Lost(tls::explain(&error))),
             Self::Violation(Violation(code, why)) => (code, SendError::Malformed(why.into())),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    /// Whether the connection is retired or dead within an hour, and at which second.
-    async fn fate(
-        settings: Value,
-        is_busy: bool,
-        is_answering: bool,
-    ) -> Option<(&'static str, u64)> {
-        let (settings, began): (Upstream, _) =
-            (serde_json::from_value(settings).unwrap(), Instant::now());
-        let mut session = Session::new(0);
-        if is_busy {
-            session.permit();
-        }
-        let too_old_at = began + settings.max_connection_age.get();
-        let mut upkeep = Upkeep { idle_since: began, too_old_at, pinged_at: None };
-        while began.elapsed() < Duration::from_hours(1) {
-            let last_read = if is_answering { Instant::now() } else { began };
-            match upkeep.round(&mut session, last_read, &settings) {
-                Err(_) => return Some(("dead", began.elapsed().as_secs())),
-                Ok(_) if session.is_retired() => {
-                    return Some(("retired", began.elapsed().as_secs()));
-                }
-                Ok(next) => sleep_until(next).await,
-            }
-        }
-        None
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn each_setting_ends_a_connection_at_its_own_time_and_a_long_one_never() {
-        let long = json!({"idleTimeout": "2h", "maxConnectionAge": "2h"});
-        assert_eq!(fate(long, false, true).await, None);
-        assert_eq!(fate(json!({"idleTimeout": "25s"}), false, true).await, Some(("retired", 25)));
-        let busy = json!({"idleTimeout": "25s", "maxConnectionAge": "333s"});
-        assert_eq!(fate(busy, true, true).await, Some(("retired", 333)));
-        let silent = json!({"pingInterval": "7s", "pingTimeout": "4s"});
-        assert_eq!(fate(silent, true, false).await, Some(("dead", 11)));
     }
 }

@@ -1,11 +1,12 @@
 //! What the pool and a request hold of a connection. Each handle shares the session with the driver.
-//! Its lock is contended only when another thread retires the pool or closes its idle connections.
+//! Its lock is seldom contended, except in a tunnel, whose connections may be on any thread.
 
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use h2::Reason;
 use http::Response;
 use parking_lot::Mutex;
@@ -21,8 +22,12 @@ use crate::net::wire::Broken;
 
 pub(super) type SharedSession = Arc<Mutex<Session>>;
 
-/// The pool's hold on a connection. Once that is dropped, it closes after its last stream.
-pub struct Http2Connection(SharedSession);
+/// The owner's hold on a connection. Once that is dropped, it closes after its last stream.
+#[derive(derive_more::Deref)]
+pub struct Http2Connection(SessionHandle);
+
+#[derive(Clone)]
+pub struct SessionHandle(SharedSession);
 
 /// A reserved place for one stream. Reserving keeps a request from queueing behind watches that
 /// never end.
@@ -48,24 +53,67 @@ pub struct Sender {
 /// request can be lost to a connection that never came up.
 pub async fn handshake<S: AsyncBufRead + AsyncWrite + Unpin>(
     stream: S,
-    max_head: usize,
+    session: Session,
     buffers: Charge,
 ) -> io::Result<(Http2Connection, StreamPermit, Driver<S>)> {
-    let session = Arc::new(Mutex::new(Session::new(max_head)));
+    let session = Arc::new(Mutex::new(session));
     let mut driver = Driver::new(stream, session.clone(), buffers);
     driver.established().await?;
     session.lock().permit();
-    Ok((Http2Connection(session.clone()), StreamPermit { session, stream: None }, driver))
+    Ok((
+        Http2Connection(SessionHandle(session.clone())),
+        StreamPermit { session, stream: None },
+        driver,
+    ))
 }
 
-impl Http2Connection {
+impl SessionHandle {
     pub fn permit(&self) -> Option<StreamPermit> {
+        self.permit_if(Session::has_room)
+    }
+
+    /// A stream for a check of the server, which even a full or retired connection has.
+    pub fn permit_for_check(&self) -> Option<StreamPermit> {
+        self.permit_if(Session::has_room_for_check)
+    }
+
+    fn permit_if(&self, has_room: impl Fn(&Session) -> bool) -> Option<StreamPermit> {
         let mut session = self.0.lock();
-        if !session.has_room() {
+        if !has_room(&session) {
             return None;
         }
         session.permit();
         Some(StreamPermit { session: self.0.clone(), stream: None })
+    }
+
+    pub fn retire(&self) {
+        self.0.lock().retire();
+    }
+
+    /// Fails every stream.
+    pub fn cut(&self, why: &str) {
+        self.0.lock().end(Reason::NO_ERROR, &SendError::Lost(why.into()));
+    }
+
+    /// Fails the reads that have no answer yet.
+    pub fn give_up_reads(&self, why: &str) {
+        self.0.lock().give_up_reads(&SendError::Lost(why.into()));
+    }
+
+    pub fn raise_doubt(&self) {
+        self.0.lock().raise_doubt();
+    }
+
+    pub fn end_check(&self) {
+        self.0.lock().end_check();
+    }
+
+    pub fn received(&self) -> u64 {
+        self.0.lock().received()
+    }
+
+    pub fn lag(&self) -> Duration {
+        self.0.lock().lag()
     }
 
     /// Takes no new requests once `draining` is cancelled, and breaks the open ones if `cuts`.
@@ -73,12 +121,8 @@ impl Http2Connection {
         let session = Arc::downgrade(&self.0);
         tokio::spawn(async move {
             draining.cancelled().await;
-            let Some(session) = session.upgrade() else { return };
-            let mut session = session.lock();
-            session.retire();
-            if cuts {
-                session.end(Reason::NO_ERROR, &SendError::Lost("its tunnel is closing".into()));
-            }
+            let Some(session) = session.upgrade().map(Self) else { return };
+            if cuts { session.cut("its tunnel is closing") } else { session.retire() }
         });
     }
 
@@ -90,14 +134,14 @@ impl Http2Connection {
         self.0.lock().is_idle()
     }
 
-    pub fn is_retired(&self) -> bool {
-        self.0.lock().is_retired()
+    pub fn is_finished(&self) -> bool {
+        self.0.lock().is_finished()
     }
 }
 
 impl Drop for Http2Connection {
     fn drop(&mut self) {
-        self.0.lock().retire();
+        self.retire();
     }
 }
 
@@ -122,6 +166,10 @@ impl Drop for StreamPermit {
 }
 
 impl Receiver {
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
     pub fn poll_head(&mut self, cx: &Context<'_>) -> Poll<Result<Response<()>, SendError>> {
         let mut session = self.permit.session.lock();
         let head = ready!(session.poll_head(self.id, cx));
@@ -143,7 +191,7 @@ impl Receiver {
 impl Sender {
     pub fn poll_send(
         &self,
-        chunk: &mut Bytes,
+        chunk: &mut impl Buf,
         is_last: bool,
         cx: &Context<'_>,
     ) -> Poll<Result<(), Broken>> {

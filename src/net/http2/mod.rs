@@ -1,17 +1,21 @@
-//! One HTTP/2 connection to a cluster. ARCHITECTURE.md says why no crate is used for this.
+//! One HTTP/2 connection to a cluster, or the asking end of a tunnel. ARCHITECTURE.md says why no crate is used for this.
 //!
 //! [`session`] is the protocol, [`driver`] moves its bytes, and [`handles`] is how it is used.
 
 mod driver;
 mod handles;
 mod hpack;
+mod link_windows;
 mod session;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod simulation;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 mod window;
 
-pub use handles::{Http2Connection, Receiver, Sender, StreamPermit, handshake};
+pub use handles::{Http2Connection, Receiver, Sender, SessionHandle, StreamPermit, handshake};
 pub use hpack::{huffman_length, size_on_wire as size_on_http2};
+pub use session::Session;
+pub use upkeep::Upkeep;
 pub use window::{Window, WindowKind};

@@ -12,6 +12,11 @@ use crate::net::budget::{Account, Charge, Need, OverBudget};
 /// Each stream's window when it opens, and the least that it shrinks to.
 pub const SMALLEST: u32 = 32 << 10;
 pub const LARGEST: u32 = 1 << 20;
+/// It is well above a reply's own window inside the tunnel, so the tunnel is not what slows a list.
+pub const LARGEST_IN_TUNNEL: u32 = 4 << 20;
+/// A connection in a tunnel that holds more than this has a stalled reader. Those are the first to
+/// break when their account runs short.
+const BACKLOG: u32 = 512 << 10;
 
 pub struct Window {
     charge: Charge,
@@ -30,6 +35,8 @@ pub enum WindowKind {
     /// Reserved too, but it starts small: a followed log may stay open and quiet for hours.
     Workload,
     Watch,
+    /// A connection in a tunnel. Like a watch, it is charged only for what it holds.
+    Tunnelled,
     /// A window that never grows, for probes. It is part of each cluster's fixed cost.
     Fixed,
 }
@@ -53,6 +60,10 @@ impl Window {
             } else {
                 window.charge.resize(SMALLEST as usize, Need::NewWork)?;
             }
+        } else if kind == WindowKind::Tunnelled
+            && account.has_room(LARGEST_IN_TUNNEL as usize, Need::Optional)
+        {
+            window.size = LARGEST_IN_TUNNEL;
         }
         Ok(window)
     }
@@ -64,9 +75,13 @@ impl Window {
     pub fn receive(&mut self, bytes: usize) -> Result<(), Overflow> {
         self.open = self.open.checked_sub(bytes as u32).ok_or(Overflow::Window)?;
         self.held += bytes as u32;
-        if self.kind == WindowKind::Watch
-            && self.charge.resize(self.held as usize, Need::OpenRequest).is_err()
-        {
+        let need = match self.kind {
+            WindowKind::Watch => Need::OpenRequest,
+            WindowKind::Tunnelled if self.held > BACKLOG => Need::Optional,
+            WindowKind::Tunnelled => Need::OpenConnection,
+            _ => return Ok(()),
+        };
+        if self.charge.resize(self.held as usize, need).is_err() {
             self.charge.account().count_drop();
             return Err(Overflow::Budget);
         }
@@ -75,7 +90,7 @@ impl Window {
 
     pub fn release(&mut self, bytes: usize) {
         self.held -= bytes as u32;
-        if self.kind == WindowKind::Watch {
+        if matches!(self.kind, WindowKind::Watch | WindowKind::Tunnelled) {
             self.charge.shrink_to(self.held as usize);
         }
     }
@@ -97,13 +112,14 @@ impl Window {
     }
 
     fn next_size(&mut self) -> u32 {
-        let larger = LARGEST.min(self.size * 2);
+        let largest = if self.kind == WindowKind::Tunnelled { LARGEST_IN_TUNNEL } else { LARGEST };
+        let larger = largest.min(self.size * 2);
         let smaller = SMALLEST.max(self.size / 2);
         let has_room = |bytes: u32| self.charge.account().has_room(bytes as usize, Need::Optional);
         match self.kind {
             WindowKind::Fixed => self.size,
-            WindowKind::Watch if has_room(larger) => larger,
-            WindowKind::Watch => smaller,
+            WindowKind::Watch | WindowKind::Tunnelled if has_room(larger) => larger,
+            WindowKind::Watch | WindowKind::Tunnelled => smaller,
             WindowKind::Reserved | WindowKind::Workload if !has_room(0) => {
                 self.charge.shrink_to(smaller as usize);
                 smaller

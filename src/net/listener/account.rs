@@ -6,14 +6,12 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 
-use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
-use super::anonymous::AnonymousPlace;
+use super::places::{Occupant, Place};
 use crate::net::budget::{Account, Budget, Charge, Descriptor, Need, OverBudget, costs};
 use crate::util::digest::Digest;
 
@@ -21,10 +19,7 @@ pub struct ConnectionAccount {
     anonymous: Arc<Account>,
     owner: OnceLock<(Digest, Arc<Account>)>,
     held: Mutex<AccountState>,
-    is_under_review: AtomicBool,
-    is_evicted: AtomicBool,
-    /// The connection's task, while it is anonymous.
-    task: AtomicWaker,
+    occupant: Arc<Occupant>,
 }
 
 struct AccountState {
@@ -33,7 +28,7 @@ struct AccountState {
 }
 
 enum Ownership {
-    Anonymous { _place: AnonymousPlace },
+    Anonymous { _place: Place },
     Adopted { _descriptor: Descriptor },
     Closed,
 }
@@ -42,16 +37,11 @@ enum Ownership {
 pub struct UnderReview(Arc<ConnectionAccount>);
 
 impl ConnectionAccount {
-    pub(super) fn new(account: Arc<Account>, place: AnonymousPlace) -> Self {
-        let ownership = Ownership::Anonymous { _place: place };
-        Self {
-            held: Mutex::new(AccountState { memory: account.empty_charge(), ownership }),
-            anonymous: account,
-            owner: OnceLock::new(),
-            is_under_review: AtomicBool::new(false),
-            is_evicted: AtomicBool::new(false),
-            task: AtomicWaker::new(),
-        }
+    pub(super) fn new(account: Arc<Account>, place: Place) -> Self {
+        let (occupant, ownership) =
+            (place.occupant.clone(), Ownership::Anonymous { _place: place });
+        let held = Mutex::new(AccountState { memory: account.empty_charge(), ownership });
+        Self { held, anonymous: account, owner: OnceLock::new(), occupant }
     }
 
     pub fn payer(&self) -> &Arc<Account> {
@@ -69,7 +59,7 @@ impl ConnectionAccount {
         if self.owner().is_some() {
             return None;
         }
-        self.is_under_review.store(true, Relaxed);
+        self.occupant.set_held_up(true);
         Some(UnderReview(self.clone()))
     }
 
@@ -81,7 +71,9 @@ impl ConnectionAccount {
             *held = AccountState {
                 memory: account
                     .charge(held.memory.bytes().max(costs::CALLER_CONNECTION), Need::NewWork)?,
-                ownership: Ownership::Adopted { _descriptor: account.open_caller_socket()? },
+                ownership: Ownership::Adopted {
+                    _descriptor: account.open_caller_socket(&budget.connections)?,
+                },
             };
             self.owner.get_or_init(|| (user, account));
         }
@@ -89,14 +81,12 @@ impl ConnectionAccount {
     }
 
     /// Runs `serving`, and gives up if the connection loses its anonymous place.
-    pub async fn unless_evicted<T>(
+    pub(super) async fn unless_evicted<T>(
         &self,
         mut serving: Pin<&mut impl Future<Output = io::Result<T>>>,
     ) -> io::Result<T> {
         poll_fn(|cx| match self.poll_evicted(cx) {
-            Poll::Ready(()) => {
-                Poll::Ready(Err(io::Error::other("it did not authenticate in time")))
-            }
+            Poll::Ready(error) => Poll::Ready(Err(error)),
             Poll::Pending => serving.as_mut().poll(cx),
         })
         .await
@@ -117,28 +107,18 @@ impl ConnectionAccount {
     }
 
     pub(super) fn is_under_review(&self) -> bool {
-        self.is_under_review.load(Relaxed)
-    }
-
-    pub(super) fn evict(&self) {
-        self.is_evicted.store(true, Relaxed);
-        self.task.wake();
+        self.occupant.is_held_up()
     }
 
     /// Resolves if the connection has lost its anonymous place. `cx` is also woken when a review
     /// ends.
-    pub(super) fn poll_evicted(&self, cx: &Context<'_>) -> Poll<()> {
-        if self.owner().is_some() {
-            return Poll::Pending;
-        }
-        self.task.register(cx.waker());
-        if self.is_evicted.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
+    pub(super) fn poll_evicted(&self, cx: &Context<'_>) -> Poll<io::Error> {
+        if self.owner().is_some() { Poll::Pending } else { self.occupant.poll_evicted(cx) }
     }
 }
 
 impl Drop for UnderReview {
     fn drop(&mut self) {
-        self.0.is_under_review.store(false, Relaxed);
-        self.0.task.wake();
+        self.0.occupant.set_held_up(false);
     }
 }

@@ -2,20 +2,20 @@
 
 mod account;
 mod activity;
-mod anonymous;
 mod batch;
+mod entrance;
 mod frames;
 mod http1;
 mod http2;
 mod meter;
 mod outbox;
+mod places;
 mod stream;
 mod unreadable;
 mod workers;
 
 use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -33,7 +33,7 @@ use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span, warn};
 
 pub use account::{ConnectionAccount, UnderReview};
-pub use anonymous::AnonymousPlaces;
+pub use entrance::{Arrival, Entrance};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
 #[cfg(test)]
 pub use outbox::Piece;
@@ -45,7 +45,8 @@ use crate::net::budget::Budget;
 use crate::net::tls::ALPN_H2;
 use crate::net::wire::{Broken, Incoming, Interrupt, Socket};
 
-const BACKLOG: u32 = 4096;
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: u32 = 65_535;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Headers up to this many times the limit are read, so that the refusal can explain itself.
 const HEADER_SLACK: usize = 4;
@@ -142,36 +143,31 @@ impl<H: Handler> Listener<H> {
     /// Hands each connection to the least busy worker, until `closing`.
     pub async fn run(self, socket: TcpListener, workers: Workers) {
         let this = Arc::new(self);
-        let places = AnonymousPlaces::for_callers(&this.budget);
-        let mut was_full = false;
-        let mut has_room = || {
-            let is_full = this.connections.len() >= this.limits.max_connections.get() as usize;
-            if is_full && !was_full {
-                warn!("at limits.maxConnections; closing new connections");
-            }
-            was_full = is_full;
-            !is_full
-        };
-        let start = |stream, address, account| {
-            let serving = this.clone().serve_unless_evicted(stream, address, account);
-            let serving = serving.instrument(debug_span!("connection", peer = %address));
-            workers.spawn(this.connections.track_future(serving));
+        let entrance = Entrance::new(&this.budget, this.budget.for_callers);
+        let start = |arrival: Arrival| {
+            let (span, this) = (debug_span!("connection", peer = %arrival.address), this.clone());
+            let tracked = this.connections.token();
+            let serving = async move {
+                let _held = (tracked, this.open_connections.count());
+                if let Err(error) = this.seat_and_serve(arrival).await {
+                    debug!(%error, "a caller's connection failed");
+                }
+            };
+            workers.spawn(serving.instrument(span));
         };
         while let Some((stream, address)) = this.closing.run_until_cancelled(accept(&socket)).await
         {
-            if has_room()
-                && let Ok(stream) = stream.into_std()
-            {
-                start(stream, address, places.admit().await);
+            if let Ok(arrival) = entrance.let_in(stream, address).await {
+                start(arrival);
             }
         }
         // Serve the connections that the kernel has already accepted, since closing the socket
         // would reset them.
         if let Ok(socket) = socket.into_std() {
             let waiting = std::iter::from_fn(|| socket.accept().ok());
-            for (stream, address) in waiting.take(this.budget.max_anonymous_connections) {
-                if has_room() && stream.set_nonblocking(true).is_ok() {
-                    start(stream, address, places.admit_at_once());
+            for (stream, address) in waiting.take(this.budget.for_callers.lobby) {
+                if stream.set_nonblocking(true).is_ok() {
+                    start(entrance.let_in_at_once(stream, address));
                 }
             }
         }
@@ -181,27 +177,24 @@ impl<H: Handler> Listener<H> {
         this.draining.cancel();
     }
 
-    async fn serve_unless_evicted(
-        self: Arc<Self>,
-        stream: std::net::TcpStream,
-        address: SocketAddr,
-        account: Arc<ConnectionAccount>,
-    ) {
-        let _counted = self.open_connections.count();
-        let serving = pin!(self.serve(stream, address, account.clone()));
-        if let Err(error) = account.unless_evicted(serving).await {
-            debug!(%error, "a caller's connection failed");
-        }
+    async fn seat_and_serve(&self, arrival: Arrival) -> io::Result<()> {
+        let address = arrival.address;
+        // Each part is boxed, so that a connection holds only the one that it is in.
+        let (stream, place) = Box::pin(arrival.take_place(self.timeouts.handshake.get())).await?;
+        let account = Arc::new(ConnectionAccount::new(self.budget.anonymous_connection(), place));
+        let mut serving = Box::pin(self.serve(stream, address, account.clone()));
+        let outcome = account.unless_evicted(serving.as_mut()).await;
         account.close();
+        outcome
     }
 
     async fn serve(
         &self,
-        stream: std::net::TcpStream,
+        stream: TcpStream,
         address: SocketAddr,
         account: Arc<ConnectionAccount>,
     ) -> io::Result<()> {
-        let socket = Socket::new(TcpStream::from_std(stream)?, KEEPALIVE, KEEPALIVE)?;
+        let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?;
         socket.give_up_after(Some(self.timeouts.stall.get()))?;
         let handshake = Box::pin(TlsAcceptor::from(self.tls.clone()).accept(socket));
         let stream = timeout(self.timeouts.handshake.get(), handshake).await??;

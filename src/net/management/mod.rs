@@ -2,6 +2,7 @@
 
 mod heartbeat;
 mod origin;
+mod review;
 mod watch;
 
 use std::sync::Arc;

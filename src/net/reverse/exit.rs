@@ -14,16 +14,21 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{
-    CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, OpenError, REQUEST_WINDOW, SEND_BUFFER,
-    SMALL_FRAMES, STREAM_HEADER, TunnelStream, WebSocket,
-};
+use super::exit_stream::ExitStream;
+use super::{DRAINING, MAX_HEAD, MOVE, OpenError, STREAM_HEADER, WebSocket};
 use crate::model::names;
 use crate::net::budget::Account;
 use crate::net::wire::Io;
 use crate::util::text::excerpt;
 
 const COPY_BUFFER: usize = 16 << 10;
+pub(super) const REQUEST_WINDOW: u32 = 1 << 20;
+/// The largest that HTTP/2 allows, so that stalled streams do not hold up others.
+const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
+const SEND_BUFFER: usize = 64 << 10;
+/// h2's budget for small DATA frames that no `BodyCollector` has taken yet. It is more than the
+/// WebSocket's reads need between two yields.
+const SMALL_FRAMES: usize = 2 << 20;
 
 type Responder = SendResponse<Bytes>;
 
@@ -123,7 +128,7 @@ async fn relay(
     Opened { mut io, account, draining }: Opened,
     question: oneshot::Receiver<Responder>,
 ) {
-    let mut stream = TunnelStream::new(output, input, &account, CancellationToken::new());
+    let mut stream = ExitStream::new(output, input, &account);
     let notice = async {
         draining.cancelled().await;
         if let Ok(mut responder) = question.await {

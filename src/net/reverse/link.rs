@@ -1,27 +1,27 @@
 //! The end of a tunnel that asks for connections.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use h2::SendStream;
-use h2::client::{ResponseFuture, SendRequest};
-use http::{Request, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    CONNECTION_WINDOW, DRAINING, MAX_HEAD, MOVE, REPLY_WINDOW, ROTATION_HEADER, SEND_BUFFER,
-    SMALL_FRAMES, STREAM_HEADER, TunnelStream, WebSocket,
-};
+use super::{DRAINING, MAX_HEAD, MOVE, ROTATION_HEADER, STREAM_HEADER, TunnelStream, WebSocket};
 use crate::model::{ClusterId, names};
 use crate::net::budget::Account;
+use crate::net::http2::{
+    self, Http2Connection, Receiver, Sender, Session, Upkeep, Window, WindowKind,
+};
+use crate::net::request::{Head, SendError};
 use crate::util::text::excerpt;
 
 /// HTTP/2 needs an authority in each request. No exit reads it.
 const AUTHORITY: &str = "cluster:443";
 
 pub struct Link {
-    sender: SendRequest<Bytes>,
+    connection: Http2Connection,
+    account: Arc<Account>,
     draining: CancellationToken,
 }
 
@@ -34,37 +34,43 @@ pub enum OpenError {
 }
 
 impl Link {
-    /// Also returns the future that moves the tunnel's bytes. It resolves when the tunnel ends.
+    /// Also returns the future that moves the tunnel's bytes, and gives the cause of its end. `account`
+    /// pays for unusually full buffers.
     pub async fn start(
         socket: WebSocket,
-    ) -> io::Result<(Arc<Self>, impl Future<Output = Result<(), h2::Error>>)> {
-        let handshake = h2::client::Builder::new()
-            .enable_push(false)
-            .initial_window_size(REPLY_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_send_buffer_size(SEND_BUFFER)
-            .max_header_list_size(MAX_HEAD)
-            .data_frame_budget(SMALL_FRAMES)
-            .handshake(socket);
-        let (sender, connection) = handshake.await.map_err(io::Error::other)?;
-        Ok((Arc::new(Self { sender, draining: CancellationToken::new() }), connection))
+        account: Arc<Account>,
+    ) -> io::Result<(Arc<Self>, impl Future<Output = String>)> {
+        let session = Session::for_tunnel(MAX_HEAD as usize);
+        let (connection, _, mut driver) =
+            Box::pin(http2::handshake(socket, session, account.empty_charge())).await?;
+        let running = async move {
+            match driver.run(Upkeep::for_tunnel()).await {
+                SendError::Lost(cause) | SendError::Malformed(cause) => cause,
+                other => other.to_string(),
+            }
+        };
+        Ok((Arc::new(Self { connection, account, draining: CancellationToken::new() }), running))
     }
 
+    /// `account` pays for what has arrived and has not been read.
     pub(super) async fn open(
         self: Arc<Self>,
         cluster: &ClusterId,
         rotation: usize,
         account: &Arc<Account>,
     ) -> Result<TunnelStream, OpenError> {
-        // h2 would queue requests without end for an exit that allows no streams.
-        if self.draining.is_cancelled() || self.sender.current_max_send_streams() < 2 {
+        if self.draining.is_cancelled() {
             return Err(OpenError::Absent);
         }
-        let connect = Request::connect(AUTHORITY)
-            .header(names::CLUSTER_HEADER, cluster.as_str())
-            .header(ROTATION_HEADER, rotation);
-        let (reply, output) = self.send(connect, false).ok_or(OpenError::Absent)?;
-        let reply = reply.await.map_err(|_| OpenError::Absent)?;
+        let mut headers = HeaderMap::from_iter([(ROTATION_HEADER, rotation.into())]);
+        headers
+            .extend(HeaderValue::from_str(cluster.as_str()).map(|id| (names::CLUSTER_HEADER, id)));
+        let connect = Head { has_body: true, ..Head::new(&Method::CONNECT, "", &headers) };
+        let Some((mut input, Some(output))) = self.send(&connect, WindowKind::Tunnelled, account)
+        else {
+            return Err(OpenError::Absent);
+        };
+        let reply = poll_fn(|cx| input.poll_head(cx)).await.map_err(|_| OpenError::Absent)?;
         if reply.status() != StatusCode::OK {
             let cause = reply.headers().get(names::ERROR_HEADER).ok_or(OpenError::Absent)?;
             return Err(OpenError::Failed(excerpt(
@@ -73,11 +79,11 @@ impl Link {
             )));
         }
 
-        let question = Request::get(format!("https://{AUTHORITY}{DRAINING}"))
-            .header(STREAM_HEADER, output.stream_id().as_u32());
-        let (notice, _) = self.send(question, true).ok_or(OpenError::Absent)?;
+        let about = HeaderMap::from_iter([(STREAM_HEADER, input.id().into())]);
+        let notice =
+            self.ask(&Head::new(&Method::GET, DRAINING, &about)).ok_or(OpenError::Absent)?;
         let draining = self.draining.child_token();
-        let stream = TunnelStream::new(output, reply.into_body(), account, draining.clone());
+        let stream = TunnelStream::new(self.connection.clone(), (input, output), draining.clone());
         tokio::spawn(async move {
             draining.run_until_cancelled(notice).await;
             draining.cancel();
@@ -87,10 +93,8 @@ impl Link {
 
     /// Asks the agent for another tunnel. Resolves when that is up, or this one has ended.
     pub async fn ask_to_move(&self) {
-        if let Some((reply, _)) =
-            self.send(Request::post(format!("https://{AUTHORITY}{MOVE}")), true)
-        {
-            let _ = reply.await;
+        if let Some(answered) = self.ask(&Head::new(&Method::POST, MOVE, &HeaderMap::new())) {
+            answered.await;
         }
     }
 
@@ -99,11 +103,24 @@ impl Link {
         self.draining.cancel();
     }
 
+    /// Drains, and ends the tunnel after its last connection.
+    pub fn close(&self) {
+        self.drain();
+        self.connection.retire();
+    }
+
+    /// The future resolves at any answer or failure.
+    fn ask(&self, head: &Head<'_>) -> Option<impl Future<Output = ()> + use<>> {
+        let (mut reply, _) = self.send(head, WindowKind::Fixed, &self.account)?;
+        Some(poll_fn(move |cx| reply.poll_head(cx).map(drop)))
+    }
+
     fn send(
         &self,
-        request: http::request::Builder,
-        is_whole: bool,
-    ) -> Option<(ResponseFuture, SendStream<Bytes>)> {
-        self.sender.clone().send_request(request.body(()).ok()?, is_whole).ok()
+        head: &Head<'_>,
+        kind: WindowKind,
+        account: &Arc<Account>,
+    ) -> Option<(Receiver, Option<Sender>)> {
+        self.connection.permit()?.send(head, AUTHORITY, Window::new(kind, account).ok()?).ok()
     }
 }

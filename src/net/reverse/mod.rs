@@ -16,11 +16,15 @@
 //! - `POST /move` asks an agent for another tunnel, and is answered once that is up.
 
 mod exit;
+mod exit_stream;
 mod link;
+mod peers;
 mod route;
 mod stream;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod thin_link_tests;
 mod upgrade;
 mod websocket;
 
@@ -28,6 +32,7 @@ use http::HeaderName;
 
 pub use exit::{Exit, Opened, Outlet};
 pub use link::{Link, OpenError};
+pub use peers::PeerState;
 pub use route::{TunnelRoute, TunnelRoutes};
 pub use stream::TunnelStream;
 pub use upgrade::{accept, request};
@@ -40,14 +45,4 @@ const STREAM_HEADER: HeaderName = HeaderName::from_static("fleetgate-stream");
 /// How many of its newest tunnels the replica at the end of a hop is to try last.
 const ROTATION_HEADER: HeaderName = HeaderName::from_static("fleetgate-rotation");
 
-/// The window for replies. It is well above a reply's own window inside the tunnel, so the tunnel
-/// is not what slows a large list.
-const REPLY_WINDOW: u32 = 4 << 20;
-const REQUEST_WINDOW: u32 = 1 << 20;
-/// The largest that HTTP/2 allows, so that stalled streams do not hold up others.
-const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
-const SEND_BUFFER: usize = 64 << 10;
 const MAX_HEAD: u32 = 4 << 10;
-/// h2's budget for small DATA frames that no `BodyCollector` has taken yet. It is more than the
-/// WebSocket's reads need between two yields.
-const SMALL_FRAMES: usize = 2 << 20;

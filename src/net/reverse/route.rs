@@ -9,9 +9,9 @@ use dashmap::DashMap;
 use http::HeaderMap;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SetOnce};
+use tokio::sync::Notify;
 
-use super::{Link, OpenError, ROTATION_HEADER, TunnelStream};
+use super::{Link, OpenError, PeerState, ROTATION_HEADER, TunnelStream};
 use crate::model::{AgentStatus, ClusterId};
 use crate::net::budget::Account;
 use crate::util::race::first_success;
@@ -19,15 +19,11 @@ use crate::util::race::first_success;
 /// How long one tunnel has before the next is tried beside it. It may have died unnoticed.
 const HEAD_START: Duration = Duration::from_secs(1);
 
-/// The most tunnels of one cluster to one replica. Two agents need four while they roll.
-const MAX_TUNNELS: usize = 8;
-
 /// A replica's routes, and its hops to other replicas.
 pub struct TunnelRoutes {
     routes: DashMap<ClusterId, Weak<TunnelRoute>>,
     hops: Links,
-    /// Set once each other replica has been tried.
-    pub has_tried_peers: SetOnce<()>,
+    pub peers: PeerState,
 }
 
 /// The way to one cluster. It lasts for as long as any version of the cluster's spec refers to it.
@@ -35,7 +31,6 @@ pub struct TunnelRoute {
     pub cluster: ClusterId,
     routes: Arc<TunnelRoutes>,
     tunnels: Links,
-    places: Arc<Semaphore>,
     /// The TLS failures since the last new tunnel. Each one rotates the order of the links.
     rotation: AtomicUsize,
     presence: Mutex<Presence>,
@@ -46,6 +41,8 @@ struct Presence {
     /// The last attempt to open a connection found no tunnel, here or elsewhere.
     is_absent: bool,
     last_seen: Timestamp,
+    /// Why its agent was last turned away, unless one has connected since.
+    refusal: Option<&'static str>,
 }
 
 /// Links, the oldest first.
@@ -69,8 +66,11 @@ struct SeenOnDrop(Arc<TunnelRoute>);
 
 impl TunnelRoutes {
     pub fn new(has_peers: bool) -> Arc<Self> {
-        let has_tried_peers = SetOnce::new_with((!has_peers).then_some(()));
-        Arc::new(Self { routes: DashMap::new(), hops: Links::default(), has_tried_peers })
+        Arc::new(Self {
+            routes: DashMap::new(),
+            hops: Links::default(),
+            peers: PeerState::new(has_peers),
+        })
     }
 
     pub fn to(self: &Arc<Self>, cluster: &ClusterId) -> Arc<TunnelRoute> {
@@ -80,9 +80,12 @@ impl TunnelRoutes {
                 cluster: cluster.clone(),
                 routes: self.clone(),
                 tunnels: Links::default(),
-                places: Arc::new(Semaphore::new(MAX_TUNNELS)),
                 rotation: AtomicUsize::new(0),
-                presence: Mutex::new(Presence { is_absent: true, last_seen: Timestamp::now() }),
+                presence: Mutex::new(Presence {
+                    is_absent: true,
+                    last_seen: Timestamp::now(),
+                    refusal: None,
+                }),
                 changed: Notify::new(),
             });
             *entry = Arc::downgrade(&route);
@@ -100,14 +103,14 @@ impl TunnelRoutes {
 }
 
 impl TunnelRoute {
-    /// Room for one more tunnel, if the cluster may have one.
-    pub fn reserve_tunnel(&self) -> Option<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_owned().ok()
+    pub fn note_refusal(&self, cause: &'static str) {
+        self.presence.lock().refusal = Some(cause);
     }
 
     pub fn add_tunnel(self: &Arc<Self>, link: Arc<Link>) -> Tunnel {
         let listed = Some(self.tunnels.add(link));
         self.rotation.store(0, Relaxed);
+        self.presence.lock().refusal = None;
         self.set_absent(false);
         Tunnel { listed, seen: SeenOnDrop(self.clone()) }
     }
@@ -121,7 +124,7 @@ impl TunnelRoute {
     /// Opens a connection through a tunnel of this replica, or else through one of another.
     pub async fn open(self: &Arc<Self>, account: &Arc<Account>) -> io::Result<TunnelStream> {
         if self.status().tunnels == 0 {
-            self.routes.has_tried_peers.wait().await;
+            self.routes.peers.has_tried.wait().await;
         }
         let links = [self.tunnels.newest_first(), self.routes.hops.newest_first()].concat();
         let outcome = self.open_through(links, self.rotation.load(Relaxed), account).await;
@@ -130,8 +133,13 @@ impl TunnelRoute {
             Ok(stream) => Ok(stream.keeping(SeenOnDrop(self.clone()))),
             Err(OpenError::Failed(cause)) => Err(io::Error::other(format!("it says: {cause}"))),
             Err(OpenError::Absent) => {
-                let since = self.presence.lock().last_seen;
-                Err(io::Error::other(format!("no agent has been connected since {since:.0}")))
+                let Presence { last_seen, refusal, .. } = *self.presence.lock();
+                let causes = [
+                    Some(format!("no agent has been connected since {last_seen:.0}")),
+                    refusal.map(|cause| format!("its agent was turned away: {cause}")),
+                    self.routes.peers.fault(),
+                ];
+                Err(io::Error::other(Vec::from_iter(causes.into_iter().flatten()).join(", and ")))
             }
         }
     }

@@ -1,62 +1,50 @@
-//! One connection inside a tunnel.
+//! One connection inside a tunnel, at the end that asked for it.
 
 use std::any::Any;
-use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use h2::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::net::budget::Account;
-use crate::net::wire::Http2Body;
-
-/// A write waits for this much window. A peer that granted it a byte at a time would otherwise make
-/// h2 queue a frame for each byte.
-const SMALLEST_WRITE: usize = 4 << 10;
+use crate::net::http2::{Receiver, Sender, SessionHandle};
+use crate::net::request::SendError;
 
 pub struct TunnelStream {
     /// Cancelled when the tunnel is about to end, and when this is dropped.
     pub draining: CancellationToken,
-    output: SendStream<Bytes>,
-    input: Http2Body,
+    pub tunnel: SessionHandle,
+    input: Receiver,
+    output: Sender,
     unread: Bytes,
-    _collector: AbortOnDropHandle<()>,
     kept: Vec<Box<dyn Any + Send>>,
 }
 
 impl TunnelStream {
-    /// `account` pays for what has arrived and has not been read.
     pub(super) fn new(
-        output: SendStream<Bytes>,
-        input: RecvStream,
-        account: &Arc<Account>,
+        tunnel: SessionHandle,
+        (input, output): (Receiver, Sender),
         draining: CancellationToken,
     ) -> Self {
-        let (input, collector) = Http2Body::new(input, Some(account.empty_charge()));
-        let collector = tokio::spawn(poll_fn(move |cx| {
-            collector.collect(cx);
-            Poll::Pending
-        }));
-        Self {
-            draining,
-            output,
-            input,
-            unread: Bytes::new(),
-            _collector: AbortOnDropHandle::new(collector),
-            kept: Vec::new(),
-        }
+        Self { draining, tunnel, input, output, unread: Bytes::new(), kept: Vec::new() }
     }
 
     /// Keeps `guard` for as long as the stream is open, whoever comes to own it.
     pub fn keeping(mut self, guard: impl Any + Send) -> Self {
         self.kept.push(Box::new(guard));
         self
+    }
+
+    fn broken(&mut self, cx: &Context<'_>) -> io::Error {
+        let mut message = "its stream in the agent's tunnel was cut off".to_owned();
+        if let Poll::Ready(Err(SendError::Lost(why) | SendError::Malformed(why))) =
+            self.input.poll_head(cx)
+        {
+            message += &format!(" ({why})");
+        }
+        io::Error::new(io::ErrorKind::ConnectionReset, message)
     }
 }
 
@@ -76,7 +64,7 @@ impl AsyncRead for TunnelStream {
             // Free the last chunk before its window and its charge are given back.
             self.unread = Bytes::new();
             let chunk = ready!(self.input.poll_chunk(cx)).transpose();
-            self.unread = chunk.map_err(|_| broken())?.unwrap_or_default();
+            self.unread = chunk.map_err(|_| self.broken(cx))?.unwrap_or_default();
         }
         let count = self.unread.len().min(buf.remaining());
         buf.put_slice(&self.unread[..count]);
@@ -91,15 +79,12 @@ impl AsyncWrite for TunnelStream {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.output.reserve_capacity(buf.len());
-        while self.output.capacity() < buf.len().min(SMALLEST_WRITE) {
-            ready!(self.output.poll_capacity(cx)).and_then(Result::ok).ok_or_else(broken)?;
+        let mut rest = buf;
+        let outcome = self.output.poll_send(&mut rest, false, cx);
+        if rest.len() == buf.len() {
+            ready!(outcome).map_err(|_| self.broken(cx))?;
         }
-        let count = self.output.capacity().min(buf.len());
-        self.output
-            .send_data(Bytes::copy_from_slice(&buf[..count]), false)
-            .map_err(|_| broken())?;
-        Poll::Ready(Ok(count))
+        Poll::Ready(Ok(buf.len() - rest.len()))
     }
 
     /// The tunnel's own task writes whatever has been queued.
@@ -107,11 +92,7 @@ impl AsyncWrite for TunnelStream {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.output.send_data(Bytes::new(), true).map_err(|_| broken()))
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.output.poll_send(&mut Bytes::new(), true, cx).map_err(|_| self.broken(cx))
     }
-}
-
-fn broken() -> io::Error {
-    io::Error::new(io::ErrorKind::ConnectionReset, "its stream in the agent's tunnel was cut off")
 }

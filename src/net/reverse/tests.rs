@@ -22,7 +22,7 @@ struct Pipes {
     draining: CancellationToken,
 }
 
-struct Tunnel {
+pub(super) struct Tunnel {
     link: Arc<Link>,
     far_ends: mpsc::UnboundedReceiver<DuplexStream>,
     draining: CancellationToken,
@@ -43,7 +43,10 @@ fn id() -> ClusterId {
 
 impl Tunnel {
     async fn start() -> Self {
-        let (near, far) = duplex(64 << 10);
+        Self::over(duplex(64 << 10).into()).await
+    }
+
+    pub async fn over([near, far]: [DuplexStream; 2]) -> Self {
         let (sender, far_ends) = mpsc::unbounded_channel();
         let draining = CancellationToken::new();
         let pipes = Pipes { far_ends: sender, draining: draining.clone() };
@@ -51,12 +54,13 @@ impl Tunnel {
             let exit = Exit::start(WebSocket::client(Box::new(far)), 100).await.unwrap();
             exit.serve(pipes, &TaskTracker::new()).await
         });
-        let (link, connection) = Link::start(WebSocket::server(Box::new(near))).await.unwrap();
+        let (link, connection) =
+            Link::start(WebSocket::server(Box::new(near)), Account::unlimited()).await.unwrap();
         tokio::spawn(connection);
         Self { link, far_ends, draining }
     }
 
-    async fn open(&mut self, account: &Arc<Account>) -> (TunnelStream, DuplexStream) {
+    pub async fn open(&mut self, account: &Arc<Account>) -> (TunnelStream, DuplexStream) {
         let stream = self.link.clone().open(&id(), 0, account).await.unwrap();
         (stream, self.far_ends.recv().await.unwrap())
     }
@@ -79,7 +83,7 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
     for _ in 0..3 {
         let (mut near, mut far) = tunnel.open(&account).await;
         let held = [fill(&mut far).await, fill(&mut near).await];
-        for (held, window) in held.into_iter().zip([REPLY_WINDOW, REQUEST_WINDOW]) {
+        for (held, window) in held.into_iter().zip([4 << 20, exit::REQUEST_WINDOW]) {
             assert!((0..256 << 10).contains(&(held - window as usize)), "{held}");
         }
         stalled.push((near, far));
@@ -109,7 +113,11 @@ async fn unread_bytes_are_charged_and_a_stream_over_its_share_breaks_alone() {
         streams.push((near, far));
     }
     assert!(budget.shared.used() > 0 && budget.shared.dropped() > 0);
-    assert!(streams[3].0.read_u8().await.is_err());
+    let mut causes = Vec::new();
+    for (near, _) in &mut streams {
+        causes.extend(near.read_u8().await.err());
+    }
+    assert!(causes[0].to_string().contains("limits.memoryBudget"));
     drop(streams);
     assert_eq!(budget.shared.used(), 0);
 
@@ -136,8 +144,9 @@ async fn a_silent_link_ends_whether_or_not_it_takes_what_is_written() {
     for room in [64, 1 << 20] {
         let (near, _far) = duplex(room);
         let began = Instant::now();
-        let (_link, connection) = Link::start(WebSocket::server(Box::new(near))).await.unwrap();
-        assert!(connection.await.is_err());
+        assert!(
+            Link::start(WebSocket::server(Box::new(near)), Account::unlimited()).await.is_err()
+        );
         assert_eq!(began.elapsed(), LONGEST_SILENCE);
     }
 }

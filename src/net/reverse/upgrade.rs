@@ -23,6 +23,8 @@ use crate::net::wire::{Io, request_upgrade};
 /// The path of a request for a tunnel. It names a version, so that another protocol can get another
 /// path.
 const PATH: &str = "/tunnel/v1";
+/// Where a balancer may ask whether to send agents here. Google's asks for the first.
+const HEALTH_PATHS: [&str; 2] = ["/", "/healthz"];
 const MAX_HEAD: usize = 8 << 10;
 /// The constant of RFC 6455, section 1.3.
 const WEBSOCKET_GUID: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
@@ -52,10 +54,18 @@ pub async fn request(
 /// makes of them and the headers for the reply. A refusal has a code, and says nothing else.
 pub async fn accept<T>(
     io: Box<dyn Io>,
+    is_healthy: impl Fn() -> bool,
     admit: impl Fn(&HeaderMap) -> Result<(T, HeaderMap), StatusCode>,
 ) -> io::Result<(WebSocket, T)> {
     let admitted = Mutex::new(None);
     let answer = |mut request: Request<_>| {
+        if HEALTH_PATHS.contains(&request.uri().path()) && request.method().is_safe() {
+            return Ok(plain(if is_healthy() {
+                StatusCode::OK
+            } else {
+                StatusCode::SERVICE_UNAVAILABLE
+            }));
+        }
         let key = websocket_key(&request).ok_or(StatusCode::NOT_FOUND)?;
         let (verdict, headers) = admit(request.headers())?;
         let reply = switch(key, headers);
@@ -63,14 +73,18 @@ pub async fn accept<T>(
         Ok(reply)
     };
     let service =
-        service_fn(|request| ready(Ok::<_, Infallible>(answer(request).unwrap_or_else(refuse))));
+        service_fn(|request| ready(Ok::<_, Infallible>(answer(request).unwrap_or_else(plain))));
     let connection = hyper::server::conn::http1::Builder::new()
         .max_buf_size(MAX_HEAD)
         .serve_connection(TokioIo::new(io), service);
     connection.with_upgrades().await.map_err(io::Error::other)?;
     let (upgrade, verdict) = admitted.lock().take().ok_or(io::Error::other("it was refused"))?;
     let upgraded = upgrade.await.map_err(io::Error::other)?;
-    Ok((WebSocket::server(Box::new(TokioIo::new(upgraded))), verdict))
+    // Take the connection out of hyper's wrapper, which would keep its buffer for the tunnel's life.
+    let parts =
+        upgraded.downcast::<TokioIo<Box<dyn Io>>>().ok().filter(|it| it.read_buf.is_empty());
+    let parts = parts.ok_or(io::Error::other("it sent data before it had the reply"))?;
+    Ok((WebSocket::server(parts.io.into_inner()), verdict))
 }
 
 fn websocket_key<B>(request: &Request<B>) -> Option<&HeaderValue> {
@@ -92,7 +106,7 @@ fn switch(key: &HeaderValue, mut headers: HeaderMap) -> Response<String> {
     reply
 }
 
-fn refuse(code: StatusCode) -> Response<String> {
+fn plain(code: StatusCode) -> Response<String> {
     let mut reply = Response::default();
     *reply.status_mut() = code;
     reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

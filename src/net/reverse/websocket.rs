@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
 
@@ -90,12 +90,8 @@ fn limits() -> Limits {
     Limits::default().max_payload_len(Some(MAX_MESSAGE))
 }
 
-impl AsyncRead for WebSocket {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
+impl AsyncBufRead for WebSocket {
+    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
         while this.unread.is_empty() {
             // Let go of the last message, which keeps the read buffer from being used again.
@@ -110,16 +106,31 @@ impl AsyncRead for WebSocket {
                 Poll::Ready(Some(message)) => {
                     this.receive(message.map_err(io::Error::other)?, cx)?
                 }
-                Poll::Ready(None) => return Poll::Ready(Ok(())),
+                Poll::Ready(None) => break,
                 Poll::Pending => {
                     this.read_in_turn = 0;
                     return this.wait(cx);
                 }
             }
         }
-        let count = this.unread.len().min(buf.remaining());
-        buf.put_slice(&this.unread[..count]);
-        this.unread.advance(count);
+        Poll::Ready(Ok(&this.unread))
+    }
+
+    fn consume(mut self: Pin<&mut Self>, count: usize) {
+        self.unread.advance(count);
+    }
+}
+
+impl AsyncRead for WebSocket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let input = ready!(self.as_mut().poll_fill_buf(cx))?;
+        let count = input.len().min(buf.remaining());
+        buf.put_slice(&input[..count]);
+        self.consume(count);
         Poll::Ready(Ok(()))
     }
 }

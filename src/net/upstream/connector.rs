@@ -17,6 +17,7 @@ use tower::{BoxError, Service};
 
 use super::dial::{Dial, DialTimeout};
 use super::endpoint::Endpoint;
+use crate::net::budget::{Account, Descriptor};
 use crate::net::tls::ALPN_HTTP1;
 use crate::net::wire::Io;
 
@@ -56,12 +57,18 @@ impl Connector {
 
     async fn dial(self) -> Result<Dialled, BoxError> {
         let endpoint = &(self.endpoint)()?;
-        let dial =
-            Dial { endpoint, began: Instant::now(), timeout: self.timeout, keep_alive: KEEP_ALIVE };
-        let mut io = dial.connect(None).await?;
-        if endpoint.server.has_tls {
-            io = Box::new(dial.start_tls(io, &[ALPN_HTTP1]).await?);
-        }
+        let dial = Dial {
+            endpoint,
+            began: Instant::now(),
+            timeout: self.timeout,
+            keep_alive: KEEP_ALIVE,
+            count: &|| Ok(Descriptor::default()),
+        };
+        let io = if endpoint.server.has_tls {
+            Box::new(dial.connect_with_tls(&[ALPN_HTTP1], &Account::unlimited()).await?.0)
+        } else {
+            dial.connect(|io| std::future::ready(Ok(io))).await?.0
+        };
         Ok(Dialled { io: TokioIo::new(io), is_to_proxy: endpoint.relaying_proxy().is_some() })
     }
 }

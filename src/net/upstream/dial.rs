@@ -8,24 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tokio_util::sync::CancellationToken;
 
 use super::address::AddressPolicy;
 use super::endpoint::{Endpoint, HostPort};
 use super::{egress, resolve};
 use crate::model::Stage;
-use crate::net::budget::{Account, Descriptor};
+use crate::net::budget::{Account, Descriptor, OverBudget};
 use crate::net::request::DialError;
-use crate::net::reverse;
+use crate::net::reverse::TunnelStream;
 use crate::net::tls::{self, ALPN_H2, Rejection};
 use crate::net::wire::{Io, Socket};
 use crate::util::race::first_success;
-
-/// How long one address has before the next is tried beside it, as in RFC 8305.
-const HEAD_START: Duration = Duration::from_millis(250);
 
 pub type ClusterTls = TlsStream<Box<dyn Io>>;
 
@@ -43,27 +39,51 @@ pub struct Dial<'a> {
     pub timeout: DialTimeout,
     /// For TCP's keep-alive: the silence before a probe, and the pause between probes.
     pub keep_alive: (Duration, Duration),
+    /// Counts each attempt's connection. Only a cluster's are counted.
+    pub count: &'a (dyn Fn() -> Result<Descriptor, OverBudget> + Sync),
 }
 
+/// A connection, and the address that it was made to, unless it is in a tunnel.
+pub type Reached<T> = (T, Option<SocketAddr>);
+
 impl Dial<'_> {
-    /// Opens a connection to a cluster as far as TLS. One through a tunnel has no socket, and still
-    /// keeps its descriptor, since that is what limits a cluster's connections.
-    pub async fn connect_to_cluster(
+    /// Opens a connection with TLS. `account` pays for what one in a tunnel holds.
+    pub async fn connect_with_tls(
         &self,
-        descriptor: Descriptor,
+        alpn: &[&[u8]],
         account: &Arc<Account>,
-    ) -> Result<Box<dyn Io>, DialError> {
-        let Some(route) = &self.endpoint.route else {
-            return self.connect(Some(descriptor)).await;
+    ) -> Result<Reached<ClusterTls>, DialError> {
+        let attempt = async || {
+            let Some(route) = &self.endpoint.route else {
+                return self.connect(|io| self.start_tls(io, alpn)).await;
+            };
+            let opened = async {
+                let descriptor = (self.count)().map_err(io::Error::other)?;
+                Ok(route.open(account).await?.keeping(descriptor))
+            };
+            let server = &self.endpoint.server.address;
+            let io = self.step(Stage::Connect, "go through an agent to", server, opened).await?;
+            let stream = self.start_tls(Box::new(io), alpn).await;
+            Ok((stream.inspect_err(|_| route.prefer_another())?, None))
         };
-        let server = &self.endpoint.server.address;
-        let opened =
-            self.step(Stage::Connect, "go through an agent to", server, route.open(account));
-        Ok(Box::new(opened.await?.keeping(descriptor)))
+        // A balancer may have given the first attempt to a frozen server.
+        let second = async {
+            sleep(self.timeout.duration / 2).await;
+            Box::pin(attempt()).await
+        };
+        tokio::select! {
+            biased;
+            outcome = attempt() => outcome,
+            Ok(reached) = second => Ok(reached),
+        }
     }
 
-    /// Opens a socket as far as TLS. Only a cluster's connections have a `descriptor`.
-    pub async fn connect(&self, descriptor: Option<Descriptor>) -> Result<Box<dyn Io>, DialError> {
+    /// Tries every address, starting the next when one fails or is slow. An attempt has succeeded only
+    /// once `finish` has, since the kernel accepts connections for a frozen server.
+    pub async fn connect<T, F: Future<Output = Result<T, DialError>>>(
+        &self,
+        finish: impl Fn(Box<dyn Io>) -> F,
+    ) -> Result<Reached<T>, DialError> {
         let endpoint = self.endpoint;
         let server = &endpoint.server.address;
         let (first_hop, policy) = match &endpoint.proxy {
@@ -78,24 +98,51 @@ impl Dial<'_> {
             }
         };
         let found = self.step(Stage::Dns, "look up", first_hop, found).await?;
-        let addresses = permitted(first_hop, found, policy)?;
+        self.race(first_hop, permitted(first_hop, found, policy)?, finish).await
+    }
 
+    async fn race<T, F: Future<Output = Result<T, DialError>>>(
+        &self,
+        first_hop: &HostPort,
+        mut addresses: Vec<SocketAddr>,
+        finish: impl Fn(Box<dyn Io>) -> F,
+    ) -> Result<Reached<T>, DialError> {
+        let endpoint = self.endpoint;
+        let head_start = endpoint.preference.sort(&mut addresses);
+
+        let (finish, order) = (&finish, &addresses[..]);
+        let attempts = order.iter().map(|&address| async move {
+            let began = Instant::now();
+            let done = finish(self.open_socket(first_hop, address).await?).await?;
+            endpoint.preference.note_success(order, address, began.elapsed());
+            Ok((done, Some(address)))
+        });
+        let failures = match first_success(Vec::from_iter(attempts).into_iter(), head_start).await {
+            Ok(reached) => return Ok(reached),
+            Err(failures) => failures,
+        };
+        // A refused certificate says more than another address's silence.
+        let telling =
+            failures.into_iter().max_by_key(|failure: &DialError| failure.stage == Stage::Tls);
+        Err(telling.unwrap_or_else(|| DialError {
+            stage: Stage::Dns,
+            message: format!("cannot look up {first_hop}: the name has no address").into(),
+            rejection: None,
+        }))
+    }
+
+    /// Connects to one address of the server or of its proxy.
+    async fn open_socket(
+        &self,
+        first_hop: &HostPort,
+        address: SocketAddr,
+    ) -> Result<Box<dyn Io>, DialError> {
+        let endpoint = self.endpoint;
         let connected = async {
-            let first = addresses.first().copied();
-            let attempt = async |address| {
-                // An attempt that runs beside the first needs a descriptor of its own.
-                let beside = descriptor.as_ref().filter(|_| Some(address) != first);
-                let _beside =
-                    beside.map(Descriptor::another).transpose().map_err(io::Error::other)?;
-                TcpStream::connect(address).await
-            };
-            let stream = first_to_connect(addresses, attempt).await?;
+            let descriptor = (self.count)().map_err(io::Error::other)?;
             let (quiet, interval) = self.keep_alive;
-            let socket = Socket::new(stream, quiet, interval)?;
-            Ok(Box::new(match descriptor {
-                Some(descriptor) => socket.counted_by(descriptor),
-                None => socket,
-            }) as Box<dyn Io>)
+            let socket = Socket::new(TcpStream::connect(address).await?, quiet, interval)?;
+            Ok(Box::new(socket.counted_by(descriptor)) as Box<dyn Io>)
         };
         let io = self.step(Stage::Connect, "connect to", first_hop, connected).await?;
         let Some(proxy) = &endpoint.proxy else {
@@ -105,19 +152,13 @@ impl Dial<'_> {
         self.step(Stage::Connect, "tunnel through the proxy at", first_hop, opened).await
     }
 
-    pub async fn start_tls(
-        &self,
-        io: Box<dyn Io>,
-        alpn: &[&[u8]],
-    ) -> Result<ClusterTls, DialError> {
+    async fn start_tls(&self, io: Box<dyn Io>, alpn: &[&[u8]]) -> Result<ClusterTls, DialError> {
         let endpoint = self.endpoint;
         let connector = TlsConnector::from(endpoint.tls.clone());
         let alpn = alpn.iter().map(|protocol| protocol.to_vec()).collect();
         let handshake = connector.with_alpn(alpn).connect(endpoint.tls_name.clone(), io);
         let server = &endpoint.server.address;
-        let stream = self.step(Stage::Tls, "set up TLS with", server, handshake).await;
-        let mut stream = stream
-            .inspect_err(|_| endpoint.route.iter().for_each(|route| route.prefer_another()))?;
+        let mut stream = self.step(Stage::Tls, "set up TLS with", server, handshake).await?;
         let (io, session) = stream.get_mut();
         // The HTTP/2 driver reads all that there is, so a larger buffer is never left full.
         if session.alpn_protocol() == Some(ALPN_H2)
@@ -164,10 +205,9 @@ impl Dial<'_> {
     }
 }
 
-/// For a connection through a tunnel, the token that is cancelled when the tunnel is about to end.
-pub fn draining(stream: &ClusterTls) -> Option<CancellationToken> {
-    let io: &dyn Any = &**stream.get_ref().0;
-    io.downcast_ref::<reverse::TunnelStream>().map(|stream| stream.draining.clone())
+/// The connection's stream in a tunnel, if it runs in one.
+pub fn in_tunnel(stream: &ClusterTls) -> Option<&TunnelStream> {
+    (&**stream.get_ref().0 as &dyn Any).downcast_ref()
 }
 
 fn explain(stage: Stage, error: &io::Error) -> String {
@@ -197,22 +237,13 @@ fn permitted(
     }
 }
 
-/// Tries every address, starting the next when one fails or is slow.
-async fn first_to_connect<T, F>(
-    addresses: Vec<SocketAddr>,
-    connect: impl Fn(SocketAddr) -> F,
-) -> io::Result<T>
-where
-    F: Future<Output = io::Result<T>>,
-{
-    let attempts = Vec::from_iter(addresses.into_iter().map(connect));
-    let outcome = first_success(attempts.into_iter(), HEAD_START).await;
-    outcome.map_err(|mut all| all.pop().unwrap_or(io::Error::other("the name has no address")))
-}
-
 #[cfg(test)]
 mod tests {
+    use lab::{Relay, Scripted};
+    use serde_json::json;
+
     use super::*;
+    use crate::testing::fixtures;
 
     fn addresses(ips: &[&str]) -> Vec<SocketAddr> {
         ips.iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 443)).collect()
@@ -237,15 +268,25 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn every_address_is_tried_past_ones_that_refuse_or_hang() {
-        let fake = async |address: SocketAddr| match address.ip().to_string().as_str() {
-            "192.0.2.1" => Err(io::ErrorKind::ConnectionRefused.into()),
-            "192.0.2.2" => std::future::pending().await,
-            _ => Ok(address),
+    async fn an_address_that_accepts_and_never_answers_is_passed_over_and_then_tried_last() {
+        let server = Scripted::plain().await;
+        let frozen = Relay::to(server.address).await;
+        frozen.freeze();
+        let spec = fixtures::spec(&[server.kubeconfig().to_string()]);
+        let pool =
+            fixtures::cluster(&fixtures::config(&json!({})), spec).generations()[0].pool.clone();
+        let dial = Dial {
+            endpoint: pool.endpoint(),
+            began: Instant::now(),
+            timeout: DialTimeout { duration: Duration::from_secs(90), name: "a test's patience" },
+            keep_alive: Default::default(),
+            count: &|| Ok(Descriptor::default()),
         };
-        let all = addresses(&["192.0.2.1", "192.0.2.2", "192.0.2.3"]);
-        assert_eq!(first_to_connect(all.clone(), fake).await.unwrap(), all[2]);
-        let error = first_to_connect(all[..1].into(), fake).await.unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
+        let mut both = [frozen.address, server.address];
+        let reached =
+            dial.race(&dial.endpoint.server.address, both.into(), |io| dial.start_tls(io, &[]));
+        assert_eq!(reached.await.unwrap().1, Some(server.address));
+        dial.endpoint.preference.sort(&mut both);
+        assert_eq!(both, [server.address, frozen.address]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::mem::discriminant;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use base64::Engine;
@@ -15,6 +16,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::address::{AddressPolicy, ForbiddenAddress};
 use super::environment::Environment;
+use super::preference::Preference;
 use crate::model::ServerPattern;
 use crate::net::reverse::TunnelRoute;
 use crate::net::tls::{self, Flaw, KeyPair, Trust, Verifier};
@@ -36,6 +38,7 @@ pub struct Endpoint {
     pub(super) fallback_host: Option<String>,
     /// If there is one, nothing is dialled, and the server's URL only names it.
     pub(super) route: Option<Arc<TunnelRoute>>,
+    pub(super) preference: Arc<Preference>,
     verifier: Arc<Verifier>,
     /// A digest of the CAs that it trusts.
     pub authority: Digest,
@@ -155,6 +158,7 @@ impl Endpoint {
             ignored_variable: variable.filter(|_| proxy.is_none()).map(|set| set.name),
             fallback_host: None,
             route: None,
+            preference: Arc::default(),
             authority: authority_digest(parts.trust),
             tls_digest: digest(parts),
             server,
@@ -176,6 +180,12 @@ impl Endpoint {
     pub fn has_detour(&self) -> bool {
         self.proxy.as_ref().is_some_and(|proxy| !proxy.is_own)
             || tls_name(&self.server.address.host).as_ref() != Some(&self.tls_name)
+    }
+
+    /// Has the next dial begin with another address than this one, or with another agent.
+    pub(super) fn avoid(&self, address: Option<SocketAddr>) {
+        address.into_iter().for_each(|address| self.preference.avoid(address));
+        self.route.iter().for_each(|route| route.prefer_another());
     }
 
     pub fn is_through_agent(&self) -> bool {

@@ -1,6 +1,7 @@
 //! One HTTP/1.1 connection to a cluster: for upgrades, and for load balancers that speak no other.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -15,9 +16,9 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::dial::{self, ClusterTls};
+use super::dial::{self, ClusterTls, Reached};
 use super::exchange::{BodyKind, BodySink, PendingReply, SentRequest, SinkKind, UpstreamBody};
-use crate::net::budget::{Account, Charge, ExclusiveUse, Need, OverBudget, costs};
+use crate::net::budget::{Account, Charge, Descriptor, Need, OverBudget, costs};
 use crate::net::request::{Head, SendError};
 use crate::net::tls;
 use crate::net::wire::{Broken, Incoming, most_fields};
@@ -27,13 +28,16 @@ const BUFFER: usize = 64 << 10;
 
 pub struct Http1Connection {
     sender: SendRequest<Http1Upload>,
+    pub address: Option<SocketAddr>,
+    /// Its last reply was a server's error.
+    pub is_in_doubt: bool,
     /// For a connection through a tunnel. It is cancelled when the tunnel is about to end.
     draining: Option<CancellationToken>,
 }
 
 /// What a request holds while it has a connection to itself.
 pub struct Http1Cost {
-    _held: Option<(Charge, ExclusiveUse)>,
+    _held: Option<(Charge, Descriptor)>,
 }
 
 /// The chunks of a request's body, or `None` once the last has passed.
@@ -41,16 +45,18 @@ struct Http1Upload(Option<mpsc::Receiver<(Bytes, bool)>>);
 
 /// Returns the connection, and the future that drives it.
 pub async fn handshake(
-    stream: ClusterTls,
+    (stream, address): Reached<ClusterTls>,
     max_head: usize,
 ) -> io::Result<(Http1Connection, impl Future<Output = ()>)> {
-    let draining = dial::draining(&stream);
+    let draining = dial::in_tunnel(&stream).map(|stream| stream.draining.clone());
     let mut builder = hyper::client::conn::http1::Builder::new();
     builder.max_buf_size(BUFFER.max(max_head)).max_headers(most_fields(max_head));
     let handshake = builder.handshake(TokioIo::new(stream)).await;
     let (sender, io) = handshake.map_err(io::Error::other)?;
     // Ignore the connection's error, since the request in flight gets it too.
-    Ok((Http1Connection { sender, draining }, async { drop(io.with_upgrades().await) }))
+    Ok((Http1Connection { sender, address, is_in_doubt: false, draining }, async {
+        drop(io.with_upgrades().await)
+    }))
 }
 
 impl Http1Cost {
@@ -106,6 +112,7 @@ impl Http1Connection {
                     cause => SendError::Lost(cause),
                 }
             })?;
+            self.is_in_doubt = reply.status().is_server_error();
             if let Some(reuse) = reuse {
                 tokio::spawn(async move {
                     if self.sender.ready().await.is_ok() && self.is_ready() {

@@ -9,6 +9,7 @@ mod environment;
 mod exchange;
 mod http1;
 mod pool;
+mod preference;
 mod resolver;
 
 pub use address::AddressPolicy;

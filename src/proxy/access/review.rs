@@ -1,6 +1,5 @@
 //! TokenReview and SubjectAccessReview on the management cluster.
 
-use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,6 @@ use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenRe
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
 };
-use kube::api::{Api, PostParams};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -67,6 +65,8 @@ pub enum Unavailable {
     /// The review never had its turn, which says nothing about the management cluster either.
     #[error("too many reviews are waiting")]
     Busy,
+    #[error("it kept answering 429 for all of management.timeout")]
+    Throttled,
     #[error("{0}")]
     Failed(Arc<str>),
     /// An authorizer failed, and no other allowed or denied the request.
@@ -205,14 +205,12 @@ impl Reviewer {
         last_failure: &LastFailure,
     ) -> Result<K, Unavailable>
     where
-        K: kube::Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
+        K: kube::Resource<DynamicType = ()> + Serialize + DeserializeOwned,
     {
         let _turn = self.queues.turn(pending.kind, pending.user).await.ok_or(Unavailable::Busy)?;
         let _ = pending.sent_at.set(Instant::now());
-        let api = Api::<K>::all(self.management.client.clone());
         // Boxed, so that a review that waits does not carry this future's size.
-        let call = Box::pin(async { api.create(&PostParams::default(), &review()).await });
-        let outcome = self.management.call(call).await;
+        let outcome = Box::pin(async { self.management.review(&review()).await }).await;
         if pending.kind == ReviewKind::KnownToken {
             self.known_tokens_failing.record(outcome.is_err());
         }
@@ -223,7 +221,10 @@ impl Reviewer {
             (true, Ok(_)) => info!("reviews on the management cluster work again"),
             _ => {}
         }
-        outcome.map_err(|error| Unavailable::Failed(error.to_string().into()))
+        outcome.map_err(|error| match error.code {
+            Some(429) => Unavailable::Throttled,
+            _ => Unavailable::Failed(error.to_string().into()),
+        })
     }
 }
 
@@ -255,7 +256,11 @@ impl LastFailure {
 
 impl From<Unavailable> for Refusal {
     fn from(cause: Unavailable) -> Self {
-        Failure::AuthUnavailable.because(format!(
+        let failure = match cause {
+            Unavailable::Busy | Unavailable::Throttled => Failure::ReviewThrottled,
+            Unavailable::Failed(_) | Unavailable::Inconclusive(_) => Failure::AuthUnavailable,
+        };
+        failure.because(format!(
             "the management cluster could not review this request ({cause}); try again shortly"
         ))
     }

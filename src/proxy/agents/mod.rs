@@ -6,6 +6,7 @@
 mod hop;
 mod peers;
 mod proof;
+mod roster;
 mod tunnel;
 
 use std::io;
@@ -24,15 +25,16 @@ use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span};
 
 pub use peers::Peers;
+pub use roster::Roster;
 
 use crate::cluster::registry::Registry;
 use crate::net::budget::Budget;
-use crate::net::listener::{self, AnonymousPlaces, ConnectionAccount, Workers};
+use crate::net::listener::{self, Arrival, Entrance, Workers};
 use crate::net::reverse::{self, WebSocket};
 use crate::net::wire::Socket;
 use proof::Binding;
 
-/// The time for TLS and the request together.
+/// The time for the hello, and then for the rest of TLS and the request together.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// A peer that takes nothing for this long is dropped, even if it keeps sending.
@@ -42,9 +44,12 @@ pub struct AgentListener {
     pub tls: TlsAcceptor,
     pub registry: Arc<Registry>,
     pub budget: Arc<Budget>,
+    pub roster: Arc<Roster>,
     /// `None` if `agents.peers` is empty, and then no hop is accepted.
     pub peers: Option<Arc<Peers>>,
     pub refusals: IntCounter,
+    /// Cancelled at SIGTERM.
+    pub stopping: CancellationToken,
     /// Cancelled to stop accepting connections, and to send the agents to other replicas.
     pub closing: CancellationToken,
     /// The period over which they are sent.
@@ -62,31 +67,27 @@ impl AgentListener {
     /// Hands each connection to the least busy worker, until `closing`.
     pub async fn run(self, socket: TcpListener, workers: Workers) {
         let this = Arc::new(self);
-        let places = AnonymousPlaces::for_agents(&this.budget);
+        let entrance = Entrance::new(&this.budget, this.budget.for_agents);
         while let Some((stream, address)) =
             this.closing.run_until_cancelled(listener::accept(&socket)).await
         {
-            if let Ok(stream) = stream.into_std() {
-                let serving = this.clone().serve(stream, address, places.admit().await);
+            if let Ok(arrival) = entrance.let_in(stream, address).await {
+                let serving = this.clone().serve(arrival);
                 workers.spawn(serving.instrument(debug_span!("tunnel", peer = %address)));
             }
         }
     }
 
-    async fn serve(
-        self: Arc<Self>,
-        stream: std::net::TcpStream,
-        address: SocketAddr,
-        place: Arc<ConnectionAccount>,
-    ) {
+    async fn serve(self: Arc<Self>, arrival: Arrival) {
         // Each part is boxed, so that a connection holds only the one that it is in.
         let greeted = Box::pin(async {
-            let greeting = self.greet(stream, address, &place);
-            let greeting = async { timeout(HANDSHAKE_TIMEOUT, greeting).await? };
-            place.unless_evicted(pin!(greeting)).await
+            let address = arrival.address;
+            let (stream, place) = arrival.take_place(HANDSHAKE_TIMEOUT).await?;
+            let greeting =
+                async { timeout(HANDSHAKE_TIMEOUT, Box::pin(self.greet(stream, address))).await? };
+            place.occupant.unless_evicted(pin!(greeting)).await
         })
         .await;
-        drop(place);
         let outcome = match greeted {
             Ok((socket, Visitor::Agent(agent))) => Box::pin(self.keep_tunnel(socket, agent)).await,
             Ok((socket, Visitor::Replica(hop))) => Box::pin(self.serve_hop(socket, hop)).await,
@@ -99,14 +100,9 @@ impl AgentListener {
 
     async fn greet(
         &self,
-        stream: std::net::TcpStream,
+        stream: TcpStream,
         address: SocketAddr,
-        place: &Arc<ConnectionAccount>,
     ) -> io::Result<(WebSocket, Visitor)> {
-        let stream = TcpStream::from_std(stream)?;
-        // Only a connection that has begun its handshake gets the longer grace.
-        stream.readable().await?;
-        let _in_handshake = place.begin_review();
         let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?;
         socket.give_up_after(Some(LONGEST_STALL))?;
         let stream = self.tls.accept(socket).await?;
@@ -118,7 +114,13 @@ impl AgentListener {
             }
             verdict
         };
-        reverse::accept(Box::new(stream), admit).await
+        reverse::accept(Box::new(stream), || self.is_healthy(), admit).await
+    }
+
+    fn is_healthy(&self) -> bool {
+        let is_linked =
+            self.peers.as_ref().is_none_or(|peers| peers.routes.peers.why_not_ready().is_none());
+        is_linked && self.registry.is_synced() && !self.stopping.is_cancelled()
     }
 
     /// A proof and a token are checked apart, so that neither can stand in for the other.

@@ -19,6 +19,7 @@ use tracing::{debug, info, warn};
 use super::KEEPALIVE;
 use super::proof::{Binding, HopEnd};
 use crate::config::PeerAddress;
+use crate::net::budget::Account;
 use crate::net::listener::Workers;
 use crate::net::reverse::{self, Link, TunnelRoutes, WebSocket};
 use crate::net::tls::{self, ServingCertificate, Trust, Verifier};
@@ -28,7 +29,7 @@ use crate::util::digest::Digest;
 
 /// How often the names are looked up, and a replica with no hop is dialled.
 const ROUND: Duration = Duration::from_secs(2);
-const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A random number, by which a replica knows when it has dialled itself.
 const INSTANCE: HeaderName = HeaderName::from_static("fleetgate-replica");
 /// The port of the dialler's own listener.
@@ -36,7 +37,7 @@ const PORT: HeaderName = HeaderName::from_static("fleetgate-replica-port");
 
 pub struct Peers {
     names: Vec<PeerAddress>,
-    routes: Arc<TunnelRoutes>,
+    pub(super) routes: Arc<TunnelRoutes>,
     certificate: Arc<ServingCertificate>,
     tls: TlsConnector,
     instance: HeaderValue,
@@ -74,17 +75,22 @@ impl Peers {
         loop {
             let addresses = self.addresses().await;
             hops.retain(|_, hop| !hop.is_finished());
+            let state = &self.routes.peers;
+            state.unlinked.lock().retain(|address, _| addresses.contains(address));
             let mut attempts = Vec::new();
             for address in addresses {
                 hops.entry(address).or_insert_with(|| {
                     let (tried, attempt) = oneshot::channel();
                     attempts.push(attempt);
+                    if !state.has_tried.initialized() {
+                        state.unlinked.lock().insert(address, "it has not answered yet".into());
+                    }
                     workers.spawn(self.clone().keep_hop(address, tried))
                 });
             }
-            if !self.routes.has_tried_peers.initialized() {
+            if !state.has_tried.initialized() {
                 let _ = timeout(ROUND, join_all(attempts)).await;
-                let _ = self.routes.has_tried_peers.set(());
+                let _ = state.has_tried.set(());
             }
             let _ = timeout(ROUND, self.has_newcomer.notified()).await;
         }
@@ -138,32 +144,47 @@ impl Peers {
 
     /// `tried` is dropped once the hop is in use, or has failed.
     async fn keep_hop(self: Arc<Self>, address: SocketAddr, tried: oneshot::Sender<()>) {
-        let outcome = async {
-            let Some((socket, secret)) = timeout(DIAL_TIMEOUT, self.dial(address)).await?? else {
-                drop(tried);
-                // The address is this replica's own, so it is never dialled again.
-                return std::future::pending().await;
-            };
-            let (link, connection) = Link::start(socket).await?;
-            let _listed = self.routes.add_hop(link);
-            drop(tried);
-            info!(peer = %address, "linked to a replica");
-            let end = tokio::select! {
-                end = connection => end.map_err(io::Error::other),
-                error = self.outdated(secret) => Err(error),
-            };
-            info!(peer = %address, "no longer linked to a replica");
-            end
+        let linking = async {
+            let Some((socket, secret)) = self.dial(address).await? else { return Ok(None) };
+            Ok(Some((Link::start(socket, Account::unlimited()).await?, secret)))
         };
-        if let Err(error) = outcome.await {
-            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(NotUpgraded(StatusCode::UNAUTHORIZED)) => {
-                    self.warn(format_args!(
-                        "{address} shares no key with this replica, or lists no peers"
-                    ));
-                }
-                _ => debug!(peer = %address, %error, "a hop failed"),
+        let linked =
+            match timeout(DIAL_TIMEOUT, linking).await.unwrap_or_else(|late| Err(late.into())) {
+                Ok(linked) => linked,
+                Err(error) => return self.note_failure(address, &error),
+            };
+        let _listed = linked.as_ref().map(|((link, _), _)| self.routes.add_hop(link.clone()));
+        self.routes.peers.unlinked.lock().remove(&address);
+        drop(tried);
+        let Some(((_, connection), secret)) = linked else {
+            // The address is this replica's own, so it is never dialled again.
+            return std::future::pending().await;
+        };
+        info!(peer = %address, "linked to a replica");
+        let cause = tokio::select! {
+            cause = connection => cause,
+            error = self.outdated(secret) => error.to_string(),
+        };
+        info!(peer = %address, cause, "no longer linked to a replica");
+    }
+
+    fn note_failure(&self, address: SocketAddr, error: &io::Error) {
+        let cause = match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(NotUpgraded(StatusCode::UNAUTHORIZED)) => {
+                Some("it shares no key with this replica, or lists no peers".into())
             }
+            // A replica that is starting has no tunnels yet, and one that is stopping sends them away.
+            Some(NotUpgraded(StatusCode::SERVICE_UNAVAILABLE)) => None,
+            _ if error.kind() == io::ErrorKind::ConnectionRefused => None,
+            _ => Some(tls::explain(error)),
+        };
+        let mut unlinked = self.routes.peers.unlinked.lock();
+        if let Some(cause) = cause {
+            self.warn(format_args!("{address}: {cause}"));
+            unlinked.insert(address, cause);
+        } else {
+            debug!(peer = %address, %error, "a hop failed");
+            unlinked.remove(&address);
         }
     }
 

@@ -3,27 +3,30 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{debug, info};
 
 use super::AgentListener;
+use super::roster::TunnelPlace;
 use crate::cluster::registry::Cluster;
 use crate::model::{TokenHash, names};
-use crate::net::budget::{Charge, Descriptor, Need, costs};
 use crate::net::reverse::{Link, TunnelRoute, WebSocket};
-use crate::util::text::{excerpt, root_cause};
+use crate::util::text::excerpt;
+
+/// How long the requests in a tunnel that has lost its place have to finish.
+const LAST_CALL: Duration = Duration::from_secs(5);
 
 pub struct AdmittedAgent {
     cluster: Arc<Cluster>,
     route: Arc<TunnelRoute>,
     token: TokenHash,
     address: SocketAddr,
-    _held: (Charge, Descriptor, OwnedSemaphorePermit),
+    place: TunnelPlace,
 }
 
 impl AgentListener {
@@ -47,13 +50,12 @@ impl AgentListener {
             return Err(StatusCode::UNAUTHORIZED);
         };
 
-        let account = self.budget.cluster_itself(&cluster.id);
-        let hold = || {
-            let charge = account.charge(costs::TUNNEL, Need::OpenConnection).ok()?;
-            Some((charge, account.open_probe_socket().ok()?, route.reserve_tunnel()?))
-        };
-        let held = hold().ok_or(StatusCode::TOO_MANY_REQUESTS)?;
-        Ok(AdmittedAgent { cluster, route, token, address, _held: held })
+        let place = self.roster.admit(&cluster.id).map_err(|cause| {
+            debug!(cluster = %cluster.id, cause, "turned an agent away");
+            route.note_refusal(cause);
+            StatusCode::TOO_MANY_REQUESTS
+        })?;
+        Ok(AdmittedAgent { cluster, route, token, address, place })
     }
 
     pub(super) async fn keep_tunnel(
@@ -61,11 +63,13 @@ impl AgentListener {
         socket: WebSocket,
         agent: AdmittedAgent,
     ) -> io::Result<()> {
-        let (link, connection) = Link::start(socket).await?;
+        let (link, connection) =
+            Link::start(socket, self.budget.cluster_itself(&agent.cluster.id)).await?;
         let _tunnel = agent.route.add_tunnel(link.clone());
         info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
         let cause = tokio::select! {
-            end = connection => end.map_or_else(|error| root_cause(&error), |()| "it closed".into()),
+            cause = connection => cause,
+            () = make_way(&link, &agent.place) => "another cluster needed its room in the budget".into(),
             () = revoked(&agent) => "its token is no longer listed".into(),
             never = self.move_at_shutdown(&link, self.unfinished.token()) => never,
         };
@@ -89,6 +93,12 @@ impl AgentListener {
         drop(unmoved);
         std::future::pending().await
     }
+}
+
+async fn make_way(link: &Link, place: &TunnelPlace) {
+    place.evicted.cancelled().await;
+    link.close();
+    Box::pin(sleep(LAST_CALL)).await;
 }
 
 /// The cluster's route, if its object lists `token`.

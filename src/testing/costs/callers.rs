@@ -12,6 +12,7 @@ use hyper::body::{Body, Frame};
 use lab::{Authority, Client, until};
 use serde_json::json;
 use tokio::io::{AsyncWriteExt, duplex};
+use tokio::net::TcpStream;
 
 use super::{Scale, assert_covers};
 use crate::net::budget::{Budget, costs};
@@ -117,6 +118,19 @@ fn an_idle_connection() {
             join_all(clients.iter().map(|client| client.get("/silent").open())).await
         });
     }
+}
+
+#[test]
+fn a_connection_in_the_lobby() {
+    const CONNECTIONS: usize = 100;
+    let (scale, _, client) = listen();
+    let connect = async move {
+        let sockets = join_all((0..CONNECTIONS).map(|_| TcpStream::connect(client.address))).await;
+        // This is accepted after the others.
+        client.apart().get("/").await;
+        sockets
+    };
+    assert_covers(costs::IN_LOBBY, scale.weigh(scale.far(connect)).1 / CONNECTIONS);
 }
 
 /// h2's tables have just doubled at this number.

@@ -90,7 +90,7 @@ async fn websocket(scale: &Scale, ca: &Authority) -> [reverse::WebSocket; 2] {
     let client = Client::new(socket.local_addr().unwrap(), &ca.pem).over_http1();
     let near = async {
         let tls = ca.server().acceptor(&[]).accept(socket.accept().await.unwrap().0).await.unwrap();
-        reverse::accept(Box::new(tls), |_| Ok(((), HeaderMap::new()))).await.unwrap().0
+        reverse::accept(Box::new(tls), || true, |_| Ok(((), HeaderMap::new()))).await.unwrap().0
     };
     let far = scale.far(async move {
         let tls = Box::new(client.connect().await.unwrap());
@@ -102,7 +102,7 @@ async fn websocket(scale: &Scale, ca: &Authority) -> [reverse::WebSocket; 2] {
 /// Runs `socket` as a link of the cluster's route.
 async fn add_tunnel(socket: reverse::WebSocket) -> Arc<TunnelRoute> {
     let route = TunnelRoutes::new(false).to(&ClusterId::parse("capi/a/edge").unwrap());
-    let (link, connection) = Link::start(socket).await.unwrap();
+    let (link, connection) = Link::start(socket, Account::unlimited()).await.unwrap();
     let tunnel = route.add_tunnel(link);
     tokio::spawn(async move { (connection.await, tunnel) });
     route

@@ -1,5 +1,6 @@
 //! Clusters that are reached through an agent. `tests/node/agents.rs` has the network namespaces.
 
+mod crowds;
 mod enrol;
 mod faults;
 mod replicas;

@@ -72,3 +72,37 @@ async fn a_new_replica_is_used_before_any_name_lists_it() {
     comes_back(&old.operator(ONLY)).await;
     assert_eq!(old.metric("fleetgate_agent_peers").await, 1.0);
 }
+
+#[tokio::test]
+async fn a_replica_with_a_new_key_is_ready_only_once_the_old_ones_have_that_key() {
+    let a = &fleet().await.a;
+    let address = free_address();
+    let old = behind_agent(&a.admin())
+        .with(&json!({"agents": {"listen": address, "peers": [address]}}))
+        .start()
+        .await;
+    let _agent = old.agent(ONLY, TOKEN, a.address).start().await;
+    let (new, serving) = (old.twin().with_agents(), old.ca().server());
+    new.folder.write("tls.crt", &serving.certificate);
+    new.folder.write("tls.key", &serving.key);
+    let new = new.spawn();
+    let health = async |proxy: &Proxy| {
+        proxy.anonymous().via(proxy.agents_address()).over_http1().get("/").await.code
+    };
+
+    new.logs("shares no key").await;
+    until("the cause", async || new.admin("/readyz").await.text().contains("shares no key")).await;
+    assert_eq!(
+        (new.admin("/readyz").await.code, health(&new).await, health(&old).await),
+        (503, 503, 200)
+    );
+    assert_contains(
+        new.operator(ONLY).get("/api").await.refused(503, "Unreachable"),
+        "shares no key",
+    );
+
+    renew(&old, &serving).await;
+    new.answers("/readyz").await;
+    assert_eq!(health(&new).await, 200);
+    new.operator(ONLY).get("/api").await.ok();
+}

@@ -23,6 +23,7 @@ async fn the_listener_has_its_services_and_replicas_pass_a_narrow_network_policy
     };
     let (public, peers) = (service("-agent").await, service("-peers").await);
     assert_eq!((&public["type"], list(&public["ports"]).len()), (&json!("LoadBalancer"), 1));
+    assert_eq!(public["ports"][0]["appProtocol"], "HTTPS");
     assert_eq!(
         (&peers["clusterIP"], &peers["publishNotReadyAddresses"]),
         (&json!("None"), &json!(true))
@@ -70,7 +71,13 @@ async fn the_agents_pod_is_restricted_has_no_token_and_is_the_one_that_enrol_pri
     .map(|manifests| {
         let objects: Vec<Value> = serde_saphyr::from_str_multiple(&manifests).unwrap();
         assert!(objects.iter().all(|object| !text(&object["apiVersion"]).starts_with("rbac")));
-        find(&objects, "Deployment", "fleetgate-agent")["spec"]["template"]["spec"].clone()
+        let [deployment, budget] = ["Deployment", "PodDisruptionBudget"]
+            .map(|kind| &find(&objects, kind, "fleetgate-agent")["spec"]);
+        assert_eq!(
+            (&budget["selector"], &budget["maxUnavailable"]),
+            (&deployment["selector"], &json!(1))
+        );
+        deployment["template"]["spec"].clone()
     });
     let comparable = |pod: &Value| {
         let container = merged(pod["containers"][0].clone(), &json!({"imagePullPolicy": null}));

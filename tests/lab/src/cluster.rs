@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 use std::process::Command;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -11,6 +12,7 @@ use crate::etcd::Etcd;
 use crate::fixtures::{config_map, merged, object};
 use crate::pki::Authority;
 use crate::process::{Folder, Process, free_address};
+use crate::relay::Relay;
 use crate::tools::tool;
 use crate::wait::eventually;
 
@@ -27,13 +29,20 @@ rules:
 
 pub struct Cluster {
     pub address: SocketAddr,
-    pub ca: Authority,
+    pub ca: Arc<Authority>,
     pub process: Process,
     admin_token: String,
     flags: Vec<String>,
     /// `None` if it shares the etcd of this process.
     own_etcd: Option<Etcd>,
     pub folder: Folder,
+}
+
+/// A second API server of a cluster.
+pub struct Sibling {
+    pub server: Cluster,
+    /// Its only way to etcd.
+    pub etcd: Relay,
 }
 
 impl Cluster {
@@ -56,7 +65,7 @@ impl Cluster {
 
     async fn start_on(etcd: &Etcd, extra_flags: &[&str]) -> Self {
         let folder = Folder::new();
-        let ca = Authority::new();
+        let ca = Arc::new(Authority::new());
         let address = free_address();
         let serving = ca.server();
         let signing = rcgen::KeyPair::generate().unwrap();
@@ -89,6 +98,20 @@ impl Cluster {
         let cluster = Self { address, ca, process, admin_token, flags, own_etcd: None, folder };
         cluster.ready().await;
         cluster
+    }
+
+    pub async fn sibling(&self) -> Sibling {
+        let etcd = self.flags[0].rsplit_once("//").unwrap().1.parse().unwrap();
+        let (etcd, address, folder) = (Relay::to(etcd).await, free_address(), Folder::new());
+        let mut flags = self.flags.clone();
+        flags[0] = format!("--etcd-servers=http://{}", etcd.address);
+        flags[2] = format!("--secure-port={}", address.port());
+        flags[3] = format!("--audit-log-path={}", folder.join("audit.log").display());
+        let (process, ca, admin_token) =
+            (spawn(&flags, &folder), self.ca.clone(), self.admin_token.clone());
+        let server = Self { address, ca, process, admin_token, flags, own_etcd: None, folder };
+        server.ready().await;
+        Sibling { server, etcd }
     }
 
     /// Kills the API server if it is still running, and starts it again with the same port and

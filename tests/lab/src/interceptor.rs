@@ -37,6 +37,8 @@ pub enum Action {
     GoSilent,
     /// Answers with this code and a `Status` whose message is "spoilt".
     Fail(u16),
+    /// Answers as Priority and Fairness does, with this `Retry-After`.
+    Throttle(u32),
     Reply(Value),
 }
 
@@ -95,6 +97,11 @@ async fn intercept(
             return Ok(reply(200, "").map(|_| silence));
         }
         Action::Reply(body) => return Ok(reply(200, body.to_string())),
+        Action::Throttle(seconds) => {
+            let mut reply = reply(429, "Too many requests, please try again later.");
+            reply.headers_mut().insert("retry-after", seconds.into());
+            return Ok(reply);
+        }
         Action::Fail(code) => {
             let status =
                 json!({"kind": "Status", "status": "Failure", "code": code, "message": "spoilt"});

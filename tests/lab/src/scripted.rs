@@ -48,6 +48,8 @@ struct State {
     judge: Mutex<Option<Box<Judge>>>,
     received: Mutex<Vec<Received>>,
     connections: AtomicUsize,
+    /// The connections that answer 500 to everything.
+    sick: Mutex<HashSet<usize>>,
 }
 
 #[derive(Clone)]
@@ -109,6 +111,7 @@ impl Scripted {
             judge: Mutex::default(),
             received: Mutex::default(),
             connections: AtomicUsize::new(0),
+            sick: Mutex::default(),
         });
         let server = Self { address: listener.local_addr().unwrap(), ca, state };
         let serving = server.clone();
@@ -162,6 +165,11 @@ impl Scripted {
 
     pub fn answer_probes(&self, code: u16, body: &str) {
         self.state.settings.lock().probe_reply = (code, body.into());
+    }
+
+    /// Has one connection answer 500 to everything, as if it led to a sick server behind a balancer.
+    pub fn sicken(&self, connection: usize) {
+        self.state.sick.lock().insert(connection);
     }
 
     pub fn received(&self) -> Vec<Received> {
@@ -232,6 +240,9 @@ impl Scripted {
             connection,
         });
         match (accepted, is_probe) {
+            _ if self.state.sick.lock().contains(&connection) => {
+                Box::pin(async { Ok(reply(500, "sick")) })
+            }
             (false, _) => Box::pin(async { Ok(reply(401, "Unauthorized")) }),
             (true, true) => {
                 let (code, body) = self.state.settings.lock().probe_reply.clone();

@@ -9,8 +9,8 @@ use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use crate::fixtures::labelled_secret;
-use crate::{Client, Management, Proxy, Scripted, reply, streamed};
+use crate::fixtures::{annotated, labelled_secret};
+use crate::{Agent, Client, Management, Proxy, Scripted, reply, streamed};
 
 const CLUSTERS: usize = 4;
 const CALLERS: usize = 4;
@@ -20,6 +20,8 @@ pub struct Soak<'a> {
     management: &'a Management,
     namespace: &'a str,
     proxy: &'a Proxy,
+    /// Each of these replicas gets the agent of one cluster in each round.
+    pub agents_at: &'a [Proxy],
     server: Scripted,
     token: String,
     rounds: u64,
@@ -31,7 +33,15 @@ impl<'a> Soak<'a> {
         let rules =
             json!([{"apiGroups": ["secret.fleetgate.dev"], "resources": ["*"], "verbs": ["*"]}]);
         let token = management.caller(namespace, "soak", &rules).await;
-        Self { management, namespace, proxy, server: server().await, token, rounds: 0 }
+        Self {
+            management,
+            namespace,
+            proxy,
+            agents_at: &[],
+            server: server().await,
+            token,
+            rounds: 0,
+        }
     }
 
     /// Enrols clusters with new names, and rotates and removes them under traffic. Returns how
@@ -46,10 +56,22 @@ impl<'a> Soak<'a> {
             let certificate = self.server.ca.client("soak", "soak");
             let client =
                 self.server.client().with_token(Scripted::TOKEN).with_certificate(&certificate);
-            labelled_secret(self.namespace, name, &client.kubeconfig())
+            let secret = labelled_secret(self.namespace, name, &client.kubeconfig());
+            let has_agent = names[..self.agents_at.len()].contains(name);
+            if has_agent {
+                annotated(secret, "fleetgate.dev/agent", &Agent::hash(name))
+            } else {
+                secret
+            }
         };
-        for (name, id) in names.iter().zip(&ids) {
+        let mut agents = Vec::new();
+        for (number, (name, id)) in names.iter().zip(&ids).enumerate() {
             self.management.apply(&secret(name)).await;
+            agents.extend(
+                self.agents_at
+                    .get(number)
+                    .map(|at| at.agent(id, name, self.server.address).spawn()),
+            );
             self.proxy.healthy(id).await;
         }
         let caller = async |number: usize| {

@@ -107,3 +107,14 @@ spec:
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+{{ $metadata }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- toYaml $selector | nindent 6 }}

@@ -13,7 +13,7 @@ spec:
   selector:
     {{- include "fleetgate.selector" . | nindent 4 }}
   ports:
-  - {name: agents, port: {{ $service.port | default 8444 }}, targetPort: agents}
+  - {name: agents, port: {{ $service.port | default 8444 }}, targetPort: agents, appProtocol: HTTPS}
 ---
 apiVersion: v1
 kind: Service

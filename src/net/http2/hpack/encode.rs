@@ -49,15 +49,18 @@ impl Encoder {
         if std::mem::take(&mut self.has_shrunk) {
             integer(RESIZE, self.capacity, out);
         }
-        integer(INDEXED, SCHEME_HTTPS, out);
         match *head.method {
             Method::GET => integer(INDEXED, METHOD_GET, out),
             _ => pseudo(METHOD_GET, head.method.as_str(), out),
         }
         pseudo(AUTHORITY, authority, out);
-        match head.base_path {
-            "" => pseudo(PATH, head.target, out),
-            base => pseudo(PATH, &[base, head.target].concat(), out),
+        // A tunnel's CONNECT has no target, and so neither a scheme nor a path.
+        if !head.target.is_empty() {
+            integer(INDEXED, SCHEME_HTTPS, out);
+            match head.base_path {
+                "" => pseudo(PATH, head.target, out),
+                base => pseudo(PATH, &[base, head.target].concat(), out),
+            }
         }
         head.for_each_field(|name, value| self.field(name, value, out));
     }

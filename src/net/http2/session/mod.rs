@@ -1,31 +1,36 @@
 //! One connection's protocol state, with no I/O: bytes in, bytes out, and streams between.
 
+mod doubt;
+mod flow;
 mod receive;
 mod stream;
 
 use std::task::{Context, Poll, Waker};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use foldhash::HashMap;
 use h2::Reason;
-use http::{Method, Response};
+use http::Response;
+use tokio::time::Instant;
 
 use super::hpack::{Decoder, Encoder};
+use super::link_windows::LinkWindows;
 use super::window::{self, Window};
 use crate::net::request::{Head, SendError};
 use crate::net::wire::Broken;
 use crate::net::wire::frame::{self, Header};
+use doubt::Doubt;
+use flow::BODY_BACKLOG;
 use stream::{ReplyProgress, RequestStream, wake};
 
-/// The connection's window. It is refilled as bytes arrive, so that stalled readers cannot block
-/// other streams.
-const CONNECTION_WINDOW: u32 = 1 << 30;
-const DEFAULT_WINDOW: u32 = 65_535;
+const DEFAULT_WINDOW: u32 = super::link_windows::FIRST;
 /// The most streams on a connection, whatever the server allows. This bounds what one lost
 /// connection breaks.
 const MAX_STREAMS: usize = 250;
-/// Request bodies wait while this much is unwritten.
-const BODY_BACKLOG: usize = 64 << 10;
+/// A tunnel between replicas may carry a whole fleet's connections.
+const MAX_TUNNEL_STREAMS: usize = 1 << 21;
+/// From this many streams on, one is kept free for a check of the server.
+const STREAMS_WITH_A_SPARE: usize = 64;
 /// A server that leaves this much unread gets no more requests, and at twice that is dropped.
 const MAX_BACKLOG: usize = 4 << 20;
 /// Frames without data that a server may send between two rounds of upkeep. A long one counts once
@@ -62,20 +67,24 @@ pub struct Session {
     /// Why no stream can be opened any more, even by a request that holds a `StreamPermit`.
     refusal: Option<String>,
     was_used: bool,
+    doubt: Doubt,
+    /// Only a tunnel has these.
+    link: Option<Box<LinkWindows>>,
 
     /// Frames that wait to be written. The buffer is freed between batches.
     output: Vec<u8>,
     encoder: Encoder,
     send_window: i64,
     initial_send_window: i64,
-    has_waiting_writer: bool,
+    waiting_writers: Vec<u32>,
     driver: Option<Waker>,
 
     decoder: Decoder,
     /// A HEADERS frame and its fragments, while CONTINUATION frames are due.
     continued: Option<(Header, Vec<u8>)>,
-    /// Bytes received since the connection's window was last refilled.
-    credit: u32,
+    /// What the connection's window still lets the server send.
+    granted: u32,
+    received: u64,
     allowance: usize,
     /// What may still arrive on streams that have ended. A cancellation adds what was on its way.
     late_bytes: usize,
@@ -84,6 +93,14 @@ pub struct Session {
 
 impl Session {
     pub fn new(max_head: usize) -> Self {
+        Self::start(max_head, None)
+    }
+
+    pub fn for_tunnel(max_head: usize) -> Self {
+        Self::start(max_head, Some(Box::new(LinkWindows::new(Instant::now()))))
+    }
+
+    fn start(max_head: usize, link: Option<Box<LinkWindows>>) -> Self {
         let mut session = Self {
             streams: HashMap::default(),
             next_id: 1,
@@ -93,15 +110,18 @@ impl Session {
             is_retired: false,
             refusal: None,
             was_used: true,
+            doubt: Doubt::default(),
+            link,
             output: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
             encoder: Encoder::new(),
             send_window: DEFAULT_WINDOW.into(),
             initial_send_window: DEFAULT_WINDOW.into(),
-            has_waiting_writer: false,
+            waiting_writers: Vec::new(),
             driver: None,
             decoder: Decoder::new(),
             continued: None,
-            credit: 0,
+            granted: DEFAULT_WINDOW,
+            received: 0,
             allowance: ALLOWANCE,
             late_bytes: FIRST_LATE_BYTES,
             max_head,
@@ -115,12 +135,17 @@ impl Session {
         let encode =
             |(id, value): (u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
         session.queue(frame::SETTINGS, 0, 0, &settings.map(encode).concat());
-        session.grant(0, CONNECTION_WINDOW - DEFAULT_WINDOW);
+        session.refill();
         session
     }
 
+    /// How many requests it takes at once.
     pub fn max_streams(&self) -> usize {
-        self.max_streams.unwrap_or(0)
+        self.max_streams.map_or(0, |most| most - usize::from(most >= STREAMS_WITH_A_SPARE))
+    }
+
+    pub fn has_room_for_check(&self) -> bool {
+        self.refusal.is_none() && Some(self.permits) < self.max_streams
     }
 
     pub fn is_retired(&self) -> bool {
@@ -176,7 +201,11 @@ impl Session {
     /// Takes back a `StreamPermit`, and cancels its stream if it opened one.
     pub fn release(&mut self, id: Option<u32>) {
         if let Some(id) = id {
-            self.reset(id, Reason::CANCEL, || SendError::Lost("it was cancelled".into()));
+            if let Some(stream) = self.streams.get(&id).filter(|stream| stream.is_open()) {
+                // Its caller may have given up on a server that hangs.
+                self.doubt.is_raised |= stream.is_awaited();
+                self.reset(id, Reason::CANCEL, || SendError::Lost("it was cancelled".into()));
+            }
             self.streams.remove(&id);
         }
         self.permits -= 1;
@@ -204,8 +233,7 @@ impl Session {
         self.next_id += 2;
         let send_window = head.has_body.then_some(self.initial_send_window);
         let credit = window.top_up();
-        self.streams
-            .insert(id, RequestStream::new(head.method == Method::HEAD, window, send_window));
+        self.streams.insert(id, RequestStream::new(head.method, window, send_window));
         self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
         self.queue_head(id, head, authority);
         if let Some(credit) = credit {
@@ -272,37 +300,6 @@ impl Session {
         self.streams.get(&id).is_some_and(RequestStream::is_read_to_its_end)
     }
 
-    /// Takes from `chunk` as the windows allow, until it is empty.
-    pub fn poll_send(
-        &mut self,
-        id: u32,
-        chunk: &mut Bytes,
-        is_last: bool,
-        cx: &Context<'_>,
-    ) -> Poll<Result<(), Broken>> {
-        loop {
-            let stream = self.streams.get_mut(&id).ok_or(Broken)?;
-            let window = stream.send_window.as_mut().ok_or(Broken)?;
-            let room = usize::try_from(self.send_window.min(*window)).unwrap_or(0);
-            if !chunk.is_empty() && (room == 0 || self.output.len() >= BODY_BACKLOG) {
-                self.has_waiting_writer = true;
-                return wait(&mut stream.writer, cx);
-            }
-            let length = chunk.len().min(room).min(frame::MAX_SENT);
-            *window -= length as i64;
-            self.send_window -= length as i64;
-            let ends = is_last && length == chunk.len();
-            if ends {
-                stream.send_window = None;
-            }
-            self.queue(frame::DATA, if ends { frame::END_STREAM } else { 0 }, id, &chunk[..length]);
-            chunk.advance(length);
-            if chunk.is_empty() {
-                return Poll::Ready(Ok(()));
-            }
-        }
-    }
-
     /// Resolves when the server wants no more of the request.
     pub fn poll_send_closed(&mut self, id: u32, cx: &Context<'_>) -> Poll<()> {
         match self.streams.get_mut(&id).filter(|stream| stream.send_window.is_some()) {
@@ -365,16 +362,6 @@ impl Session {
         }
     }
 
-    fn grant(&mut self, id: u32, credit: u32) {
-        self.queue(frame::WINDOW_UPDATE, 0, id, &credit.to_be_bytes());
-    }
-
-    fn wake_writers(&mut self) {
-        if std::mem::take(&mut self.has_waiting_writer) {
-            self.streams.values_mut().for_each(|stream| wake(&mut stream.writer));
-        }
-    }
-
     fn queue(&mut self, kind: u8, flags: u8, id: u32, payload: &[u8]) {
         if self.output.is_empty() {
             self.output.reserve(USUAL_BATCH);
@@ -386,7 +373,8 @@ impl Session {
             let fullest = BODY_BACKLOG + 2 * frame::MAX_SENT;
             self.output.reserve(fullest.saturating_sub(queued).min(8 * queued));
         }
-        if matches!(kind, frame::HEADERS | frame::DATA) {
+        if matches!(kind, frame::HEADERS | frame::DATA) || payload == flow::LINK_PING && flags == 0
+        {
             self.allowance = ALLOWANCE.min(self.allowance + ALLOWANCE_PER_FRAME);
         }
         frame::write(&mut self.output, kind, flags, id, payload);

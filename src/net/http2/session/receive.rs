@@ -2,9 +2,10 @@
 
 use h2::Reason;
 
+use super::flow::LINK_PING;
 use super::{
-    ALLOWANCE_UNIT, CONNECTION_WINDOW, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG,
-    MAX_CONCURRENT_STREAMS, MAX_STREAMS, Session,
+    ALLOWANCE_UNIT, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG, MAX_CONCURRENT_STREAMS,
+    MAX_STREAMS, MAX_TUNNEL_STREAMS, Session,
 };
 use crate::net::http2::hpack::Undecodable;
 use crate::net::http2::window::Overflow;
@@ -62,11 +63,7 @@ impl Session {
         if header.length == 0 || (header.has(frame::PADDED) && data.is_empty()) {
             self.spend_allowance(header)?;
         }
-        self.credit += payload.len() as u32;
-        if self.credit >= CONNECTION_WINDOW / 2 {
-            let credit = std::mem::take(&mut self.credit);
-            self.grant(0, credit);
-        }
+        self.note_data(payload.len());
         let Some(stream) = self.streams.get_mut(&id).filter(|stream| stream.is_receiving()) else {
             return self.discard_late(payload.len());
         };
@@ -75,7 +72,11 @@ impl Session {
             Err(Overflow::Window) => return Err(BAD_WINDOW),
             Err(Overflow::Budget) => {
                 stream.discard_unread();
-                let why = || SendError::Lost("its caller has left too much unread".into());
+                let why = || {
+                    SendError::Lost(
+                        "what is unread is over its share of limits.memoryBudget".into(),
+                    )
+                };
                 self.reset(id, Reason::CANCEL, why);
                 return Ok(());
             }
@@ -125,6 +126,8 @@ impl Session {
         let undecodable =
             |Undecodable| Violation(Reason::COMPRESSION_ERROR, "its headers cannot be decoded");
         let head = self.decoder.decode(block, self.max_head).map_err(undecodable)?;
+        self.doubt.is_raised |=
+            matches!(&head, Ok(it) if matches!(it.status().as_u16(), 429 | 500..));
         let stream = self.streams.get_mut(&header.stream).filter(|stream| stream.is_receiving());
         let Some(stream) = stream else {
             return self.discard_late(block.len());
@@ -168,13 +171,14 @@ impl Session {
             return Ok(());
         }
         let was_usable = self.max_streams() > 0;
-        self.max_streams.get_or_insert(MAX_STREAMS);
+        let most = if self.link.is_some() { MAX_TUNNEL_STREAMS } else { MAX_STREAMS };
+        self.max_streams.get_or_insert(most);
         let mut initial_window = self.initial_send_window;
         for &[a, b, ref value @ ..] in settings {
             let value = u32::from_be_bytes(*value);
             match u16::from_be_bytes([a, b]) {
                 HEADER_TABLE_SIZE => self.encoder.shrink_to(value as usize),
-                MAX_CONCURRENT_STREAMS => self.max_streams = Some(MAX_STREAMS.min(value as usize)),
+                MAX_CONCURRENT_STREAMS => self.max_streams = Some(most.min(value as usize)),
                 INITIAL_WINDOW_SIZE => initial_window = in_range(value.into())?,
                 _ => {}
             }
@@ -197,6 +201,8 @@ impl Session {
         let payload: [u8; 8] = exactly(payload)?;
         if !header.has(frame::ACK) {
             self.queue(frame::PING, frame::ACK, 0, &payload);
+        } else if payload == LINK_PING {
+            self.note_link_pong();
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
-use http::{Response, StatusCode};
+use http::{Method, Response, StatusCode};
 
 use crate::net::http2::window::Window;
 use crate::net::request::SendError;
@@ -28,11 +28,13 @@ pub struct RequestStream {
     pub send_window: Option<i64>,
     pub reader: Option<Waker>,
     pub writer: Option<Waker>,
+    pub is_waiting_to_write: bool,
 }
 
 pub enum ReplyProgress {
     Awaited {
         is_head: bool,
+        is_read: bool,
     },
     /// The body is arriving. The value is what is left of its `Content-Length`.
     Flowing(Option<u64>),
@@ -43,9 +45,10 @@ pub enum ReplyProgress {
 type MalformedReply = &'static str;
 
 impl RequestStream {
-    pub fn new(is_head: bool, window: Window, send_window: Option<i64>) -> Self {
+    pub fn new(method: &Method, window: Window, send_window: Option<i64>) -> Self {
+        let is_head = method == Method::HEAD;
         Self {
-            reply: ReplyProgress::Awaited { is_head },
+            reply: ReplyProgress::Awaited { is_head, is_read: is_head || method == Method::GET },
             head: None,
             unread: VecDeque::new(),
             window,
@@ -53,7 +56,12 @@ impl RequestStream {
             send_window,
             reader: None,
             writer: None,
+            is_waiting_to_write: false,
         }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.reply, ReplyProgress::Awaited { .. })
     }
 
     pub fn is_receiving(&self) -> bool {
@@ -113,7 +121,7 @@ impl RequestStream {
         is_last: bool,
     ) -> Result<(), MalformedReply> {
         match self.reply {
-            ReplyProgress::Awaited { is_head } => {
+            ReplyProgress::Awaited { is_head, .. } => {
                 let head = headers?;
                 let status = head.status();
                 if status.is_informational() {

@@ -3,7 +3,9 @@
 //! Each thread has a shard of its own, so a request and its connection run on the same thread and
 //! no lock is contended. Connections are opened when a request finds no free stream.
 
+mod open;
 mod pending_dial;
+mod recovery;
 mod shard;
 #[cfg(test)]
 mod tests;
@@ -25,10 +27,12 @@ use crate::net::budget::{Account, OverBudget};
 use crate::net::http2::{Window, WindowKind};
 use crate::net::request::{DialError, Head, SendError};
 use pending_dial::PendingDial;
+use recovery::Recovery;
 use shard::{Shard, Vacancy};
 
-/// The streams that kube-apiserver allows, which is assumed until a server has sent its settings.
-const USUAL_STREAMS: usize = 100;
+/// The requests that one connection to kube-apiserver takes, which is assumed until a server has sent
+/// its settings.
+const USUAL_STREAMS: usize = 99;
 /// After a failed dial, requests fail at once for this long. client-go tries a refused watch again
 /// after a second, and that try must lead to a new dial.
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
@@ -53,6 +57,7 @@ pub struct Pool {
     is_http1: AtomicBool,
     /// The last dial's failure, until one succeeds on any thread.
     outage: Mutex<Option<(Instant, DialError)>>,
+    recovery: Recovery,
     retired_at: OnceLock<Instant>,
     open_connections: Gauge,
     /// The account that pays for the connections themselves.
@@ -88,6 +93,7 @@ impl Pool {
             expected_streams: AtomicUsize::new(USUAL_STREAMS),
             is_http1: AtomicBool::new(false),
             outage: Mutex::new(None),
+            recovery: Recovery::default(),
             retired_at: OnceLock::new(),
             open_connections,
             account,
@@ -163,7 +169,7 @@ impl Pool {
     }
 
     fn send_through(
-        &self,
+        self: &Arc<Self>,
         vacancy: Vacancy,
         paid: Option<Http1Cost>,
         lane: Lane,
@@ -189,8 +195,9 @@ impl Pool {
             Vacancy::Connection(connection) => {
                 let cost = paid.map_or_else(|| http1_cost(lane, account), Ok)?;
                 let reuse = (lane != Lane::Dedicated && self.retired_at().is_none()).then(|| {
-                    let shard = Arc::downgrade(self.shards.get_or_default());
-                    move |idle| shard.upgrade().map_or((), |shard| shard.lock().put_back(idle))
+                    let (pool, shard) =
+                        (Arc::downgrade(self), self.shards.get_or_default().clone());
+                    move |idle| pool.upgrade().map_or((), |pool| pool.put_back(shard, idle, lane))
                 });
                 connection.send(head, authority, cost, reuse)
             }
@@ -248,7 +255,8 @@ impl Pool {
         {
             return Ok(joined.clone());
         }
-        let pending_dial = PendingDial::start(self.clone(), shard, lane, account)?;
+        let pending_dial =
+            PendingDial::start(self.clone(), shard, lane, self.dial_permit(lane, account)?);
         locked.pending_dials.push(pending_dial.clone());
         Ok(pending_dial)
     }

@@ -56,9 +56,16 @@ impl Shard {
         }
     }
 
-    /// Lets go of the connections that will take no more requests.
+    /// Has each caller's connection checked. The probe has no such check, and dials again.
+    pub fn doubt_all(&mut self) {
+        self.multiplexed.retain(|(lane, connection)| *lane != Lane::Probe || !connection.is_idle());
+        self.multiplexed.iter().for_each(|(_, connection)| connection.raise_doubt());
+        self.idle.clear();
+    }
+
+    /// Lets go of the connections that have nothing more to serve.
     pub fn prune(&mut self, idle_timeout: Duration) {
-        self.multiplexed.retain(|(_, connection)| !connection.is_retired());
+        self.multiplexed.retain(|(_, connection)| !connection.is_finished());
         self.idle.retain(|(since, idle)| idle.is_ready() && since.elapsed() < idle_timeout);
     }
 

@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::model::{Failure, Refusal};
-use crate::net::budget::Descriptor;
+use crate::net::budget::{Descriptor, Need};
 use crate::net::wire::Order;
 use crate::proxy::in_flight::InFlight;
 use frames::Frames;
@@ -58,7 +58,7 @@ impl CallerSide {
         if open.api().upgrade.is_none() {
             return Ok(None);
         }
-        let descriptor = open.account().open_caller_socket()?;
+        let descriptor = open.account().open_socket(Need::NewWork)?;
         Ok(Some(Box::new(Self { upgrade: hyper::upgrade::on(request), _descriptor: descriptor })))
     }
 }

@@ -12,11 +12,12 @@ use http::{Method, Request, Response};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use lab::Client;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional, duplex};
 use tokio::net::TcpStream;
 use tokio::time::{interval, sleep};
 use tokio_websockets::{ClientBuilder, Message};
+
+use crate::Client;
 
 const MAX_MESSAGE: usize = 16 << 10;
 const PING_INTERVAL: Duration = Duration::from_secs(4);

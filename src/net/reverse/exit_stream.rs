@@ -1,0 +1,88 @@
+//! One connection inside a tunnel, at the exit.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use h2::{RecvStream, SendStream};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::net::budget::Account;
+use crate::net::wire::Http2Body;
+
+pub struct ExitStream {
+    output: SendStream<Bytes>,
+    input: Http2Body,
+    unread: Bytes,
+    _collector: AbortOnDropHandle<()>,
+}
+
+impl ExitStream {
+    /// `account` pays for what has arrived and has not been read.
+    pub(super) fn new(
+        output: SendStream<Bytes>,
+        input: RecvStream,
+        account: &Arc<Account>,
+    ) -> Self {
+        let (input, collector) = Http2Body::new(input, Some(account.empty_charge()));
+        let collector = tokio::spawn(poll_fn(move |cx| {
+            collector.collect(cx);
+            Poll::Pending
+        }));
+        Self { output, input, unread: Bytes::new(), _collector: AbortOnDropHandle::new(collector) }
+    }
+}
+
+impl AsyncRead for ExitStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.is_empty() {
+            // Free the last chunk before its window and its charge are given back.
+            self.unread = Bytes::new();
+            let chunk = ready!(self.input.poll_chunk(cx)).transpose();
+            self.unread = chunk.map_err(|_| broken())?.unwrap_or_default();
+        }
+        let count = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread[..count]);
+        self.unread.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for ExitStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.output.reserve_capacity(buf.len());
+        while self.output.capacity() < buf.len().min(1) {
+            ready!(self.output.poll_capacity(cx)).and_then(Result::ok).ok_or_else(broken)?;
+        }
+        let count = self.output.capacity().min(buf.len());
+        self.output
+            .send_data(Bytes::copy_from_slice(&buf[..count]), false)
+            .map_err(|_| broken())?;
+        Poll::Ready(Ok(count))
+    }
+
+    /// The tunnel's own task writes whatever has been queued.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.output.send_data(Bytes::new(), true).map_err(|_| broken()))
+    }
+}
+
+fn broken() -> io::Error {
+    io::ErrorKind::ConnectionReset.into()
+}
