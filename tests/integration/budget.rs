@@ -75,12 +75,13 @@ async fn idle_anonymous_connections_make_way_for_callers_and_never_the_reverse()
     drop(feeds);
 
     let mut idle = Vec::new();
-    for _ in 0..100 {
+    // This budget has room for some 130 anonymous connections.
+    for _ in 0..300 {
         idle.push(TcpStream::connect(proxy.address).await.unwrap());
     }
     assert_served(&proxy.client("bob", ONLY)).await;
     closed(idle.swap_remove(0)).await;
-    assert!(proxy.metric("fleetgate_caller_connections").await < 40.0);
+    assert!(proxy.metric("fleetgate_caller_connections").await < 140.0);
     feed.send("{}\n").await;
     assert_eq!(watch.event().await, Some(json!({})));
 }

@@ -4,7 +4,7 @@
 //! the allocations of each case, and fails if they exceed what is charged.
 
 /// A connection in a listener's lobby: its task, and its entry in tokio's table.
-pub const IN_LOBBY: usize = 2 << 10;
+pub const IN_LOBBY: usize = 2560;
 /// An idle connection from a caller: its TLS session, protocol state and buffers.
 pub const CALLER_CONNECTION: usize = 64 << 10;
 /// An open HTTP/2 stream and its task, which is all that the listener holds for an idle watch.
@@ -32,7 +32,7 @@ pub const CLUSTER_CONNECTION: usize = 32 << 10;
 pub const BUSY_HTTP1_CONNECTION: usize = 240 << 10;
 
 /// An idle tunnel: its TLS session, protocol state and buffers.
-pub const TUNNEL: usize = 28 << 10;
+pub const TUNNEL: usize = 31 << 10;
 /// A connection that another replica has through this one: its two streams, and the buffers that
 /// copy between them.
 pub const HOP_CONNECTION: usize = 40 << 10;

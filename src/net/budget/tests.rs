@@ -26,7 +26,10 @@ fn the_parts_add_up_to_the_budget() {
             budget.anonymous.limit + lobby * costs::IN_LOBBY + places * ANONYMOUS_ALLOWANCE;
         let caches = budget.token_cache_bytes + budget.decision_cache_bytes;
         let total = anonymous + caches + budget.admin_reply_bytes + budget.shared.limit;
-        assert!((memory - ANONYMOUS_ALLOWANCE..=memory).contains(&total), "{total} of {memory}");
+        assert!(
+            (memory - ANONYMOUS_ALLOWANCE - costs::IN_LOBBY..=memory).contains(&total),
+            "{total} of {memory}"
+        );
     }
 }
 
@@ -134,7 +137,7 @@ fn a_namespaces_probes_leave_sockets_for_its_requests_and_those_for_another_name
             (0..1000).flat_map(|n| sockets(&budget, &format!("capi/{namespace}/c{n}"), opener));
         held.push(Vec::from_iter(all));
     }
-    assert!(held.iter().all(|sockets| sockets.len() > 25));
+    assert!(held.iter().all(|sockets| sockets.len() > 20));
     assert!(budget.caller(&[1; 32]).open_caller_socket(&budget.connections).is_ok());
 }
 

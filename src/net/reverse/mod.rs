@@ -36,6 +36,8 @@ pub use peers::PeerState;
 pub use route::{TunnelRoute, TunnelRoutes};
 pub use stream::TunnelStream;
 pub use upgrade::{accept, request};
+#[cfg(test)]
+pub use websocket::PING_INTERVAL;
 pub use websocket::WebSocket;
 
 const DRAINING: &str = "/draining";

@@ -102,15 +102,16 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
 
 #[tokio::test(start_paused = true)]
 async fn unread_bytes_are_charged_and_a_stream_over_its_share_breaks_alone() {
-    let budget = Budget::new(Capacity { memory: 16 << 20, descriptors: 1024 }, &Limits::default());
+    let budget = Budget::new(Capacity { memory: 64 << 20, descriptors: 1024 }, &Limits::default());
     let account = budget.cluster_itself(&id());
     let mut tunnel = Tunnel::start().await;
     let mut streams = Vec::new();
-    for _ in 0..4 {
-        let (near, mut far) = tunnel.open(&account).await;
-        fill(&mut far).await;
+    for _ in 0..6 {
+        streams.push(tunnel.open(&account).await);
+    }
+    for (_, far) in &mut streams {
+        fill(far).await;
         assert!(budget.shared.used() <= budget.shared.limit);
-        streams.push((near, far));
     }
     assert!(budget.shared.used() > 0 && budget.shared.dropped() > 0);
     let mut causes = Vec::new();

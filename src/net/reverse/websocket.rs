@@ -2,6 +2,8 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -9,12 +11,13 @@ use bytes::{Buf, Bytes, BytesMut};
 use futures_util::{SinkExt, StreamExt};
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
+use tokio_util::io::InspectReader;
 use tokio_websockets::{ClientBuilder, Limits, Message, ServerBuilder, WebSocketStream};
 
 use crate::net::wire::Io;
 
 /// Each end pings this often, which also keeps the connection in a NAT's or a balancer's table.
-const PING_INTERVAL: Duration = Duration::from_secs(4);
+pub const PING_INTERVAL: Duration = Duration::from_secs(4);
 /// The link counts as dead after this long a silence, since a live peer would have pinged.
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(12);
 const MAX_MESSAGE: usize = 32 << 10;
@@ -22,9 +25,16 @@ const MAX_MESSAGE: usize = 32 << 10;
 const READ_PER_TURN: usize = 128 << 10;
 /// The most pongs that may wait for a peer that pings and does not read.
 const MAX_UNSENT_PONGS: usize = 256;
+/// The library's read buffer grows for a message larger than this, and never shrinks.
+const USUAL_MESSAGE: usize = 4 << 10;
 
 pub struct WebSocket {
     messages: WebSocketStream<Box<dyn Io>>,
+    is_server: bool,
+    /// The bytes that the library has read and not yet given out. It is too high once a message has
+    /// come in fragments.
+    buffered: Arc<AtomicUsize>,
+    has_grown: bool,
     unread: Bytes,
     /// The next message. Its buffer is freed between batches.
     unsent: BytesMut,
@@ -36,16 +46,22 @@ pub struct WebSocket {
 
 impl WebSocket {
     pub(super) fn client(io: Box<dyn Io>) -> Self {
-        Self::new(ClientBuilder::new().limits(limits()).take_over(io))
+        Self::new(io, false)
     }
 
     pub(super) fn server(io: Box<dyn Io>) -> Self {
-        Self::new(ServerBuilder::new().limits(limits()).serve(io))
+        Self::new(io, true)
     }
 
-    fn new(messages: WebSocketStream<Box<dyn Io>>) -> Self {
+    fn new(io: Box<dyn Io>, is_server: bool) -> Self {
+        let buffered = Arc::<AtomicUsize>::default();
+        let count = buffered.clone();
+        let io = InspectReader::new(io, move |read| _ = count.fetch_add(read.len(), Relaxed));
         Self {
-            messages,
+            messages: messages(Box::new(io), is_server),
+            is_server,
+            buffered,
+            has_grown: false,
             unread: Bytes::new(),
             unsent: BytesMut::new(),
             read_in_turn: 0,
@@ -66,13 +82,29 @@ impl WebSocket {
             }
             self.ping.as_mut().reset(dead_at.min(Instant::now() + PING_INTERVAL));
             self.messages.start_send_unpin(Message::ping("")).map_err(io::Error::other)?;
-            let _ = self.messages.poll_flush_unpin(cx).map_err(io::Error::other)?;
+            if self.messages.poll_flush_unpin(cx).map_err(io::Error::other)?.is_ready() {
+                self.free_buffer();
+            }
+        }
+    }
+
+    /// Starts the library anew between two messages, so that an idle tunnel stays small after a list.
+    fn free_buffer(&mut self) {
+        if self.has_grown && self.buffered.load(Relaxed) == 0 {
+            let placeholder = messages(Box::new(tokio::io::empty()), self.is_server);
+            let io = std::mem::replace(&mut self.messages, placeholder).into_inner();
+            (self.messages, self.has_grown) = (messages(io, self.is_server), false);
         }
     }
 
     fn receive(&mut self, message: Message, cx: &mut Context<'_>) -> io::Result<()> {
         self.last_heard = Instant::now();
-        self.read_in_turn += message.as_payload().len();
+        let length = message.as_payload().len();
+        // A frame's header has two bytes more for a long payload, and four for a client's mask.
+        let header = 2 + 2 * usize::from(length > 125) + 4 * usize::from(self.is_server);
+        self.buffered.fetch_sub(header + length, Relaxed);
+        self.has_grown |= length > USUAL_MESSAGE;
+        self.read_in_turn += length;
         if message.is_binary() {
             self.unread = message.into_payload().into();
         } else if message.is_ping() {
@@ -86,8 +118,12 @@ impl WebSocket {
     }
 }
 
-fn limits() -> Limits {
-    Limits::default().max_payload_len(Some(MAX_MESSAGE))
+fn messages(io: Box<dyn Io>, is_server: bool) -> WebSocketStream<Box<dyn Io>> {
+    let limits = Limits::default().max_payload_len(Some(MAX_MESSAGE));
+    if is_server {
+        return ServerBuilder::new().limits(limits).serve(io);
+    }
+    ClientBuilder::new().limits(limits).take_over(io)
 }
 
 impl AsyncBufRead for WebSocket {

@@ -122,7 +122,7 @@ fn an_idle_connection() {
 
 #[test]
 fn a_connection_in_the_lobby() {
-    const CONNECTIONS: usize = 100;
+    const CONNECTIONS: usize = 300;
     let (scale, _, client) = listen();
     let connect = async move {
         let sockets = join_all((0..CONNECTIONS).map(|_| TcpStream::connect(client.address))).await;

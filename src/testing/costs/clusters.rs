@@ -66,7 +66,7 @@ struct Onward(Arc<TunnelRoute>);
 
 impl Outlet for Echo {
     async fn open(&self, _: &HeaderMap) -> Result<Opened, OpenError> {
-        let (near, far) = duplex(1 << 10);
+        let (near, far) = duplex(64 << 10);
         let (mut input, mut output) = tokio::io::split(far);
         tokio::spawn(async move { tokio::io::copy(&mut input, &mut output).await });
         Ok(Opened {
@@ -127,12 +127,21 @@ async fn used_connection(route: &Arc<TunnelRoute>) -> reverse::TunnelStream {
 }
 
 #[test]
-fn an_idle_tunnel() {
+fn an_idle_tunnel_that_has_carried_a_list() {
     let (scale, ca) = (Scale::new(), Authority::new());
     let (_open, allocated) = scale.weigh(async {
         let mut open = Vec::new();
         for _ in 0..CONNECTIONS {
-            open.push(used_connection(&agents_tunnel(&scale, &ca).await).await);
+            let mut stream =
+                agents_tunnel(&scale, &ca).await.open(&Account::unlimited()).await.unwrap();
+            let mut list = vec![0; 200 << 10];
+            stream.write_all(&list).await.and(stream.read_exact(&mut list).await).unwrap();
+            open.push(stream);
+        }
+        for _ in 0..2 {
+            tokio::time::pause();
+            tokio::time::advance(reverse::PING_INTERVAL).await;
+            tokio::time::resume();
         }
         open
     });

@@ -75,7 +75,7 @@ async fn a_rerun_reuses_the_installed_token_or_adds_a_hash() {
     let operator = Operator::new(&json!({})).await;
     let id = operator.capi().await;
     let dry = operator.enrol(&id, "--context a --dry-run").await.ok();
-    assert_eq!(dry.matches("created (dry run)").count(), 3);
+    assert_eq!(dry.matches("created (dry run)").count(), 4);
     assert!(operator.hashes().await.is_null() && operator.installed("Secret").await.is_null());
 
     let output = operator.enrol(&id, "--context a").await;

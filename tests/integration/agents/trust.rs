@@ -74,11 +74,13 @@ async fn the_listener_says_nothing_of_clusters_and_takes_no_token_for_a_hop() {
 
     let stranger = proxy.anonymous().via(proxy.agents_address()).over_http1();
     let operator = stranger.with_token(Proxy::OPERATOR_TOKEN);
-    for path in
-        ["/", "/metrics", "/fleet/v1/clusters", "/clusters/file/default/only/api", "/tunnel/v1"]
+    for path in ["/metrics", "/fleet/v1/clusters", "/clusters/file/default/only/api", "/tunnel/v1"]
     {
         let answer = operator.get(path).await;
         assert_eq!((answer.code, answer.body.len()), (404, 0), "{path}");
+    }
+    for path in ["/", "/healthz"] {
+        assert_eq!(stranger.get(path).await.ok().body.len(), 0);
     }
     assert_eq!(ask(&proxy, &[("padding", &"x".repeat(9 << 10))]).await.code, 431);
 }
@@ -86,10 +88,10 @@ async fn the_listener_says_nothing_of_clusters_and_takes_no_token_for_a_hop() {
 #[tokio::test]
 async fn idle_strangers_make_way_for_an_agent_and_take_no_callers_place() {
     let a = &fleet().await.a;
-    // This budget has places for ten unchecked connections.
+    // This budget has room for some sixty unchecked connections.
     let budget = json!({"limits": {"memoryBudget": "16Mi"}});
     let proxy = behind_agent(&a.admin()).with_agents().with(&budget).start().await;
-    let strangers = (0..20).map(|_| TcpStream::connect(proxy.agents_address()));
+    let strangers = (0..80).map(|_| TcpStream::connect(proxy.agents_address()));
     let mut strangers = join_all(strangers).await;
     proxy.operator(ONLY).get("/api").await.refused(503, "Unreachable");
 
