@@ -69,7 +69,7 @@ pub struct Limits {
     /// Other quotas for some callers. The first entry that matches a caller wins.
     #[serde(deserialize_with = "section")]
     pub overrides: Vec<LimitOverride>,
-    /// Open connections to the proxy listener.
+    /// Connections on which a caller has authenticated. One caller gets about half.
     #[default(count::<50_000>())]
     pub max_connections: NonZeroU32,
     /// Open connections to one cluster. A request that finds none free waits for a second.

@@ -34,7 +34,8 @@ pub struct ProbeReply {
     came_back: bool,
 }
 
-pub type ProbeFailure = (Stage, String);
+/// It has no stage if the budget had no room for the call, which says nothing about the cluster.
+pub type ProbeFailure = (Option<Stage>, String);
 
 impl Call<'_> {
     pub async fn get(&self, path: &str) -> Result<ProbeReply, ProbeFailure> {
@@ -59,11 +60,14 @@ impl Call<'_> {
         };
         // Boxed, so that each cluster's idle task does not keep room for this future.
         match Box::pin(tokio::time::timeout(self.timeout, attempts)).await {
-            Ok(Ok(answer)) if answer.came_back => Err((Stage::Resolve, Via::REMEDY.into())),
+            Ok(Ok(answer)) if answer.came_back => Err((Some(Stage::Resolve), Via::REMEDY.into())),
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(SendError::Dial(error))) => Err((error.stage, error.to_string())),
-            Ok(Err(error)) => Err((Stage::Connect, error.to_string())),
-            Err(_) => Err((Stage::Ready, format!("no answer to {path} within {:?}", self.timeout))),
+            Ok(Err(SendError::Dial(error))) => Err((Some(error.stage), error.to_string())),
+            Ok(Err(SendError::OverBudget(over))) => Err((None, over.to_string())),
+            Ok(Err(error)) => Err((Some(Stage::Connect), error.to_string())),
+            Err(_) => {
+                Err((Some(Stage::Ready), format!("no answer to {path} within {:?}", self.timeout)))
+            }
         }
     }
 

@@ -20,6 +20,8 @@ use crate::util::text::excerpt;
 
 /// The further tries of a cluster that was ready. One of its servers may be sick while others serve.
 const SECOND_OPINIONS: usize = 2;
+/// It is longer than the pool answers with the error of its last dial.
+const OPINION_PAUSE: Duration = Duration::from_millis(150);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 /// How often the version and identity are read again while nothing else changes.
 const FACTS_LAST: Duration = Duration::from_mins(5);
@@ -91,7 +93,8 @@ impl Monitor {
                 )
             }
             Ok(answer) => readiness(&answer),
-            Err((stage, message)) => ProbeOutcome::Failed(stage, message),
+            Err((None, _)) if cluster.health.was_ready() => return true,
+            Err((stage, message)) => ProbeOutcome::Failed(stage.unwrap_or(Stage::Connect), message),
         };
         let is_ready = outcome == ProbeOutcome::Ready;
         let spec = cluster.spec();
@@ -121,8 +124,10 @@ impl Monitor {
         } else {
             *facts_due = Instant::now();
         }
-        if generation.pool.end_probe() && is_ready {
-            let cause = "the API server that callers' connections lead to is not ready, and no new connection has reached one that is";
+        generation.pool.end_probe();
+        if is_ready && generation.pool.has_stranded_callers().await {
+            let cause = "the API server that callers' connections lead to is not ready, and no new \
+                         connection has reached one that is";
             record(cluster, ProbeOutcome::Failed(Stage::Ready, cause.into()));
             return false;
         }
@@ -157,7 +162,7 @@ async fn with_second_opinions(
     let has_failed = |answer: &Result<ProbeReply, ProbeFailure>| {
         let is_sick = answer
             .as_ref()
-            .map_or_else(|(stage, _)| *stage == Stage::Ready, |it| it.code.is_server_error());
+            .map_or_else(|(stage, _)| *stage == Some(Stage::Ready), |it| it.code.is_server_error());
         if is_sick {
             call.generation.pool.leave_probed_server();
         }
@@ -165,6 +170,7 @@ async fn with_second_opinions(
     };
     if has_failed(&first) && cluster.health.was_ready() {
         for _ in 0..SECOND_OPINIONS {
+            sleep(OPINION_PAUSE).await;
             let answer = call.get("/readyz").await;
             if !has_failed(&answer) {
                 return answer;

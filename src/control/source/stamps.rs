@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 /// A file that changed this recently may change again within one tick of its file system's clock.
 const SETTLING_SECONDS: i64 = 3;
+/// Files are read this often whatever their metadata says, which shows no failed read and may be cached.
+const TRUSTED_SECONDS: i64 = 60;
 
 /// A file's device, inode, size and time of change. `None` if it cannot be found.
 type Stamp = Option<(u64, u64, u64, i64, i64)>;
@@ -15,11 +17,12 @@ pub struct Stamps {
     paths: Vec<PathBuf>,
     /// Empty until the files have settled.
     last: Vec<Stamp>,
+    read_at: i64,
 }
 
 impl Stamps {
     pub fn of(paths: Vec<PathBuf>) -> Self {
-        Self { paths, last: Vec::new() }
+        Self { paths, ..Self::default() }
     }
 
     /// Whether the files may differ from what was read after the last call. `now` is in seconds
@@ -30,7 +33,11 @@ impl Stamps {
             Some((file.dev(), file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
         };
         let stamps = Vec::from_iter(self.paths.iter().map(stamp));
-        let is_same = !stamps.is_empty() && stamps == self.last;
+        let is_trusted = (0..TRUSTED_SECONDS).contains(&(now - self.read_at));
+        let is_same = is_trusted && !stamps.is_empty() && stamps == self.last;
+        if !is_same {
+            self.read_at = now;
+        }
         let is_settled = stamps.iter().flatten().all(|stamp| now - stamp.3 >= SETTLING_SECONDS);
         self.last = if is_settled { stamps } else { Vec::new() };
         !is_same
@@ -65,5 +72,6 @@ mod tests {
             change();
             assert_eq!([(); 2].map(|()| stamps.may_have_changed(now + 600)), [true, false]);
         }
+        assert!(stamps.may_have_changed(now + 600 + TRUSTED_SECONDS));
     }
 }

@@ -106,8 +106,8 @@ impl Descriptor {
         party.sockets.fetch_add(1, Relaxed)
     }
 
-    /// Whether each party may have one more. `held` has what it has, and its multiple of a caller's
-    /// share. The first party decides whether the reserve may be used.
+    /// Whether every party may have one more. Each entry of `held` is a party's count, and its limit as a
+    /// multiple of a caller's. The reserve may be used if the first party is small.
     fn draw<const N: usize>(
         &mut self,
         supply: &Arc<Supply>,

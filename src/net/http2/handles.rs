@@ -72,7 +72,7 @@ impl SessionHandle {
         self.permit_if(Session::has_room)
     }
 
-    /// A stream for a check of the server, which even a full or retired connection has.
+    /// A stream for a check of the server. It may be the spare one, or on a retired connection.
     pub fn permit_for_check(&self) -> Option<StreamPermit> {
         self.permit_if(Session::has_room_for_check)
     }
@@ -110,6 +110,11 @@ impl SessionHandle {
 
     pub fn received(&self) -> u64 {
         self.0.lock().received()
+    }
+
+    /// A session for a connection inside this tunnel.
+    pub fn inner_session(&self, max_head: usize) -> Session {
+        self.0.lock().inner(max_head)
     }
 
     pub fn lag(&self) -> Duration {

@@ -1,8 +1,8 @@
-//! How many bytes may be on their way through a tunnel, in each direction.
+//! How many bytes may be on their way through a tunnel, or through one connection in it.
 //!
-//! All of a tunnel's connections share one TCP stream, and a balancer or a forward proxy accepts
-//! megabytes ahead of a slow link. Whatever is on its way delays everything behind it. So each window
-//! is what the link carries in two round trips and [`QUEUE`]. It grows when bytes pass faster than
+//! All streams share one queue, and a balancer or a forward proxy accepts megabytes ahead of a slow
+//! link. Whatever is on its way delays everything behind it. So the window for each direction is what
+//! the link carries in two round trips and a tenth of a second. It grows when bytes pass faster than
 //! that, and shrinks when a PING has had to queue.
 
 use std::time::Duration;
@@ -14,6 +14,7 @@ pub const FIRST: u32 = 65_535;
 const SMALLEST: u32 = 16 << 10;
 const LARGEST: u32 = 64 << 20;
 const MAX_GROWTH: u32 = 4;
+/// The queue that is allowed on top of the round trips.
 const QUEUE: Duration = Duration::from_millis(100);
 /// The fewest bytes from which a rate is taken. One WebSocket message can bring this many at once.
 const SMALLEST_SAMPLE: u32 = 32 << 10;
@@ -22,9 +23,18 @@ const QUIET: u32 = 4 << 10;
 /// The pause between PINGs on a busy link, and on one that is hardly used.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const QUIET_PAUSE: Duration = Duration::from_mins(1);
+/// After this long at the smallest window, the link is left empty for a moment to measure it anew.
+/// Otherwise a route that has become longer would look like a queue for as long as it is busy.
+const REMEASURE: Duration = Duration::from_secs(30);
+/// An agent of an earlier release writes only once a connection has 4 KiB of the window. So a small
+/// window can be spread too thinly for any to write, and a silent link gets this much for each stream.
+const PER_STREAM: u32 = 3 << 10;
+const MOST_FOR_STREAMS: u32 = 1 << 20;
 
 pub struct LinkWindows {
-    pub inbound: u32,
+    inbound: u32,
+    /// When the inbound window was last larger than the smallest.
+    roomy_at: Instant,
     /// What may be sent between one PING and the next.
     outbound: u32,
     /// The round trip with no queue.
@@ -42,6 +52,7 @@ impl LinkWindows {
     pub fn new(now: Instant) -> Self {
         Self {
             inbound: FIRST,
+            roomy_at: now,
             outbound: FIRST,
             base: None,
             pinged_at: now,
@@ -50,6 +61,15 @@ impl LinkWindows {
             received_since_ping: 0,
             sample: (now, 0),
         }
+    }
+
+    /// For a connection in this tunnel, which starts from what is known of the link.
+    pub fn for_connection(&self, now: Instant) -> Self {
+        Self { inbound: self.inbound.max(FIRST), outbound: self.outbound, ..Self::new(now) }
+    }
+
+    pub fn inbound(&self) -> u32 {
+        if self.is_remeasuring() { 0 } else { self.inbound }
     }
 
     pub fn room_to_send(&self) -> usize {
@@ -71,10 +91,10 @@ impl LinkWindows {
     }
 
     /// Whether to send a PING now. If so, it counts as sent.
-    pub fn take_ping(&mut self, now: Instant) -> bool {
+    pub fn take_ping(&mut self, streams: usize, now: Instant) -> bool {
         let is_busy = self.sent_since_ping.max(self.received_since_ping) >= SMALLEST;
         let is_due = self.base.is_none()
-            || self.inbound < FIRST
+            || self.inbound < window_when_silent(streams)
             || self.sent_since_ping >= self.outbound / 2
             || now - self.pinged_at >= if is_busy { BUSY_PAUSE } else { QUIET_PAUSE };
         if !is_due || self.ahead_of_ping.is_some() {
@@ -82,21 +102,24 @@ impl LinkWindows {
         }
         self.ahead_of_ping = Some(std::mem::take(&mut self.sent_since_ping));
         (self.pinged_at, self.received_since_ping) = (now, 0);
+        if self.inbound > SMALLEST {
+            self.roomy_at = now;
+        }
         true
     }
 
-    pub fn note_pong(&mut self, now: Instant) {
+    pub fn note_pong(&mut self, streams: usize, now: Instant) {
         let Some(sent) = self.ahead_of_ping.take() else { return };
         let (took, received) = (now - self.pinged_at, self.received_since_ping);
         // The round trip itself may have grown. One late answer does not show that, so it rises slowly.
         let is_quiet = sent.max(received) < QUIET;
         let most = self.base.map(|base| if is_quiet { 2 * base + QUEUE / 10 } else { base });
-        self.base = Some(took.min(most.unwrap_or(took)));
+        self.base =
+            Some(took.min(most.filter(|_| !(is_quiet && self.is_remeasuring())).unwrap_or(took)));
 
         let has_queued = took > self.target();
         if received < QUIET {
-            // The other end may have spread a small window over so many streams that none can write.
-            self.inbound = self.inbound.max(FIRST);
+            self.inbound = self.inbound.max(window_when_silent(streams));
         } else if has_queued {
             self.inbound = self.inbound.min(self.fit(self.inbound, received, took));
         }
@@ -111,6 +134,10 @@ impl LinkWindows {
         self.ahead_of_ping.map_or(Duration::ZERO, |_| now - self.pinged_at)
     }
 
+    fn is_remeasuring(&self) -> bool {
+        self.inbound == SMALLEST && self.pinged_at - self.roomy_at >= REMEASURE
+    }
+
     fn target(&self) -> Duration {
         2 * self.base.unwrap_or_default() + QUEUE
     }
@@ -119,5 +146,35 @@ impl LinkWindows {
     fn fit(&self, window: u32, bytes: u32, took: Duration) -> u32 {
         let carried = f64::from(bytes) * self.target().div_duration_f64(took);
         (carried as u32).clamp(SMALLEST, LARGEST.min(window * MAX_GROWTH))
+    }
+}
+
+fn window_when_silent(streams: usize) -> u32 {
+    (SMALLEST + PER_STREAM.saturating_mul(streams as u32).min(MOST_FOR_STREAMS)).max(FIRST)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_link_whose_route_has_become_longer_gets_its_window_back() {
+        let mut now = Instant::now();
+        let mut link = LinkWindows::new(now);
+        // The link has no limit, so a whole window arrives in each round trip.
+        let mut run = |round_trip: u64, rounds, is_busy| {
+            for _ in 0..rounds {
+                let is_pinged = link.take_ping(2, now);
+                now += Duration::from_millis(round_trip);
+                link.note_received(if is_busy { link.inbound() as usize } else { 0 }, now);
+                if is_pinged {
+                    link.note_pong(2, now);
+                }
+            }
+            link.inbound()
+        };
+        run(20, 1, false);
+        assert_eq!(run(300, 20, true), SMALLEST);
+        assert!(run(300, 120, true) > 1 << 20);
     }
 }

@@ -11,9 +11,9 @@ use crate::config::Upstream;
 use crate::net::budget::{Account, Opener};
 use crate::util::backoff::jitter;
 
-/// How often a connection with new requests is looked at. A request that has no answer at two looks
-/// in a row puts its server in doubt.
-const REVIEW_INTERVAL: Duration = Duration::from_secs(2);
+/// How often a connection with new requests is scanned for signs of a sick server. A request that two
+/// scans in a row find unanswered is one.
+const SCAN_INTERVAL: Duration = Duration::from_secs(2);
 const NEVER: Duration = Duration::from_hours(1_000_000);
 
 pub struct Upkeep {
@@ -23,7 +23,12 @@ pub struct Upkeep {
     idle_since: Instant,
     too_old_at: Instant,
     pinged_at: Option<Instant>,
-    review_at: Option<Instant>,
+    scan_at: Option<Instant>,
+    doubted_at: Instant,
+    /// The session's count of requests at the last round.
+    requests: u32,
+    /// Puts the server in doubt this often while the connection is in use, with or without a sign.
+    pub doubt_every: Option<Duration>,
     /// The tunnel that the connection runs in.
     pub carrier: Option<SessionHandle>,
     /// The account of its socket, if it has one. It closes when idle if sockets run short.
@@ -56,7 +61,10 @@ impl Upkeep {
             idle_since: now,
             too_old_at: now + NEVER,
             pinged_at: None,
-            review_at: None,
+            scan_at: None,
+            doubted_at: now,
+            requests: 0,
+            doubt_every: None,
             carrier: None,
             socket_account: None,
             on_doubt: None,
@@ -65,10 +73,10 @@ impl Upkeep {
 
     /// Whether a round is needed sooner than the last one said.
     pub(super) fn is_due_early(&self, session: &Session) -> bool {
-        self.review_at.is_none() && self.on_doubt.is_some() && session.needs_review()
+        self.scan_at.is_none() && self.on_doubt.is_some() && session.needs_scan()
     }
 
-    /// Returns when the next round is due.
+    /// Does whatever is due, and returns when to be called again. Each call is a round.
     pub(super) fn round(
         &mut self,
         session: &mut Session,
@@ -81,15 +89,15 @@ impl Upkeep {
         }
         let retire_at = self.too_old_at.min(self.idle_since + self.idle_timeout);
         let is_short = |account: &Arc<Account>| !account.may_keep_idle_socket(Opener::Requests);
-        if now >= retire_at
-            || (session.is_idle() && self.socket_account.as_ref().is_some_and(is_short))
-        {
+        let is_unused = std::mem::replace(&mut self.requests, session.requests()) == self.requests
+            && session.is_idle();
+        if now >= retire_at || (is_unused && self.socket_account.as_ref().is_some_and(is_short)) {
             session.retire();
         }
         let times = [
             Some(self.ping(session, last_read, now)?),
             Some(retire_at).filter(|_| !session.is_retired()),
-            self.review(session, now),
+            self.scan(session, now),
         ];
         Ok(times.into_iter().flatten().min().unwrap_or(now))
     }
@@ -120,15 +128,21 @@ impl Upkeep {
         }
     }
 
-    fn review(&mut self, session: &mut Session, now: Instant) -> Option<Instant> {
+    fn scan(&mut self, session: &mut Session, now: Instant) -> Option<Instant> {
         let on_doubt = self.on_doubt.as_ref()?;
-        if self.review_at.take_if(|at| *at <= now).is_some() && session.review() {
+        if self.doubt_every.is_some_and(|every| now - self.doubted_at >= every)
+            && !session.is_idle()
+        {
+            self.doubted_at = now;
+            session.raise_doubt();
+        }
+        if self.scan_at.take_if(|at| *at <= now).is_some() && session.scan() {
             on_doubt();
         }
-        if session.needs_review() {
-            self.review_at.get_or_insert(now + REVIEW_INTERVAL);
+        if session.needs_scan() {
+            self.scan_at.get_or_insert(now + SCAN_INTERVAL);
         }
-        self.review_at
+        self.scan_at
     }
 }
 

@@ -1,8 +1,9 @@
 //! A limited number of places for connections on which nobody has authenticated yet.
 //!
 //! When all are taken a newcomer waits, and addresses take turns. A connection makes way only once
-//! it has had more time than any honest one needs. Its address is then distrusted, and gets so
-//! little time that a flood from there passes quickly.
+//! it has had more time than any honest one needs. An address with several such connections is then
+//! distrusted, and gets so little time that a flood from there passes quickly. So do all addresses,
+//! during a flood from many.
 
 use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
@@ -25,9 +26,12 @@ use crate::net::budget::Budget;
 /// handshakes under way.
 const GRACE: Grace = Grace { usual: Duration::from_secs(3), held_up: Duration::from_secs(10) };
 const DISTRUSTED_GRACE: Grace =
-    Grace { usual: Duration::from_millis(500), held_up: Duration::from_secs(3) };
-/// How long an address is distrusted after an eviction.
+    Grace { usual: Duration::from_millis(750), held_up: Duration::from_secs(3) };
+/// How long evictions are remembered after the last.
 const DISTRUST: Duration = Duration::from_secs(10);
+/// The evictions after which one address is distrusted, and those of other addresses after which all are.
+const EVICTIONS_OF_ONE: u32 = 8;
+const EVICTIONS_OF_MANY: u32 = 64;
 /// How often the first waiter looks for a connection whose grace has run out.
 const RETRY: Duration = Duration::from_millis(20);
 
@@ -37,12 +41,17 @@ struct Grace {
     held_up: Duration,
 }
 
+#[derive(Default)]
+struct Evictions(Option<(u32, Instant)>);
+
 pub struct Places {
     budget: Arc<Budget>,
     free: Arc<Semaphore>,
     /// The queue of each address's first waiter. Whoever holds this makes room.
     queue: sync::Mutex<()>,
     addresses: Mutex<HashMap<IpAddr, FromAddress>>,
+    /// From addresses that were not distrusted by themselves.
+    evictions: Mutex<Evictions>,
 }
 
 /// The connections from one address, for as long as there are any.
@@ -53,7 +62,7 @@ struct FromAddress {
     /// Those that are seated and not evicted, oldest first.
     seated: BTreeMap<u64, (Instant, Arc<Occupant>)>,
     next_key: u64,
-    evicted_at: Option<Instant>,
+    evictions: Evictions,
 }
 
 /// What a seated connection and its [`Places`] tell each other.
@@ -74,8 +83,9 @@ pub struct Place {
 
 impl Places {
     pub fn new(budget: &Arc<Budget>, count: usize) -> Arc<Self> {
-        let (free, (queue, addresses)) = (Semaphore::new(count.max(1)).into(), Default::default());
-        Arc::new(Self { budget: budget.clone(), free, queue, addresses })
+        let (free, (queue, addresses, evictions)) =
+            (Semaphore::new(count.max(1)).into(), Default::default());
+        Arc::new(Self { budget: budget.clone(), free, queue, addresses, evictions })
     }
 
     /// Waits for a place for a connection from `peer`.
@@ -111,11 +121,17 @@ impl Places {
     /// Evicts a connection whose grace has run out, from the address that has the most places.
     fn evict_one(&self) {
         let (mut addresses, now) = (self.addresses.lock(), Instant::now());
-        let overdue = addresses.values_mut().filter_map(|from| Some((from.overdue(now)?, from)));
+        let mut evictions = self.evictions.lock();
+        let distrusts_all = evictions.count(now) >= EVICTIONS_OF_MANY;
+        let overdue = addresses
+            .values_mut()
+            .filter_map(|from| Some((from.overdue(distrusts_all, now)?, from)));
         if let Some((key, from)) = overdue.max_by_key(|(_, from)| from.seated.len())
             && let Some((_, occupant)) = from.seated.remove(&key)
         {
-            from.evicted_at = Some(now);
+            if from.evictions.add(now) <= EVICTIONS_OF_ONE {
+                evictions.add(now);
+            }
             self.budget.count_eviction();
             occupant.is_evicted.store(true, Relaxed);
             occupant.task.wake();
@@ -123,9 +139,22 @@ impl Places {
     }
 }
 
+impl Evictions {
+    fn count(&self, now: Instant) -> u32 {
+        self.0.filter(|(_, last)| now - *last < DISTRUST).map_or(0, |(count, _)| count)
+    }
+
+    /// Returns the new count.
+    fn add(&mut self, now: Instant) -> u32 {
+        let count = self.count(now).saturating_add(1);
+        self.0 = Some((count, now));
+        count
+    }
+}
+
 impl FromAddress {
-    fn overdue(&self, now: Instant) -> Option<u64> {
-        let is_distrusted = self.evicted_at.is_some_and(|at| now - at < DISTRUST);
+    fn overdue(&self, distrusts_all: bool, now: Instant) -> Option<u64> {
+        let is_distrusted = distrusts_all || self.evictions.count(now) >= EVICTIONS_OF_ONE;
         let grace = if is_distrusted { DISTRUSTED_GRACE } else { GRACE };
         let mut old = self.seated.iter().take_while(|(_, (since, _))| now - *since >= grace.usual);
         let found = old.find(|(_, (since, it))| !it.is_held_up() || now - *since >= grace.held_up);
@@ -226,10 +255,17 @@ mod tests {
 
         let (seated_at, was_evicted) = other.await.unwrap();
         assert_eq!((seated_at - began, was_evicted), (GRACE.usual, false));
-        let flood = GRACE.usual + DISTRUSTED_GRACE.usual * 60 / 3;
-        assert!(
-            (flood..flood + Duration::from_secs(1)).contains(&(behind.await.unwrap().0 - began))
-        );
+        let most = GRACE.usual * 4 + DISTRUSTED_GRACE.usual * 60 / 3;
+        assert!(behind.await.unwrap().0 - began < most);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_from_many_addresses_passes_quickly_too() {
+        let (places, began) = (three_places(), Instant::now());
+        let flood =
+            (0..240).map(|host| visit(&places, &format!("192.0.2.{host}"), Duration::from_mins(5)));
+        let last = Vec::from_iter(flood).pop().unwrap().await.unwrap().0;
+        assert!(last - began < (GRACE.usual * 72 + DISTRUSTED_GRACE.usual * 180) / 3);
     }
 
     #[tokio::test(start_paused = true)]

@@ -21,6 +21,7 @@ impl Management {
         K: kube::Resource<DynamicType = ()> + Serialize + DeserializeOwned,
     {
         let deadline = Instant::now() + self.timeout;
+        let mut throttled = None;
         // kube's typed calls drop a reply's headers, so this makes the request itself.
         let attempts = async {
             loop {
@@ -34,18 +35,21 @@ impl Management {
                 if head.status.is_success() {
                     return serde_json::from_slice(&body).map_err(kube::Error::SerdeError);
                 }
+                let plain = |_| Status::failure(&String::from_utf8_lossy(&body), "");
+                let status = serde_json::from_slice(&body).unwrap_or_else(plain);
+                let error = kube::Error::Api(status.with_code(head.status.as_u16()).boxed());
                 let pause = retry_after(&head.headers);
                 if head.status != StatusCode::TOO_MANY_REQUESTS
                     || pause >= deadline.saturating_duration_since(Instant::now())
                 {
-                    let plain = |_| Status::failure(&String::from_utf8_lossy(&body), "");
-                    let status = serde_json::from_slice(&body).unwrap_or_else(plain);
-                    return Err(kube::Error::Api(status.with_code(head.status.as_u16()).boxed()));
+                    return Err(error);
                 }
+                throttled = Some(CallError::from(&error));
                 sleep(pause).await;
             }
         };
-        self.call(attempts).await
+        let outcome = self.call(attempts).await;
+        outcome.map_err(|error| throttled.filter(|_| error.is_timeout).unwrap_or(error))
     }
 }
 

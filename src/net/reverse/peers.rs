@@ -18,6 +18,8 @@ pub struct PeerState {
     pub has_tried: SetOnce<()>,
     /// The replicas that may have tunnels and are not linked, each with the cause.
     pub unlinked: Mutex<BTreeMap<SocketAddr, String>>,
+    /// Why a name in `agents.peers` could not be looked up in the last round.
+    pub failed_look_up: Mutex<Option<String>>,
     began: Instant,
     was_ready: AtomicBool,
 }
@@ -28,6 +30,7 @@ impl PeerState {
         Self {
             has_tried,
             unlinked: Mutex::default(),
+            failed_look_up: Mutex::default(),
             began: Instant::now(),
             was_ready: false.into(),
         }
@@ -35,8 +38,11 @@ impl PeerState {
 
     pub fn fault(&self) -> Option<String> {
         let unlinked = self.unlinked.lock();
-        let (address, cause) = unlinked.first_key_value()?;
-        Some(format!("the tunnels of the replica at {address} cannot be used: {cause}"))
+        let first = unlinked.first_key_value();
+        let fault = first.map(|(address, cause)| {
+            format!("the tunnels of the replica at {address} cannot be used: {cause}")
+        });
+        fault.or_else(|| self.failed_look_up.lock().clone())
     }
 
     /// A replica that has been ready stays so, since one bad peer must not take out all others.

@@ -104,10 +104,27 @@ async fn a_far_and_wide_link_is_filled_within_a_few_round_trips() {
     let round_trip = Duration::from_millis(150);
     let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into()))).await;
     for most_round_trips in [6, 2] {
-        let (near, mut far) = tunnel.open(&Account::unlimited()).await;
-        let (began, mut list, mut near, mut nowhere) =
-            (Instant::now(), repeat(7).take(SIZE), near.take(SIZE), sink());
-        tokio::try_join!(copy(&mut list, &mut far), copy(&mut near, &mut nowhere)).unwrap();
-        assert!(began.elapsed() < round_trip * most_round_trips, "{:?}", began.elapsed());
+        let (near, far) = tunnel.open(&Account::unlimited()).await;
+        assert!(transfer(far, near, SIZE).await < round_trip * most_round_trips);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_on_a_near_link_never_waits_for_other_traffic() {
+    let mut tunnel =
+        Tunnel::over(link(Duration::from_millis(10), &Arc::new(1_000_000.into()))).await;
+    let (near, far) = tunnel.open(&Account::unlimited()).await;
+    assert!(transfer(near, far, 8 << 20).await < Duration::from_millis(500));
+}
+
+/// The time that `size` bytes take.
+async fn transfer(
+    mut from: impl AsyncWrite + Unpin,
+    to: impl AsyncRead + Unpin,
+    size: u64,
+) -> Duration {
+    let (began, mut bytes, mut to, mut nowhere) =
+        (Instant::now(), repeat(7).take(size), to.take(size), sink());
+    tokio::try_join!(copy(&mut bytes, &mut from), copy(&mut to, &mut nowhere)).unwrap();
+    began.elapsed()
 }

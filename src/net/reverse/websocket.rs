@@ -88,7 +88,7 @@ impl WebSocket {
         }
     }
 
-    /// Starts the library anew between two messages, so that an idle tunnel stays small after a list.
+    /// Replaces `messages` between two messages, which frees its buffer, so that an idle tunnel stays small after a list.
     fn free_buffer(&mut self) {
         if self.has_grown && self.buffered.load(Relaxed) == 0 {
             let placeholder = messages(Box::new(tokio::io::empty()), self.is_server);

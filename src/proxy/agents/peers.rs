@@ -1,10 +1,10 @@
 //! Keeps a hop open to each other replica.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use futures_util::future::join_all;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
@@ -73,21 +73,24 @@ impl Peers {
     pub async fn link_forever(self: Arc<Self>, workers: Workers) {
         let mut hops = HashMap::<SocketAddr, JoinHandle<()>>::new();
         loop {
-            let addresses = self.addresses().await;
+            let (addresses, failure) = self.addresses().await;
             hops.retain(|_, hop| !hop.is_finished());
             let state = &self.routes.peers;
             state.unlinked.lock().retain(|address, _| addresses.contains(address));
+            // Until the first look-up has worked, every replica counts as not yet tried.
+            let is_new = !state.has_tried.initialized() || state.failed_look_up.lock().is_some();
             let mut attempts = Vec::new();
             for address in addresses {
                 hops.entry(address).or_insert_with(|| {
                     let (tried, attempt) = oneshot::channel();
                     attempts.push(attempt);
-                    if !state.has_tried.initialized() {
+                    if is_new {
                         state.unlinked.lock().insert(address, "it has not answered yet".into());
                     }
                     workers.spawn(self.clone().keep_hop(address, tried))
                 });
             }
+            *state.failed_look_up.lock() = failure;
             if !state.has_tried.initialized() {
                 let _ = timeout(ROUND, join_all(attempts)).await;
                 let _ = state.has_tried.set(());
@@ -120,21 +123,26 @@ impl Peers {
         io::Error::other("the key that it showed has been replaced twice")
     }
 
-    async fn addresses(&self) -> Vec<SocketAddr> {
+    /// The replicas to link to, and why a name could not be looked up.
+    async fn addresses(&self) -> (Vec<SocketAddr>, Option<String>) {
         let mut addresses = Vec::from_iter(self.newcomers.lock().drain());
+        let mut failure = None;
         for PeerAddress { host, port } in &self.names {
             match timeout(ROUND, resolve(host, *port)).await.unwrap_or_else(|late| Err(late.into()))
             {
                 Ok(found) => addresses.extend(found),
-                Err(error) => self.warn(format_args!("cannot look up {host}: {error}")),
+                Err(error) => {
+                    failure = Some(format!("cannot look up the peers at {host}: {error}"))
+                }
             }
         }
+        failure.iter().for_each(|cause| self.warn(cause));
         addresses.retain(|address| AddressPolicy::OWN.judge(address.ip()).is_ok());
-        addresses
+        (addresses, failure)
     }
 
     /// Logs a fault at most once a minute, since it comes again in each round.
-    fn warn(&self, cause: fmt::Arguments<'_>) {
+    fn warn(&self, cause: &str) {
         let mut next = self.next_warning.lock();
         if *next <= Instant::now() {
             *next = Instant::now() + Duration::from_mins(1);
@@ -173,14 +181,14 @@ impl Peers {
             Some(NotUpgraded(StatusCode::UNAUTHORIZED)) => {
                 Some("it shares no key with this replica, or lists no peers".into())
             }
-            // A replica that is starting has no tunnels yet, and one that is stopping sends them away.
+            // A replica that is stopping sends its agents away, and one that does not listen has none.
             Some(NotUpgraded(StatusCode::SERVICE_UNAVAILABLE)) => None,
             _ if error.kind() == io::ErrorKind::ConnectionRefused => None,
             _ => Some(tls::explain(error)),
         };
         let mut unlinked = self.routes.peers.unlinked.lock();
         if let Some(cause) = cause {
-            self.warn(format_args!("{address}: {cause}"));
+            self.warn(&format!("{address}: {cause}"));
             unlinked.insert(address, cause);
         } else {
             debug!(peer = %address, %error, "a hop failed");

@@ -11,8 +11,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{debug, info};
 
-use super::AgentListener;
 use super::roster::TunnelPlace;
+use super::{AgentListener, HANDSHAKE_TIMEOUT};
 use crate::cluster::registry::Cluster;
 use crate::model::{TokenHash, names};
 use crate::net::reverse::{Link, TunnelRoute, WebSocket};
@@ -63,8 +63,8 @@ impl AgentListener {
         socket: WebSocket,
         agent: AdmittedAgent,
     ) -> io::Result<()> {
-        let (link, connection) =
-            Link::start(socket, self.budget.cluster_itself(&agent.cluster.id)).await?;
+        let starting = Link::start(socket, self.budget.cluster_itself(&agent.cluster.id));
+        let (link, connection) = Box::pin(timeout(HANDSHAKE_TIMEOUT, starting)).await??;
         let _tunnel = agent.route.add_tunnel(link.clone());
         info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
         let cause = tokio::select! {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method};
 use lab::{Authority, Client, Scripted, reply};
@@ -136,6 +137,7 @@ fn an_idle_tunnel_that_has_carried_a_list() {
                 agents_tunnel(&scale, &ca).await.open(&Account::unlimited()).await.unwrap();
             let mut list = vec![0; 200 << 10];
             stream.write_all(&list).await.and(stream.read_exact(&mut list).await).unwrap();
+            assert!(stream.read_u8().now_or_never().is_none());
             open.push(stream);
         }
         for _ in 0..2 {

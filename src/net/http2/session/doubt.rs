@@ -13,13 +13,13 @@ use crate::net::request::SendError;
 pub struct Doubt {
     pub is_raised: bool,
     is_being_checked: bool,
-    /// The streams that the last review was the first to see.
+    /// The streams that the last scan was the first to see.
     last_seen: std::ops::Range<u32>,
     were_any_awaited: bool,
 }
 
 impl Session {
-    pub fn needs_review(&self) -> bool {
+    pub fn needs_scan(&self) -> bool {
         let doubt = &self.doubt;
         self.next_id > doubt.last_seen.end
             || doubt.were_any_awaited
@@ -27,7 +27,7 @@ impl Session {
     }
 
     /// Returns whether a check should begin.
-    pub fn review(&mut self) -> bool {
+    pub fn scan(&mut self) -> bool {
         let doubt = &mut self.doubt;
         let awaited =
             Vec::from_iter(self.streams.iter().filter(|(_, it)| it.is_awaited()).map(|(id, _)| id));

@@ -83,15 +83,16 @@ impl Session {
 
     pub(super) fn note_link_pong(&mut self) {
         if let Some(link) = &mut self.link {
-            link.note_pong(Instant::now());
+            link.note_pong(self.streams.len(), Instant::now());
+            self.wake_writers();
             self.refill();
         }
     }
 
     /// Gives the server credit once it has used a quarter of the connection's window.
     pub(super) fn refill(&mut self) {
-        let size = self.link.as_ref().map_or(CONNECTION_WINDOW, |link| link.inbound);
-        if self.granted <= size - size / 4 {
+        let size = self.link.as_ref().map_or(CONNECTION_WINDOW, |link| link.inbound());
+        if self.granted < size - size / 4 {
             self.grant(0, size - self.granted);
             self.granted = size;
         }
@@ -113,7 +114,8 @@ impl Session {
     }
 
     fn measure_link(&mut self) {
-        if self.link.as_mut().is_some_and(|link| link.take_ping(Instant::now())) {
+        if self.link.as_mut().is_some_and(|link| link.take_ping(self.streams.len(), Instant::now()))
+        {
             self.queue(frame::PING, 0, 0, &LINK_PING);
         }
     }

@@ -61,6 +61,8 @@ pub struct Session {
     permits: usize,
     /// `None` until the server's first settings.
     max_streams: Option<usize>,
+    /// The most streams, whatever the server allows.
+    stream_limit: usize,
     /// A retired session gives no more `StreamPermit`s, but stays up for those it gave, so watches
     /// outlive a GOAWAY.
     is_retired: bool,
@@ -68,7 +70,7 @@ pub struct Session {
     refusal: Option<String>,
     was_used: bool,
     doubt: Doubt,
-    /// Only a tunnel has these.
+    /// Only a tunnel and the connections in it have these.
     link: Option<Box<LinkWindows>>,
 
     /// Frames that wait to be written. The buffer is freed between batches.
@@ -93,14 +95,20 @@ pub struct Session {
 
 impl Session {
     pub fn new(max_head: usize) -> Self {
-        Self::start(max_head, None)
+        Self::start(max_head, MAX_STREAMS, None)
     }
 
     pub fn for_tunnel(max_head: usize) -> Self {
-        Self::start(max_head, Some(Box::new(LinkWindows::new(Instant::now()))))
+        Self::start(max_head, MAX_TUNNEL_STREAMS, Some(LinkWindows::new(Instant::now())))
     }
 
-    fn start(max_head: usize, link: Option<Box<LinkWindows>>) -> Self {
+    /// A session for a connection inside this tunnel.
+    pub fn inner(&self, max_head: usize) -> Self {
+        let link = self.link.as_ref().map(|link| link.for_connection(Instant::now()));
+        Self::start(max_head, MAX_STREAMS, link)
+    }
+
+    fn start(max_head: usize, stream_limit: usize, link: Option<LinkWindows>) -> Self {
         let mut session = Self {
             streams: HashMap::default(),
             next_id: 1,
@@ -111,7 +119,8 @@ impl Session {
             refusal: None,
             was_used: true,
             doubt: Doubt::default(),
-            link,
+            link: link.map(Box::new),
+            stream_limit,
             output: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
             encoder: Encoder::new(),
             send_window: DEFAULT_WINDOW.into(),
@@ -161,6 +170,10 @@ impl Session {
         self.permits == 0
     }
 
+    pub fn requests(&self) -> u32 {
+        self.next_id / 2
+    }
+
     pub fn buffered_input(&self) -> usize {
         self.continued.as_ref().map_or(0, |(_, block)| block.len())
     }
@@ -186,7 +199,13 @@ impl Session {
     }
 
     pub fn renew_allowance(&mut self) {
-        self.allowance = ALLOWANCE;
+        self.earn(usize::MAX);
+    }
+
+    /// Each open stream raises the most that can be saved, since all may end at once.
+    fn earn(&mut self, frames: usize) {
+        self.allowance =
+            self.allowance.saturating_add(frames).min(ALLOWANCE + 2 * self.streams.len());
     }
 
     pub fn has_room(&self) -> bool {
@@ -234,7 +253,7 @@ impl Session {
         let send_window = head.has_body.then_some(self.initial_send_window);
         let credit = window.top_up();
         self.streams.insert(id, RequestStream::new(head.method, window, send_window));
-        self.allowance = ALLOWANCE.min(self.allowance + self.max_head / ALLOWANCE_UNIT);
+        self.earn(self.max_head / ALLOWANCE_UNIT);
         self.queue_head(id, head, authority);
         if let Some(credit) = credit {
             self.grant(id, credit);
@@ -375,7 +394,7 @@ impl Session {
         }
         if matches!(kind, frame::HEADERS | frame::DATA) || payload == flow::LINK_PING && flags == 0
         {
-            self.allowance = ALLOWANCE.min(self.allowance + ALLOWANCE_PER_FRAME);
+            self.earn(ALLOWANCE_PER_FRAME);
         }
         frame::write(&mut self.output, kind, flags, id, payload);
     }

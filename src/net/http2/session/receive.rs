@@ -5,7 +5,7 @@ use h2::Reason;
 use super::flow::LINK_PING;
 use super::{
     ALLOWANCE_UNIT, HEADER_TABLE_SIZE, INITIAL_WINDOW_SIZE, MAX_BACKLOG, MAX_CONCURRENT_STREAMS,
-    MAX_STREAMS, MAX_TUNNEL_STREAMS, Session,
+    Session,
 };
 use crate::net::http2::hpack::Undecodable;
 use crate::net::http2::window::Overflow;
@@ -171,7 +171,7 @@ impl Session {
             return Ok(());
         }
         let was_usable = self.max_streams() > 0;
-        let most = if self.link.is_some() { MAX_TUNNEL_STREAMS } else { MAX_STREAMS };
+        let most = self.stream_limit;
         self.max_streams.get_or_insert(most);
         let mut initial_window = self.initial_send_window;
         for &[a, b, ref value @ ..] in settings {

@@ -223,9 +223,12 @@ impl Pool {
                 None => self.expected_streams.load(Relaxed),
             };
             // Other threads and lanes may hold idle connections that use up the limit.
-            let pending_dial = self
-                .pending_dial(shard, lane, share, account)
-                .inspect_err(|_| self.shards.iter().for_each(|shard| shard.lock().close_idle()))?;
+            let pending_dial =
+                self.pending_dial(shard, lane, share, account).inspect_err(|_| {
+                    if lane != Lane::Probe {
+                        self.shards.iter().for_each(|shard| shard.lock().close_idle());
+                    }
+                })?;
             match outage {
                 Some((_, error)) => {
                     timeout_at(pending_dial.began + REDIAL_WAIT, pending_dial.outcome())

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -19,8 +20,12 @@ use crate::net::upstream::http1::{self, Http1Connection};
 
 /// This many of a cluster's connections are part of what every cluster costs, and are not charged.
 const USUAL_CONNECTIONS: usize = 8;
+/// How often a connection with watches is checked. They fall silent on a sick server, and give no sign.
+const WATCH_CHECKS: Duration = Duration::from_mins(1);
+/// The idle timeout of connections over HTTP/1.1 while sockets are short.
+const BRIEFLY: Duration = Duration::from_secs(2);
 
-/// The budget's leave to open a connection.
+/// The budget's permission to open a connection.
 pub struct DialPermit {
     lane: Lane,
     descriptor: Descriptor,
@@ -73,8 +78,7 @@ impl Pool {
                 name: "upstream.connectTimeout",
             },
             keep_alive: (settings.ping_interval.get(), settings.ping_timeout.get()),
-            // An attempt that runs beside the first may exceed the cluster's limit, as a probe may.
-            count: &|| first.lock().take().map_or_else(|| self.count_connection(Lane::Probe), Ok),
+            count: &|| first.lock().take().map_or_else(|| self.count_connection(lane), Ok),
         };
         let alpn: &[_] =
             if lane == Lane::Dedicated { &[ALPN_HTTP1] } else { &[ALPN_H2, ALPN_HTTP1] };
@@ -83,9 +87,12 @@ impl Pool {
         let counted = (self.open_connections.count(), memory);
         let (max_head, idle_timeout) =
             (settings.max_reply_header_size.get(), settings.idle_timeout.get());
-        let owner = Arc::downgrade(shard);
-        let prune =
-            move || Weak::upgrade(&owner).map_or((), |shard| shard.lock().prune(idle_timeout));
+        let (owner, account) = (Arc::downgrade(shard), self.account.clone());
+        let prune = move || {
+            let kept =
+                if account.may_keep_idle_socket(Opener::Requests) { idle_timeout } else { BRIEFLY };
+            Weak::upgrade(&owner).map_or((), |shard| shard.lock().prune(kept))
+        };
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(ALPN_H2);
         if lane != Lane::Dedicated {
             self.is_http1.store(!is_http2, Relaxed);
@@ -94,8 +101,10 @@ impl Pool {
         if is_http2 {
             let tunnel =
                 dial::in_tunnel(&stream).map(|it| (it.tunnel.clone(), it.draining.clone()));
-            let handshake =
-                http2::handshake(stream, Session::new(max_head), self.account.empty_charge());
+            let session = tunnel
+                .as_ref()
+                .map_or_else(|| Session::new(max_head), |(it, _)| it.inner_session(max_head));
+            let handshake = http2::handshake(stream, session, self.account.empty_charge());
             let (connection, permit, mut driver) =
                 dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
             let mut upkeep = Upkeep::for_cluster(settings);
@@ -110,6 +119,7 @@ impl Pool {
             if lane != Lane::Probe {
                 let (pool, session) = (Arc::downgrade(self), connection.clone());
                 let suspect = Suspect { pool, session, lane, address };
+                upkeep.doubt_every = (lane == Lane::Watch).then_some(WATCH_CHECKS);
                 upkeep.on_doubt = Some(Box::new(move || suspect.start_check()));
             }
             tokio::spawn(async move {

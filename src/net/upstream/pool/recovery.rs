@@ -26,11 +26,14 @@ use crate::net::http2::{Http2Connection, SessionHandle, StreamPermit};
 use crate::net::request::{Head, HeaderField, SendError};
 use crate::net::upstream::exchange::SentRequest;
 use crate::net::upstream::http1::{Http1Connection, Http1Cost};
+use crate::util::backoff::Backoff;
 
 /// The pause between two checks of a connection, and between two searches that find no ready server.
 const REST: Duration = Duration::from_secs(5);
-/// The pause between checks of a sick connection that cannot be replaced.
-const SICK_REST: Duration = Duration::from_secs(30);
+/// The longest pause between checks of a sick connection that cannot be replaced.
+const LONGEST_REST: Duration = Duration::from_secs(30);
+/// How long a good probe waits for such connections to be checked again.
+const RECHECK: Duration = Duration::from_secs(1);
 /// The dials of one search, since a balancer may go on choosing the sick server.
 const DIALS: usize = 3;
 /// The searches at a time for the connections of watches and logs, which may be hundreds.
@@ -71,21 +74,29 @@ impl Suspect {
     }
 
     async fn check(self) {
-        let mut stranded = None;
+        let (mut stranded, mut pauses) = (None, Backoff::new(REST, LONGEST_REST));
         while let Some(pool) = self.pool.upgrade().filter(|pool| pool.retired_at().is_none())
-            && let Some(permit) = self.session.permit_for_check()
-            && pool.is_sick(&self.session, permit).await == Some(true)
+            && self.is_sick(&pool).await
         {
             pool.endpoint.avoid(self.address);
             if let Some(replacement) = Box::pin(pool.search(self.lane)).await {
-                return self.leave(&pool, replacement);
+                // Ask again before ending watches, since the one server may just have recovered.
+                if self.lane != Lane::Watch || self.is_sick(&pool).await {
+                    return self.leave(&pool, replacement);
+                }
+                break;
             }
             stranded.get_or_insert_with(|| pool.recovery.stranded.count());
-            let _ = timeout(SICK_REST, pool.recovery.check_stranded.notified()).await;
+            let _ = timeout(pauses.step().max(REST), pool.recovery.check_stranded.notified()).await;
         }
         drop(stranded);
         sleep(REST).await;
         self.session.end_check();
+    }
+
+    async fn is_sick(&self, pool: &Arc<Pool>) -> bool {
+        let Some(permit) = self.session.permit_for_check() else { return false };
+        pool.is_sick(&self.session, permit).await == Some(true)
     }
 
     fn leave(&self, pool: &Pool, replacement: Http2Connection) {
@@ -104,7 +115,7 @@ impl Suspect {
 }
 
 impl Pool {
-    /// Says that a probe with these headers begins, on the calling thread.
+    /// Keeps the probe's credential for checks. This and the next two are for the probes' thread.
     pub fn begin_probe(&self, credential: &[HeaderField]) {
         *self.recovery.credential.lock() = credential.into();
         // If a caller's dial has failed, the probe's old connection no longer shows what callers get.
@@ -120,12 +131,19 @@ impl Pool {
         self.doubt_all();
     }
 
-    /// Returns whether some callers are left with a sick server. Those connections are checked again.
-    pub fn end_probe(&self) -> bool {
+    /// Closes the probe's connection if sockets are short.
+    pub fn end_probe(&self) {
         if !self.endpoint.is_through_agent() && !self.account.may_keep_idle_socket(Opener::Probe) {
             self.shards.get_or_default().lock().close_idle();
         }
-        self.recovery.check_stranded.notify_waiters();
+    }
+
+    /// Whether some callers are left with a sick server, even after another check of it.
+    pub async fn has_stranded_callers(&self) -> bool {
+        if self.recovery.stranded.get() > 0 {
+            self.recovery.check_stranded.notify_waiters();
+            sleep(RECHECK).await;
+        }
         self.recovery.stranded.get() > 0
     }
 
@@ -157,7 +175,7 @@ impl Pool {
         });
     }
 
-    /// Others may lead to the same server, and a watch gives no sign of it.
+    /// Has every connection checked, since others may lead to the sick server too.
     fn doubt_all(&self) {
         if is_rested(&self.recovery.doubted_all) {
             self.shards.iter().for_each(|shard| shard.lock().doubt_all());
