@@ -30,6 +30,21 @@ async fn every_valid_caller_of_a_crowd_is_served_though_each_is_slow_to_ask() {
     assert_eq!(proxy.metric("fleetgate_memory_drops_total").await, 0.0);
 }
 
+/// P-384 would cost an OpenSSL client more than all the rest of its handshake.
+#[tokio::test]
+async fn a_caller_that_offers_the_usual_curves_gets_the_cheapest() {
+    let (proxy, _) = proxy_for(&Scripted::plain().await, json!({})).await;
+    let mut openssl = std::process::Command::new(lab::tool("openssl"));
+    openssl.args([
+        "s_client",
+        "-groups",
+        "X25519:P-256:P-384",
+        "-connect",
+        &proxy.address.to_string(),
+    ]);
+    assert_contains(lab::run(openssl, "").await.stdout, "Temp Key: X25519");
+}
+
 #[tokio::test]
 async fn connections_that_trickle_their_hello_take_no_callers_place() {
     let server = Scripted::plain().await;

@@ -12,8 +12,8 @@ mod verifier;
 
 use std::sync::{Arc, LazyLock};
 
-use rustls::CipherSuite;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::{CipherSuite, NamedGroup};
 
 pub use callers::CallerRoots;
 pub use client::{client_config, presenting};
@@ -27,7 +27,7 @@ pub use verifier::{Trust, Verifier};
 pub const ALPN_H2: &[u8] = b"h2";
 pub const ALPN_HTTP1: &[u8] = b"http/1.1";
 
-/// aws-lc-rs with AES-128 first, which is Go's choice too and the cheapest.
+/// aws-lc-rs with AES-128 first and P-384 last. That is Go's order too, and much the cheapest.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         let mut provider = aws_lc_rs::default_provider();
@@ -39,6 +39,7 @@ pub fn provider() -> Arc<CryptoProvider> {
                     | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
             )
         });
+        provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
         Arc::new(provider)
     });
     PROVIDER.clone()
