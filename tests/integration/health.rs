@@ -250,3 +250,13 @@ async fn a_frozen_server_is_not_blamed_on_tls_and_its_outage_is_remembered() {
     assert_contains(&fault["message"], "/readyz answered 500");
     assert!(healthy["since"].is_string() && healthy["since"] != frozen["since"]);
 }
+
+#[tokio::test]
+async fn a_token_that_is_revoked_just_before_the_check_of_the_uid_is_found_rejected_at_once() {
+    let (tenant, server) = (Tenant::new().await, Scripted::plain().await);
+    let is_first_request = std::sync::atomic::AtomicBool::new(true);
+    server.accept_if(move |_| is_first_request.swap(false, std::sync::atomic::Ordering::Relaxed));
+    let id = tenant.enrol("revoked", &server.kubeconfig_with("brief")).await;
+    let proxy = tenant.proxy().with(&json!({"health": {"interval": "1h"}})).start().await;
+    proxy.operator(&id).get("/api").await.refused(502, "CredentialRejected");
+}

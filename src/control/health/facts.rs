@@ -21,9 +21,7 @@ pub async fn read_identity(cluster: &Cluster, call: &Call<'_>) {
         Ok(answer) => match answer.code.as_u16() {
             200 => answer.text("/metadata/uid", 64).map_or(UidCheck::Unreadable, UidCheck::Uid),
             403 => return cluster.record_uid_forbidden(call.generation).await,
-            // Leave a 401 to the credential's verification, after which another credential may be
-            // tried.
-            401 => return,
+            401 => return cluster.report_401(call.generation),
             code @ 400..500 if !matches!(code, 408 | 429) => UidCheck::Unreadable,
             code => UidCheck::Unanswered(format!("it answered {code} to the check of its UID")),
         },
