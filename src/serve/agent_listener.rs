@@ -9,7 +9,7 @@ use super::{App, Error};
 use crate::config::Config;
 use crate::net::listener::Workers;
 use crate::net::reverse::TunnelRoutes;
-use crate::net::tls::{ALPN_HTTP1, ServingCertificate};
+use crate::net::tls::{self, ALPN_HTTP1, ServingCertificate};
 use crate::process::bind;
 use crate::proxy::agents::{AgentListener, Peers, Roster};
 
@@ -24,7 +24,7 @@ impl App {
         let Some(settings) = &config.agents else { return Ok(()) };
         let socket = bind(settings.listen)?;
         let address = socket.local_addr()?;
-        let mut tls = certificate.clone().config(false)?;
+        let mut tls = certificate.clone().config(tls::provider(), false)?;
         tls.alpn_protocols = vec![ALPN_HTTP1.into()];
         // A tunnel lasts for days, so its session would never be resumed.
         tls.send_tls13_tickets = 0;

@@ -31,7 +31,7 @@ use crate::model::Failure;
 use crate::net::budget::{Budget, Capacity, Extras};
 use crate::net::listener::{DATA_THREAD, Listener, Workers};
 use crate::net::management::Management;
-use crate::net::tls::{self, ServingCertificate};
+use crate::net::tls::{self, CallerAcceptor, ServingCertificate};
 use crate::net::wire::Via;
 use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 use crate::proxy::access::Access;
@@ -204,7 +204,7 @@ impl App {
         let service = &*Box::leak(Box::new(Service::new(&config, pipeline, management.clone())));
         let listener = Listener {
             handler_for: Box::new(|peer| service.connect(peer)),
-            tls: Arc::new(certificate.config(config.tls.client_ca_file.is_some())?),
+            tls: CallerAcceptor::new(certificate, config.tls.client_ca_file.is_some())?,
             budget: budget.clone(),
             limits: config.limits.clone(),
             timeouts: config.timeouts.clone(),

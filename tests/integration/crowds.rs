@@ -34,15 +34,11 @@ async fn every_valid_caller_of_a_crowd_is_served_though_each_is_slow_to_ask() {
 #[tokio::test]
 async fn a_caller_that_offers_the_usual_curves_gets_the_cheapest() {
     let (proxy, _) = proxy_for(&Scripted::plain().await, json!({})).await;
-    let mut openssl = std::process::Command::new(lab::tool("openssl"));
-    openssl.args([
-        "s_client",
-        "-groups",
-        "X25519:P-256:P-384",
-        "-connect",
-        &proxy.address.to_string(),
-    ]);
-    assert_contains(lab::run(openssl, "").await.stdout, "Temp Key: X25519");
+    for (offered, chosen) in [("X25519:P-256:P-384", "X25519"), ("P-384", "ECDH, secp384r1")] {
+        let mut openssl = std::process::Command::new(lab::tool("openssl"));
+        openssl.args(["s_client", "-groups", offered, "-connect", &proxy.address.to_string()]);
+        assert_contains(lab::run(openssl, "").await.stdout, &format!("Temp Key: {chosen}"));
+    }
 }
 
 #[tokio::test]

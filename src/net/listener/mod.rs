@@ -23,11 +23,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderName, HeaderValue, Request, Response};
-use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::{Instrument, debug, debug_span, warn};
@@ -42,7 +40,7 @@ pub use workers::{DATA_THREAD, Workers};
 use crate::config::{Limits, Timeouts};
 use crate::metrics::Gauge;
 use crate::net::budget::Budget;
-use crate::net::tls::ALPN_H2;
+use crate::net::tls::{ALPN_H2, CallerAcceptor};
 use crate::net::wire::{Broken, Incoming, Interrupt, Socket};
 
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -94,7 +92,7 @@ pub trait Handler: Send + Sync + 'static {
 
 pub struct Listener<H> {
     pub handler_for: Box<dyn Fn(Arc<Peer>) -> H + Send + Sync>,
-    pub tls: Arc<ServerConfig>,
+    pub tls: CallerAcceptor,
     pub budget: Arc<Budget>,
     pub limits: Limits,
     pub timeouts: Timeouts,
@@ -196,7 +194,7 @@ impl<H: Handler> Listener<H> {
     ) -> io::Result<()> {
         let socket = Socket::new(stream, KEEPALIVE, KEEPALIVE)?;
         socket.give_up_after(Some(self.timeouts.stall.get()))?;
-        let handshake = Box::pin(TlsAcceptor::from(self.tls.clone()).accept(socket));
+        let handshake = Box::pin(self.tls.accept(socket));
         let stream = timeout(self.timeouts.handshake.get(), handshake).await??;
         let session = stream.get_ref().1;
         let ip = address.ip().to_canonical().to_string();

@@ -1,5 +1,6 @@
 //! TLS on both sides, accepting the certificates and keys that Go accepts.
 
+mod acceptor;
 mod callers;
 mod client;
 mod explain;
@@ -12,9 +13,10 @@ mod verifier;
 
 use std::sync::{Arc, LazyLock};
 
+use rustls::CipherSuite;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
-use rustls::{CipherSuite, NamedGroup};
 
+pub use acceptor::CallerAcceptor;
 pub use callers::CallerRoots;
 pub use client::{client_config, presenting};
 pub use explain::explain;
@@ -27,7 +29,7 @@ pub use verifier::{Trust, Verifier};
 pub const ALPN_H2: &[u8] = b"h2";
 pub const ALPN_HTTP1: &[u8] = b"http/1.1";
 
-/// aws-lc-rs with AES-128 first and P-384 last. That is Go's order too, and much the cheapest.
+/// aws-lc-rs with AES-128 first, which is Go's choice too and the cheapest.
 pub fn provider() -> Arc<CryptoProvider> {
     static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
         let mut provider = aws_lc_rs::default_provider();
@@ -39,7 +41,6 @@ pub fn provider() -> Arc<CryptoProvider> {
                     | CipherSuite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256
             )
         });
-        provider.kx_groups.sort_by_key(|group| group.name() == NamedGroup::secp384r1);
         Arc::new(provider)
     });
     PROVIDER.clone()

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ClientHello, ResolvesServerCert};
@@ -44,8 +45,12 @@ impl ServingCertificate {
         *self.secrets.lock()
     }
 
-    pub fn config(self: Arc<Self>, ask_for_certificate: bool) -> Result<ServerConfig, Error> {
-        let builder = ServerConfig::builder_with_provider(super::provider())
+    pub fn config(
+        self: Arc<Self>,
+        provider: Arc<CryptoProvider>,
+        ask_for_certificate: bool,
+    ) -> Result<ServerConfig, Error> {
+        let builder = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|error| Error::Setup(error.to_string()))?;
         let builder = match ask_for_certificate {

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use super::{Scale, assert_covers};
 use crate::net::budget::{Budget, costs};
 use crate::net::listener::{self, Handler, InterruptibleBody, Listener, Peer, Piece, Workers};
-use crate::net::tls::{KeyPair, ServingCertificate};
+use crate::net::tls::{CallerAcceptor, KeyPair, ServingCertificate};
 use crate::net::wire::frame::{self, END_HEADERS, END_STREAM, HEADERS, SETTINGS};
 use crate::net::wire::{Broken, Incoming, Interrupt};
 use crate::testing::fixtures;
@@ -81,7 +81,7 @@ fn listen() -> (Scale, Arc<Budget>, Client) {
     let for_handlers = budget.clone();
     let listener = Listener {
         handler_for: Box::new(move |peer| Answers(peer, for_handlers.clone())),
-        tls: ServingCertificate::new(pair).config(false).unwrap().into(),
+        tls: CallerAcceptor::new(ServingCertificate::new(pair), false).unwrap(),
         budget: budget.clone(),
         limits: config.limits,
         timeouts: config.timeouts,
