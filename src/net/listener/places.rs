@@ -24,9 +24,10 @@ use crate::net::budget::Budget;
 
 /// How long a connection is safe from eviction. It allows for a client that has thousands of
 /// handshakes under way.
-const GRACE: Grace = Grace { usual: Duration::from_secs(3), held_up: Duration::from_secs(10) };
-const DISTRUSTED_GRACE: Grace =
-    Grace { usual: Duration::from_millis(750), held_up: Duration::from_secs(3) };
+const GRACE: EvictionGrace =
+    EvictionGrace { usual: Duration::from_secs(3), held_up: Duration::from_secs(10) };
+const DISTRUSTED_GRACE: EvictionGrace =
+    EvictionGrace { usual: Duration::from_millis(750), held_up: Duration::from_secs(3) };
 /// How long evictions are remembered after the last.
 const DISTRUST: Duration = Duration::from_secs(10);
 /// The evictions after which one address is distrusted, and those of other addresses after which all are.
@@ -35,7 +36,7 @@ const EVICTIONS_OF_MANY: u32 = 64;
 /// How often the first waiter looks for a connection whose grace has run out.
 const RETRY: Duration = Duration::from_millis(20);
 
-struct Grace {
+struct EvictionGrace {
     usual: Duration,
     /// For a connection that is waiting for the proxy.
     held_up: Duration,
