@@ -90,7 +90,7 @@ async fn a_rerun_reuses_the_installed_token_or_adds_a_hash() {
     let ns = &operator.tenant.ns;
     let edit = format!("--context a -n {ns} set env deployment/fleetgate-agent NO_PROXY=kept");
     operator.kubectl.run(&edit).await.ok();
-    assert_eq!(operator.enrol(&id, "--context a").await.ok().matches(" unchanged\n").count(), 4);
+    assert_eq!(operator.enrol(&id, "--context a").await.ok().matches(" unchanged\n").count(), 3);
     operator.enrol(&id, "--context a --target 127.0.0.1:6443").await.ok();
     let bare = format!("agent enrol {id} --context a --agent-namespace {ns} --image image:2");
     run_beside(&operator.kubectl, &format!("{bare} --server https://127.0.0.1:2")).await.ok();
@@ -119,7 +119,7 @@ async fn printed_manifests_install_an_agent_that_a_later_run_takes_over() {
     operator.proxy.healthy(&id).await;
 
     let hashes = operator.hashes().await;
-    assert_eq!(operator.enrol(&id, "--context a").await.ok().matches(" unchanged\n").count(), 4);
+    assert_eq!(operator.enrol(&id, "--context a").await.ok().matches(" unchanged\n").count(), 3);
     assert_eq!(operator.hashes().await, hashes);
 }
 
