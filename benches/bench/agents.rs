@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use lab::fixtures::{annotated, labelled_secret};
-use lab::{Agent, Client, Proxy, Relay, StandInAgent, balance, eventually, within};
+use lab::{Agent, Client, FarLink, Proxy, Relay, StandInAgent, balance, eventually, within};
 use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::far_link::FarLink;
 use crate::fleet::{create, urls};
 use crate::load::Load;
 use crate::origin::{JSON_LIST, SMALL};

@@ -3,10 +3,9 @@
 use std::time::Instant;
 
 use lab::fixtures::labelled_secret;
-use lab::{Cluster, Kubectl};
+use lab::{Cluster, FarLink, Kubectl};
 use serde_json::json;
 
-use crate::far_link::FarLink;
 use crate::rig::Rig;
 use crate::samples::Samples;
 

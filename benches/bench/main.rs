@@ -7,7 +7,7 @@ mod churn;
 mod cold;
 mod contender;
 mod crowd;
-mod far_link;
+mod direct;
 mod fleet;
 mod instructions;
 mod latency;
@@ -33,6 +33,13 @@ async fn main() {
         std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     if suites.is_empty() {
         suites = DEFAULT_SUITES.map(String::from).into();
+    }
+    // This suite has servers of its own, and runs before the rig pins the process to one core.
+    for suite in suites.extract_if(.., |suite| suite.starts_with("direct")) {
+        direct::run(suite.split_once(':').unwrap_or_default().1);
+    }
+    if suites.is_empty() {
+        return;
     }
     let rig = rig::Rig::start().await;
     for suite in suites {

@@ -2,13 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use lab::Client;
 use lab::fixtures::labelled_secret;
+use lab::{Client, FarLink, Sharing};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::agents::secret;
-use crate::far_link::{FarLink, Sharing};
 use crate::fleet::create;
 use crate::origin::{JSON_LIST, SMALL};
 use crate::rig::Rig;

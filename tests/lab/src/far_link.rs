@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-pub const ROUND_TRIP: Duration = Duration::from_millis(50);
+const ROUND_TRIP: Duration = Duration::from_millis(50);
 const PACKET: usize = 1500;
 
 /// It has no loss, and so no congestion control. All connections share its bandwidth.
