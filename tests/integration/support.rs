@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::process::Command;
 
 use lab::fixtures::{labelled_secret, merged};
-use lab::{Client, Cluster, Kubectl, Management, Output, Proxy, ProxyBuilder, Scripted};
+use lab::{Client, Cluster, FarLink, Kubectl, Management, Output, Proxy, ProxyBuilder, Scripted};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
@@ -120,6 +120,15 @@ pub async fn proxy_for(server: &Scripted, patch: Value) -> (Proxy, Client) {
     let proxy = proxy().file("only", &server.kubeconfig()).with(&patch).start().await;
     let client = proxy.operator(ONLY);
     (proxy, client)
+}
+
+/// A proxy that has measured its one cluster, which is 50 ms away.
+pub async fn far_proxy_for(cluster: &Client) -> (Proxy, Client, FarLink) {
+    let link = FarLink::to(cluster.address, 1000.0).await;
+    let proxy = proxy().file("only", &cluster.via(link.address).kubeconfig()).start().await;
+    proxy.healthy(ONLY).await;
+    let client = proxy.operator(ONLY);
+    (proxy, client, link)
 }
 
 /// An RBAC rule for the `secret` source.

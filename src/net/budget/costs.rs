@@ -1,4 +1,4 @@
-//! What hyper, h2 and rustls hold, which none of them reports.
+//! What hyper, h2, rustls and zlib hold, which none of them reports.
 //!
 //! An upgrade can make any of these wrong with no error from the compiler. So `testing::costs` counts
 //! the allocations of each case, and fails if they exceed what is charged.
@@ -30,6 +30,9 @@ pub const BLOCKED_TLS: usize = 80 << 10;
 pub const CLUSTER_CONNECTION: usize = 32 << 10;
 /// A busy HTTP/1.1 connection to a cluster: the buffers of hyper, the socket and TLS.
 pub const BUSY_HTTP1_CONNECTION: usize = 240 << 10;
+
+/// zlib's state for one gzip member, with its history of 32 KiB.
+pub const INFLATER: usize = 48 << 10;
 
 /// An idle tunnel: its TLS session, protocol state and buffers.
 pub const TUNNEL: usize = 31 << 10;

@@ -70,6 +70,8 @@ pub const KEPT_FROM_ONE_CALLER: Share = Share(1, 4);
 pub enum Need {
     /// A large window for a reply that may turn out to be small.
     Speculative,
+    /// A window that most replies fit in.
+    Likely,
     /// Something that only makes a request faster or safer, such as a larger window.
     Optional,
     /// A new request or connection, which can be refused clearly.
@@ -85,6 +87,7 @@ impl Need {
     pub(super) fn of_free(self, free: usize) -> usize {
         let quarters = match self {
             Self::Speculative => 1,
+            Self::Likely => 2,
             Self::Optional => 3,
             Self::NewWork => 5,
             Self::OpenRequest => 6,

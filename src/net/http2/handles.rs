@@ -14,6 +14,7 @@ use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
+use super::known_link::KnownLink;
 use super::session::Session;
 use super::window::Window;
 use crate::net::budget::Charge;
@@ -113,8 +114,8 @@ impl SessionHandle {
     }
 
     /// A session for a connection inside this tunnel.
-    pub fn inner_session(&self, max_head: usize) -> Session {
-        self.0.lock().inner(max_head)
+    pub fn inner_session(&self, max_head: usize, known: Arc<KnownLink>) -> Session {
+        self.0.lock().inner(max_head, known)
     }
 
     pub fn lag(&self) -> Duration {

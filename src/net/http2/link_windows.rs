@@ -1,16 +1,22 @@
-//! How many bytes may be on their way through a tunnel, or through one connection in it.
+//! How many bytes may be on their way through a connection or a tunnel.
 //!
 //! All streams share one queue, and a balancer or a forward proxy accepts megabytes ahead of a slow
 //! link. Whatever is on its way delays everything behind it. So the window for each direction is what
 //! the link carries in two round trips and a tenth of a second. It grows when bytes pass faster than
 //! that, and shrinks when a PING has had to queue.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::known_link::KnownLink;
+use super::window::{self, LinkFit};
+
 /// HTTP/2's own first window, which the other end may use before it has heard from us.
 pub const FIRST: u32 = 65_535;
+/// The window of a dialled connection until its link has been measured. A cluster's first lists fit in it.
+const FIRST_DIALLED: u32 = 1 << 20;
 const SMALLEST: u32 = 16 << 10;
 const LARGEST: u32 = 64 << 20;
 const MAX_GROWTH: u32 = 4;
@@ -23,9 +29,16 @@ const QUIET: u32 = 4 << 10;
 /// The pause between PINGs on a busy link, and on one that is hardly used.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const QUIET_PAUSE: Duration = Duration::from_mins(1);
-/// After this long at the smallest window, the link is left empty for a moment to measure it anew.
-/// Otherwise a route that has become longer would look like a queue for as long as it is busy.
-const REMEASURE: Duration = Duration::from_secs(30);
+/// A server that is busy as a connection opens answers its first PING late, and would then seem far.
+const FIRST_PINGS: u8 = 3;
+/// Once PINGs in a row have been late by this many times the target, the link is left empty for a moment
+/// to measure it anew. A longer route, or the queue of another's traffic, would otherwise shrink the
+/// window for as long as it is busy.
+const REMEASURE: f32 = 3.0;
+/// The part of a delay that counts at the smallest window, which on a very thin link is its own cause.
+const AT_SMALLEST: f32 = 0.1;
+/// One reply's window is for this many bytes in each microsecond of a round trip, which is 4 Gbit/s.
+const STREAM_RATE: u32 = 500;
 /// An agent of an earlier release writes only once a connection has 4 KiB of the window. So a small
 /// window can be spread too thinly for any to write, and a silent link gets this much for each stream.
 const PER_STREAM: u32 = 3 << 10;
@@ -33,10 +46,13 @@ const MOST_FOR_STREAMS: u32 = 1 << 20;
 
 pub struct LinkWindows {
     inbound: u32,
-    /// When the inbound window was last larger than the smallest.
-    roomy_at: Instant,
-    /// What may be sent between one PING and the next.
-    outbound: u32,
+    /// What may be sent between one PING and the next. A dialled connection has no such limit, since an API
+    /// server's own windows are small.
+    outbound: Option<u32>,
+    known: Arc<KnownLink>,
+    first_pings_left: u8,
+    /// How late the last PINGs were, towards [`REMEASURE`].
+    lateness: f32,
     /// The round trip with no queue.
     base: Option<Duration>,
     pinged_at: Instant,
@@ -49,11 +65,14 @@ pub struct LinkWindows {
 }
 
 impl LinkWindows {
-    pub fn new(now: Instant) -> Self {
+    fn new(known: Arc<KnownLink>, inbound: u32, outbound: Option<u32>) -> Self {
+        let now = Instant::now();
         Self {
-            inbound: FIRST,
-            roomy_at: now,
-            outbound: FIRST,
+            inbound: known.window().unwrap_or(inbound).max(FIRST),
+            outbound,
+            known,
+            first_pings_left: FIRST_PINGS,
+            lateness: 0.0,
             base: None,
             pinged_at: now,
             ahead_of_ping: None,
@@ -63,9 +82,32 @@ impl LinkWindows {
         }
     }
 
-    /// For a connection in this tunnel, which starts from what is known of the link.
-    pub fn for_connection(&self, now: Instant) -> Self {
-        Self { inbound: self.inbound.max(FIRST), outbound: self.outbound, ..Self::new(now) }
+    pub fn dialled(known: Arc<KnownLink>) -> Self {
+        Self::new(known, FIRST_DIALLED, None)
+    }
+
+    pub fn for_tunnel() -> Self {
+        Self::new(Arc::default(), FIRST, Some(FIRST))
+    }
+
+    /// A connection in this tunnel starts from what the tunnel knows of the link.
+    pub fn for_inner_connection(&self, known: Arc<KnownLink>) -> Self {
+        Self::new(known, self.inbound, self.outbound)
+    }
+
+    /// It waits for a PING that was never sent, and so sends none.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn unmeasured() -> Self {
+        Self { ahead_of_ping: Some(0), ..Self::new(Arc::default(), 1 << 30, None) }
+    }
+
+    pub fn for_streams(&self) -> LinkFit {
+        let micros = self.known.round_trip().unwrap_or_default().as_micros() as u32;
+        let largest = micros.saturating_mul(STREAM_RATE).min(self.inbound);
+        LinkFit {
+            largest: largest.clamp(window::USUAL, window::LARGEST),
+            is_far: self.known.is_far(),
+        }
     }
 
     pub fn inbound(&self) -> u32 {
@@ -73,7 +115,7 @@ impl LinkWindows {
     }
 
     pub fn room_to_send(&self) -> usize {
-        self.outbound.saturating_sub(self.sent_since_ping) as usize
+        self.outbound.unwrap_or(u32::MAX).saturating_sub(self.sent_since_ping) as usize
     }
 
     pub fn note_sent(&mut self, bytes: usize) {
@@ -85,7 +127,7 @@ impl LinkWindows {
         let (began, sampled) = (self.sample.0, self.sample.1 + bytes as u32);
         self.sample = (began, sampled);
         if sampled >= SMALLEST_SAMPLE.max(self.inbound / 2) {
-            self.inbound = self.inbound.max(self.fit(self.inbound, sampled, now - began));
+            self.resize(self.inbound.max(self.fit(self.inbound, sampled, now - began)));
             self.sample = (now, 0);
         }
     }
@@ -94,17 +136,17 @@ impl LinkWindows {
     pub fn take_ping(&mut self, streams: usize, now: Instant) -> bool {
         let is_busy = self.sent_since_ping.max(self.received_since_ping) >= SMALLEST;
         let is_due = self.base.is_none()
+            || (self.first_pings_left > 0 && self.known.is_far())
+            || self.is_remeasuring()
             || self.inbound < window_when_silent(streams)
-            || self.sent_since_ping >= self.outbound / 2
+            || self.outbound.is_some_and(|outbound| self.sent_since_ping >= outbound / 2)
             || now - self.pinged_at >= if is_busy { BUSY_PAUSE } else { QUIET_PAUSE };
         if !is_due || self.ahead_of_ping.is_some() {
             return false;
         }
         self.ahead_of_ping = Some(std::mem::take(&mut self.sent_since_ping));
         (self.pinged_at, self.received_since_ping) = (now, 0);
-        if self.inbound > SMALLEST {
-            self.roomy_at = now;
-        }
+        self.first_pings_left = self.first_pings_left.saturating_sub(1);
         true
     }
 
@@ -117,15 +159,29 @@ impl LinkWindows {
         self.base =
             Some(took.min(most.filter(|_| !(is_quiet && self.is_remeasuring())).unwrap_or(took)));
 
-        let has_queued = took > self.target();
+        if is_quiet || Some(took) < self.known.round_trip() {
+            self.known.note_round_trip(took);
+        }
+
+        let late_by = took.div_duration_f32(self.target()) - 1.0;
+        let has_queued = late_by > 0.0;
         if received < QUIET {
             self.inbound = self.inbound.max(window_when_silent(streams));
-        } else if has_queued {
-            self.inbound = self.inbound.min(self.fit(self.inbound, received, took));
         }
-        let fit = self.fit(self.outbound, sent, took);
-        if fit > self.outbound || (has_queued && sent >= QUIET) {
-            self.outbound = fit;
+        // So few bytes cannot have made the queue, which then says nothing of the link's rate.
+        let is_own_queue = has_queued && received >= FIRST.min(self.inbound / 2);
+        if !has_queued || received < QUIET {
+            self.lateness = 0.0;
+        } else if is_own_queue {
+            self.lateness +=
+                late_by.min(1.0) * if self.inbound == SMALLEST { AT_SMALLEST } else { 1.0 };
+            self.resize(self.inbound.min(self.fit(self.inbound, received, took)));
+        }
+        if let Some(outbound) = self.outbound {
+            let fit = self.fit(outbound, sent, took);
+            if fit > outbound || (has_queued && sent >= QUIET) {
+                self.outbound = Some(fit);
+            }
         }
     }
 
@@ -134,8 +190,15 @@ impl LinkWindows {
         self.ahead_of_ping.map_or(Duration::ZERO, |_| now - self.pinged_at)
     }
 
+    fn resize(&mut self, inbound: u32) {
+        if inbound != self.inbound {
+            self.inbound = inbound;
+            self.known.note_window(inbound);
+        }
+    }
+
     fn is_remeasuring(&self) -> bool {
-        self.inbound == SMALLEST && self.pinged_at - self.roomy_at >= REMEASURE
+        self.lateness >= REMEASURE
     }
 
     fn target(&self) -> Duration {
@@ -145,7 +208,7 @@ impl LinkWindows {
     /// The next size for `window`, if the link carries `bytes` in this time.
     fn fit(&self, window: u32, bytes: u32, took: Duration) -> u32 {
         let carried = f64::from(bytes) * self.target().div_duration_f64(took);
-        (carried as u32).clamp(SMALLEST, LARGEST.min(window * MAX_GROWTH))
+        (carried as u32).clamp(SMALLEST, LARGEST.min(window.saturating_mul(MAX_GROWTH)))
     }
 }
 
@@ -157,24 +220,43 @@ fn window_when_silent(streams: usize) -> u32 {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_busy_link_whose_route_has_become_longer_gets_its_window_back() {
-        let mut now = Instant::now();
-        let mut link = LinkWindows::new(now);
-        // The link has no limit, so a whole window arrives in each round trip.
-        let mut run = |round_trip: u64, rounds, is_busy| {
-            for _ in 0..rounds {
-                let is_pinged = link.take_ping(2, now);
-                now += Duration::from_millis(round_trip);
-                link.note_received(if is_busy { link.inbound() as usize } else { 0 }, now);
-                if is_pinged {
-                    link.note_pong(2, now);
-                }
+    /// The window after some round trips in each of which up to `most` bytes arrive.
+    fn run(link: &mut LinkWindows, now: &mut Instant, millis: u64, rounds: u32, most: u32) -> u32 {
+        for _ in 0..rounds {
+            let is_pinged = link.take_ping(2, *now);
+            *now += Duration::from_millis(millis);
+            link.note_received(link.inbound().min(most) as usize, *now);
+            if is_pinged {
+                link.note_pong(2, *now);
             }
-            link.inbound()
-        };
-        run(20, 1, false);
-        assert_eq!(run(300, 20, true), SMALLEST);
-        assert!(run(300, 120, true) > 1 << 20);
+        }
+        link.inbound()
+    }
+
+    #[test]
+    fn a_delay_that_a_smaller_window_does_not_cure_costs_only_a_few_round_trips() {
+        for (delay, rounds) in [(180, 20), (300, 10), (900, 10)] {
+            let (mut link, mut now) = (LinkWindows::dialled(Arc::default()), Instant::now());
+            run(&mut link, &mut now, 20, 3, 0);
+            assert!(run(&mut link, &mut now, delay, 2, u32::MAX) < FIRST_DIALLED);
+            assert!(run(&mut link, &mut now, delay, rounds, u32::MAX) > FIRST_DIALLED, "{delay}");
+        }
+    }
+
+    #[test]
+    fn a_late_answer_on_a_link_that_is_hardly_used_leaves_its_window() {
+        let (mut link, mut now) = (LinkWindows::dialled(Arc::default()), Instant::now());
+        run(&mut link, &mut now, 20, 9, 20_000);
+        assert_eq!(run(&mut link, &mut now, 700, 3, 20_000), FIRST_DIALLED);
+    }
+
+    #[test]
+    fn a_new_connection_starts_from_what_another_has_measured() {
+        let (known, mut now) = (Arc::<KnownLink>::default(), Instant::now());
+        let mut first = LinkWindows::dialled(known.clone());
+        run(&mut first, &mut now, 150, 1, 0);
+        run(&mut first, &mut now, 150, 6, u32::MAX);
+        let fit = LinkWindows::dialled(known).for_streams();
+        assert_eq!((fit.largest, fit.is_far), (window::LARGEST, true));
     }
 }

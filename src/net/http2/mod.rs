@@ -5,6 +5,7 @@
 mod driver;
 mod handles;
 mod hpack;
+mod known_link;
 mod link_windows;
 mod session;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -16,6 +17,7 @@ mod window;
 
 pub use handles::{Http2Connection, Receiver, Sender, SessionHandle, StreamPermit, handshake};
 pub use hpack::{huffman_length, size_on_wire as size_on_http2};
+pub use known_link::KnownLink;
 pub use session::Session;
 pub use upkeep::Upkeep;
 pub use window::{Window, WindowKind};

@@ -8,6 +8,7 @@ mod frames;
 mod http1;
 mod http2;
 mod meter;
+mod nap;
 mod outbox;
 mod places;
 mod stream;
@@ -33,6 +34,7 @@ use tracing::{Instrument, debug, debug_span, warn};
 pub use account::{ConnectionAccount, UnderReview};
 pub use entrance::{Arrival, Entrance};
 pub use http2::STREAM_WINDOW as BODY_WINDOW;
+pub use nap::Unanswered;
 #[cfg(test)]
 pub use outbox::Piece;
 pub use workers::{DATA_THREAD, Workers};

@@ -26,6 +26,7 @@ impl Workers {
         let start = |number| {
             let runtime = Builder::new_current_thread()
                 .thread_name(format!("{name}-blocking"))
+                .on_thread_park(super::nap::take_if_busy)
                 .enable_all()
                 .build()?;
             let worker = Worker { runtime: runtime.handle().clone(), load: Gauge::default() };

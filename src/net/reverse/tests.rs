@@ -83,7 +83,7 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
     for _ in 0..3 {
         let (mut near, mut far) = tunnel.open(&account).await;
         let held = [fill(&mut far).await, fill(&mut near).await];
-        for (held, window) in held.into_iter().zip([4 << 20, exit::REQUEST_WINDOW]) {
+        for (held, window) in held.into_iter().zip([4 << 20, *exit::REQUEST_WINDOW.end()]) {
             assert!((0..256 << 10).contains(&(held - window as usize)), "{held}");
         }
         stalled.push((near, far));
@@ -196,4 +196,19 @@ async fn a_route_tries_another_tunnel_when_asked_and_is_absent_once_the_last_has
     }
     drop(listed);
     assert!(route.status().absent_since.is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_stalled_uploads_share_the_exits_memory_and_all_go_on() {
+    let (mut tunnel, mut uploads) = (Tunnel::start().await, Vec::new());
+    for _ in 0..40 {
+        let (mut near, far) = tunnel.open(&Account::unlimited()).await;
+        uploads.push((fill(&mut near).await, near, far));
+    }
+    assert!(uploads[39].0 < 2 << 20 && uploads.iter().map(|it| it.0).sum::<usize>() < 150 << 20);
+    for (held, mut near, mut far) in uploads {
+        let mut all = vec![0; held + 1];
+        tokio::try_join!(near.write_all(b"!"), far.read_exact(&mut all)).unwrap();
+        assert_eq!(all[held], b'!');
+    }
 }

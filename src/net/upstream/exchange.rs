@@ -2,14 +2,18 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
 use http::Response;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use super::http1;
+use super::inflate::{Inflater, InflaterRoom};
 use crate::net::http2;
 use crate::net::request::{Head, SendError};
 use crate::net::wire::{Broken, Incoming};
@@ -42,6 +46,7 @@ pub(super) enum BodyKind {
     Http2(http2::Receiver),
     /// A body over HTTP/1.1, or one that has been read already.
     Other(Box<(Incoming, http1::Http1Cost)>),
+    Inflated(Box<Inflater>),
 }
 
 impl SentRequest {
@@ -54,6 +59,13 @@ impl SentRequest {
         let (receiver, sender) = permit.send(head, authority, window)?;
         let sink = sender.map(|sender| BodySink(SinkKind::Http2(sender)));
         Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
+    }
+
+    /// Takes the time to the answer for a round trip, since HTTP/1.1 has no PING.
+    pub(super) fn measuring(mut self, link: Arc<http2::KnownLink>) -> Self {
+        let (sink, began) = (self.sink.take(), Instant::now());
+        let reply = self.inspect_ok(move |_| link.note_round_trip(began.elapsed()));
+        Self { reply: PendingReply::Http1(Box::pin(reply)), sink }
     }
 }
 
@@ -82,11 +94,17 @@ impl UpstreamBody {
         Self(BodyKind::Other(Box::new((Incoming::Whole(body.into()), http1::Http1Cost::FREE))))
     }
 
+    /// This body, which is in gzip, as plain bytes.
+    pub fn inflated(self, room: InflaterRoom) -> Self {
+        Self(BodyKind::Inflated(Box::new(Inflater::new(self, room))))
+    }
+
     /// The next chunk, which is never empty.
     pub fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Broken>>> {
         match &mut self.0 {
             BodyKind::Http2(body) => body.poll_chunk(cx),
             BodyKind::Other(body) => body.0.poll_chunk(cx),
+            BodyKind::Inflated(body) => body.poll_chunk(cx),
         }
     }
 
@@ -109,6 +127,7 @@ impl UpstreamBody {
         match &self.0 {
             BodyKind::Http2(body) => body.is_end(),
             BodyKind::Other(body) => body.0.is_end(),
+            BodyKind::Inflated(body) => body.is_end(),
         }
     }
 }

@@ -6,7 +6,7 @@ use http::{Response, StatusCode};
 
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::ClusterView;
-use crate::model::{Failure, Refusal, Verb, names};
+use crate::model::{Failure, Refusal, names};
 use crate::net::http2::huffman_length;
 use crate::net::wire::{FIELD_OVERHEAD, has_only_usual_headers, values_of};
 use crate::proxy::access::{BEARER_SUBPROTOCOL, Grant};
@@ -38,10 +38,6 @@ pub fn for_cluster(headers: &mut HeaderMap, grant: &Grant) -> Result<(), Refusal
                 || prefixes.iter().any(|prefix| name.starts_with(prefix))
         });
         strip_bearer_subprotocol(headers);
-    }
-    // Ask for no compression, since a compressed watch cannot be ended between two events.
-    if request.verb == Verb::Watch {
-        headers.remove(header::ACCEPT_ENCODING);
     }
     if let Some(protocol) = &request.upgrade {
         announce_upgrade(headers, protocol.clone());

@@ -1,6 +1,7 @@
 //! Sending one admitted request to its cluster, and relaying the reply.
 
 mod cached;
+mod compression;
 mod framing;
 mod headers;
 mod relay;
@@ -14,7 +15,6 @@ mod versions;
 use std::pin::pin;
 use std::sync::Arc;
 
-use http::header::ACCEPT_ENCODING;
 use http::{Request, Response};
 
 pub use relay::{Relay, ReplySource};
@@ -67,6 +67,7 @@ impl Forwarder {
         let caller_side = CallerSide::of(request, open)?;
         let upload = Upload::take_from(request, &self.body_limits, open)?;
         let is_tapped = self.prepare(exchange, request, open)?;
+        let inflater_room = compression::negotiate(request.headers_mut(), open, is_tapped);
 
         let (target, peer) = (exchange.target(request.uri()), exchange.peer.clone());
         let head = Head {
@@ -81,11 +82,14 @@ impl Forwarder {
             Some(lookup) => open.unless_ended(Box::pin(lookup.run()).as_mut()).await,
             None => open.unless_ended(pin!(sending.run())).await,
         };
-        let (reply, generation) = match outcome {
+        let (mut reply, generation) = match outcome {
             Err(refusal) if sending.may_be_applied => return Err(unknown_outcome(refusal, open)),
             outcome => outcome?,
         };
 
+        if let Some(room) = inflater_room {
+            reply = compression::inflate(reply, room);
+        }
         let upload = sending.upload;
         self.relay(
             exchange,
@@ -108,11 +112,6 @@ impl Forwarder {
             Urls { id: &open.cluster.id, by_host, server, path: "" }.rewrite_request(request);
         }
         headers::for_cluster(request.headers_mut(), &open.grant)?;
-        let is_tapped =
-            self.versions.check_request(open, request.uri().query().unwrap_or_default())?;
-        if is_tapped {
-            request.headers_mut().remove(ACCEPT_ENCODING);
-        }
-        Ok(is_tapped)
+        self.versions.check_request(open, request.uri().query().unwrap_or_default())
     }
 }

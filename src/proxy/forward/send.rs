@@ -9,6 +9,7 @@ use http::header::{ACCEPT, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use tokio::time::{Instant, sleep};
 
+use super::upload::declared_length;
 use super::{Forwarder, Upload};
 use crate::cluster::registry::Generation;
 use crate::metrics::ReplayCause;
@@ -31,6 +32,8 @@ const MAX_CREDENTIALS: usize = 16;
 const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
 const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
+/// A larger body takes as many round trips over HTTP/2 as it does with a new connection for HTTP/1.1.
+const LARGE_BODY: usize = 512 << 10;
 const MAX_OWN_READ: usize = 64 << 10;
 
 /// The generation that a request was sent with. It is borrowed if it is that of the request's view.
@@ -151,10 +154,11 @@ impl<'a, 'h> Sending<'a, 'h> {
         }
         let too_large = || Failure::HeadersTooLarge.because("the request is too large to forward");
         let head = generation.sign(self.head).ok_or_else(too_large)?;
-        let mut sent = match generation.pool.send(self.lane(), &head, self.open.account()).await {
-            Ok(sent) => sent,
-            Err(error) => return Ok(Err(error)),
-        };
+        let mut sent =
+            match generation.pool.send(self.lane(generation), &head, self.open.account()).await {
+                Ok(sent) => sent,
+                Err(error) => return Ok(Err(error)),
+            };
         self.may_be_applied = true;
         let Some(sink) = sent.sink.take() else {
             return Ok(sent.await);
@@ -168,13 +172,20 @@ impl<'a, 'h> Sending<'a, 'h> {
         }
     }
 
-    fn lane(&self) -> Lane {
+    fn lane(&self, generation: &Generation) -> Lane {
         match self.open.api() {
             api if api.upgrade.is_some() || is_outsize(&self.head) => Lane::Dedicated,
             api if api.verb == Verb::Watch => Lane::Watch,
             api if api.is_stream() => Lane::Workload,
+            _ if self.head.has_body && generation.pool.link().is_far() && self.is_large() => {
+                Lane::Upload
+            }
             _ => Lane::Short,
         }
+    }
+
+    fn is_large(&self) -> bool {
+        declared_length(self.head.headers).is_some_and(|length| length > LARGE_BODY)
     }
 
     fn prepare_another_credential(

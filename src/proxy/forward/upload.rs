@@ -255,7 +255,7 @@ fn cut_off() -> Refusal {
     Failure::BadRequest.because("the request's body was cut off")
 }
 
-fn declared_length(headers: &HeaderMap) -> Option<usize> {
+pub(super) fn declared_length(headers: &HeaderMap) -> Option<usize> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 

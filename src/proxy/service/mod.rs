@@ -24,7 +24,7 @@ use super::forward::{Relay, ReplySource};
 use super::pipeline::Pipeline;
 use crate::config::Config;
 use crate::model::{ClusterId, Domain, Refusal, Verb};
-use crate::net::listener::{Handler, Peer};
+use crate::net::listener::{Handler, Peer, Unanswered};
 use crate::net::management::Management;
 use crate::net::wire::Incoming;
 use accept::AnonymousRequest;
@@ -111,6 +111,7 @@ impl Handler for CallerConnection {
         };
         // Allocating first lets the future be built in place, where `Box::pin` would copy it.
         let reply = Box::into_pin(Box::write(Box::new_uninit(), async move {
+            let _unanswered = Unanswered::count();
             match this.serve(&mut exchange, &mut request, anonymous).await {
                 Ok(reply) => reply.map(|body| match body {
                     Served::Cluster(source) => Reply::Relayed(Relay::new(source, exchange)),

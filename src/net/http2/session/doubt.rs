@@ -23,11 +23,13 @@ impl Session {
         let doubt = &self.doubt;
         self.next_id > doubt.last_seen.end
             || doubt.were_any_awaited
+            || self.has_busy_windows
             || (doubt.is_raised && !doubt.is_being_checked)
     }
 
     /// Returns whether a check should begin.
     pub fn scan(&mut self) -> bool {
+        self.settle_windows();
         let doubt = &mut self.doubt;
         let awaited =
             Vec::from_iter(self.streams.iter().filter(|(_, it)| it.is_awaited()).map(|(id, _)| id));

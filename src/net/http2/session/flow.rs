@@ -10,9 +10,6 @@ use super::stream::wake;
 use super::{Session, wait};
 use crate::net::wire::{Broken, frame};
 
-/// The window of a connection to a cluster. It is refilled as bytes arrive, so that stalled readers
-/// cannot block other streams.
-const CONNECTION_WINDOW: u32 = 1 << 30;
 /// Request bodies wait while this much is unwritten.
 pub const BODY_BACKLOG: usize = 64 << 10;
 /// A write up to this size does not wait for the link, so that no upload can starve a small call.
@@ -33,8 +30,8 @@ impl Session {
             let stream = self.streams.get_mut(&id).ok_or(Broken)?;
             let window = stream.send_window.as_mut().ok_or(Broken)?;
             let mut room = usize::try_from(self.send_window.min(*window)).unwrap_or(0);
-            if let Some(link) = self.link.as_ref().filter(|_| chunk.remaining() > SMALL_WRITE) {
-                room = room.min(link.room_to_send());
+            if chunk.remaining() > SMALL_WRITE {
+                room = room.min(self.link.room_to_send());
             }
             if chunk.has_remaining() && (room == 0 || self.output.len() >= BODY_BACKLOG) {
                 if !std::mem::replace(&mut stream.is_waiting_to_write, true) {
@@ -52,10 +49,8 @@ impl Session {
             let flags = if ends { frame::END_STREAM } else { 0 };
             self.queue(frame::DATA, flags, id, &chunk.chunk()[..length]);
             chunk.advance(length);
-            if let Some(link) = &mut self.link {
-                link.note_sent(length);
-                self.measure_link();
-            }
+            self.link.note_sent(length);
+            self.measure_link(Instant::now());
             if !chunk.has_remaining() {
                 return Poll::Ready(Ok(()));
             }
@@ -69,34 +64,42 @@ impl Session {
 
     /// How long what was sent through a tunnel has been on its way, at least.
     pub fn lag(&self) -> Duration {
-        self.link.as_ref().map_or(Duration::ZERO, |link| link.lag(Instant::now()))
+        self.link.lag(Instant::now())
     }
 
     pub(super) fn note_data(&mut self, bytes: usize) {
         self.received += bytes as u64;
         self.granted = self.granted.saturating_sub(bytes as u32);
-        if let Some(link) = &mut self.link {
-            link.note_received(bytes, Instant::now());
-        }
-        self.refill();
+        let now = Instant::now();
+        self.link.note_received(bytes, now);
+        self.refill(now);
     }
 
     pub(super) fn note_link_pong(&mut self) {
-        if let Some(link) = &mut self.link {
-            link.note_pong(self.streams.len(), Instant::now());
-            self.wake_writers();
-            self.refill();
-        }
+        let now = Instant::now();
+        self.link.note_pong(self.streams.len(), now);
+        self.wake_writers();
+        self.refill(now);
     }
 
-    /// Gives the server credit once it has used a quarter of the connection's window.
-    pub(super) fn refill(&mut self) {
-        let size = self.link.as_ref().map_or(CONNECTION_WINDOW, |link| link.inbound());
+    /// Gives the server credit once it has used a quarter of the connection's window. Bytes count as they
+    /// arrive, so that stalled readers cannot block other streams.
+    pub(super) fn refill(&mut self, now: Instant) {
+        let size = self.link.inbound();
         if self.granted < size - size / 4 {
             self.grant(0, size - self.granted);
             self.granted = size;
         }
-        self.measure_link();
+        self.measure_link(now);
+    }
+
+    /// Settles the windows that have been quiet since the last call.
+    pub(super) fn settle_windows(&mut self) {
+        if std::mem::take(&mut self.has_busy_windows) {
+            for stream in self.streams.values_mut() {
+                self.has_busy_windows |= stream.window.settle();
+            }
+        }
     }
 
     pub(super) fn grant(&mut self, id: u32, credit: u32) {
@@ -113,9 +116,8 @@ impl Session {
         }
     }
 
-    fn measure_link(&mut self) {
-        if self.link.as_mut().is_some_and(|link| link.take_ping(self.streams.len(), Instant::now()))
-        {
+    fn measure_link(&mut self, now: Instant) {
+        if self.link.take_ping(self.streams.len(), now) {
             self.queue(frame::PING, 0, 0, &LINK_PING);
         }
     }

@@ -5,6 +5,7 @@ mod flow;
 mod receive;
 mod stream;
 
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use http::Response;
 use tokio::time::Instant;
 
 use super::hpack::{Decoder, Encoder};
+use super::known_link::KnownLink;
 use super::link_windows::LinkWindows;
 use super::window::{self, Window};
 use crate::net::request::{Head, SendError};
@@ -40,7 +42,7 @@ const ALLOWANCE_PER_FRAME: usize = 16;
 const ALLOWANCE_UNIT: usize = 1 << 10;
 /// Bytes that a server may send on streams that have ended, before any was cancelled.
 const FIRST_LATE_BYTES: usize = 64 << 10;
-const MAX_LATE_BYTES: usize = MAX_STREAMS * window::LARGEST as usize;
+const MAX_LATE_BYTES: usize = 256 << 20;
 /// The first allocation for a batch of frames.
 const USUAL_BATCH: usize = 4 << 10;
 
@@ -70,8 +72,9 @@ pub struct Session {
     refusal: Option<String>,
     was_used: bool,
     doubt: Doubt,
-    /// Only a tunnel and the connections in it have these.
-    link: Option<Box<LinkWindows>>,
+    link: LinkWindows,
+    /// Whether any stream's window is to settle once it is quiet.
+    has_busy_windows: bool,
 
     /// Frames that wait to be written. The buffer is freed between batches.
     output: Vec<u8>,
@@ -94,21 +97,26 @@ pub struct Session {
 }
 
 impl Session {
+    /// A session whose link has no limit, and is never measured.
+    #[cfg(any(test, feature = "fuzzing"))]
     pub fn new(max_head: usize) -> Self {
-        Self::start(max_head, MAX_STREAMS, None)
+        Self::start(max_head, MAX_STREAMS, LinkWindows::unmeasured())
+    }
+
+    pub fn dialled(max_head: usize, known: Arc<KnownLink>) -> Self {
+        Self::start(max_head, MAX_STREAMS, LinkWindows::dialled(known))
     }
 
     pub fn for_tunnel(max_head: usize) -> Self {
-        Self::start(max_head, MAX_TUNNEL_STREAMS, Some(LinkWindows::new(Instant::now())))
+        Self::start(max_head, MAX_TUNNEL_STREAMS, LinkWindows::for_tunnel())
     }
 
     /// A session for a connection inside this tunnel.
-    pub fn inner(&self, max_head: usize) -> Self {
-        let link = self.link.as_ref().map(|link| link.for_connection(Instant::now()));
-        Self::start(max_head, MAX_STREAMS, link)
+    pub fn inner(&self, max_head: usize, known: Arc<KnownLink>) -> Self {
+        Self::start(max_head, MAX_STREAMS, self.link.for_inner_connection(known))
     }
 
-    fn start(max_head: usize, stream_limit: usize, link: Option<LinkWindows>) -> Self {
+    fn start(max_head: usize, stream_limit: usize, link: LinkWindows) -> Self {
         let mut session = Self {
             streams: HashMap::default(),
             next_id: 1,
@@ -119,7 +127,8 @@ impl Session {
             refusal: None,
             was_used: true,
             doubt: Doubt::default(),
-            link: link.map(Box::new),
+            link,
+            has_busy_windows: false,
             stream_limit,
             output: b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".into(),
             encoder: Encoder::new(),
@@ -144,7 +153,7 @@ impl Session {
         let encode =
             |(id, value): (u16, u32)| [&id.to_be_bytes()[..], &value.to_be_bytes()].concat();
         session.queue(frame::SETTINGS, 0, 0, &settings.map(encode).concat());
-        session.refill();
+        session.refill(Instant::now());
         session
     }
 
@@ -251,7 +260,8 @@ impl Session {
         let id = self.next_id;
         self.next_id += 2;
         let send_window = head.has_body.then_some(self.initial_send_window);
-        let credit = window.top_up();
+        let credit = window.widen(self.link.for_streams());
+        self.has_busy_windows |= window.is_busy();
         self.streams.insert(id, RequestStream::new(head.method, window, send_window));
         self.earn(self.max_head / ALLOWANCE_UNIT);
         self.queue_head(id, head, authority);
@@ -302,7 +312,8 @@ impl Session {
         cx: &Context<'_>,
     ) -> Poll<Result<Option<(Bytes, bool)>, Broken>> {
         let stream = self.streams.get_mut(&id).ok_or(Broken)?;
-        let credit = stream.release_last_chunk();
+        let credit = stream.release_last_chunk(&self.link);
+        self.has_busy_windows |= stream.window.is_busy();
         let next = match (stream.take_chunk(), &stream.reply) {
             (Some(chunk), _) => Poll::Ready(Ok(Some((chunk, stream.is_read_to_its_end())))),
             (None, ReplyProgress::Whole) => Poll::Ready(Ok(None)),

@@ -83,7 +83,7 @@ impl Session {
         }
         match stream.receive_data(data, header.length, header.has(frame::END_STREAM)) {
             Ok(()) if data.len() < payload.len() => {
-                if let Some(credit) = stream.release(payload.len() - data.len()) {
+                if let Some(credit) = stream.release(payload.len() - data.len(), &self.link) {
                     self.grant(id, credit);
                 }
             }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{Method, Response, StatusCode};
 
+use crate::net::http2::link_windows::LinkWindows;
 use crate::net::http2::window::Window;
 use crate::net::request::SendError;
 use crate::net::wire::frame::take_up_to;
@@ -94,19 +95,19 @@ impl RequestStream {
     }
 
     /// Returns any credit that is due to the server.
-    pub fn release_last_chunk(&mut self) -> Option<u32> {
+    pub fn release_last_chunk(&mut self, link: &LinkWindows) -> Option<u32> {
         if self.unread.is_empty() {
             // An idle watch holds no buffer.
             self.unread = VecDeque::new();
         }
         let lent = std::mem::take(&mut self.lent);
-        self.release(lent as usize)
+        self.release(lent as usize, link)
     }
 
     /// Returns any credit that is due to the server.
-    pub fn release(&mut self, bytes: usize) -> Option<u32> {
+    pub fn release(&mut self, bytes: usize, link: &LinkWindows) -> Option<u32> {
         self.window.release(bytes);
-        if self.is_receiving() { self.window.replenish() } else { None }
+        if self.is_receiving() { self.window.replenish(|| link.for_streams()) } else { None }
     }
 
     /// Drops what is unread. Only for a stream that is being ended, since its window is left wrong.

@@ -31,9 +31,8 @@ const MAX_SLACK: usize = 64 << 10;
 const PERIOD: usize = 251;
 
 /// Every body is a part of this, so a byte that is lost, repeated or misrouted shows.
-static PATTERN: LazyLock<Bytes> = LazyLock::new(|| {
-    (0..PERIOD + window::LARGEST as usize).map(|at| (at % PERIOD) as u8).collect()
-});
+static PATTERN: LazyLock<Bytes> =
+    LazyLock::new(|| (0..PERIOD + window::USUAL as usize).map(|at| (at % PERIOD) as u8).collect());
 
 struct Conversation {
     client: Simulation,
@@ -157,7 +156,7 @@ impl Conversation {
         if index == MAX_EXCHANGES || !self.client.session.has_room() {
             return;
         }
-        let kind = pick(&[WindowKind::Reserved, WindowKind::Watch, WindowKind::Workload], a / 2);
+        let kind = pick(&[WindowKind::Reply, WindowKind::Watch, WindowKind::Workload], a / 2);
         let Ok(window) = Window::new(kind, &self.account) else {
             return;
         };
@@ -248,7 +247,7 @@ impl Conversation {
         let charged =
             self.budget.shared.used() - self.ballast.iter().map(Charge::bytes).sum::<usize>();
         let streams = self.exchanges.len();
-        assert!(charged <= streams * window::LARGEST as usize);
+        assert!(charged <= streams * window::USUAL as usize);
         assert!(self.client.session.allocated_for_replies() <= charged + streams * MAX_SLACK);
     }
 

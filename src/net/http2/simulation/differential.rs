@@ -137,7 +137,7 @@ impl H2 {
         let (mut link, socket) = Link::new();
         let handshake = h2::client::Builder::new()
             .enable_push(false)
-            .initial_window_size(window::LARGEST)
+            .initial_window_size(window::USUAL)
             .initial_connection_window_size(1 << 30)
             .max_frame_size(frame::MAX_RECEIVED as u32)
             .max_header_list_size(MAX_HEAD as u32)

@@ -50,7 +50,7 @@ impl Simulation {
     pub(super) fn open(&mut self, method: &Method, headers: &HeaderMap) -> Result<u32, SendError> {
         let has_body = method == Method::POST;
         self.session.permit();
-        let window = Window::new(WindowKind::Reserved, &Account::unlimited()).unwrap();
+        let window = Window::new(WindowKind::Reply, &Account::unlimited()).unwrap();
         self.session.open(&Head { has_body, ..Head::new(method, "/", headers) }, "api", window)
     }
 

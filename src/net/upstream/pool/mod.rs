@@ -24,7 +24,7 @@ use super::http1::Http1Cost;
 use crate::config::Upstream;
 use crate::metrics::Gauge;
 use crate::net::budget::{Account, OverBudget};
-use crate::net::http2::{Window, WindowKind};
+use crate::net::http2::{KnownLink, Window, WindowKind};
 use crate::net::request::{DialError, Head, SendError};
 use pending_dial::PendingDial;
 use recovery::Recovery;
@@ -58,6 +58,7 @@ pub struct Pool {
     /// The last dial's failure, until one succeeds on any thread.
     outage: Mutex<Option<(Instant, DialError)>>,
     recovery: Recovery,
+    link: Arc<KnownLink>,
     retired_at: OnceLock<Instant>,
     open_connections: Gauge,
     /// The account that pays for the connections themselves.
@@ -77,6 +78,15 @@ pub enum Lane {
     /// A new HTTP/1.1 connection that is never used again: for an upgrade, whether or not it
     /// happens, and for a request that might bring a shared connection down.
     Dedicated,
+    /// HTTP/1.1 for a large body, which over HTTP/2 would take a round trip for each 256 KiB of the API
+    /// server's window. It only saves time, so a request that cannot have it goes as a short one.
+    Upload,
+}
+
+impl Lane {
+    fn is_http1_only(self) -> bool {
+        matches!(self, Self::Dedicated | Self::Upload)
+    }
 }
 
 impl Pool {
@@ -94,6 +104,7 @@ impl Pool {
             is_http1: AtomicBool::new(false),
             outage: Mutex::new(None),
             recovery: Recovery::default(),
+            link: Arc::default(),
             retired_at: OnceLock::new(),
             open_connections,
             account,
@@ -102,6 +113,10 @@ impl Pool {
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    pub fn link(&self) -> &KnownLink {
+        &self.link
     }
 
     pub fn account(&self) -> &Arc<Account> {
@@ -145,13 +160,13 @@ impl Pool {
         head: &Head<'_>,
         account: &Arc<Account>,
     ) -> Result<SentRequest, SendError> {
-        let give_up_at = Instant::now() + LIMIT_WAIT;
+        let (mut lane, give_up_at) = (lane, Instant::now() + LIMIT_WAIT);
         loop {
             let sent = async {
                 // Claim an exclusive connection before dialling, so that a refusal costs no dial.
-                let is_exclusive = lane == Lane::Dedicated || self.is_http1.load(Relaxed);
+                let is_exclusive = self.speaks_http1(lane);
                 let cost = if is_exclusive { Some(http1_cost(lane, account)?) } else { None };
-                let free = shard.lock().take(lane);
+                let free = shard.lock().take(lane, is_exclusive);
                 let vacancy = match free {
                     Some(vacancy) => vacancy,
                     None => self.wait_for_vacancy(shard, lane, account).await?,
@@ -159,13 +174,17 @@ impl Pool {
                 self.send_through(vacancy, cost, lane, head, account)
             };
             match sent.await {
+                Err(_) if lane == Lane::Upload => lane = Lane::Short,
                 Err(SendError::OverBudget(
                     OverBudget::ClusterConnections | OverBudget::Descriptors,
-                )) if Instant::now() < give_up_at => {}
+                )) if Instant::now() < give_up_at => sleep(LIMIT_RETRY).await,
                 outcome => return outcome,
             }
-            sleep(LIMIT_RETRY).await;
         }
+    }
+
+    fn speaks_http1(&self, lane: Lane) -> bool {
+        lane.is_http1_only() || self.is_http1.load(Relaxed)
     }
 
     fn send_through(
@@ -183,7 +202,7 @@ impl Pool {
                     Lane::Watch => WindowKind::Watch,
                     Lane::Probe => WindowKind::Fixed,
                     Lane::Workload => WindowKind::Workload,
-                    _ => WindowKind::Reserved,
+                    _ => WindowKind::Reply,
                 };
                 SentRequest::over_http2(
                     permit,
@@ -199,7 +218,8 @@ impl Pool {
                         (Arc::downgrade(self), self.shards.get_or_default().clone());
                     move |idle| pool.upgrade().map_or((), |pool| pool.put_back(shard, idle, lane))
                 });
-                connection.send(head, authority, cost, reuse)
+                let sent = connection.send(head, authority, cost, reuse)?;
+                Ok(if lane == Lane::Probe { sent.measuring(self.link.clone()) } else { sent })
             }
         }
     }
@@ -219,7 +239,7 @@ impl Pool {
                 // During an outage, all requests share one dial, which finds out whether the
                 // cluster is back.
                 Some(_) => usize::MAX,
-                None if lane == Lane::Dedicated => 1,
+                None if lane.is_http1_only() => 1,
                 None => self.expected_streams.load(Relaxed),
             };
             // Other threads and lanes may hold idle connections that use up the limit.
@@ -237,7 +257,8 @@ impl Pool {
                 }
                 None => pending_dial.outcome().await,
             }?;
-            if let Some(vacancy) = pending_dial.take().or_else(|| shard.lock().take(lane)) {
+            let any_free = || shard.lock().take(lane, self.speaks_http1(lane));
+            if let Some(vacancy) = pending_dial.take().or_else(any_free) {
                 return Ok(vacancy);
             }
         }

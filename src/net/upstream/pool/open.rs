@@ -80,8 +80,7 @@ impl Pool {
             keep_alive: (settings.ping_interval.get(), settings.ping_timeout.get()),
             count: &|| first.lock().take().map_or_else(|| self.count_connection(lane), Ok),
         };
-        let alpn: &[_] =
-            if lane == Lane::Dedicated { &[ALPN_HTTP1] } else { &[ALPN_H2, ALPN_HTTP1] };
+        let alpn: &[_] = if lane.is_http1_only() { &[ALPN_HTTP1] } else { &[ALPN_H2, ALPN_HTTP1] };
         let (stream, address) = dial.connect_with_tls(alpn, memory.account()).await?;
         let server = &self.endpoint.server.address;
         let counted = (self.open_connections.count(), memory);
@@ -94,16 +93,17 @@ impl Pool {
             Weak::upgrade(&owner).map_or((), |shard| shard.lock().prune(kept))
         };
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(ALPN_H2);
-        if lane != Lane::Dedicated {
+        if !lane.is_http1_only() {
             self.is_http1.store(!is_http2, Relaxed);
         }
 
         if is_http2 {
             let tunnel =
                 dial::in_tunnel(&stream).map(|it| (it.tunnel.clone(), it.draining.clone()));
-            let session = tunnel
-                .as_ref()
-                .map_or_else(|| Session::new(max_head), |(it, _)| it.inner_session(max_head));
+            let session = match &tunnel {
+                Some((tunnel, _)) => tunnel.inner_session(max_head, self.link.clone()),
+                None => Session::dialled(max_head, self.link.clone()),
+            };
             let handshake = http2::handshake(stream, session, self.account.empty_charge());
             let (connection, permit, mut driver) =
                 dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
@@ -146,7 +146,7 @@ impl Pool {
                 () = expire => {}
             }
         });
-        if lane != Lane::Dedicated {
+        if !lane.is_http1_only() {
             self.expected_streams.store(1, Relaxed);
         }
         Ok((NewConnection::Http1(connection), address))

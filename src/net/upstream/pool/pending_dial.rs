@@ -55,7 +55,10 @@ impl PendingDial {
             if let Err(error) = &outcome {
                 debug!(%error, "dial failed");
             }
-            *pool.outage.lock() = outcome.clone().err().map(|error| (Instant::now(), error));
+            // A server that speaks only HTTP/2 refuses an upload's dial, and is not down.
+            if lane != Lane::Upload {
+                *pool.outage.lock() = outcome.clone().err().map(|error| (Instant::now(), error));
+            }
             shard.lock().pending_dials.retain(|other| !Arc::ptr_eq(other, &this));
             let _ = this.outcome.set(outcome);
         });

@@ -34,15 +34,15 @@ impl Shard {
         in_lane.find_map(|(_, connection)| connection.permit())
     }
 
-    /// A stream, or else an idle HTTP/1.1 connection.
-    pub fn take(&mut self, lane: Lane) -> Option<Vacancy> {
+    /// A stream, or else an idle HTTP/1.1 connection if the request is to speak that.
+    pub fn take(&mut self, lane: Lane, speaks_http1: bool) -> Option<Vacancy> {
         if lane == Lane::Dedicated {
             return None;
         }
         if let Some(permit) = self.permit(lane) {
             return Some(Vacancy::Stream(permit));
         }
-        let mut idle = std::iter::from_fn(|| self.idle.pop());
+        let mut idle = std::iter::from_fn(|| self.idle.pop_if(|_| speaks_http1));
         idle.find_map(|(_, idle)| idle.is_ready().then_some(Vacancy::Connection(idle)))
     }
 

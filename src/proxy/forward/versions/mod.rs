@@ -71,8 +71,7 @@ enum Fact<'a> {
 }
 
 impl Versions {
-    /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped, for
-    /// which it must not be compressed.
+    /// Checks a list or a watch before it is sent. Returns whether its reply is to be tapped.
     pub fn check_request(&self, open: &InFlight, query: &str) -> Result<bool, Refusal> {
         if !has_versions(open) {
             return Ok(false);
