@@ -98,11 +98,12 @@ bench:
 	scripts/install-packages.sh haproxy nghttp2-client valgrind
 	scripts/install-tools.sh etcd kube-apiserver kubectl nginx helm traefik go
 	$(GO) -C benches/goclient build -o $(CURDIR)/target/go/goclient .
+	$(if $(filter direct%,$(SUITES)),scripts/install-python.sh kubernetes==37.0.3)
 	cargo bench --locked --profile $(or $(PROFILE),release) --bench bench -- $(SUITES)
 
 bench-example: build example-controller
 	scripts/install-tools.sh kube-apiserver
-	FLEETGATE_PROFILE=release $(GO) -C tests/go test -vet=off -run='^$$' -bench=. -benchtime=20x .
+	FLEETGATE_BINARY=$(abspath $(RELEASE_BINARY)) $(GO) -C tests/go test -vet=off -run='^$$' -bench=. -benchtime=20x .
 
 fuzz:
 	scripts/fuzz.sh $(or $(INPUTS),1000000) $(TARGETS)

@@ -10,10 +10,13 @@ pub struct Load {
     pub requests: usize,
     pub connections: usize,
     pub streams: usize,
+    /// The cores for Go's client. With none, the caller is h2load.
+    pub go_cores: Option<&'static str>,
+    /// Only for h2load.
     pub http1: bool,
     /// Each request is a PUT of 2 KiB.
     pub write: bool,
-    /// Requests per second over all connections. `None` sends as fast as possible.
+    /// Requests a second at random times, only for Go's client. `None` sends as fast as possible.
     pub rate: Option<f64>,
 }
 
@@ -25,7 +28,19 @@ pub struct Outcome {
 
 impl Load {
     pub const fn new(requests: usize, connections: usize, streams: usize) -> Self {
-        Self { requests, connections, streams, http1: false, write: false, rate: None }
+        Self {
+            requests,
+            connections,
+            streams,
+            go_cores: None,
+            http1: false,
+            write: false,
+            rate: None,
+        }
+    }
+
+    pub const fn by_go(requests: usize, connections: usize, streams: usize) -> Self {
+        Self { go_cores: Some("1"), ..Self::new(requests, connections, streams) }
     }
 
     pub async fn on(self, client: &Client, path: &str) -> Outcome {
@@ -40,8 +55,15 @@ impl Load {
             .unwrap_or_else(|report| panic!("{}: {report}", urls[0]))
     }
 
-    /// Like [`Self::on_each`], but returns h2load's report as the error if a request fails.
+    /// Like [`Self::on_each`], but returns the caller's report as the error if a request fails.
     pub async fn try_on_each(self, client: &Client, urls: &[String]) -> Result<Outcome, String> {
+        match self.go_cores {
+            Some(cores) => self.run_go(client, urls, cores).await,
+            None => self.run_h2load(client, urls).await,
+        }
+    }
+
+    async fn run_h2load(self, client: &Client, urls: &[String]) -> Result<Outcome, String> {
         let folder = Folder::new();
         let mut command = Command::new("h2load");
         command.args([
@@ -56,12 +78,6 @@ impl Load {
             "--connection-active-timeout=80".into(),
         ]);
         command.args(self.http1.then_some("--h1"));
-        if let Some(rate) = self.rate {
-            // Start the connections 7 ms apart. Each sends on a 10 ms tick from its own start, so
-            // otherwise only a proxy with quick handshakes would get all their requests in bursts.
-            command.args(["--rate=1", "--rate-period=7ms"]);
-            command.arg(format!("--rps={}", rate / self.connections as f64));
-        }
         if self.write {
             command.args(["--header=:method: PUT", "--data", &folder.write("body", [b'x'; 2048])]);
         }
@@ -79,8 +95,12 @@ impl Load {
         Ok(Outcome::new(per_second, log.lines().map(|line| line.rsplit('\t').next().unwrap())))
     }
 
-    /// Sends GETs with Go's client, on these cores.
-    pub async fn by_go(self, client: &Client, path: &str, cores: &str) -> Outcome {
+    async fn run_go(
+        self,
+        client: &Client,
+        urls: &[String],
+        cores: &str,
+    ) -> Result<Outcome, String> {
         let folder = Folder::new();
         let mut command = Command::new("taskset");
         command.args(["-c", cores]).arg(lab::repository().join("target/go/goclient"));
@@ -90,11 +110,15 @@ impl Load {
             format!("-connections={}", self.connections),
             format!("-streams={}", self.streams),
             format!("-rate={}", self.rate.unwrap_or(0.0)),
-            format!("{}{path}", client.url()),
+            format!("-write={}", self.write),
         ]);
+        command.args(urls);
         let began = Instant::now();
-        let latencies = lab::run(command, "").await.ok();
-        Outcome::new(self.requests as f64 / began.elapsed().as_secs_f64(), latencies.lines())
+        let output = lab::run(command, "").await;
+        if !output.stderr.is_empty() {
+            return Err(output.stderr);
+        }
+        Ok(Outcome::new(self.requests as f64 / began.elapsed().as_secs_f64(), output.ok().lines()))
     }
 }
 

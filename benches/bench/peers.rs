@@ -7,9 +7,10 @@ use crate::origin::{BUSY_EVENTS, BUSY_WATCH, LIST, SMALL};
 use crate::rig::Rig;
 use crate::samples::Samples;
 
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 11;
 const TRAINING_ROUNDS: usize = 3;
-const READS: Load = Load::new(12_800, 16, 8);
+const FLEET: Setup = Setup { clusters: 1000, ..Setup::USUAL };
+const LARGE: Setup = Setup { haproxy_buffer: 256 << 10, ..Setup::USUAL };
 
 struct Workload {
     key: &'static str,
@@ -21,44 +22,48 @@ struct Workload {
     setup: Setup,
 }
 
-const WORKLOADS: [Workload; 8] = [
-    Workload {
-        setup: Setup { clusters: 1000, ..Setup::USUAL },
-        ..Workload::new(
-            "fleet",
-            "2 KiB reads over 1,000 clusters, 1 x 128",
-            SMALL,
-            Load::new(8000, 1, 128),
-        )
-    },
-    Workload::new("read", "2 KiB reads, HTTP/2, 16 x 8", SMALL, READS),
-    Workload::new("half", "2 KiB reads at half load", SMALL, READS),
+/// The caller is Go's client, unless the key says that it is h2load.
+const WORKLOADS: [Workload; 10] = [
+    Workload::new("read", "2 KiB reads, 2 x 64", SMALL, Load::by_go(10_000, 2, 64)),
     Workload::new(
-        "http1",
-        "2 KiB reads, HTTP/1.1, 32 x 1",
+        "paced",
+        "2 KiB reads, 3,000 a second",
         SMALL,
-        Load { http1: true, ..Load::new(8000, 32, 1) },
+        Load { rate: Some(3000.0), ..Load::by_go(4000, 2, 64) },
     ),
     Workload::new(
         "write",
-        "2 KiB writes, HTTP/2, 16 x 8",
+        "2 KiB writes, 2 x 64",
         SMALL,
-        Load { write: true, ..Load::new(6400, 16, 8) },
+        Load { write: true, ..Load::by_go(5000, 2, 64) },
     ),
-    Workload::new("single", "2 KiB reads, one at a time", SMALL, Load::new(1500, 1, 1)),
-    Workload {
-        setup: Setup { haproxy_buffer: 256 << 10, ..Setup::USUAL },
-        ..Workload::new("list", "1 MiB lists, 4 x 2", LIST, Load::new(120, 4, 2))
-    },
+    Workload::new("list", "1 MiB lists, 2 x 4", LIST, Load::by_go(120, 2, 4)).with(LARGE),
     Workload {
         units: BUSY_EVENTS,
         ..Workload::new(
             "watch",
             "1 KiB watch events, 128 watches",
             BUSY_WATCH,
-            Load::new(128, 16, 8),
+            Load::by_go(128, 2, 64),
         )
     },
+    Workload::new(
+        "h2load-fleet",
+        "h2load: reads over 1,000 clusters",
+        SMALL,
+        Load::new(8000, 1, 128),
+    )
+    .with(FLEET),
+    Workload::new("h2load-read", "h2load: reads, 16 x 8", SMALL, Load::new(12_800, 16, 8)),
+    Workload::new(
+        "h2load-http1",
+        "h2load: reads over HTTP/1.1, 32 x 1",
+        SMALL,
+        Load { http1: true, ..Load::new(8000, 32, 1) },
+    ),
+    Workload::new("h2load-single", "h2load: reads, one at a time", SMALL, Load::new(1500, 1, 1)),
+    Workload::new("h2load-list", "h2load: 1 MiB lists, 4 x 2", LIST, Load::new(120, 4, 2))
+        .with(LARGE),
 ];
 
 /// One figure for each contender that took part, in the order of [`NAMES`].
@@ -76,6 +81,10 @@ impl Workload {
         Self { key, title, path, load, units: 1, setup: Setup::USUAL }
     }
 
+    const fn with(self, setup: Setup) -> Self {
+        Self { setup, ..self }
+    }
+
     async fn start(&self, rig: &Rig) -> Vec<Contender> {
         let mut contenders = Vec::new();
         for name in &NAMES[..if self.setup.clusters == 1 { NAMES.len() } else { 2 }] {
@@ -91,33 +100,19 @@ pub async fn run(rig: &Rig, only: &str) {
     println!("|---|---|---|---|---|---|---|");
 
     let mut chart = Vec::new();
-    let mut full_load = None;
-    // Half load is half of what the reads reach, so it needs them first.
-    let wanted = |workload: &&Workload| {
-        workload.key.starts_with(only) || (workload.key == "read" && "half".starts_with(only))
-    };
+    let wanted = |workload: &&Workload| workload.key.starts_with(only);
     assert!(WORKLOADS.iter().any(|workload| wanted(&workload)), "no workload starts with {only}");
     for workload in WORKLOADS.iter().filter(wanted) {
-        let rate = full_load.filter(|_| workload.key == "half").map(|full: f64| full / 2.0);
-        let contenders = workload.start(rig).await;
-        let results = measure(&contenders, workload, Load { rate, ..workload.load }).await;
+        let results = measure(&workload.start(rig).await, workload).await;
         let print = |figure: &str, row: &Row, best| print_row(workload.title, figure, row, best);
+        print("CPU for each, µs", &results.cpu, f64::min);
         match workload.key {
-            "half" => print(&format!("p99, µs, at {:.0}/s", rate.unwrap()), &results.p99, f64::min),
-            "watch" => print("CPU per event, µs", &results.cpu, f64::min),
-            _ => print("CPU per request, µs", &results.cpu, f64::min),
-        }
-        match workload.key {
-            "read" => {
-                print("requests a second", &results.rate, f64::max);
-                full_load = Some(best_peer(&results.rate, f64::max).median());
-            }
-            "single" => print("p50, µs", &results.p50, f64::min),
+            "read" | "h2load-read" => print("requests a second", &results.rate, f64::max),
+            "paced" => print("p99, µs", &results.p99, f64::min),
+            "h2load-single" => print("p50, µs", &results.p50, f64::min),
             _ => {}
         }
-        if rate.is_none() {
-            chart.push((workload.title, results.cpu));
-        }
+        chart.push((workload.title, results.cpu));
     }
     if only.is_empty() {
         let path = lab::repository().join("docs/performance.svg");
@@ -137,7 +132,8 @@ pub async fn train(rig: &Rig) {
     }
 }
 
-async fn measure(contenders: &[Contender], workload: &Workload, load: Load) -> Results {
+async fn measure(contenders: &[Contender], workload: &Workload) -> Results {
+    let load = workload.load;
     let row = || vec![Samples::default(); contenders.len()];
     let mut results = Results { cpu: row(), rate: row(), p50: row(), p99: row() };
     for contender in contenders {

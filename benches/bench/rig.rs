@@ -45,12 +45,14 @@ impl Rig {
             "authentication": null,
             "authorization": null,
         });
-        // `BENCH_BINARY` names another build, to compare with.
-        let binary = std::env::var("BENCH_BINARY");
-        let builder =
-            ProxyBuilder::new(binary.as_deref().unwrap_or(env!("CARGO_BIN_EXE_fleetgate")));
+        let builder = ProxyBuilder::new(binary());
         builder.under(&["taskset", "-c", cores]).managed_by(&self.management).with(&settings)
     }
+}
+
+/// `BENCH_BINARY` names another build, to compare with.
+pub fn binary() -> String {
+    std::env::var("BENCH_BINARY").unwrap_or_else(|_| env!("CARGO_BIN_EXE_fleetgate").into())
 }
 
 /// The setting for the budget that the chart's memory limit gives.

@@ -12,9 +12,9 @@ use crate::rig::Rig;
 use crate::samples::Samples;
 
 const BOTH_CORES: &str = "0,1";
-const BUSY: Load = Load::new(40_000, 2, 64);
+const BUSY: Load = Load { go_cores: Some(BOTH_CORES), ..Load::new(40_000, 2, 64) };
 /// Each run is long enough to take in a recheck of every watch.
-const STEADY: Load = Load { rate: Some(1000.0), ..Load::new(12_000, 2, 64) };
+const STEADY: Load = Load { rate: Some(1000.0), ..Load::by_go(12_000, 2, 64) };
 const WATCHES: usize = 100_000;
 const WATCHES_PER_CONNECTION: usize = 500;
 
@@ -46,7 +46,7 @@ async fn cpu(rig: &Rig, ns: &str) {
     for _ in 0..7 {
         for ((proxy, client), cpu, per_second) in &mut contenders {
             let before = proxy.process.cpu_time();
-            per_second.push(BUSY.by_go(client, SMALL, BOTH_CORES).await.per_second);
+            per_second.push(BUSY.on(client, SMALL).await.per_second);
             cpu.push((proxy.process.cpu_time() - before) * 1e6 / BUSY.requests as f64);
         }
     }
@@ -77,7 +77,7 @@ async fn watches(rig: &Rig, ns: &str) {
             })
             .await;
             let before = proxy.process.cpu_time();
-            let outcome = STEADY.by_go(&client, SMALL, "1").await;
+            let outcome = STEADY.on(&client, SMALL).await;
             p99.push(outcome.percentile(99));
             cpu.push(
                 (proxy.process.cpu_time() - before) * 100.0 * outcome.per_second

@@ -1,4 +1,4 @@
-// Command goclient sends GETs with Go's HTTP/2 client, which client-go is built on. It prints each
+// Command goclient sends requests with Go's HTTP/2 client, which client-go is built on. It prints each
 // request's latency in microseconds, and fails if any request does.
 package main
 
@@ -13,6 +13,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"os"
+	"strings"
 	"sync"
 	"time"
 )
@@ -22,8 +23,11 @@ var (
 	requests    = flag.Int("requests", 1, "how many requests to send")
 	connections = flag.Int("connections", 1, "how many connections to open")
 	streams     = flag.Int("streams", 1, "the most requests at once on each connection")
+	write       = flag.Bool("write", false, "send PUTs of 2 KiB in place of GETs")
 	rate        = flag.Float64("rate", 0, "requests a second, at random times; 0 sends as fast as possible")
 )
+
+var written = strings.Repeat("x", 2<<10)
 
 func main() {
 	flag.Parse()
@@ -40,11 +44,11 @@ func main() {
 	for range *connections {
 		transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, ForceAttemptHTTP2: true}
 		// One request first, or each stream would dial a connection of its own.
-		get(transport, flag.Arg(0))
+		send(transport, flag.Arg(0))
 		for range *streams {
 			workers.Go(func() {
 				for index := range due {
-					latencies[index] = get(transport, flag.Arg(index%flag.NArg()))
+					latencies[index] = send(transport, flag.Arg(index%flag.NArg()))
 				}
 			})
 		}
@@ -69,8 +73,12 @@ func main() {
 	}
 }
 
-func get(transport *http.Transport, url string) time.Duration {
-	request, err := http.NewRequest(http.MethodGet, url, nil)
+func send(transport *http.Transport, url string) time.Duration {
+	method, body := http.MethodGet, io.Reader(nil)
+	if *write {
+		method, body = http.MethodPut, strings.NewReader(written)
+	}
+	request, err := http.NewRequest(method, url, body)
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -136,6 +136,7 @@ func (p pair) compareWatches(t *testing.T, r resource) {
 	requests := []request{
 		get(watch, as(jsonType, "Table")),
 		get(watch, as(protobufType, "PartialObjectMetadata")),
+		get(streamingList, jsonType),
 		get(streamingList, jsonType).with("Accept-Encoding", "gzip"),
 		get(watch+"&resourceVersion=nonsense", jsonType),
 	}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/stretchr/testify/assert"
@@ -34,8 +35,10 @@ func TestDifferential(t *testing.T) {
 	proxy := management.StartProxy(t, lab.ServeItself)
 	caller := management.NewAccount(lab.FleetRules)
 	seen := &observations{differences: map[string]bool{}, counts: map[string]int{}}
-	newPair := func(name string, server *lab.Server, protocol string) pair {
-		id := management.Enrol(name, server.Admin())
+	newPairAt := func(address, name string, server *lab.Server, protocol string) pair {
+		enrolled := server.Admin()
+		enrolled.Host = "https://" + address
+		id := management.Enrol(name, enrolled)
 		config := proxy.Config(id, caller.Token)
 		lab.WaitUntilServing(t, config)
 		return pair{
@@ -48,13 +51,22 @@ func TestDifferential(t *testing.T) {
 	}
 
 	for _, protocol := range []string{"HTTP/2.0", "HTTP/1.1"} {
-		core := newPair("core", management.Server, protocol)
-		newest := newPair("newest", extensions, protocol)
+		core := newPairAt(management.Address, "core", management.Server, protocol)
+		newest := newPairAt(extensions.Address, "newest", extensions, protocol)
 		t.Run(strings.ReplaceAll(protocol, "/", ""), func(t *testing.T) {
 			var reads sync.WaitGroup
 			core.startReads(t, &reads, core.groupVersions(t)...)
 			// That server has no list of its groups.
 			newest.startReads(t, &reads, "apiextensions.k8s.io/v1", "lab.test/v1")
+			// A far cluster is asked for gzip whether or not the caller asks.
+			for name, server := range map[string]*lab.Server{"far-core": management.Server, "far-newest": extensions} {
+				link := lab.NewFarLink(t, server.Address, lab.Distance{RoundTrip: 12 * time.Millisecond, Megabits: 1000})
+				far := newPairAt(link.Address, name, server, protocol)
+				before := link.ReplyBytes()
+				list := far.compare(t, get("/apis/lab.test/v1/widgets", jsonType))
+				assert.Less(t, link.ReplyBytes()-before, int64(len(list.Body)), name)
+				far.startReads(t, &reads, "lab.test/v1")
+			}
 			reads.Wait()
 			t.Run("documents", core.compareDocuments)
 			t.Run("writes", func(t *testing.T) { core.compareWrites(t, configMaps, deployments, clusterRoles, widgets) })

@@ -3,7 +3,6 @@ package tests
 import (
 	"errors"
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -50,7 +49,7 @@ func configMap(namespace, name string, size int) string {
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: %s, namespace: %s}
-data: {text: %q}`, name, namespace, strings.Repeat("x", size))
+data: {text: %q}`, name, namespace, lab.Noise(size))
 }
 
 func widget(namespace, name string, size int) string {
@@ -58,7 +57,7 @@ func widget(namespace, name string, size int) string {
 apiVersion: lab.test/v1
 kind: Widget
 metadata: {name: %s, namespace: %s}
-spec: {replicas: 1, text: %q}`, name, namespace, strings.Repeat("x", size))
+spec: {replicas: 1, text: %q}`, name, namespace, lab.Noise(size))
 }
 
 func namespace(name string) string {

@@ -66,6 +66,7 @@ func TestStreamingLists(t *testing.T) {
 	}{
 		{"before the initial events", (*listRun).cutBefore},
 		{"during the initial events", (*listRun).cutDuring},
+		{"inside a large event, and so inside a gzip member", (*listRun).cutInside},
 		{"just after the initial events", (*listRun).cutJustAfter},
 		{"by a proxy restart after the initial events", (*listRun).restartAfter},
 	}
@@ -108,6 +109,11 @@ func (r *listRun) cutDuring() {
 	r.waitForWholeSync()
 	r.waitUntilEqual()
 	require.Equal(r.t, 2, r.traffic.lists())
+}
+
+func (r *listRun) cutInside() {
+	r.server.Apply(r.manifest("default", "object-0", listedObjects*objectSize))
+	r.cutDuring()
 }
 
 func (r *listRun) cutJustAfter() {

@@ -1,7 +1,6 @@
 package lab
 
 import (
-	"cmp"
 	"fmt"
 	"io"
 	"net/http"
@@ -132,8 +131,11 @@ func (p *Proxy) admin(path string) (string, error) {
 // Fleetgate is a command of the binary. It inherits no variable, so that it cannot pick up a cloud
 // identity from the host.
 func Fleetgate(t testing.TB, arguments ...string) *exec.Cmd {
-	profile := cmp.Or(os.Getenv("FLEETGATE_PROFILE"), "debug")
-	command := exec.Command(Program(t, profile+"/fleetgate"), arguments...)
+	binary := os.Getenv("FLEETGATE_BINARY")
+	if binary == "" {
+		binary = Program(t, "debug/fleetgate")
+	}
+	command := exec.Command(binary, arguments...)
 	command.Env = []string{}
 	return command
 }
