@@ -178,7 +178,10 @@ impl LinkWindows {
             self.resize(self.inbound.min(self.fit(self.inbound, received, took)));
         }
         if let Some(outbound) = self.outbound {
-            let fit = self.fit(outbound, sent, took);
+            // A PING that met no queue shows only that the link carries more than was sent.
+            let is_unhindered =
+                sent >= outbound / MAX_GROWTH && took < self.base.unwrap_or(took) + QUEUE / 4;
+            let fit = self.fit(outbound, if is_unhindered { u32::MAX } else { sent }, took);
             if fit > outbound || (has_queued && sent >= QUIET) {
                 self.outbound = Some(fit);
             }

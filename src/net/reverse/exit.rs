@@ -1,7 +1,6 @@
 //! The end of a tunnel that makes the connections which the other end asks for.
 
 use std::io;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -23,10 +22,11 @@ use crate::net::wire::Io;
 use crate::util::text::excerpt;
 
 const COPY_BUFFER: usize = 16 << 10;
-/// What may be sent ahead on one connection. The widest is more than a node's TCP buffers carry in a round
-/// trip. It narrows as connections open, so that stalled uploads cannot use up an agent's memory.
-pub(super) const REQUEST_WINDOW: RangeInclusive<u32> = 1 << 20..=8 << 20;
-const ALL_REQUEST_WINDOWS: u32 = 64 << 20;
+/// What may be sent ahead on one connection, which is more than a node's TCP buffers carry in a round trip.
+pub(super) const REQUEST_WINDOW: u32 = 8 << 20;
+/// With more connections each gets less, so that stalled uploads cannot use up an agent's memory.
+const FEW_CONNECTIONS: usize = 16;
+const CROWDED_REQUEST_WINDOW: u32 = 1 << 20;
 /// The largest that HTTP/2 allows, so that stalled streams do not hold up others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const SEND_BUFFER: usize = 64 << 10;
@@ -66,7 +66,7 @@ impl Exit {
     /// Returns once the other end is ready to ask for connections.
     pub async fn start(socket: WebSocket, max_connections: u32) -> io::Result<Self> {
         let handshake = h2::server::Builder::new()
-            .initial_window_size(*REQUEST_WINDOW.end())
+            .initial_window_size(REQUEST_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             // A connection takes two streams.
             .max_concurrent_streams(2 * max_connections)
@@ -81,10 +81,11 @@ impl Exit {
     /// Serves until the tunnel ends. Each open connection is a task of `relays`.
     pub async fn serve(mut self, outlet: impl Outlet, relays: &TaskTracker) -> io::Result<()> {
         let shared = Arc::new(ExitState { outlet, questions: Mutex::default() });
-        let mut window = *REQUEST_WINDOW.end();
+        let mut window = REQUEST_WINDOW;
         while let Some(accepted) = self.0.accept().await {
             let (request, mut responder) = accepted.map_err(io::Error::other)?;
-            let fitting = request_window(Arc::strong_count(&shared));
+            let is_crowded = Arc::strong_count(&shared) > FEW_CONNECTIONS;
+            let fitting = if is_crowded { CROWDED_REQUEST_WINDOW } else { REQUEST_WINDOW };
             // This fails while the last change is unacknowledged, and the next request then tries again.
             if fitting != window && self.0.set_initial_window_size(fitting).is_ok() {
                 window = fitting;
@@ -130,11 +131,6 @@ impl<O: Outlet> ExitState<O> {
             let _ = connection.send(responder);
         }
     }
-}
-
-fn request_window(connections: usize) -> u32 {
-    let share = ALL_REQUEST_WINDOWS as usize / connections.next_power_of_two();
-    (share as u32).clamp(*REQUEST_WINDOW.start(), *REQUEST_WINDOW.end())
 }
 
 async fn relay(

@@ -83,7 +83,7 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
     for _ in 0..3 {
         let (mut near, mut far) = tunnel.open(&account).await;
         let held = [fill(&mut far).await, fill(&mut near).await];
-        for (held, window) in held.into_iter().zip([4 << 20, *exit::REQUEST_WINDOW.end()]) {
+        for (held, window) in held.into_iter().zip([4 << 20, exit::REQUEST_WINDOW]) {
             assert!((0..256 << 10).contains(&(held - window as usize)), "{held}");
         }
         stalled.push((near, far));
@@ -205,7 +205,7 @@ async fn many_stalled_uploads_share_the_exits_memory_and_all_go_on() {
         let (mut near, far) = tunnel.open(&Account::unlimited()).await;
         uploads.push((fill(&mut near).await, near, far));
     }
-    assert!(uploads[39].0 < 2 << 20 && uploads.iter().map(|it| it.0).sum::<usize>() < 150 << 20);
+    assert!(uploads[39].0 < 2 << 20 && uploads.iter().map(|it| it.0).sum::<usize>() < 160 << 20);
     for (held, mut near, mut far) in uploads {
         let mut all = vec![0; held + 1];
         tokio::try_join!(near.write_all(b"!"), far.read_exact(&mut all)).unwrap();

@@ -110,6 +110,16 @@ async fn a_far_and_wide_link_is_filled_within_a_few_round_trips() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_upload_fills_a_far_and_wide_link_within_a_few_round_trips() {
+    let round_trip = Duration::from_millis(150);
+    let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into()))).await;
+    for most_round_trips in [5, 1] {
+        let (near, far) = tunnel.open(&Account::unlimited()).await;
+        assert!(transfer(near, far, 3 << 20).await < round_trip * most_round_trips);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_upload_on_a_near_link_never_waits_for_other_traffic() {
     let mut tunnel =
         Tunnel::over(link(Duration::from_millis(10), &Arc::new(1_000_000.into()))).await;

@@ -105,6 +105,7 @@ func compare(b *testing.B, link link, ways [3]way, newClient func(*testing.B, wa
 		clients = append(clients, newClient(b, way))
 	}
 	for _, work := range works {
+		// 48 MiB would take 20 seconds on the thin link.
 		if work.name == "bulk" && link.name == "thin" {
 			continue
 		}
