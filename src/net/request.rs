@@ -21,6 +21,8 @@ pub struct Head<'a> {
     /// The credential's headers and `Via`.
     pub credential: &'a [HeaderField],
     pub has_body: bool,
+    /// Whether a watch begins with an event for each object.
+    pub lists_first: bool,
 }
 
 pub type HeaderField = (HeaderName, HeaderValue);
@@ -77,6 +79,7 @@ impl<'a> Head<'a> {
             impersonation,
             credential,
             has_body: false,
+            lists_first: false,
         }
     }
 

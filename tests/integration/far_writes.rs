@@ -25,6 +25,18 @@ async fn large_bodies_share_a_connection_for_http1_and_small_ones_do_not_use_it(
 }
 
 #[tokio::test]
+async fn a_large_body_takes_the_open_connection_if_no_new_one_can_be_made() {
+    let server = Scripted::plain().await;
+    let (_proxy, client, _link) = far_proxy_for(&server.client().with_token(Scripted::TOKEN)).await;
+    client.get("/api/v1/nodes").await.ok();
+    server.present(lab::Authority::new().server());
+    for _ in 0..2 {
+        client.call("PUT", "/api/v1/nodes/a").body(vec![0; 600_000]).await.ok();
+    }
+    assert!(server.requests().iter().all(|request| request.connection == server.last().connection));
+}
+
+#[tokio::test]
 async fn an_api_server_that_answers_before_it_has_read_a_large_body_is_heard() {
     let cluster = &fleet().await.a;
     let ns = cluster.namespace("far").await;

@@ -31,11 +31,11 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const QUIET_PAUSE: Duration = Duration::from_mins(1);
 /// A server that is busy as a connection opens answers its first PING late, and would then seem far.
 const FIRST_PINGS: u8 = 3;
-/// Once PINGs in a row have been late by this many times the target, the link is left empty for a moment
-/// to measure it anew. A longer route, or the queue of another's traffic, would otherwise shrink the
-/// window for as long as it is busy.
+/// Each late PING in a row adds its delay, as a part of the target and at most 1, to a sum. At this sum the
+/// link is left empty for a moment to measure it anew. A longer route, or a queue of others' traffic, would
+/// otherwise shrink the window for as long as it is busy.
 const REMEASURE: f32 = 3.0;
-/// The part of a delay that counts at the smallest window, which on a very thin link is its own cause.
+/// At the smallest window a delay counts for less, since on a very thin link even that window makes a queue.
 const AT_SMALLEST: f32 = 0.1;
 /// One reply's window is for this many bytes in each microsecond of a round trip, which is 4 Gbit/s.
 const STREAM_RATE: u32 = 500;
@@ -90,7 +90,7 @@ impl LinkWindows {
         Self::new(Arc::default(), FIRST, Some(FIRST))
     }
 
-    /// A connection in this tunnel starts from what the tunnel knows of the link.
+    /// A connection in this tunnel starts from what its pool knows of the link, or else from what the tunnel does.
     pub fn for_inner_connection(&self, known: Arc<KnownLink>) -> Self {
         Self::new(known, self.inbound, self.outbound)
     }

@@ -22,11 +22,12 @@ use crate::net::wire::Io;
 use crate::util::text::excerpt;
 
 const COPY_BUFFER: usize = 16 << 10;
-/// What may be sent ahead on one connection, which is more than a node's TCP buffers carry in a round trip.
-pub(super) const REQUEST_WINDOW: u32 = 8 << 20;
-/// With more connections each gets less, so that stalled uploads cannot use up an agent's memory.
+/// What may be sent ahead on one connection.
+const REQUEST_WINDOW: u32 = 1 << 20;
+/// The same on a far link, where it is more than a node's TCP buffers carry in a round trip. It holds only
+/// for a few connections, so that stalled uploads cannot use up an agent's memory.
+pub(super) const WIDE_REQUEST_WINDOW: u32 = 8 << 20;
 const FEW_CONNECTIONS: usize = 16;
-const CROWDED_REQUEST_WINDOW: u32 = 1 << 20;
 /// The largest that HTTP/2 allows, so that stalled streams do not hold up others.
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 const SEND_BUFFER: usize = 64 << 10;
@@ -38,6 +39,9 @@ type Responder = SendResponse<Bytes>;
 
 /// Where an exit's connections lead.
 pub trait Outlet: Send + Sync + 'static {
+    /// Whether the tunnel may cross a far link. One between replicas does not.
+    const MAY_BE_FAR: bool = true;
+
     fn open(&self, request: &HeaderMap) -> impl Future<Output = Result<Opened, OpenError>> + Send;
 
     /// Resolves once another tunnel is up to take this one's place.
@@ -79,13 +83,13 @@ impl Exit {
     }
 
     /// Serves until the tunnel ends. Each open connection is a task of `relays`.
-    pub async fn serve(mut self, outlet: impl Outlet, relays: &TaskTracker) -> io::Result<()> {
+    pub async fn serve<O: Outlet>(mut self, outlet: O, relays: &TaskTracker) -> io::Result<()> {
         let shared = Arc::new(ExitState { outlet, questions: Mutex::default() });
         let mut window = REQUEST_WINDOW;
         while let Some(accepted) = self.0.accept().await {
             let (request, mut responder) = accepted.map_err(io::Error::other)?;
-            let is_crowded = Arc::strong_count(&shared) > FEW_CONNECTIONS;
-            let fitting = if is_crowded { CROWDED_REQUEST_WINDOW } else { REQUEST_WINDOW };
+            let is_wide = O::MAY_BE_FAR && Arc::strong_count(&shared) <= FEW_CONNECTIONS;
+            let fitting = if is_wide { WIDE_REQUEST_WINDOW } else { REQUEST_WINDOW };
             // This fails while the last change is unacknowledged, and the next request then tries again.
             if fitting != window && self.0.set_initial_window_size(fitting).is_ok() {
                 window = fitting;

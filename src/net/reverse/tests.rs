@@ -83,7 +83,7 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
     for _ in 0..3 {
         let (mut near, mut far) = tunnel.open(&account).await;
         let held = [fill(&mut far).await, fill(&mut near).await];
-        for (held, window) in held.into_iter().zip([4 << 20, exit::REQUEST_WINDOW]) {
+        for (held, window) in held.into_iter().zip([4 << 20, exit::WIDE_REQUEST_WINDOW]) {
             assert!((0..256 << 10).contains(&(held - window as usize)), "{held}");
         }
         stalled.push((near, far));

@@ -61,7 +61,7 @@ impl SentRequest {
         Ok(Self { reply: PendingReply::Http2(Some(receiver)), sink })
     }
 
-    /// Takes the time to the answer for a round trip, since HTTP/1.1 has no PING.
+    /// Reports the wait for the answer as the link's round trip, since HTTP/1.1 has no PING.
     pub(super) fn measuring(mut self, link: Arc<http2::KnownLink>) -> Self {
         let (sink, began) = (self.sink.take(), Instant::now());
         let reply = self.inspect_ok(move |_| link.note_round_trip(began.elapsed()));

@@ -56,6 +56,8 @@ impl AgentListener {
 }
 
 impl Outlet for OwnTunnels {
+    const MAY_BE_FAR: bool = false;
+
     async fn open(&self, request: &HeaderMap) -> Result<Opened, OpenError> {
         let id = request.get(names::CLUSTER_HEADER).and_then(|id| id.to_str().ok());
         let route = id.and_then(|id| self.registry.get(id)?.spec().route.clone());

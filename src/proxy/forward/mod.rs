@@ -26,6 +26,7 @@ use crate::metrics::Metrics;
 use crate::model::Refusal;
 use crate::net::request::Head;
 use crate::net::wire::Incoming;
+use crate::proxy::access::WatchStart;
 use crate::proxy::documents::DocumentStore;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::in_flight::InFlight;
@@ -74,6 +75,7 @@ impl Forwarder {
             forwarded_for: peer.forwarded_for.as_slice(),
             impersonation: open.acts_as()?.map_or(&[], Impersonation::headers),
             has_body: upload.has_body(),
+            lists_first: open.api().watch_start != WatchStart::AfterVersion,
             ..Head::new(request.method(), target.whole, request.headers())
         };
         let mut sending = Sending::new(self, open, head, upload);

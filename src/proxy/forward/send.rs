@@ -32,7 +32,7 @@ const MAX_CREDENTIALS: usize = 16;
 const MAX_SHARED_FIELD: usize = (8 << 10) - 256;
 const MAX_SHARED_HEAD: usize = 16 << 10;
 const MAX_SHARED_FIELDS: usize = 90;
-/// A larger body takes as many round trips over HTTP/2 as it does with a new connection for HTTP/1.1.
+/// Above this size, even a new HTTP/1.1 connection is as fast as an open HTTP/2 one.
 const LARGE_BODY: usize = 512 << 10;
 const MAX_OWN_READ: usize = 64 << 10;
 

@@ -15,7 +15,7 @@ use crate::net::budget::{Account, Charge, Need, OverBudget};
 pub const SMALLEST: u32 = 32 << 10;
 /// All but the largest replies fit in this, since those over 128 KiB are compressed.
 const MODEST: u32 = 256 << 10;
-/// The largest window on a near or a thin link.
+/// A window may grow to this on any link.
 pub const USUAL: u32 = 1 << 20;
 /// The window of Go's client. A connection in a tunnel has at least this, so that the tunnel is not what
 /// slows a list.
@@ -45,9 +45,11 @@ pub struct Window {
 pub enum WindowKind {
     /// An ordinary reply, whose window is always reserved.
     Reply,
-    /// A followed log may stay open and quiet for hours, so only a window of the usual size stays reserved.
+    /// Reserved too, but on a near link it starts small: a followed log may stay open and quiet for hours.
     Workload,
     Watch,
+    /// A watch that begins with an event for each object. It starts wider than others.
+    ListingWatch,
     /// A connection in a tunnel. It is charged only for what it holds.
     Tunnelled,
     /// A window that never grows, for probes. It is part of each cluster's fixed cost.
@@ -85,23 +87,29 @@ impl Window {
 
     /// The first credit, so that a large reply need not wait for its window to grow.
     pub fn widen(&mut self, link: LinkFit) -> Option<u32> {
-        // The wider a window, the smaller the part of the spare room that it may take.
+        // A window of twice `WIDE` needs room for two such, and one of four times for four, so that the first
+        // request does not take all that is spare.
         let is_spare = |size: u32| {
             let room = size as usize * size.div_ceil(WIDE) as usize;
             size <= WIDE || self.charge.account().has_room(room, Need::Speculative)
         };
-        let mut first = link.largest;
+        // A watch keeps its credit after it has settled, and so gets no more than it is likely to use.
+        let mut first = match self.kind {
+            WindowKind::Watch => USUAL,
+            WindowKind::ListingWatch => link.largest.min(WIDE),
+            _ => link.largest,
+        };
         while !is_spare(first) {
             first = WIDE.max(first / 2);
         }
         match self.kind {
             WindowKind::Tunnelled if self.has_room(WIDE) => self.size = first.max(WIDE),
             WindowKind::Tunnelled | WindowKind::Fixed => {}
-            WindowKind::Watch | WindowKind::Workload if !link.is_far => {}
-            kind => {
+            kind if kind != WindowKind::Reply && !link.is_far => {}
+            _ => {
                 let is_wider =
                     self.reserve(first, Need::Speculative) || self.reserve(MODEST, Need::Likely);
-                self.is_busy = is_wider && kind != WindowKind::Reply;
+                self.is_busy = is_wider && self.is_watch();
             }
         }
         self.top_up()
@@ -111,14 +119,10 @@ impl Window {
         self.is_busy
     }
 
-    /// Gives up the reservation of a stream that has gone quiet. Returns whether to call this again.
+    /// Gives up the reservation of a watch that has gone quiet. Returns whether to call this again.
     pub fn settle(&mut self) -> bool {
         let was_busy = std::mem::take(&mut self.is_busy);
-        let may_settle = match self.kind {
-            WindowKind::Workload => self.size > USUAL,
-            kind => kind == WindowKind::Watch,
-        };
-        if may_settle && !was_busy {
+        if self.is_watch() && !was_busy {
             self.is_reserved = false;
             self.charge.shrink_to(self.held as usize);
         }
@@ -134,7 +138,7 @@ impl Window {
         self.held += bytes as u32;
         let need = match self.kind {
             _ if self.is_reserved => return Ok(()),
-            WindowKind::Watch | WindowKind::Workload => Need::OpenRequest,
+            _ if self.is_watch() => Need::OpenRequest,
             WindowKind::Tunnelled if self.held > BACKLOG => Need::Optional,
             WindowKind::Tunnelled => Need::OpenConnection,
             _ => return Ok(()),
@@ -160,7 +164,7 @@ impl Window {
         }
         let link = link();
         let was_busy = self.is_busy;
-        self.is_busy = link.is_far && matches!(self.kind, WindowKind::Watch | WindowKind::Workload);
+        self.is_busy = link.is_far && self.is_watch();
         match self.kind {
             WindowKind::Fixed => {}
             _ if self.is_reserved || was_busy => self.resize_reserved(link.largest),
@@ -202,6 +206,10 @@ impl Window {
     /// A wider window would only hold more for a caller that is behind.
     fn grown(&self, factor: u32) -> u32 {
         if self.held > self.size / 4 { self.size } else { self.size * factor }
+    }
+
+    fn is_watch(&self) -> bool {
+        matches!(self.kind, WindowKind::Watch | WindowKind::ListingWatch)
     }
 
     fn halved(&self) -> u32 {

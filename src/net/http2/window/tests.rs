@@ -84,15 +84,24 @@ fn a_window_does_not_grow_for_a_caller_that_is_behind() {
 }
 
 #[test]
-fn a_far_stream_is_reserved_only_while_it_is_busy() {
-    for kind in [WindowKind::Watch, WindowKind::Workload] {
+fn a_far_watch_is_reserved_only_while_it_is_busy() {
+    for (kind, first) in [(WindowKind::Watch, USUAL), (WindowKind::ListingWatch, WIDE)] {
         let (budget, account) = budget(512);
-        let mut window = opened(kind, &account, WIDE_LINK);
+        let mut window = opened(kind, &account, FAR);
         assert!(window.settle());
-        assert_eq!(budget.shared.used(), WIDE as usize);
+        assert_eq!(budget.shared.used(), first as usize);
         assert!(!window.settle());
         assert_eq!(budget.shared.used(), 0);
-        assert_eq!(rounds(&mut window, FAR)[..3], [4 << 10, 16 << 10, 32 << 10]);
+        assert_eq!(rounds(&mut window, FAR)[5], LARGEST >> 10);
         assert_eq!(budget.shared.used(), LARGEST as usize);
     }
+}
+
+#[test]
+fn a_followed_log_can_always_receive_its_whole_window() {
+    let (_budget, account) = budget(512);
+    let mut log = opened(WindowKind::Workload, &account, FAR);
+    assert!(!log.settle() && log.open() > USUAL);
+    let _full = fill(&account, Need::OpenRequest);
+    assert!(log.receive(log.open() as usize).is_ok());
 }

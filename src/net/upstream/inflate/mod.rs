@@ -22,13 +22,14 @@ const WINDOW_BITS: u8 = 15;
 /// comes out counts as one, and a byte that goes in as several, since it may begin a Huffman table.
 const WORK_PER_TURN: usize = 128 << 10;
 const WORK_PER_INPUT_BYTE: usize = 8;
+const WORK_PER_MEMBER: usize = 2 << 10;
 const INPUT_PER_STEP: usize = 4 << 10;
 /// A reply is cut off after this many bytes in a row that give less than half their number. No
 /// caller could slow those down by not reading.
 const MAX_WASTE: usize = 16 << 10;
 
-/// The memory to inflate one reply. It is taken before gzip is asked for, so a list is never cut off for
-/// want of it.
+/// The memory to inflate one reply. It is taken before gzip is asked for, so a reply of one member is
+/// never cut off for want of it. A watch must find it anew after each pause, as it must for plain events.
 pub struct InflaterRoom(Charge);
 
 pub(super) struct Inflater {
@@ -123,6 +124,7 @@ impl Inflater {
         self.waste = (self.waste + taken).saturating_sub(2 * given);
         if status.map_err(|_| Broken)? == Status::StreamEnd {
             self.member = None;
+            self.work += WORK_PER_MEMBER;
         }
         self.has_more = self.member.is_some() && chunk.len() == CHUNK;
         if self.waste > MAX_WASTE { Err(Broken) } else { Ok(()) }

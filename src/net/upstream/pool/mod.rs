@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::endpoint::Endpoint;
 use super::exchange::SentRequest;
@@ -46,6 +46,9 @@ const MAX_WAITS: usize = 16;
 /// How long a request waits when the cluster may have no more connections, and how often it looks.
 const LIMIT_WAIT: Duration = Duration::from_secs(1);
 const LIMIT_RETRY: Duration = Duration::from_millis(20);
+/// The round trips that an upload waits for its dial, and how long none is tried after one has failed.
+const UPLOAD_ROUND_TRIPS: u32 = 4;
+const UPLOAD_PAUSE: Duration = Duration::from_mins(1);
 
 pub struct Pool {
     endpoint: Arc<Endpoint>,
@@ -57,6 +60,7 @@ pub struct Pool {
     is_http1: AtomicBool,
     /// The last dial's failure, until one succeeds on any thread.
     outage: Mutex<Option<(Instant, DialError)>>,
+    upload_failed_at: Mutex<Option<Instant>>,
     recovery: Recovery,
     link: Arc<KnownLink>,
     retired_at: OnceLock<Instant>,
@@ -103,6 +107,7 @@ impl Pool {
             expected_streams: AtomicUsize::new(USUAL_STREAMS),
             is_http1: AtomicBool::new(false),
             outage: Mutex::new(None),
+            upload_failed_at: Mutex::new(None),
             recovery: Recovery::default(),
             link: Arc::default(),
             retired_at: OnceLock::new(),
@@ -161,26 +166,56 @@ impl Pool {
         account: &Arc<Account>,
     ) -> Result<SentRequest, SendError> {
         let (mut lane, give_up_at) = (lane, Instant::now() + LIMIT_WAIT);
+        if lane == Lane::Upload {
+            if let Some(sent) = self.try_upload(shard, head, account).await {
+                return Ok(sent);
+            }
+            lane = Lane::Short;
+        }
         loop {
-            let sent = async {
-                // Claim an exclusive connection before dialling, so that a refusal costs no dial.
-                let is_exclusive = self.speaks_http1(lane);
-                let cost = if is_exclusive { Some(http1_cost(lane, account)?) } else { None };
-                let free = shard.lock().take(lane, is_exclusive);
-                let vacancy = match free {
-                    Some(vacancy) => vacancy,
-                    None => self.wait_for_vacancy(shard, lane, account).await?,
-                };
-                self.send_through(vacancy, cost, lane, head, account)
-            };
-            match sent.await {
-                Err(_) if lane == Lane::Upload => lane = Lane::Short,
+            match self.send_once(shard, lane, head, account).await {
                 Err(SendError::OverBudget(
                     OverBudget::ClusterConnections | OverBudget::Descriptors,
                 )) if Instant::now() < give_up_at => sleep(LIMIT_RETRY).await,
                 outcome => return outcome,
             }
         }
+    }
+
+    async fn send_once(
+        self: &Arc<Self>,
+        shard: &Arc<Mutex<Shard>>,
+        lane: Lane,
+        head: &Head<'_>,
+        account: &Arc<Account>,
+    ) -> Result<SentRequest, SendError> {
+        // Claim an exclusive connection before dialling, so that a refusal costs no dial.
+        let is_exclusive = self.speaks_http1(lane);
+        let cost = if is_exclusive { Some(http1_cost(lane, account)?) } else { None };
+        let free = shard.lock().take(lane, is_exclusive);
+        let vacancy = match free {
+            Some(vacancy) => vacancy,
+            None => self.wait_for_vacancy(shard, lane, account).await?,
+        };
+        self.send_through(vacancy, cost, lane, head, account)
+    }
+
+    /// `None` if no connection for an upload can be had soon. Nothing has been sent then.
+    async fn try_upload(
+        self: &Arc<Self>,
+        shard: &Arc<Mutex<Shard>>,
+        head: &Head<'_>,
+        account: &Arc<Account>,
+    ) -> Option<SentRequest> {
+        if self.upload_failed_at.lock().is_some_and(|at| at.elapsed() < UPLOAD_PAUSE) {
+            return None;
+        }
+        let patience = UPLOAD_ROUND_TRIPS * self.link.round_trip()? + REDIAL_WAIT;
+        let sent = timeout(patience, self.send_once(shard, Lane::Upload, head, account)).await;
+        if matches!(sent, Err(_) | Ok(Err(SendError::Dial(_)))) {
+            *self.upload_failed_at.lock() = Some(Instant::now());
+        }
+        sent.ok()?.ok()
     }
 
     fn speaks_http1(&self, lane: Lane) -> bool {
@@ -199,6 +234,7 @@ impl Pool {
         match vacancy {
             Vacancy::Stream(permit) => {
                 let kind = match lane {
+                    Lane::Watch if head.lists_first => WindowKind::ListingWatch,
                     Lane::Watch => WindowKind::Watch,
                     Lane::Probe => WindowKind::Fixed,
                     Lane::Workload => WindowKind::Workload,
@@ -245,7 +281,7 @@ impl Pool {
             // Other threads and lanes may hold idle connections that use up the limit.
             let pending_dial =
                 self.pending_dial(shard, lane, share, account).inspect_err(|_| {
-                    if lane != Lane::Probe {
+                    if !matches!(lane, Lane::Probe | Lane::Upload) {
                         self.shards.iter().for_each(|shard| shard.lock().close_idle());
                     }
                 })?;

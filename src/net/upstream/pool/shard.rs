@@ -11,6 +11,9 @@ use crate::net::http2;
 use crate::net::upstream::http1;
 
 const MAX_IDLE_HTTP1: usize = 256;
+/// A write that crosses the closing of its connection has an unknown outcome, and balancers close idle ones
+/// from about half a minute on.
+const UPLOAD_IDLE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct Shard {
@@ -41,6 +44,9 @@ impl Shard {
         }
         if let Some(permit) = self.permit(lane) {
             return Some(Vacancy::Stream(permit));
+        }
+        if lane == Lane::Upload {
+            self.prune(UPLOAD_IDLE);
         }
         let mut idle = std::iter::from_fn(|| self.idle.pop_if(|_| speaks_http1));
         idle.find_map(|(_, idle)| idle.is_ready().then_some(Vacancy::Connection(idle)))
