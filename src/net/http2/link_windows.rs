@@ -22,6 +22,9 @@ const LARGEST: u32 = 64 << 20;
 const MAX_GROWTH: u32 = 4;
 /// The queue that is allowed on top of the round trips.
 const QUEUE: Duration = Duration::from_millis(100);
+/// The same on a link that has proved thin. A new connection in a tunnel waits in the queue three times
+/// before its first answer.
+const THIN_QUEUE: Duration = Duration::from_millis(40);
 /// The fewest bytes from which a rate is taken. One WebSocket message can bring this many at once.
 const SMALLEST_SAMPLE: u32 = 32 << 10;
 /// A PING that shares the link with fewer bytes than this measures the link's own round trip.
@@ -204,8 +207,9 @@ impl LinkWindows {
         self.lateness >= REMEASURE
     }
 
+    /// The time that a full window may take to cross.
     fn target(&self) -> Duration {
-        2 * self.base.unwrap_or_default() + QUEUE
+        2 * self.base.unwrap_or_default() + if self.inbound < FIRST { THIN_QUEUE } else { QUEUE }
     }
 
     /// The next size for `window`, if the link carries `bytes` in this time.
