@@ -112,6 +112,10 @@ async fn install_chart() -> &'static Node {
     ]);
     install.arg(repository().join("deploy/helm/fleetgate"));
     run(install, "").await.ok();
+    // No DNS knows the replicas' Service, and a replica waits for its peers before it is ready.
+    let config_maps = tools.run("-n fleet get configmaps -o json").await.ok();
+    let with_address = config_maps.replace("fleetgate-peers.fleet.svc.cluster.local.", "127.0.0.1");
+    tools.feed("replace -f -", with_address).await.ok();
     node.run(replica(cluster).await).await;
     node
 }
