@@ -25,8 +25,6 @@ pub struct Upkeep {
     pinged_at: Option<Instant>,
     scan_at: Option<Instant>,
     doubted_at: Instant,
-    /// The session's count of requests at the last round.
-    requests: u32,
     /// Puts the server in doubt this often while the connection is in use, with or without a sign.
     pub doubt_every: Option<Duration>,
     /// The tunnel that the connection runs in.
@@ -63,7 +61,6 @@ impl Upkeep {
             pinged_at: None,
             scan_at: None,
             doubted_at: now,
-            requests: 0,
             doubt_every: None,
             carrier: None,
             socket_account: None,
@@ -89,8 +86,7 @@ impl Upkeep {
         }
         let retire_at = self.too_old_at.min(self.idle_since + self.idle_timeout);
         let is_short = |account: &Arc<Account>| !account.may_keep_idle_socket(Opener::Requests);
-        let is_unused = std::mem::replace(&mut self.requests, session.requests()) == self.requests
-            && session.is_idle();
+        let is_unused = session.is_idle() && now - last_read >= SCAN_INTERVAL / 2;
         if now >= retire_at || (is_unused && self.socket_account.as_ref().is_some_and(is_short)) {
             session.retire();
         }

@@ -179,10 +179,6 @@ impl Session {
         self.permits == 0
     }
 
-    pub fn requests(&self) -> u32 {
-        self.next_id / 2
-    }
-
     pub fn buffered_input(&self) -> usize {
         self.continued.as_ref().map_or(0, |(_, block)| block.len())
     }
