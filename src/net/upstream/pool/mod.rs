@@ -9,6 +9,7 @@ mod recovery;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod upload;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::endpoint::Endpoint;
 use super::exchange::SentRequest;
@@ -46,9 +47,6 @@ const MAX_WAITS: usize = 16;
 /// How long a request waits when the cluster may have no more connections, and how often it looks.
 const LIMIT_WAIT: Duration = Duration::from_secs(1);
 const LIMIT_RETRY: Duration = Duration::from_millis(20);
-/// The round trips that an upload waits for its dial, and how long none is tried after one has failed.
-const UPLOAD_ROUND_TRIPS: u32 = 4;
-const UPLOAD_PAUSE: Duration = Duration::from_mins(1);
 
 pub struct Pool {
     endpoint: Arc<Endpoint>,
@@ -198,24 +196,6 @@ impl Pool {
             None => self.wait_for_vacancy(shard, lane, account).await?,
         };
         self.send_through(vacancy, cost, lane, head, account)
-    }
-
-    /// `None` if no connection for an upload can be had soon. Nothing has been sent then.
-    async fn try_upload(
-        self: &Arc<Self>,
-        shard: &Arc<Mutex<Shard>>,
-        head: &Head<'_>,
-        account: &Arc<Account>,
-    ) -> Option<SentRequest> {
-        if self.upload_failed_at.lock().is_some_and(|at| at.elapsed() < UPLOAD_PAUSE) {
-            return None;
-        }
-        let patience = UPLOAD_ROUND_TRIPS * self.link.round_trip()? + REDIAL_WAIT;
-        let sent = timeout(patience, self.send_once(shard, Lane::Upload, head, account)).await;
-        if matches!(sent, Err(_) | Ok(Err(SendError::Dial(_)))) {
-            *self.upload_failed_at.lock() = Some(Instant::now());
-        }
-        sent.ok()?.ok()
     }
 
     fn speaks_http1(&self, lane: Lane) -> bool {
