@@ -148,6 +148,9 @@ mod tests {
     use tokio::time::sleep_until;
 
     use super::*;
+    use crate::config::Limits;
+    use crate::model::ClusterId;
+    use crate::net::budget::{Budget, Capacity, Extras};
 
     /// Whether the connection is retired or dead within an hour, and at which second.
     async fn fate(
@@ -185,5 +188,26 @@ mod tests {
         assert_eq!(fate(busy, true, true).await, Some(("retired", 333)));
         let silent = json!({"pingInterval": "7s", "pingTimeout": "4s"});
         assert_eq!(fate(silent, true, false).await, Some(("dead", 11)));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_idle_connection_closes_early_only_while_sockets_are_short() {
+        let capacity = Capacity { memory: 512 << 20, descriptors: 1000 };
+        let budget = Budget::with_extras(capacity, &Limits::default(), Extras::default());
+        let account =
+            |n| budget.cluster_itself(&ClusterId::parse(&format!("capi/n{n}/c")).unwrap());
+        let is_retired = |is_busy| {
+            let (mut session, mut upkeep) = (Session::new(0), Upkeep::for_tunnel());
+            upkeep.socket_account = Some(account(0));
+            if is_busy {
+                session.permit();
+            }
+            assert!(upkeep.round(&mut session, Instant::now() - SCAN_INTERVAL).is_ok());
+            session.is_retired()
+        };
+        assert!(!is_retired(false));
+        let open = |n| account(n).open_cluster_socket(Opener::Requests).ok();
+        let _others = Vec::from_iter((1..).map_while(open));
+        assert_eq!([is_retired(false), is_retired(true)], [true, false]);
     }
 }
