@@ -6,18 +6,19 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::unread::UnreadChunk;
 use crate::net::budget::Account;
 use crate::net::wire::Http2Body;
 
 pub struct ExitStream {
     output: SendStream<Bytes>,
     input: Http2Body,
-    unread: Bytes,
+    unread: UnreadChunk,
     _collector: AbortOnDropHandle<()>,
 }
 
@@ -33,7 +34,12 @@ impl ExitStream {
             collector.collect(cx);
             Poll::Pending
         }));
-        Self { output, input, unread: Bytes::new(), _collector: AbortOnDropHandle::new(collector) }
+        Self {
+            output,
+            input,
+            unread: UnreadChunk::default(),
+            _collector: AbortOnDropHandle::new(collector),
+        }
     }
 }
 
@@ -43,16 +49,8 @@ impl AsyncRead for ExitStream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            // Free the last chunk before its window and its charge are given back.
-            self.unread = Bytes::new();
-            let chunk = ready!(self.input.poll_chunk(cx)).transpose();
-            self.unread = chunk.map_err(|_| broken())?.unwrap_or_default();
-        }
-        let count = self.unread.len().min(buf.remaining());
-        buf.put_slice(&self.unread[..count]);
-        self.unread.advance(count);
-        Poll::Ready(Ok(()))
+        let Self { unread, input, .. } = &mut *self;
+        unread.poll_read(buf, || input.poll_chunk(cx)).map_err(|_| broken())
     }
 }
 

@@ -25,6 +25,7 @@ mod stream;
 mod tests;
 #[cfg(test)]
 mod thin_link_tests;
+mod unread;
 mod upgrade;
 mod websocket;
 

@@ -5,10 +5,11 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 
+use super::unread::UnreadChunk;
 use crate::net::http2::{Receiver, Sender, SessionHandle};
 use crate::net::request::SendError;
 
@@ -18,7 +19,7 @@ pub struct TunnelStream {
     pub tunnel: SessionHandle,
     input: Receiver,
     output: Sender,
-    unread: Bytes,
+    unread: UnreadChunk,
     kept: Vec<Box<dyn Any + Send>>,
 }
 
@@ -28,7 +29,7 @@ impl TunnelStream {
         (input, output): (Receiver, Sender),
         draining: CancellationToken,
     ) -> Self {
-        Self { draining, tunnel, input, output, unread: Bytes::new(), kept: Vec::new() }
+        Self { draining, tunnel, input, output, unread: UnreadChunk::default(), kept: Vec::new() }
     }
 
     /// Keeps `guard` for as long as the stream is open, whoever comes to own it.
@@ -60,16 +61,8 @@ impl AsyncRead for TunnelStream {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            // Free the last chunk before its window and its charge are given back.
-            self.unread = Bytes::new();
-            let chunk = ready!(self.input.poll_chunk(cx)).transpose();
-            self.unread = chunk.map_err(|_| self.broken(cx))?.unwrap_or_default();
-        }
-        let count = self.unread.len().min(buf.remaining());
-        buf.put_slice(&self.unread[..count]);
-        self.unread.advance(count);
-        Poll::Ready(Ok(()))
+        let Self { unread, input, .. } = &mut *self;
+        unread.poll_read(buf, || input.poll_chunk(cx)).map_err(|_| self.broken(cx))
     }
 }
 
