@@ -63,8 +63,16 @@ struct Agent {
 /// Where one tunnel's connections lead.
 struct AgentOutlet {
     agent: Arc<Agent>,
-    /// Cancelled when this tunnel has ended, or the proxy has asked for another.
+    /// Cancelled when the proxy has asked for another tunnel.
     wants_successor: CancellationToken,
+}
+
+/// Why another tunnel is needed.
+#[derive(PartialEq)]
+enum Succession {
+    /// A replica is stopping. It spreads its agents out itself, and waits only briefly for each.
+    Asked,
+    Ended,
 }
 
 impl Agent {
@@ -91,7 +99,10 @@ impl Agent {
                 Ok(exit) => {
                     let began = Instant::now();
                     last_cause = None;
-                    self.serve(exit).await;
+                    if self.serve(exit).await == Succession::Asked {
+                        backoff.reset();
+                        continue;
+                    }
                     if began.elapsed() >= SETTLED {
                         backoff.reset();
                     }
@@ -115,25 +126,26 @@ impl Agent {
     }
 
     /// Returns when another tunnel is needed. This one serves on until the proxy closes it.
-    async fn serve(self: &Arc<Self>, exit: Exit) {
+    async fn serve(self: &Arc<Self>, exit: Exit) -> Succession {
         info!(server = self.settings.server, cluster = %self.settings.cluster, "connected");
         self.tunnels.inc();
         self.fault.send_replace(None);
         self.connected.send_replace(());
         let wants_successor = CancellationToken::new();
         let target = AgentOutlet { agent: self.clone(), wants_successor: wants_successor.clone() };
-        let ended = wants_successor.clone().drop_guard();
         let agent = self.clone();
-        tokio::spawn(async move {
+        let serving = tokio::spawn(async move {
             let cause = exit.serve(target, &agent.relays).await.err();
             info!(cause = cause.map(|error| root_cause(&error)), "a tunnel ended");
             agent.tunnels.dec();
             if agent.tunnels.get() == 0 {
                 agent.fault.send_replace(Some("there is no tunnel".into()));
             }
-            drop(ended);
         });
-        wants_successor.cancelled().await;
+        tokio::select! {
+            () = wants_successor.cancelled() => Succession::Asked,
+            _ = serving => Succession::Ended,
+        }
     }
 }
 
