@@ -57,7 +57,8 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
         }
     }
 
-    pub(super) async fn established(&mut self) -> io::Result<()> {
+    /// Runs until the server has sent its settings.
+    pub async fn established(&mut self) -> io::Result<()> {
         poll_fn(|cx| match self.poll(cx) {
             Poll::Pending if self.session.lock().max_streams() > 0 => Poll::Ready(Ok(())),
             Poll::Pending => Poll::Pending,
@@ -133,6 +134,8 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
                 return Err(DriverEnd::Io(io::ErrorKind::UnexpectedEof.into()));
             }
             let mut session = self.session.lock();
+            self.last_read = Instant::now();
+            session.note_read(self.last_read);
             let deliver = |header, payload: &[u8]| session.receive(header, payload);
             self.reader.read(input, deliver).map_err(DriverEnd::Violation)?;
             Pin::new(&mut self.io).consume(length);
@@ -143,9 +146,6 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
                 let _ = pin!(yield_now()).poll(cx);
                 break;
             }
-        }
-        if total > 0 {
-            self.last_read = Instant::now();
         }
         Ok(())
     }

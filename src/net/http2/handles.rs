@@ -50,6 +50,16 @@ pub struct Sender {
     id: u32,
 }
 
+/// A connection on which nothing has been said yet. It has no room until [`Driver::established`].
+pub fn connection<S: AsyncBufRead + AsyncWrite + Unpin>(
+    stream: S,
+    session: Session,
+    buffers: Charge,
+) -> (Http2Connection, Driver<S>) {
+    let session = Arc::new(Mutex::new(session));
+    (Http2Connection(SessionHandle(session.clone())), Driver::new(stream, session, buffers))
+}
+
 /// Returns once the server has sent its settings. By then it has accepted our certificate, and no
 /// request can be lost to a connection that never came up.
 pub async fn handshake<S: AsyncBufRead + AsyncWrite + Unpin>(
@@ -57,15 +67,11 @@ pub async fn handshake<S: AsyncBufRead + AsyncWrite + Unpin>(
     session: Session,
     buffers: Charge,
 ) -> io::Result<(Http2Connection, StreamPermit, Driver<S>)> {
-    let session = Arc::new(Mutex::new(session));
-    let mut driver = Driver::new(stream, session.clone(), buffers);
+    let (connection, mut driver) = connection(stream, session, buffers);
     driver.established().await?;
+    let session = connection.0.0.clone();
     session.lock().permit();
-    Ok((
-        Http2Connection(SessionHandle(session.clone())),
-        StreamPermit { session, stream: None },
-        driver,
-    ))
+    Ok((connection, StreamPermit { session, stream: None }, driver))
 }
 
 impl SessionHandle {

@@ -15,7 +15,9 @@ mod tests;
 mod upkeep;
 mod window;
 
-pub use handles::{Http2Connection, Receiver, Sender, SessionHandle, StreamPermit, handshake};
+pub use handles::{
+    Http2Connection, Receiver, Sender, SessionHandle, StreamPermit, connection, handshake,
+};
 pub use hpack::{huffman_length, size_on_wire as size_on_http2};
 pub use known_link::KnownLink;
 pub use session::Session;

@@ -1,10 +1,11 @@
 //! The end of a tunnel that asks for connections.
 
 use std::future::poll_fn;
-use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{DRAINING, MAX_HEAD, MOVE, ROTATION_HEADER, STREAM_HEADER, TunnelStream, WebSocket};
@@ -18,10 +19,13 @@ use crate::util::text::excerpt;
 
 /// HTTP/2 needs an authority in each request. No exit reads it.
 const AUTHORITY: &str = "cluster:443";
+pub(super) const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Link {
     connection: Http2Connection,
     account: Arc<Account>,
+    /// Cancelled once the exit has sent its settings, or the tunnel has ended without them.
+    has_started: CancellationToken,
     draining: CancellationToken,
 }
 
@@ -36,20 +40,30 @@ pub enum OpenError {
 impl Link {
     /// Also returns the future that moves the tunnel's bytes, and gives the cause of its end. `account`
     /// pays for unusually full buffers.
-    pub async fn start(
+    ///
+    /// List the link before polling that future. The exit says that it is ready at the first byte, and a
+    /// roll then ends the tunnel that this one replaces.
+    pub fn new(
         socket: WebSocket,
         account: Arc<Account>,
-    ) -> io::Result<(Arc<Self>, impl Future<Output = String>)> {
+    ) -> (Arc<Self>, impl Future<Output = String>) {
         let session = Session::for_tunnel(MAX_HEAD as usize);
-        let (connection, _, mut driver) =
-            Box::pin(http2::handshake(socket, session, account.empty_charge())).await?;
+        let (connection, mut driver) = http2::connection(socket, session, account.empty_charge());
+        let has_started = CancellationToken::new();
+        let starting = has_started.clone().drop_guard();
         let running = async move {
+            let started = Box::pin(timeout(START_TIMEOUT, driver.established())).await;
+            drop(starting);
+            if let Err(error) = started.unwrap_or_else(|late| Err(late.into())) {
+                return format!("it did not start HTTP/2: {error}");
+            }
             match driver.run(Upkeep::for_tunnel()).await {
                 SendError::Lost(cause) | SendError::Malformed(cause) => cause,
                 other => other.to_string(),
             }
         };
-        Ok((Arc::new(Self { connection, account, draining: CancellationToken::new() }), running))
+        let draining = CancellationToken::new();
+        (Arc::new(Self { connection, account, has_started, draining }), running)
     }
 
     /// `account` pays for what has arrived and has not been read.
@@ -59,6 +73,7 @@ impl Link {
         rotation: usize,
         account: &Arc<Account>,
     ) -> Result<TunnelStream, OpenError> {
+        self.has_started.cancelled().await;
         if self.draining.is_cancelled() {
             return Err(OpenError::Absent);
         }
@@ -93,6 +108,7 @@ impl Link {
 
     /// Asks the agent for another tunnel. Resolves when that is up, or this one has ended.
     pub async fn ask_to_move(&self) {
+        self.has_started.cancelled().await;
         if let Some(answered) = self.ask(&Head::new(&Method::POST, MOVE, &HeaderMap::new())) {
             answered.await;
         }

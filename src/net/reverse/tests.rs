@@ -54,8 +54,7 @@ impl Tunnel {
             let exit = Exit::start(WebSocket::client(Box::new(far)), 100).await.unwrap();
             exit.serve(pipes, &TaskTracker::new()).await
         });
-        let (link, connection) =
-            Link::start(WebSocket::server(Box::new(near)), Account::unlimited()).await.unwrap();
+        let (link, connection) = Link::new(WebSocket::server(Box::new(near)), Account::unlimited());
         tokio::spawn(connection);
         Self { link, far_ends, draining }
     }
@@ -141,14 +140,26 @@ async fn an_idle_tunnel_stays_up_and_hears_when_its_exit_drains() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_link_ends_whether_or_not_it_takes_what_is_written() {
+async fn a_silent_socket_ends_whether_or_not_it_takes_what_is_written() {
+    for room in [1, 1 << 20] {
+        let (near, _far) = duplex(room);
+        let began = Instant::now();
+        assert!(WebSocket::server(Box::new(near)).read_u8().await.is_err());
+        assert_eq!(began.elapsed(), LONGEST_SILENCE);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_whose_exit_never_starts_opens_nothing() {
     for room in [64, 1 << 20] {
         let (near, _far) = duplex(room);
         let began = Instant::now();
-        assert!(
-            Link::start(WebSocket::server(Box::new(near)), Account::unlimited()).await.is_err()
-        );
-        assert_eq!(began.elapsed(), LONGEST_SILENCE);
+        let (link, connection) = Link::new(WebSocket::server(Box::new(near)), Account::unlimited());
+        let (cluster, account) = (id(), Account::unlimited());
+        let (cause, opened) = tokio::join!(connection, link.open(&cluster, 0, &account));
+        assert!(cause.starts_with("it did not start HTTP/2"), "{cause}");
+        assert_eq!(opened.err(), Some(OpenError::Absent));
+        assert_eq!(began.elapsed(), link::START_TIMEOUT);
     }
 }
 

@@ -89,7 +89,9 @@ impl AgentListener {
         })
         .await;
         let outcome = match greeted {
-            Ok((socket, Visitor::Agent(agent))) => Box::pin(self.keep_tunnel(socket, agent)).await,
+            Ok((socket, Visitor::Agent(agent))) => {
+                return Box::pin(self.keep_tunnel(socket, agent)).await;
+            }
             Ok((socket, Visitor::Replica(hop))) => Box::pin(self.serve_hop(socket, hop)).await,
             Err(error) => Err(error),
         };

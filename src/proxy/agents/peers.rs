@@ -152,15 +152,13 @@ impl Peers {
 
     /// `tried` is dropped once the hop is in use, or has failed.
     async fn keep_hop(self: Arc<Self>, address: SocketAddr, tried: oneshot::Sender<()>) {
-        let linking = async {
-            let Some((socket, secret)) = self.dial(address).await? else { return Ok(None) };
-            Ok(Some((Link::start(socket, Account::unlimited()).await?, secret)))
+        let dialled = timeout(DIAL_TIMEOUT, self.dial(address)).await;
+        let linked = match dialled.unwrap_or_else(|late| Err(late.into())) {
+            Ok(hop) => {
+                hop.map(|(socket, secret)| (Link::new(socket, Account::unlimited()), secret))
+            }
+            Err(error) => return self.note_failure(address, &error),
         };
-        let linked =
-            match timeout(DIAL_TIMEOUT, linking).await.unwrap_or_else(|late| Err(late.into())) {
-                Ok(linked) => linked,
-                Err(error) => return self.note_failure(address, &error),
-            };
         let _listed = linked.as_ref().map(|((link, _), _)| self.routes.add_hop(link.clone()));
         self.routes.peers.unlinked.lock().remove(&address);
         drop(tried);

@@ -1,6 +1,5 @@
 //! An agent's tunnel, from the check of its token to its end.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +10,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{debug, info};
 
+use super::AgentListener;
 use super::roster::TunnelPlace;
-use super::{AgentListener, HANDSHAKE_TIMEOUT};
 use crate::cluster::registry::Cluster;
 use crate::model::{TokenHash, names};
 use crate::net::reverse::{Link, TunnelRoute, WebSocket};
@@ -58,13 +57,8 @@ impl AgentListener {
         Ok(AdmittedAgent { cluster, route, token, address, place })
     }
 
-    pub(super) async fn keep_tunnel(
-        &self,
-        socket: WebSocket,
-        agent: AdmittedAgent,
-    ) -> io::Result<()> {
-        let starting = Link::start(socket, self.budget.cluster_itself(&agent.cluster.id));
-        let (link, connection) = Box::pin(timeout(HANDSHAKE_TIMEOUT, starting)).await??;
+    pub(super) async fn keep_tunnel(&self, socket: WebSocket, agent: AdmittedAgent) {
+        let (link, connection) = Link::new(socket, self.budget.cluster_itself(&agent.cluster.id));
         let _tunnel = agent.route.add_tunnel(link.clone());
         info!(cluster = %agent.cluster.id, peer = %agent.address, "agent connected");
         let cause = tokio::select! {
@@ -74,7 +68,6 @@ impl AgentListener {
             never = self.move_at_shutdown(&link, self.unfinished.token()) => never,
         };
         info!(cluster = %agent.cluster.id, peer = %agent.address, cause, "agent disconnected");
-        Ok(())
     }
 
     /// Has the agent connect to another replica before its tunnel here stops taking requests.

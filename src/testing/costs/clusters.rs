@@ -101,9 +101,9 @@ async fn websocket(scale: &Scale, ca: &Authority) -> [reverse::WebSocket; 2] {
 }
 
 /// Runs `socket` as a link of the cluster's route.
-async fn add_tunnel(socket: reverse::WebSocket) -> Arc<TunnelRoute> {
+fn add_tunnel(socket: reverse::WebSocket) -> Arc<TunnelRoute> {
     let route = TunnelRoutes::new(false).to(&ClusterId::parse("capi/a/edge").unwrap());
-    let (link, connection) = Link::start(socket, Account::unlimited()).await.unwrap();
+    let (link, connection) = Link::new(socket, Account::unlimited());
     let tunnel = route.add_tunnel(link);
     tokio::spawn(async move { (connection.await, tunnel) });
     route
@@ -116,7 +116,7 @@ async fn serve(socket: reverse::WebSocket, outlet: impl Outlet) {
 async fn agents_tunnel(scale: &Scale, ca: &Authority) -> Arc<TunnelRoute> {
     let [near, far] = websocket(scale, ca).await;
     scale.far.spawn(serve(far, Echo));
-    add_tunnel(near).await
+    add_tunnel(near)
 }
 
 /// A connection through `route` that has carried a TLS handshake's worth of bytes each way.
@@ -156,7 +156,7 @@ fn a_connection_of_another_replica() {
     let (hop, _) = scale.weigh(async {
         let [near, far] = websocket(&scale, &ca).await;
         tokio::spawn(serve(near, Onward(agents_tunnel(&scale, &ca).await)));
-        scale.far(add_tunnel(far)).await
+        scale.far(async { add_tunnel(far) }).await
     });
     let (_open, allocated) = scale.weigh(scale.far(async move {
         let mut open = Vec::new();

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
-use lab::{Cluster, Relay, Scheduler, balance, until};
+use lab::{Cluster, FarLink, Relay, Scheduler, balance, until};
 
 use super::*;
 use crate::replicas::post;
@@ -39,6 +39,19 @@ async fn requests_come_back_after_an_agent_a_replica_or_the_link_dies() {
     let holder = usize::from(tunnels(&replicas[1]).await == 1.0);
     replicas[holder].process.kill();
     comes_back(&replicas[1 - holder].operator(ONLY)).await;
+}
+
+/// A roll stops the old agent, or the old replica, as soon as the new tunnel is said to be up.
+#[tokio::test]
+async fn the_proxy_has_a_tunnel_by_the_time_that_its_agent_is_ready() {
+    let a = &fleet().await.a;
+    let proxy = behind_agent(&a.admin()).with_agents().start().await;
+    let link = FarLink::to(proxy.agents_address(), 1.0).await;
+    let mut agents = Vec::new();
+    for _ in 0..4 {
+        agents.push(proxy.agent(ONLY, TOKEN, a.address).via(link.address).start().await);
+        assert_eq!(proxy.metric("fleetgate_agent_tunnels").await, agents.len() as f64);
+    }
 }
 
 #[tokio::test]

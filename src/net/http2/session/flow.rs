@@ -57,6 +57,11 @@ impl Session {
         }
     }
 
+    /// Dates the frames that are about to be received, so that the clock is read once for all of them.
+    pub fn note_read(&mut self, now: Instant) {
+        self.read_at = now;
+    }
+
     /// All bytes of replies so far.
     pub fn received(&self) -> u64 {
         self.received
@@ -70,9 +75,8 @@ impl Session {
     pub(super) fn note_data(&mut self, bytes: usize) {
         self.received += bytes as u64;
         self.granted = self.granted.saturating_sub(bytes as u32);
-        let now = Instant::now();
-        self.link.note_received(bytes, now);
-        self.refill(now);
+        self.link.note_received(bytes, self.read_at);
+        self.refill(self.read_at);
     }
 
     pub(super) fn note_link_pong(&mut self) {

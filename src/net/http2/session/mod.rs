@@ -90,6 +90,7 @@ pub struct Session {
     /// What the connection's window still lets the server send.
     granted: u32,
     received: u64,
+    read_at: Instant,
     allowance: usize,
     /// What may still arrive on streams that have ended. A cancellation adds what was on its way.
     late_bytes: usize,
@@ -140,6 +141,7 @@ impl Session {
             continued: None,
             granted: DEFAULT_WINDOW,
             received: 0,
+            read_at: Instant::now(),
             allowance: ALLOWANCE,
             late_bytes: FIRST_LATE_BYTES,
             max_head,
