@@ -42,11 +42,11 @@ fn id() -> ClusterId {
 }
 
 impl Tunnel {
-    async fn start() -> Self {
-        Self::over(duplex(64 << 10).into()).await
+    fn start() -> Self {
+        Self::over(duplex(64 << 10).into())
     }
 
-    pub async fn over([near, far]: [DuplexStream; 2]) -> Self {
+    pub fn over([near, far]: [DuplexStream; 2]) -> Self {
         let (sender, far_ends) = mpsc::unbounded_channel();
         let draining = CancellationToken::new();
         let pipes = Pipes { far_ends: sender, draining: draining.clone() };
@@ -76,7 +76,7 @@ async fn fill(io: &mut (impl AsyncWriteExt + Unpin)) -> usize {
 
 #[tokio::test(start_paused = true)]
 async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
-    let mut tunnel = Tunnel::start().await;
+    let mut tunnel = Tunnel::start();
     let account = Account::unlimited();
     let mut stalled = Vec::new();
     for _ in 0..3 {
@@ -103,7 +103,7 @@ async fn stalled_streams_hold_a_window_each_and_do_not_hold_up_another() {
 async fn unread_bytes_are_charged_and_a_stream_over_its_share_breaks_alone() {
     let budget = Budget::new(Capacity { memory: 64 << 20, descriptors: 1024 }, &Limits::default());
     let account = budget.cluster_itself(&id());
-    let mut tunnel = Tunnel::start().await;
+    let mut tunnel = Tunnel::start();
     let mut streams = Vec::new();
     for _ in 0..6 {
         streams.push(tunnel.open(&account).await);
@@ -128,7 +128,7 @@ async fn unread_bytes_are_charged_and_a_stream_over_its_share_breaks_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_tunnel_stays_up_and_hears_when_its_exit_drains() {
-    let mut tunnel = Tunnel::start().await;
+    let mut tunnel = Tunnel::start();
     let (mut near, mut far) = tunnel.open(&Account::unlimited()).await;
     sleep(LONGEST_SILENCE * 10).await;
     assert!(!near.draining.is_cancelled());
@@ -184,7 +184,7 @@ async fn a_route_passes_over_a_draining_tunnel_and_quotes_a_failure_as_text() {
     let cause = async || route.open(&account).await.err().unwrap().to_string();
     assert!(cause().await.starts_with("no agent has been connected since 2"));
 
-    let (mut old, new) = (Tunnel::start().await, Tunnel::start().await);
+    let (mut old, new) = (Tunnel::start(), Tunnel::start());
     let _listed = [&old, &new].map(|tunnel| route.add_tunnel(tunnel.link.clone()));
     new.link.drain();
     route.open(&account).await.unwrap();
@@ -198,7 +198,7 @@ async fn a_route_passes_over_a_draining_tunnel_and_quotes_a_failure_as_text() {
 #[tokio::test(start_paused = true)]
 async fn a_route_tries_another_tunnel_when_asked_and_is_absent_once_the_last_has_gone() {
     let route = TunnelRoutes::new(false).to(&id());
-    let (mut old, mut new) = (Tunnel::start().await, Tunnel::start().await);
+    let (mut old, mut new) = (Tunnel::start(), Tunnel::start());
     let listed = [&old, &new].map(|tunnel| route.add_tunnel(tunnel.link.clone()));
     for expected in [&mut new, &mut old] {
         route.open(&Account::unlimited()).await.unwrap();
@@ -211,7 +211,7 @@ async fn a_route_tries_another_tunnel_when_asked_and_is_absent_once_the_last_has
 
 #[tokio::test(start_paused = true)]
 async fn many_stalled_uploads_share_the_exits_memory_and_all_go_on() {
-    let (mut tunnel, mut uploads) = (Tunnel::start().await, Vec::new());
+    let (mut tunnel, mut uploads) = (Tunnel::start(), Vec::new());
     for _ in 0..40 {
         let (mut near, far) = tunnel.open(&Account::unlimited()).await;
         uploads.push((fill(&mut near).await, near, far));

@@ -71,8 +71,7 @@ async fn small_call(tunnel: &mut Tunnel) -> Duration {
 #[tokio::test(start_paused = true)]
 async fn on_a_thin_link_no_transfer_in_either_direction_starves_a_small_call() {
     for (transfers, is_upload) in [(1, false), (3, false), (12, false), (3, true)] {
-        let mut tunnel =
-            Tunnel::over(link(Duration::from_millis(20), &Arc::new(1000.into()))).await;
+        let mut tunnel = Tunnel::over(link(Duration::from_millis(20), &Arc::new(1000.into())));
         for _ in 0..transfers {
             flood(&mut tunnel, is_upload).await;
         }
@@ -90,7 +89,7 @@ async fn on_a_thin_link_no_transfer_in_either_direction_starves_a_small_call() {
 #[tokio::test(start_paused = true)]
 async fn a_link_that_turns_thin_lags_once_and_is_then_fair() {
     let kilobits = Arc::new(AtomicU32::new(30_000));
-    let mut tunnel = Tunnel::over(link(Duration::from_millis(20), &kilobits)).await;
+    let mut tunnel = Tunnel::over(link(Duration::from_millis(20), &kilobits));
     flood(&mut tunnel, false).await;
     sleep(Duration::from_secs(2)).await;
     kilobits.store(1000, Relaxed);
@@ -102,7 +101,7 @@ async fn a_link_that_turns_thin_lags_once_and_is_then_fair() {
 async fn a_far_and_wide_link_is_filled_within_a_few_round_trips() {
     const SIZE: u64 = 4 << 20;
     let round_trip = Duration::from_millis(150);
-    let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into()))).await;
+    let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into())));
     for most_round_trips in [6, 2] {
         let (near, far) = tunnel.open(&Account::unlimited()).await;
         assert!(transfer(far, near, SIZE).await < round_trip * most_round_trips);
@@ -112,7 +111,7 @@ async fn a_far_and_wide_link_is_filled_within_a_few_round_trips() {
 #[tokio::test(start_paused = true)]
 async fn an_upload_fills_a_far_and_wide_link_within_a_few_round_trips() {
     let round_trip = Duration::from_millis(150);
-    let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into()))).await;
+    let mut tunnel = Tunnel::over(link(round_trip, &Arc::new(2_000_000.into())));
     for most_round_trips in [5, 1] {
         let (near, far) = tunnel.open(&Account::unlimited()).await;
         assert!(transfer(near, far, 3 << 20).await < round_trip * most_round_trips);
@@ -121,8 +120,7 @@ async fn an_upload_fills_a_far_and_wide_link_within_a_few_round_trips() {
 
 #[tokio::test(start_paused = true)]
 async fn an_upload_on_a_near_link_never_waits_for_other_traffic() {
-    let mut tunnel =
-        Tunnel::over(link(Duration::from_millis(10), &Arc::new(1_000_000.into()))).await;
+    let mut tunnel = Tunnel::over(link(Duration::from_millis(10), &Arc::new(1_000_000.into())));
     let (near, far) = tunnel.open(&Account::unlimited()).await;
     assert!(transfer(near, far, 8 << 20).await < Duration::from_millis(500));
 }
