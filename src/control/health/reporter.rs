@@ -7,19 +7,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{Api, ObjectMeta, PostParams};
+use k8s_openapi::api::core::v1::ObjectReference;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
 use crate::cluster::registry::Cluster;
 use crate::model::{Stage, State, Status, WarningReason};
-use crate::net::management::{CallError, Management};
+use crate::net::management::{Management, Occurrence};
 use crate::util::backoff::jitter;
-use crate::util::digest::{hex, sha256};
-use crate::util::text::excerpt;
 
 /// A condition must last this long to get an Event, which hides the brief 401s of a rotation.
 const SETTLE: Duration = Duration::from_secs(2);
@@ -87,14 +83,13 @@ impl Reporter {
     async fn report(&self, cluster: &Cluster, history: &mut ReportHistory) -> Option<()> {
         let _turn = self.turn.lock().await;
         let status = cluster.status();
-        let now = Timestamp::now();
-        let window = history.due(&status, now).filter(|_| !cluster.is_left_out())?;
+        let window = history.due(&status, Timestamp::now()).filter(|_| !cluster.is_left_out())?;
         let object = cluster.spec().meta.object.clone()?;
-        let event = event(object, &status, window, history.repeats(&status, window), now);
+        let event = event(object, &status, window, history.repeats(&status, window));
         // Write on the control thread, so that the connections which reviews share stay off the
         // probe thread.
         let management = self.management.clone();
-        let outcome = self.management.runtime.spawn(write(management, event)).await.ok()?;
+        let outcome = self.management.runtime.spawn(management.write_event(event)).await.ok()?;
         match (self.is_failing.swap(outcome.is_err(), Relaxed), outcome) {
             (_, Ok(was_taken)) => history.note(&status, window, was_taken),
             (false, Err(error)) => {
@@ -106,26 +101,6 @@ impl Reporter {
         sleep(PACE).await;
         Some(())
     }
-}
-
-/// Creates the Event. Returns whether one of that name existed already.
-async fn write(management: Management, event: Event) -> Result<bool, CallError> {
-    let namespace = event.metadata.namespace.as_deref().unwrap_or_default();
-    let events = Api::namespaced(management.client.clone(), namespace);
-    let create = async {
-        match events.create(&PostParams::default(), &event).await {
-            Err(kube::Error::Api(status)) if status.code == 409 => Ok(true),
-            // A namespace that is being deleted takes no Events, which is not a failure.
-            Err(kube::Error::Api(status)) if is_namespace_going(&status) => Ok(false),
-            outcome => outcome.map(|_| false),
-        }
-    };
-    management.call(create).await
-}
-
-fn is_namespace_going(refusal: &kube::core::Status) -> bool {
-    let mut causes = refusal.details.iter().flat_map(|details| &details.causes);
-    refusal.code == 404 || causes.any(|cause| cause.reason == "NamespaceTerminating")
 }
 
 impl Condition {
@@ -182,13 +157,7 @@ impl ReportHistory {
     }
 }
 
-fn event(
-    object: ObjectReference,
-    status: &Status,
-    window: i64,
-    repeats: usize,
-    now: Timestamp,
-) -> Event {
+fn event(object: ObjectReference, status: &Status, window: i64, repeats: usize) -> Occurrence {
     let condition = Condition::of(status);
     let (reason, mut lines) = match (status.state, status.stage, status.warnings.first()) {
         (State::Invalid, ..) => ("ClusterInvalid".into(), vec![status.message.clone()]),
@@ -201,23 +170,8 @@ fn event(
     lines.extend(status.warnings.iter().map(|warning| warning.message.clone()));
     let key =
         format!("{} {:?} {condition:?} {window}{}", status.id, object.uid, "+".repeat(repeats));
-    Event {
-        metadata: ObjectMeta {
-            name: Some(format!("fleetgate.{}", hex(&sha256([key.as_bytes()])[..16]))),
-            // Kubernetes keeps the Events of cluster-scoped objects in `default`.
-            namespace: Some(object.namespace.clone().unwrap_or_else(|| "default".into())),
-            ..ObjectMeta::default()
-        },
-        involved_object: object,
-        type_: Some(if condition.is_well() { "Normal" } else { "Warning" }.into()),
-        reason: Some(reason),
-        message: Some(excerpt(&format!("{}: {}", status.id, lines.join("; ")), 1000)),
-        source: Some(EventSource { component: Some("fleetgate".into()), host: None }),
-        count: Some(1),
-        first_timestamp: Some(Time(now)),
-        last_timestamp: Some(Time(now)),
-        ..Event::default()
-    }
+    let message = format!("{}: {}", status.id, lines.join("; "));
+    Occurrence { object, key, is_warning: !condition.is_well(), reason, message }
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! The client for the management cluster.
 
+mod discovery;
+mod event;
 mod heartbeat;
 mod origin;
 mod review;
@@ -14,6 +16,7 @@ use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
+pub use event::Occurrence;
 pub use heartbeat::Heartbeat;
 pub use origin::{Origin, version_of};
 pub use watch::{Watch, WatchProgress};

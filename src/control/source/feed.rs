@@ -1,8 +1,6 @@
 //! Watches on the management cluster. Each object is reduced at once to the few fields that the
 //! catalog keeps.
 
-mod discovery;
-
 use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +16,6 @@ use super::manager::{self, CustomResource, Enrolment, UntypedObject};
 use crate::config::Sources;
 use crate::net::management::{CallError, Management, Origin, Watch, WatchProgress, version_of};
 use crate::util::backoff::Backoff;
-use discovery::discover;
 
 /// One watch: a kind of object, in one namespace or in all.
 pub struct Feed {
@@ -106,7 +103,7 @@ impl Feed {
         let mut backoff = Backoff::new(Duration::from_millis(250), self.context.discovery_interval);
         let mut known_missing = false;
         loop {
-            match discover(&self.context.management, resource).await {
+            match self.context.management.discover(resource.group, resource.plural).await {
                 Ok(Some(kind)) => {
                     info!(resource = name, version = kind.version, "watching");
                     let client = self.context.management.client.clone();
