@@ -14,5 +14,7 @@ sources:
   # Whoever can create a Secret in these namespaces can add a cluster. ["*"] means all.
   argocd: {namespaces: [argocd]}
   secret: [{namespaces: [team-a]}] # Secrets labelled fleetgate.dev/cluster=true
+# Needs the definitions in deploy/helm/fleetgate/files/crds.yaml.
+locks: {namespace: fleetgate}
 log:
   format: json

@@ -25,6 +25,16 @@ rules:
 - apiGroups: [kubermatic.k8c.io]
   resources: [clusters, seeds]
   verbs: [list, watch]
+# For `locks`, which also needs these in fleetgate's own namespace.
+- apiGroups: [fleetgate.dev]
+  resources: [locks]
+  verbs: [list, watch, create]
+- apiGroups: [fleetgate.dev]
+  resources: [deletionbudgets]
+  verbs: [get, list, watch]
+- apiGroups: [fleetgate.dev]
+  resources: [deletionbudgets/status]
+  verbs: [patch]
 # Optional: Events on clusters' objects, and a warning when a cluster is this one.
 - apiGroups: [""]
   resources: [events]

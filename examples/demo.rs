@@ -4,8 +4,8 @@
 use std::io::IsTerminal;
 
 use lab::fixtures::{
-    annotated, capi_cluster, config_map, eks_secret, labelled_secret, object, sveltos_cluster,
-    sveltos_secret,
+    annotated, capi_cluster, config_map, deletion_budget, eks_secret, labelled_secret, object,
+    sveltos_cluster, sveltos_secret,
 };
 use lab::{
     Agent, Client, Cluster, Kubectl, Management, Process, Proxy, ProxyBuilder, Publisher, Server,
@@ -48,7 +48,7 @@ async fn demo(binary: &str) {
     management.apply(&sveltos_secret("default", "edge", &[("kubeconfig", &registered)])).await;
 
     step("Starting fleetgate, and granting a controller's ServiceAccount the fleet");
-    let sources = json!({"sources": {"capi": {}, "sveltos": {}, "secret": [{"namespaces": ["*"]}]}, "authentication": null, "authorization": null});
+    let sources = json!({"sources": {"capi": {}, "sveltos": {}, "secret": [{"namespaces": ["*"]}]}, "locks": {"namespace": "fleetgate"}, "authentication": null, "authorization": null});
     let proxy = ProxyBuilder::new(binary)
         .managed_by(&management)
         .with(&sources)
@@ -98,6 +98,8 @@ async fn demo(binary: &str) {
     let _agent = join_through_an_agent(&proxy, &token, &management, &shop).await;
     step("The publisher has given Argo CD the new cluster too");
     show_pointers(&to_management, 3).await;
+
+    stop_a_runaway(binary, &proxy, &token, &management).await;
 
     suggest(binary, &proxy, [&to_eks, &to_edge, &to_management]);
     if std::io::stdin().is_terminal() && std::io::stdout().is_terminal() {
@@ -151,6 +153,31 @@ async fn join_through_an_agent(
     agent
 }
 
+async fn stop_a_runaway(binary: &str, proxy: &Proxy, token: &str, management: &Management) {
+    step("Giving the fleet a deletion budget of one cluster, and letting the controller run away");
+    let budget = deletion_budget("fleetgate", "fleet", &json!({"maxClusters": 1}));
+    management.apply(&budget).await;
+    until("the budget", async || proxy.admin("/metrics").await.text().contains("fleetgate/fleet"))
+        .await;
+    for id in [EDGE, EKS, SHOP] {
+        let output = Kubectl::new(&proxy.client(token, id)).run("delete configmaps --all").await;
+        assert_eq!(output.code == Some(0), id == EDGE, "{output:?}");
+        indent(&format!("{id}: {}", (output.stdout + &output.stderr).lines().next().unwrap()));
+    }
+    let to_management = Kubectl::new(&management.admin());
+    let run = async |line: &str| {
+        step(&format!("fleetgate {line}"));
+        let mut command = std::process::Command::new(binary);
+        command.args(line.split(' ')).args(["--kubeconfig", &to_management.kubeconfig]);
+        let output = lab::run(command, "").await.ok();
+        indent(&output);
+        output
+    };
+    let listed = run("locks").await;
+    let lock = listed.lines().nth(1).and_then(|row| row.split(' ').next()).unwrap();
+    run(&format!("unlock {lock}")).await;
+}
+
 async fn is_refused(client: &Client) -> bool {
     client.apart().get("/api").await.code == 401
 }
@@ -166,11 +193,13 @@ fn suggest(binary: &str, proxy: &Proxy, kubectls: [&Kubectl; 3]) {
 {eks} get namespaces
 {edge} create configmap mine
 {binary} clusters --admin {admin}   # or open http://{admin}/
+{binary} lock freeze --reason demo --kubeconfig {}   # then create another
 {binary} get services -A --kubeconfig {}
 curl -s http://{admin}/metrics | grep fleetgate_requests
 {management} delete secret prod-eks-kubeconfig   # then the first kubectl again
 tail -f {}\n\n",
         kubectl.parent().unwrap().display(),
+        kubectls[2].kubeconfig,
         kubectls[0].kubeconfig,
         proxy.folder().join("fleetgate.log").display(),
     ));

@@ -1,7 +1,7 @@
 //! Counts the instructions of a warm request with valgrind. Unlike time, the count does not drift.
 
 use lab::Folder;
-use lab::fixtures::{labelled_secret, merged};
+use lab::fixtures::{labelled_secret, lock, merged};
 use serde_json::{Value, json};
 
 use crate::load::Load;
@@ -30,11 +30,19 @@ pub async fn run(rig: &Rig) {
         token: pod_token(&rig.management, "tenant-deploy-controller", &rules).await,
         settings: json!({"authorization": {"clusterSets": {"prod": "env=prod"}}}),
     };
+    let settings = json!({"locks": {"namespace": locks_that_do_not_match(rig).await}});
+    let beside_locks = Caller { token: rig.token.clone(), settings };
     println!("| 2 KiB requests | Instructions each |\n|---|---|");
     for (title, caller, load) in [
         ("Reads, one at a time", &fleet_wide, Load::new(0, 1, 1)),
         ("Reads, HTTP/2, 16 x 8", &fleet_wide, Load::new(0, 16, 8)),
         ("Writes, HTTP/2, 16 x 8", &fleet_wide, Load { write: true, ..Load::new(0, 16, 8) }),
+        ("Reads, HTTP/2, 16 x 8, beside 100 locks", &beside_locks, Load::new(0, 16, 8)),
+        (
+            "Writes, HTTP/2, 16 x 8, beside 100 locks",
+            &beside_locks,
+            Load { write: true, ..Load::new(0, 16, 8) },
+        ),
         ("Reads, HTTP/1.1, 32 x 1", &fleet_wide, Load { http1: true, ..Load::new(0, 32, 1) }),
         (
             "Reads, HTTP/2, 16 x 8, by a grant for a namespace of a set",
@@ -46,6 +54,24 @@ pub async fn run(rig: &Rig) {
         let many = count(rig, &ns, caller, Load { requests: RUNS[1], ..load }).await;
         println!("| {title} | {:.0} |", (many - few) / (RUNS[1] - RUNS[0]) as f64);
     }
+}
+
+/// Returns their namespace. A fifth each miss by their user, group, cluster, resource and level.
+async fn locks_that_do_not_match(rig: &Rig) -> String {
+    rig.management.install_locks().await;
+    let own = rig.management.namespace("own").await;
+    for number in 0..100 {
+        let other = format!("other-{number}");
+        let specs = [
+            json!({"level": "all", "users": [format!("system:serviceaccount:default:{other}")]}),
+            json!({"level": "all", "groups": [other]}),
+            json!({"level": "all", "clusterSelector": format!("env={other}")}),
+            json!({"level": "all", "resources": [format!("{other}.example.com")]}),
+            json!({"level": "deletions"}),
+        ];
+        rig.management.apply(&lock(&own, &other, &specs[number % specs.len()])).await;
+    }
+    own
 }
 
 async fn count(rig: &Rig, ns: &str, caller: &Caller, load: Load) -> f64 {

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use jiff::Timestamp;
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::{self, MetricFamily, MetricType};
 use tokio::runtime::Handle;
 
+use crate::cluster::locks::Brake;
 use crate::cluster::registry::Registry;
 use crate::metrics::{Gauge, Traffic};
 use crate::model::State;
@@ -34,7 +36,13 @@ impl Collector for FleetCollector {
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        let all = [self.of_clusters(), self.of_callers(), self.of_sources(), self.of_process()];
+        let all = [
+            self.of_clusters(),
+            self.of_callers(),
+            self.of_sources(),
+            self.of_locks(),
+            self.of_process(),
+        ];
         all.into_iter().flatten().map(|Family(family)| family).collect()
     }
 }
@@ -74,6 +82,41 @@ impl FleetCollector {
             management.add(&[], status.up.into());
         }
         vec![sources, management]
+    }
+
+    fn of_locks(&self) -> Vec<Family> {
+        let mut up =
+            Family::new("fleetgate_locks_up", "1 while locks and deletion budgets are watched.");
+        let mut locks = Family::new("fleetgate_lock", "1 for each lock in force.");
+        let mut used = Family::new(
+            "fleetgate_deletion_budget_clusters",
+            "The most clusters that count against any one caller.",
+        );
+        let mut allowed =
+            Family::new("fleetgate_deletion_budget_max_clusters", "The budget's maxClusters.");
+        let set = self.registry.shared.locks.lock();
+        if set.is_on() {
+            up.add(&[], set.is_watched.into());
+        }
+        let brakes = Vec::from_iter(set.brakes().cloned());
+        drop(set);
+        for brake in brakes {
+            match brake {
+                Brake::Lock(lock) => {
+                    let budget = ("budget", lock.budget.as_deref().unwrap_or_default());
+                    let level = lock.status.level.to_string();
+                    locks.add(&[budget, ("level", &level), ("lock", &lock.status.name)], 1.0);
+                }
+                Brake::Budget(budget) => {
+                    let name = format!("{}/{}", budget.namespace, budget.name);
+                    let counts = budget.counts.load();
+                    let most = counts.by_user(&budget.spec, Timestamp::now()).into_values().max();
+                    used.add(&[("budget", &name)], most.unwrap_or(0) as f64);
+                    allowed.add(&[("budget", &name)], budget.spec.max_clusters as f64);
+                }
+            }
+        }
+        vec![up, locks, used, allowed]
     }
 
     fn of_process(&self) -> Vec<Family> {

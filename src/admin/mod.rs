@@ -113,6 +113,8 @@ impl Admin {
             && shared.coverage.management().is_some_and(|management| management.up);
         let why_not = if self.stopping.is_cancelled() {
             "shutting down"
+        } else if !shared.locks.lock().is_fleet_listed() {
+            "the locks have not been read; see the log"
         } else if !self.registry.is_synced() {
             "the sources have not synced; see the log"
         } else if lacks_own_uid {

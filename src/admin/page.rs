@@ -15,6 +15,8 @@ const SCRIPT: &str = include_str!("page.js");
 /// Rows in a group. The browser lays out only the groups that are in view.
 const GROUP: usize = 100;
 const CALLERS: usize = 20;
+/// The locks that a row shows. A fleet's locks are in every row, so all of them could make the page huge.
+const LOCKS: usize = 3;
 
 pub fn policy() -> Option<HeaderValue> {
     let hash = |text: &str| STANDARD.encode(digest(&SHA256, text.as_bytes()));
@@ -132,6 +134,10 @@ fn row(status: &Status, has_details: bool, now: Timestamp) -> Markup {
                 @if let Some(fault) = &status.previous_fault {
                     small title=(fault.message) { "Last " (fault.state) " " (relative(fault.until, now)) " " }
                 }
+                @for lock in status.locks.iter().take(LOCKS) {
+                    p { strong { "Locked: " (lock.name) } " stops " (lock.summary()) " " }
+                }
+                @if status.locks.len() > LOCKS { p { (status.locks.len() - LOCKS) " more locks " } }
                 @for warning in &status.warnings {
                     p { strong { "Warning: " (warning.reason) } " " (warning.message) " " }
                 }

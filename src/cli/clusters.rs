@@ -146,8 +146,12 @@ fn count(items: &[Status], is_unfiltered: bool) -> Option<String> {
     } else {
         ""
     };
+    let locked = match items.iter().filter(|status| !status.locks.is_empty()).count() {
+        0 => String::new(),
+        locked => format!(", {locked} with locks"),
+    };
     Some(format!(
-        "{clusters}: {unhealthy} unhealthy, {invalid} invalid, {warned} with warnings{advice}"
+        "{clusters}: {unhealthy} unhealthy, {invalid} invalid, {warned} with warnings{locked}{advice}"
     ))
 }
 

@@ -46,6 +46,9 @@ pub fn status(status: &Status, verdict: &str, now: Timestamp) -> String {
         let name = if key.chosen { "uses key" } else { "not key" };
         field(name, &format!("{}{place}: {}", key.key, key.reason));
     }
+    for lock in &status.locks {
+        field("lock", &format!("{} stops {}", lock.name, lock.summary()));
+    }
     for warning in &status.warnings {
         field("warning", &format!("{}: {}", warning.reason, warning.message));
     }

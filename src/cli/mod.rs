@@ -13,6 +13,7 @@ mod filter;
 mod get;
 mod kubeconfig;
 mod local;
+mod locks;
 mod output;
 mod publish;
 mod register;
@@ -63,6 +64,16 @@ enum Command {
     /// Show the busiest callers of the fleet, or of one cluster.
     #[command(after_help = top::EXAMPLES)]
     Top(top::Top),
+    /// Stop requests to some or all clusters, whatever the grants say.
+    #[command(after_help = locks::LOCK_EXAMPLES)]
+    Lock(locks::LockCommand),
+    /// Lift locks.
+    Unlock(locks::Unlock),
+    /// Show the locks, and what counts against each deletion budget.
+    Locks(locks::ListLocks),
+    /// Let one caller delete beyond a deletion budget for a time.
+    #[command(after_help = locks::APPROVE_EXAMPLES)]
+    Approve(locks::Approve),
     /// Print a client's configuration that points at the proxy, and that no rotation changes.
     #[command(after_help = kubeconfig::EXAMPLES)]
     Kubeconfig(kubeconfig::KubeconfigCommand),
@@ -107,6 +118,10 @@ pub fn run() -> ExitCode {
         Command::Get(get) => block_on(get.run()),
         Command::CanI(can_i) => block_on(can_i.run()),
         Command::Top(top) => block_on(top.run()),
+        Command::Lock(lock) => block_on(lock.run()),
+        Command::Unlock(unlock) => block_on(unlock.run()),
+        Command::Locks(locks) => block_on(locks.run()),
+        Command::Approve(approve) => block_on(approve.run()),
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run()),
         Command::Publish(publish) => block_on(publish.run()),
         Command::Token(token) => token.run(),

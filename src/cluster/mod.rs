@@ -2,6 +2,7 @@
 
 pub mod credential;
 pub mod kubeconfig;
+pub mod locks;
 pub mod pointer;
 pub mod registry;
 pub mod spec;

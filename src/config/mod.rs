@@ -87,6 +87,8 @@ pub struct Config {
     /// Off unless this is listed.
     #[serde(default, deserialize_with = "sources::listed")]
     pub agents: Option<AgentsSettings>,
+    /// Locks and deletion budgets are not read unless this is set.
+    pub locks: Option<LockSettings>,
     #[serde(default, deserialize_with = "section")]
     pub document_cache: DocumentCache,
     #[serde(default, deserialize_with = "section")]
@@ -168,6 +170,14 @@ pub struct HostRouting {
     pub domain: Domain,
 }
 
+/// Where Locks and DeletionBudgets are read, beside the namespaces of the sources.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct LockSettings {
+    /// The proxy's own namespace. A Lock or a DeletionBudget in it covers the whole fleet.
+    pub namespace: String,
+}
+
 /// Kubernetes Events on a cluster's object when its state changes.
 #[derive(Clone, Debug, SmartDefault, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -229,6 +239,8 @@ impl Config {
             Some("a source other than file")
         } else if self.authentication.token_review.is_some() {
             Some("authentication.tokenReview")
+        } else if self.locks.is_some() {
+            Some("locks")
         } else if !other_callers {
             Some("authenticating callers with no tokenFile or clientCAFile")
         } else {

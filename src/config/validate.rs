@@ -21,7 +21,8 @@ impl ConfigFile for Config {
         let overridden = self.identity.overrides.iter().flat_map(|entry| &entry.namespaces);
         let allowed = self.credentials.allow.iter().flat_map(|entry| &entry.namespaces);
         sources.validate()?;
-        let listed = sources.named_namespaces().chain(overridden);
+        let own = self.locks.iter().map(|locks| &locks.namespace);
+        let listed = sources.named_namespaces().chain(overridden).chain(own);
         for (entry, number) in self.credentials.allow.iter().zip(1..) {
             entry.validate().map_err(|why| format!("entry {number} of credentials.allow {why}"))?;
         }

@@ -25,6 +25,8 @@ pub struct AccessVerdict {
 pub enum Failure {
     Unauthenticated,
     Forbidden,
+    /// A grant covers the request, and a lock or a deletion budget stops it.
+    Locked,
     MissingClusterPrefix,
     BadRequest,
     UnsupportedMediaType,
@@ -41,6 +43,8 @@ pub enum Failure {
     AuthUnavailable,
     /// There are more reviews than the management cluster takes.
     ReviewThrottled,
+    /// A deletion could not be counted against its budget.
+    BudgetUnavailable,
     CredentialRejected,
     BadUpstream,
     OutcomeUnknown,
@@ -152,6 +156,7 @@ impl Failure {
         match self {
             Self::Unauthenticated => ("Unauthenticated", Code::UNAUTHORIZED),
             Self::Forbidden => ("Forbidden", Code::FORBIDDEN),
+            Self::Locked => ("Locked", Code::FORBIDDEN),
             Self::MissingClusterPrefix => ("MissingClusterPrefix", Code::BAD_REQUEST),
             Self::BadRequest => ("BadRequest", Code::BAD_REQUEST),
             Self::UnsupportedMediaType => ("BadRequest", Code::UNSUPPORTED_MEDIA_TYPE),
@@ -163,6 +168,8 @@ impl Failure {
             Self::Unreachable => ("Unreachable", Code::SERVICE_UNAVAILABLE),
             Self::AuthUnavailable => ("AuthUnavailable", Code::SERVICE_UNAVAILABLE),
             Self::ReviewThrottled => ("AuthUnavailable", Code::TOO_MANY_REQUESTS),
+            // Not 503, which client-go does not repeat.
+            Self::BudgetUnavailable => ("BudgetUnavailable", Code::TOO_MANY_REQUESTS),
             Self::CredentialRejected => ("CredentialRejected", Code::BAD_GATEWAY),
             Self::BadUpstream => ("BadUpstream", Code::BAD_GATEWAY),
             // Not 503, since kube-rs repeats any method after that.

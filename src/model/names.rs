@@ -53,6 +53,9 @@ pub const PUBLISHED_INTO: &str = "fleetgate.dev/published-into";
 /// The annotation of the publisher's Lease that holds the times at which it last pruned.
 pub const PRUNED_AT: &str = "fleetgate.dev/pruned-at";
 
+/// The label of a Lock that a DeletionBudget made. It has that budget's name.
+pub const BUDGET: &str = "fleetgate.dev/budget";
+
 /// Sveltos's annotation that gives a cluster to one shard of its controllers.
 pub const SVELTOS_SHARD: &str = "sharding.projectsveltos.io/key";
 /// Sveltos's annotations that name a ConfigMap of patches for the agents in one cluster.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Labels;
 
 /// A label selector. The default selects everything.
-#[derive(Clone, Debug, Default, Deserialize, Serialize, derive_more::Display)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, derive_more::Display)]
 #[serde(try_from = "String", into = "String")]
 pub struct Selector(kube::core::Selector);
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{AgentStatus, Labels, ManagementStatus, Restrictions, SourceStatus, names};
+use super::{AgentStatus, Labels, LockStatus, ManagementStatus, Restrictions, SourceStatus, names};
 
 /// A cluster's status. No field can hold credential material.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -26,6 +26,9 @@ pub struct Status {
     /// The last fault that has ended.
     pub previous_fault: Option<PastFault>,
     pub warnings: Vec<Warning>,
+    /// The locks in force on it. They do not change its state.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub locks: Vec<Arc<LockStatus>>,
     /// The cluster's path at the proxy.
     pub url: Option<String>,
     /// Its host at the proxy, if host routing is on.
@@ -184,7 +187,11 @@ impl Status {
     /// Keeps only what the metrics also show, for a reader who has not authenticated.
     pub fn without_details(self) -> Self {
         let reason_only = |warning: Warning| warning.reason.because("");
+        let without_reason = |lock: &Arc<LockStatus>| {
+            Arc::new(LockStatus { reason: String::new(), ..(**lock).clone() })
+        };
         Self {
+            locks: self.locks.iter().map(without_reason).collect(),
             id: self.id,
             state: self.state,
             since: self.since,

@@ -12,7 +12,6 @@ use crate::model::{Encoding, Refusal, Verb};
 use crate::net::wire::Incoming;
 
 const UNSAFE_OPTION: &str = "ignoreStoreReadErrorWithClusterBreakingPotential";
-const EVICTION: &str = "pods/eviction";
 
 #[derive(Message, Deserialize)]
 pub struct DeleteOptions {
@@ -34,8 +33,7 @@ struct Eviction {
 impl DeleteOptions {
     pub fn are_taken_by(api: &ApiRequest) -> bool {
         let deletes = matches!(api.verb, Verb::Delete | Verb::DeleteCollection);
-        (deletes && !api.is_non_resource() && !api.resource.contains('/'))
-            || (api.verb == Verb::Create && api.resource == EVICTION)
+        (deletes && !api.is_non_resource() && !api.resource.contains('/')) || api.is_eviction()
     }
 
     /// `None` if they are malformed.
@@ -47,7 +45,7 @@ impl DeleteOptions {
         let query = request.uri().query().unwrap_or_default();
         let encoding = Encoding::of(request.headers().get(CONTENT_TYPE));
         let dry_run = Vec::from_iter(query::has_dry_run(query).then(String::new));
-        Ok(if api.resource == EVICTION {
+        Ok(if api.is_eviction() {
             let eviction = encoding.and_then(|encoding| encoding.decode::<Eviction>(&body));
             eviction.map(|eviction| {
                 let mut options = eviction.options.unwrap_or_default();

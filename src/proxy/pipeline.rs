@@ -8,9 +8,11 @@ use tracing::debug;
 
 use super::access::{Access, ApiRequest, Caller, GrantTarget};
 use super::audit::{AuditEntry, AuditLog};
+use super::deletion_counter::DeletionCounter;
 use super::exchange::Exchange;
 use super::forward::{Forwarder, ReplySource};
 use super::in_flight::{InFlight, InFlightTables};
+use super::locked;
 use super::write_checks::Write;
 use crate::cluster::credential::Impersonation;
 use crate::cluster::registry::{ClusterView, Registry};
@@ -28,6 +30,8 @@ pub struct Pipeline {
     pub budget: Arc<Budget>,
     pub in_flight: InFlightTables,
     pub forwarder: Forwarder,
+    /// `None` if there is no management cluster.
+    pub deletions: Option<DeletionCounter>,
     pub metrics: Arc<Metrics>,
     pub audit: Option<Arc<AuditLog>>,
 }
@@ -65,6 +69,12 @@ impl Pipeline {
         // during the reviews.
         let cluster = self.registry.check_served(id, found)?.refreshed();
         exchange.authorized_verb = Some(grant.request().verb);
+        if let Some(lock) =
+            locked::stopping(&cluster.seen_locks, id, grant.caller(), grant.request())?
+        {
+            exchange.note(|entry| entry.set_lock(&lock.status.name));
+            return Err(lock.refusal(id));
+        }
 
         let open =
             exchange.admission.insert(self.in_flight.enter(grant, id, cluster)?).open.clone();
@@ -86,7 +96,14 @@ impl Pipeline {
     ) -> Result<Response<ReplySource>, Refusal> {
         let Self { access, forwarder, .. } = self;
         if open.api().is_write() {
-            let write = Write { access, forwarder, open, exchange, request };
+            let write = Write {
+                access,
+                forwarder,
+                deletions: self.deletions.as_ref(),
+                open,
+                exchange,
+                request,
+            };
             let own_reply = open.unless_ended(Box::pin(write.inspect()).as_mut()).await?;
             if let Some(reply) = own_reply {
                 exchange.record_reply(&reply);

@@ -24,6 +24,7 @@ use crate::admin::{self, Admin, FleetCollector};
 use crate::cluster::registry::{Coverage, OwnCluster, Registry};
 use crate::config::{Config, InvalidSetting, Shutdown};
 use crate::control::health::{Monitor, Reporter};
+use crate::control::locks::LockWatcher;
 use crate::control::renewal::{Minter, Renewal};
 use crate::control::{own_client, source};
 use crate::metrics::Metrics;
@@ -36,6 +37,7 @@ use crate::net::wire::Via;
 use crate::process::{ProcessError, Signals, bind, logging, raise_file_limit};
 use crate::proxy::access::Access;
 use crate::proxy::audit;
+use crate::proxy::deletion_counter::DeletionCounter;
 use crate::proxy::documents::DocumentStore;
 use crate::proxy::forward::Forwarder;
 use crate::proxy::in_flight::InFlightTables;
@@ -180,6 +182,7 @@ impl App {
             budget: budget.clone(),
             in_flight: InFlightTables::new(&config, budget.clone(), metrics.traffic.clone()),
             forwarder: Forwarder::new(&config, metrics.clone(), documents),
+            deletions: management.clone().map(|it| DeletionCounter::new(it, config.events.enabled)),
             metrics: metrics.clone(),
             audit: audit::AuditLog::open(&config.audit, metrics.audit_dropped.clone())
                 .map_err(Error::Audit)?,
@@ -231,25 +234,7 @@ impl App {
             "listening"
         );
 
-        let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
-        if let Some(management) = management.clone() {
-            app.tasks.spawn(management.clone().keep_heartbeat());
-            let (shared, uid) = (registry.shared.clone(), management.uid(config.needs_own_uid()));
-            tokio::spawn(async move {
-                let uid = uid.await;
-                shared.own_cluster.as_ref().map(|own| own.uid.set(uid))
-            });
-        }
-        let minter = Minter::new(&config.credentials, config.upstream.clone(), management.clone());
-        let (updates, unfilled) = mpsc::unbounded_channel();
-        let (filled, incoming) = mpsc::unbounded_channel();
-        let (rejections, rejected) = mpsc::unbounded_channel();
-        app.tasks.spawn(Renewal::run(minter, unfilled, rejected, filled));
-        let (refresher, sources) = source::follow(config.clone(), rules, management, updates);
-        let monitor = Monitor::new(config.health.clone(), refresher, rejections, reporter, probes);
-        app.tasks.spawn(sources);
-        app.tasks
-            .spawn(async move { registry.apply(incoming, |cluster| monitor.watch(cluster)).await });
+        app.start_control_plane(&config, management, rules, probes);
         let traffic = pipeline.metrics.traffic.clone();
         app.tasks.spawn(async move { traffic.collect_forever().await });
         for supervising in workers.spawn_on_each(|| pipeline.supervise()) {
@@ -265,6 +250,48 @@ impl App {
 
         app.accept(socket, &workers, |socket, workers| listener.run(socket, workers))?;
         Ok(app)
+    }
+
+    /// Starts all that keeps the registry current.
+    fn start_control_plane(
+        &mut self,
+        config: &Arc<Config>,
+        management: Option<Management>,
+        rules: source::SourceRules,
+        probes: Workers,
+    ) {
+        let registry = self.pipeline.registry.clone();
+        let mut locks_settled = None;
+        if let Some(management) = management.clone() {
+            self.tasks.spawn(management.clone().keep_heartbeat());
+            if let Some(settings) = &config.locks {
+                let watcher =
+                    LockWatcher::new(config, settings, management.clone(), registry.clone());
+                locks_settled = Some(watcher.settled.clone());
+                self.tasks.spawn(watcher.run());
+            }
+            let (shared, uid) = (registry.shared.clone(), management.uid(config.needs_own_uid()));
+            tokio::spawn(async move {
+                let uid = uid.await;
+                shared.own_cluster.as_ref().map(|own| own.uid.set(uid))
+            });
+        }
+        let reporter = management.clone().filter(|_| config.events.enabled).map(Reporter::new);
+        let minter = Minter::new(&config.credentials, config.upstream.clone(), management.clone());
+        let (updates, unfilled) = mpsc::unbounded_channel();
+        let (filled, incoming) = mpsc::unbounded_channel();
+        let (rejections, rejected) = mpsc::unbounded_channel();
+        self.tasks.spawn(Renewal::run(minter, unfilled, rejected, filled));
+        let (refresher, sources) = source::follow(config.clone(), rules, management, updates);
+        let monitor = Monitor::new(config.health.clone(), refresher, rejections, reporter, probes);
+        self.tasks.spawn(sources);
+        self.tasks.spawn(async move {
+            // No cluster is served before its locks are known. Until then, requests wait as for a source.
+            if let Some(settled) = locks_settled {
+                settled.wait().await;
+            }
+            registry.apply(incoming, |cluster| monitor.watch(cluster)).await;
+        });
     }
 
     /// Accepts on a data thread, so that nobody waits while the control thread reads a fleet.

@@ -33,6 +33,7 @@ mod impersonation;
 mod isolation;
 mod kubeconfigs;
 mod local;
+mod locks;
 mod managers;
 mod monitoring;
 mod namespace_grants;

@@ -58,6 +58,12 @@ events:
   # Events on each cluster's object when its state changes.
   enabled: true
 
+# Locks and DeletionBudgets, as in docs/guides/incident.md. Those in the release's namespace cover the fleet.
+locks:
+  enabled: true
+  # Install and upgrade their definitions, unless something else has installed them.
+  crds: true
+
 register:
   # Where fleetgate may patch Secrets, to renew the tokens of `fleetgate register`. RBAC cannot narrow
   # that to those Secrets, so prefer a namespace of their own.

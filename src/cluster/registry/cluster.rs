@@ -18,6 +18,7 @@ use super::generations::{GenerationChoice, Generations};
 use super::health_state::{HealthState, ProbeOutcome};
 use super::lineage::Lineage;
 use super::status::{self, StatusInputs};
+use crate::cluster::locks::ClusterLocks;
 use crate::cluster::spec::{ClusterSpec, FaultKind};
 use crate::metrics::ClusterCounters;
 use crate::model::{ClusterId, Failure, Refusal, Status};
@@ -33,6 +34,7 @@ pub struct Cluster {
     pub(super) lineage: ArcSwap<Lineage>,
     pub(super) revision: AtomicU64,
     pub(super) shared: Arc<RegistryContext>,
+    locks: ArcSwap<ClusterLocks>,
     changed: Notify,
 }
 
@@ -40,7 +42,9 @@ impl Cluster {
     pub fn new(spec: ClusterSpec, shared: Arc<RegistryContext>) -> Self {
         info!(cluster = %spec.id, "cluster added");
         let spec = Arc::new(spec);
+        let locks = shared.locks.lock().of_cluster(&spec.id, &spec.meta.labels);
         let cluster = Self {
+            locks: ArcSwap::new(locks),
             id: spec.id.clone(),
             revision: AtomicU64::new(1),
             counters: ClusterCounters::default(),
@@ -90,7 +94,17 @@ impl Cluster {
     }
 
     pub fn status(&self) -> Status {
-        status::of(self.snapshot())
+        Status { locks: self.locks().statuses(), ..status::of(self.snapshot()) }
+    }
+
+    pub fn locks(&self) -> Arc<ClusterLocks> {
+        self.locks.load_full()
+    }
+
+    /// Finds the locks that cover the cluster with its present labels. Returns whether they have changed.
+    pub(super) fn update_locks(&self) -> bool {
+        let locks = self.shared.locks.lock().of_cluster(&self.id, &self.spec().meta.labels);
+        !self.locks.swap(locks.clone()).is_same(&locks)
     }
 
     /// Fails once the cluster's source has been down for longer than `management.serveUnwatchedFor`.
@@ -172,6 +186,7 @@ impl Cluster {
         }
         let until = Instant::now() + self.shared.upstream.keep_last_good_for.get();
         let has_taken_over = self.generations.update(Arc::new(spec), until, self);
+        self.update_locks();
         self.announce();
         has_taken_over.then_some(until)
     }

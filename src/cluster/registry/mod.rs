@@ -34,6 +34,7 @@ pub use identity::UidCheck;
 pub use own_cluster::OwnCluster;
 pub use view::ClusterView;
 
+use crate::cluster::locks::LockSet;
 use crate::cluster::spec::{ScopeState, Update};
 use crate::config::Upstream;
 use crate::model::{ClusterId, Failure, Refusal, StatusList};
@@ -68,6 +69,8 @@ pub struct RegistryContext {
     pub coverage: Coverage,
     /// `None` if there is no management cluster.
     pub own_cluster: Option<OwnCluster>,
+    /// Requests never take this lock, since each cluster has what covers it.
+    pub locks: Mutex<LockSet>,
     changes: broadcast::Sender<ClusterId>,
     removed: quick_cache::sync::Cache<ClusterId, Lineage>,
 }
@@ -92,6 +95,7 @@ impl Registry {
                 via,
                 coverage,
                 own_cluster,
+                locks: Mutex::default(),
                 changes: broadcast::Sender::new(CHANGE_BACKLOG),
                 removed: quick_cache::sync::Cache::new(MAX_REMOVED),
             }),
@@ -188,6 +192,20 @@ impl Registry {
 
     pub fn is_synced(&self) -> bool {
         self.synced.load(Ordering::Acquire)
+    }
+
+    /// Changes the locks, and gives each cluster those that now cover it.
+    pub fn change_locks<T>(&self, change: impl FnOnce(&mut LockSet) -> T) -> T {
+        let outcome = change(&mut self.shared.locks.lock());
+        let changes = self.shared.locks.lock().take_changes();
+        if let Some(is_concerned) = changes {
+            for cluster in self.clusters.iter().filter(|cluster| is_concerned(&cluster.id)) {
+                if cluster.update_locks() {
+                    cluster.announce();
+                }
+            }
+        }
+        outcome
     }
 
     /// Applies the sources' updates. This is the only task that writes to the registry.

@@ -10,6 +10,7 @@ use http::HeaderValue;
 
 use super::generations::GenerationChoice;
 use super::{Cluster, Generation, Registry};
+use crate::cluster::locks::ClusterLocks;
 use crate::cluster::spec::ClusterSpec;
 
 #[derive(derive_more::Deref)]
@@ -19,6 +20,8 @@ pub struct ClusterView {
     revision: u64,
     /// The spec when the view was made. [`Cluster::spec`] gives the present one.
     pub seen_spec: Arc<ClusterSpec>,
+    /// The locks when the view was made. [`Cluster::locks`] gives the present ones.
+    pub seen_locks: Arc<ClusterLocks>,
     /// The generation that a request tries first, unless it must wait for one or be refused.
     pub first_choice: Option<Arc<Generation>>,
     /// The id as a value for `Fleetgate-Cluster`.
@@ -35,8 +38,15 @@ impl ClusterView {
             _ => None,
         };
         let header = cluster.id.as_str().try_into().unwrap_or(HeaderValue::from_static(""));
-        let seen_spec = generations.latest.clone();
-        Arc::new(Self { cluster: cluster.clone(), revision, seen_spec, first_choice, header })
+        let (seen_spec, seen_locks) = (generations.latest.clone(), cluster.locks());
+        Arc::new(Self {
+            cluster: cluster.clone(),
+            revision,
+            seen_spec,
+            seen_locks,
+            first_choice,
+            header,
+        })
     }
 
     pub fn is_current(&self) -> bool {

@@ -80,6 +80,9 @@ struct AuditLine {
     code: Option<u16>,
     /// Set if the reply was the proxy's own.
     reason: Option<&'static str>,
+    /// The lock that stopped the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lock: Option<String>,
     request_bytes: u64,
     /// Null for the fleet API, whose line is written when its reply begins.
     response_bytes: Option<u64>,
@@ -169,6 +172,10 @@ impl AuditEntry {
     /// Notes that the request is authorized and within its quotas.
     pub fn set_let_in(&mut self) {
         self.is_let_in = true;
+    }
+
+    pub fn set_lock(&mut self, name: &str) {
+        self.record.lock = Some(name.into());
     }
 
     pub fn set_dry_run(&mut self, is_dry_run: bool) {

@@ -1,4 +1,5 @@
-//! `/fleet/v1/access/{id}`: whether a grant covers a request, and if not, the rule that is missing.
+//! `/fleet/v1/access/{id}`: whether a request would be let through, and if not, the rule that is
+//! missing or the lock that stops it.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::Arc;
 use super::selection::parameter;
 use crate::model::{AccessVerdict, ClusterId, Failure, Identity, Refusal};
 use crate::proxy::access::{Caller, GrantTarget, Question};
+use crate::proxy::locked;
 use crate::proxy::pipeline::Pipeline;
 
 pub async fn check(
@@ -56,6 +58,10 @@ pub async fn check(
         }
     };
     let denial = Refusal::denial(pipeline.access.check(&subject, target, &request).await)?;
+    let denial = match (denial, &found) {
+        (None, Some(found)) => locked::denial(&found.locks(), &cluster, &subject, &request)?,
+        (denial, _) => denial,
+    };
     Ok(AccessVerdict {
         allowed: denial.is_none(),
         message: denial.map(|refusal| refusal.message).unwrap_or_default(),

@@ -14,10 +14,13 @@ use super::{InFlight, InFlightTables};
 use crate::model::{Failure, Refusal, Verb};
 use crate::net::wire::Order;
 use crate::proxy::access::Authority;
+use crate::proxy::locked;
 
 const SWEEP: Duration = Duration::from_millis(500);
 /// How long a stream has to end cleanly before it is reset.
 const FINISH_GRACE: Duration = Duration::from_secs(2);
+/// How long a write that was admitted before a lock may go on without an answer.
+const WRITE_GRACE: Duration = Duration::from_secs(1);
 /// The requests that are looked at before the thread turns to its sockets again.
 const SLICE: usize = 64;
 
@@ -120,6 +123,16 @@ fn ended_by_cluster(open: &InFlight) -> Option<Refusal> {
     }
     let (pool, spec) = (open.pool(), cluster.spec());
     if let Some(why) = cluster.revocation(pool).or_else(|| open.grant.check_conditions(&spec).err())
+    {
+        return Some(why);
+    }
+    // A write that is answered, or is about to be, is left to tell its caller the outcome.
+    let is_finishing = open.api().is_write()
+        && !open.api().is_stream()
+        && (pool.is_some() || open.began.elapsed() < WRITE_GRACE);
+    let lock = locked::denial(&cluster.locks(), &cluster.id, open.grant.caller(), open.api());
+    if let Ok(Some(why)) = lock
+        && !is_finishing
     {
         return Some(why);
     }

@@ -1,7 +1,7 @@
 //! What a caller asks a cluster about its own rights.
 //!
 //! The cluster would answer for the stored credential. So the proxy says no where the caller's grant
-//! does, and passes the question on only where the grant says yes.
+//! or a lock does, and passes the question on only where both say yes.
 
 mod messages;
 
@@ -9,9 +9,10 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderValue, Request, Response, StatusCode};
 
-use super::access::{Access, Question, SelfReview};
+use super::access::{Access, ApiRequest, Question, SelfReview};
 use super::forward::read_small_body;
 use super::in_flight::InFlight;
+use super::locked;
 use crate::model::{Encoding, Failure, Refusal};
 use crate::net::wire::Incoming;
 use messages::{AccessReview, RulesReview};
@@ -31,8 +32,8 @@ pub async fn answer(
         Some(Encoding::Protobuf) => Encoding::Protobuf,
         _ => Encoding::Json,
     };
-    // A grant for everything takes nothing away from the cluster's answer.
-    if open.denial(access, &Question::everything()).await?.is_none() {
+    // A grant for everything, with no lock, takes nothing away from the cluster's answer.
+    if denial(access, open, &Question::everything()).await?.is_none() {
         return Ok(None);
     }
     let sent_in = Encoding::of(request.headers().get(CONTENT_TYPE));
@@ -43,7 +44,7 @@ pub async fn answer(
         SelfReview::Access => {
             let review: AccessReview = sent_in.decode(&body).ok_or_else(unreadable)?;
             let refusal = match review.question().ok_or_else(unreadable)?.request() {
-                Ok(asked) => open.denial(access, &asked).await?,
+                Ok(asked) => denial(access, open, &asked).await?,
                 Err(refusal) => Some(refusal),
             };
             let Some(refusal) = refusal else {
@@ -57,6 +58,17 @@ pub async fn answer(
     *reply.status_mut() = StatusCode::CREATED;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(encoding.media_type()));
     Ok(Some(reply))
+}
+
+async fn denial(
+    access: &Access,
+    open: &InFlight,
+    asked: &ApiRequest,
+) -> Result<Option<Refusal>, Refusal> {
+    match open.denial(access, asked).await? {
+        None => locked::denial(&open.cluster.locks(), &open.cluster.id, open.grant.caller(), asked),
+        refusal => Ok(refusal),
+    }
 }
 
 /// client-go falls back from CBOR to JSON on this code, and on no other.

@@ -47,7 +47,7 @@ pub fn refusal(
     if code == StatusCode::TOO_MANY_REQUESTS {
         headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
-    if matches!(failure, Failure::MissingClusterPrefix | Failure::Forbidden) {
+    if matches!(failure, Failure::MissingClusterPrefix | Failure::Forbidden | Failure::Locked) {
         // Flux asks the host's `/livez/ping` for this header, and throttles itself if it is missing.
         headers.insert("x-kubernetes-pf-flowschema-uid", HeaderValue::from_static("fleetgate"));
     }

@@ -1,5 +1,6 @@
 //! What must be known of a write before it is sent, and depends on more than its path: whether it
-//! asks about its caller's own rights, whether it would create its object, and how it deletes.
+//! asks about its caller's own rights, whether it would create its object, how it deletes, and
+//! whether a deletion budget has room for it.
 
 mod creation;
 mod deletion;
@@ -10,18 +11,20 @@ use http::{Request, Response};
 
 use super::access::Access;
 use super::delete_options::DeleteOptions;
+use super::deletion_counter::DeletionCounter;
 use super::exchange::Exchange;
 use super::forward::Forwarder;
 use super::in_flight::InFlight;
 use super::self_review;
 use crate::config::IdentityMode;
-use crate::model::{Refusal, Verb};
+use crate::model::Refusal;
 use crate::net::wire::Incoming;
 
 /// An admitted write, and what its checks need.
 pub struct Write<'a> {
     pub access: &'a Access,
     pub forwarder: &'a Forwarder,
+    pub deletions: Option<&'static DeletionCounter>,
     pub open: &'a InFlight,
     pub exchange: &'a mut Exchange,
     pub request: &'a mut Request<Incoming>,
@@ -37,15 +40,8 @@ impl Write<'_> {
         }
         // A cluster that sees some user makes its second checks of that user by itself.
         let sees_a_user = self.open.mode == IdentityMode::Impersonate || api.names_another_user();
-        // The API server refuses an unsafe deletion of a collection or a subresource.
-        let may_be_unsafe = api.verb == Verb::Delete && !sees_a_user;
-        if DeleteOptions::are_taken_by(api) && (may_be_unsafe || self.exchange.audit.is_some()) {
-            let options = DeleteOptions::read(api, self.request).await?;
-            let is_dry_run = options.as_ref().is_some_and(DeleteOptions::is_dry_run);
-            self.exchange.note(|entry| entry.set_dry_run(is_dry_run));
-            if may_be_unsafe {
-                Box::pin(self.check_deletion(options)).await?;
-            }
+        if DeleteOptions::are_taken_by(api) {
+            Box::pin(self.check_deletion(sees_a_user)).await?;
         } else if !sees_a_user && creation::may_create(api, self.request.headers()) {
             return Box::pin(self.check_creation()).await;
         }

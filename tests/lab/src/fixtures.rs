@@ -109,6 +109,16 @@ pub fn argocd_secret(namespace: &str, name: &str, server: &str, config: &Value) 
     merged(secret, &json!({"metadata": {"labels": {"argocd.argoproj.io/secret-type": "cluster"}}}))
 }
 
+/// A Lock whose reason is `INC-42`, unless `spec` has another.
+pub fn lock(namespace: &str, name: &str, spec: &Value) -> Value {
+    let spec = merged(json!({"reason": "INC-42"}), spec);
+    merged(object("fleetgate.dev/v1", "Lock", namespace, name), &json!({"spec": spec}))
+}
+
+pub fn deletion_budget(namespace: &str, name: &str, spec: &Value) -> Value {
+    merged(object("fleetgate.dev/v1", "DeletionBudget", namespace, name), &json!({"spec": spec}))
+}
+
 pub fn config_map(namespace: &str, name: &str) -> Value {
     object("v1", "ConfigMap", namespace, name)
 }

@@ -21,7 +21,14 @@ impl Management {
         let management = Self::without_crds().await;
         futures_util::future::join_all(fleet_crds().iter().map(|crd| management.install(crd)))
             .await;
+        management.install_locks().await;
         management
+    }
+
+    /// Installs the chart's own definitions of Lock and DeletionBudget.
+    pub async fn install_locks(&self) {
+        let crds = repository().join("deploy/helm/fleetgate/files/crds.yaml");
+        Kubectl::new(&self.admin()).install_crds(&crds).await;
     }
 
     pub async fn without_crds() -> Self {

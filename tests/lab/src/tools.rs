@@ -58,7 +58,7 @@ impl Kubectl {
         run(command, input).await
     }
 
-    /// Applies a folder of CRDs, and waits until they are served.
+    /// Applies a file or a folder of CRDs, and waits until they are served.
     pub async fn install_crds(&self, folder: &Path) {
         self.run(&format!("apply --server-side -f {}", folder.display())).await.ok();
         // `kubectl wait` fails on a CRD that has no conditions yet.

@@ -182,6 +182,21 @@ groups:
       summary: fleetgate is losing audit lines.
       description: The sink is slow or failing. Repair it, or raise audit.queue.
 
+  - alert: FleetgateDeletionBudgetExceeded
+    expr: max by (namespace, job, budget, lock) (fleetgate_lock{job="fleetgate", budget!=""}) > 0
+    labels: {severity: critical}
+    annotations:
+      summary: "A caller went over the deletion budget {{ $labels.budget }}, and the lock {{ $labels.lock }} stops its deletions."
+      description: "`fleetgate locks` shows the caller. Mend the cause and run `fleetgate unlock`, or run `fleetgate approve` if the deletions are meant."
+
+  - alert: FleetgateLocksNotWatched
+    expr: min by (namespace, job) (fleetgate_locks_up{job="fleetgate"}) == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: A replica cannot watch locks and deletion budgets, so it would not obey a new one.
+      description: Those that it has read stay in force. Its log has the cause, which is often its RBAC.
+
   # The rest are about `fleetgate publish`, and never fire without it.
   - alert: FleetgatePublishHeldBack
     expr: max by (namespace, job, target, change) (fleetgate_publish_held_back{job="fleetgate"}) > 0

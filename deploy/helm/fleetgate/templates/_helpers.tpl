@@ -67,3 +67,8 @@ externalTrafficPolicy: {{ . }}
 {{- end }}
 {{- end }}
 {{- end }}
+
+{{/* Empty if locks are off. They are on under `--reuse-values` too, which leaves newer defaults out. */}}
+{{- define "fleetgate.hasLocks" -}}
+{{- if dig "enabled" true (.Values.locks | default dict) }}true{{ end }}
+{{- end }}

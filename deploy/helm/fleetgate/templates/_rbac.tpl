@@ -14,6 +14,16 @@
   rule: {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
 - namespaces: {{ concat $served (dig "kubermatic" "seedSecretNamespaces" list $sources) | toJson }}
   rule: {apiGroups: [""], resources: [secrets], verbs: [get, list, watch]}
+{{- $withEvents := $served }}
+{{- if include "fleetgate.hasLocks" . }}
+{{- $withEvents = append $served .Release.Namespace }}
+- namespaces: {{ toJson $withEvents }}
+  rule: {apiGroups: [fleetgate.dev], resources: [locks], verbs: [list, watch, create]}
+- namespaces: {{ toJson $withEvents }}
+  rule: {apiGroups: [fleetgate.dev], resources: [deletionbudgets], verbs: [get, list, watch]}
+- namespaces: {{ toJson $withEvents }}
+  rule: {apiGroups: [fleetgate.dev], resources: [deletionbudgets/status], verbs: [patch]}
+{{- end }}
 {{- if hasKey $sources "capi" }}
 - namespaces: {{ $sources.capi.namespaces | toJson }}
   rule: {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [list, watch]}
@@ -28,12 +38,12 @@
 - namespaces: ["*"]
   rule: {apiGroups: [kubermatic.k8c.io], resources: [clusters], verbs: [list, watch]}
 {{- /* Kubernetes keeps the Events of cluster-scoped objects there. */}}
-{{- $served = append $served "default" }}
+{{- $withEvents = append $withEvents "default" }}
 {{- end }}
 - namespaces: {{ toJson .Values.register.namespaces }}
   rule: {apiGroups: [""], resources: [secrets], verbs: [patch]}
 {{- if .Values.events.enabled }}
-- namespaces: {{ toJson $served }}
+- namespaces: {{ toJson $withEvents }}
   rule: {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 {{- end }}

@@ -31,4 +31,19 @@ rules:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
+
+{{- if include "fleetgate.hasLocks" . }}
+---
+# For `fleetgate lock`, `unlock`, `locks` and `approve`. It reaches no cluster.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "fleetgate.name" $ }}-lock
+  labels:
+    {{- include "fleetgate.labels" $ | nindent 4 }}
+rules:
+- apiGroups: [fleetgate.dev]
+  resources: [locks, deletionbudgets]
+  verbs: [get, list, watch, create, update, patch, delete]
+{{- end }}
 {{- end }}

@@ -214,3 +214,20 @@ tests:
   - eval_time: 4m
     expr: *firing
     exp_samples: [{labels: '{alertname="FleetgateAgentMissing", cluster="gone"}', value: 1}]
+
+- name: a budget's lock pages at once, a person's lock never, and a blind replica after a while
+  interval: 1m
+  input_series:
+  - *scraped
+  - {series: 'fleetgate_lock{job="fleetgate", budget="prod", lock="fleetgate/prod-1", pod="a"}', values: 1x2 stale}
+  - {series: 'fleetgate_lock{job="fleetgate", budget="prod", lock="fleetgate/prod-1", pod="b"}', values: 1x2 stale}
+  - {series: 'fleetgate_lock{job="fleetgate", lock="fleetgate/freeze", pod="a"}', values: 1x9}
+  - {series: 'fleetgate_locks_up{job="fleetgate", pod="a"}', values: 1x9}
+  - {series: 'fleetgate_locks_up{job="fleetgate", pod="b"}', values: 0x9}
+  promql_expr_test:
+  - eval_time: 0m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateDeletionBudgetExceeded", budget="prod", lock="fleetgate/prod-1"}', value: 1}]
+  - eval_time: 6m
+    expr: *firing
+    exp_samples: [{labels: '{alertname="FleetgateLocksNotWatched"}', value: 1}]

@@ -3,6 +3,7 @@
 //! The bytes are forwarded untouched, so any request that the two might read differently is
 //! refused.
 
+mod act;
 mod built_in;
 pub mod query;
 mod question;
@@ -148,6 +149,10 @@ impl ApiRequest {
     /// Whether the path is outside the API's resources, as `/version` is.
     pub fn is_non_resource(&self) -> bool {
         self.resource == NON_RESOURCE
+    }
+
+    pub fn is_eviction(&self) -> bool {
+        self.verb == Verb::Create && self.resource == "pods/eviction"
     }
 
     /// Whether the reply may never end.
