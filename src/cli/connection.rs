@@ -119,7 +119,7 @@ impl ConnectionFlags {
             return Ok(true);
         }
         let server = self.chosen_context(false)?.profile.server;
-        Ok(split_cluster(&server).is_some())
+        Ok(ClusterId::split_url(&server).is_some())
     }
 
     /// The file from which the context reads its token.
@@ -147,7 +147,7 @@ impl ConnectionFlags {
     fn contexts_of(&self, proxy: &str) -> Fallible<HashMap<String, ClusterId>> {
         let Some(all) = self.read_kubeconfig()? else { return Ok(HashMap::new()) };
         let cluster_of = |(name, _): (&str, _)| {
-            let (url, id) = split_cluster(all.server(Some(name))?)?;
+            let (url, id) = ClusterId::split_url(all.server(Some(name))?)?;
             (Server::parse_own(url).ok()?.to_string() == proxy).then(|| (name.to_owned(), id))
         };
         Ok(all.contexts().filter_map(cluster_of).collect())
@@ -261,12 +261,6 @@ pub fn default_kubeconfigs(wanted: impl Fn(&PathBuf) -> bool) -> Vec<PathBuf> {
     }
     files.retain(|path| path.exists());
     files
-}
-
-/// Splits a cluster's URL into the proxy's and the cluster's id.
-fn split_cluster(url: &str) -> Option<(&str, ClusterId)> {
-    let (proxy, id) = url.trim_end_matches('/').split_once("/clusters/")?;
-    Some((proxy, ClusterId::parse(id).ok()?))
 }
 
 /// As in kubectl, a bare number is in seconds.

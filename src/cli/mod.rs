@@ -11,6 +11,7 @@ mod describe;
 mod enrol;
 mod filter;
 mod get;
+mod handover;
 mod kubeconfig;
 mod local;
 mod locks;
@@ -80,6 +81,9 @@ enum Command {
     /// Keep such a configuration for every selected cluster, in the form that a controller reads.
     #[command(after_help = publish::EXAMPLES)]
     Publish(publish::Publish),
+    /// Move clusters that Sveltos or Argo CD already manages on to the proxy, or back.
+    #[command(after_help = handover::EXAMPLES)]
+    Handover(handover::Handover),
     /// Print a token file as an ExecCredential.
     #[command(after_help = token::EXAMPLES)]
     Token(token::Token),
@@ -124,6 +128,7 @@ pub fn run() -> ExitCode {
         Command::Approve(approve) => block_on(approve.run()),
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run()),
         Command::Publish(publish) => block_on(publish.run()),
+        Command::Handover(handover) => block_on(handover.run()),
         Command::Token(token) => token.run(),
         Command::Register(register) => block_on(register.run()),
         Command::Unregister(unregister) => block_on(unregister.run()),

@@ -83,6 +83,12 @@ impl ClusterId {
         Ok(Self { text: text.into(), source, name_start: text.len() - name.len() })
     }
 
+    /// Splits a cluster's URL at the proxy into the proxy's own and the cluster's id.
+    pub fn split_url(url: &str) -> Option<(&str, Self)> {
+        let (proxy, id) = url.trim_end_matches('/').split_once("/clusters/")?;
+        Some((proxy, Self::parse(id).ok()?))
+    }
+
     pub fn source(&self) -> SourceKind {
         self.source
     }

@@ -46,6 +46,9 @@ pub const FIELDS: &str = "fleetgate.dev/fields";
 /// As a cluster's label with the value `true`, it says that managers no longer act on the original.
 /// As a pointer's annotation, it says that the pointer has its labels for that reason.
 pub const HANDED_OVER: &str = "fleetgate.dev/handed-over";
+/// The annotation of a pointer that needs a hand-over. It lists the keys of the labels that the
+/// pointer then gets, so that `fleetgate handover` can tell what will match it.
+pub const COPY_LABELS: &str = "fleetgate.dev/copy-labels";
 /// The annotation of a published SveltosCluster that has the UID of the cluster it was made for.
 pub const CLUSTER_UID: &str = "fleetgate.dev/cluster-uid";
 /// The annotation of the publisher's Lease that lists every place where it has published.

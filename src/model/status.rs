@@ -102,6 +102,8 @@ pub enum WarningReason {
     CredentialExpiring,
     CredentialExpired,
     RenewalPaused,
+    /// Sveltos renews nothing while the key that the SveltosCluster names is missing.
+    RenewalStopped,
     /// The last attempt to renew the credential failed, and the old one is still in use.
     RenewalFailing,
     InsecureTls,

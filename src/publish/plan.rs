@@ -178,10 +178,12 @@ impl PointerPlan<'_> {
             }
             _ => {}
         }
-        if let Some(selected) =
-            objects.last_mut().filter(|_| self.needs_hand_over() && status.is_handed_over())
-        {
-            selected["metadata"]["annotations"][names::HANDED_OVER] = "true".into();
+        if let Some(selected) = objects.last_mut().filter(|_| self.needs_hand_over()) {
+            let annotations = &mut selected["metadata"]["annotations"];
+            annotations[names::COPY_LABELS] = target.copy_labels.join(",").into();
+            if status.is_handed_over() {
+                annotations[names::HANDED_OVER] = "true".into();
+            }
         }
         Ok(objects)
     }

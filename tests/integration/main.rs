@@ -27,6 +27,7 @@ mod faults;
 mod fleet;
 mod fleet_watch;
 mod get;
+mod handover;
 mod health;
 mod hosts;
 mod impersonation;

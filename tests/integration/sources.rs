@@ -46,6 +46,38 @@ async fn a_sveltos_cluster_that_names_a_missing_key_works_with_a_warning() {
 }
 
 #[tokio::test]
+async fn a_renewal_that_sveltos_has_stopped_is_named_with_the_time_left_and_a_command_that_mends_it()
+ {
+    let tenant = Tenant::new().await;
+    let (id, cluster) = (tenant.id("sveltos", "edge"), &tenant.fleet.a);
+    let kubeconfig = cluster.admin_account().await.0.kubeconfig();
+    let spec = json!({"kubeconfigKeyName": "re-kubeconfig", "tokenRequestRenewalOption": {"renewTokenRequestInterval": "1h"}});
+    tenant.apply(&sveltos_cluster(&tenant.ns, "edge", &spec)).await;
+    tenant.apply(&sveltos_secret(&tenant.ns, "edge", &[("kubeconfig", &kubeconfig)])).await;
+    let proxy = tenant.proxy().start().await;
+
+    let warning = proxy.warning(&id, "RenewalStopped").await;
+    assert_contains(&warning, "is missing; it expires in 5");
+    let command = warning.split_once("run kubectl ").unwrap().1.replace('\'', "");
+    lab::Kubectl::new(&tenant.fleet.management.admin()).run(&command).await.ok();
+    proxy.status_when(&id, |status| status["warnings"] == json!([])).await;
+}
+
+#[tokio::test]
+async fn a_pointer_in_a_sources_secret_is_not_told_to_inline_its_token() {
+    let tenant = Tenant::new().await;
+    let proxy = tenant.proxy().start().await;
+    let print = "kubeconfig capi/team-a/prod-1 --server https://fleetgate.example:8443";
+    for (name, flags) in [("by-path", ""), ("by-host", " --host-domain clusters.example")] {
+        let arguments = format!("{print}{flags}");
+        let pointer =
+            crate::support::fleetgate(&Vec::from_iter(arguments.split(' ')), "").await.ok();
+        let status = proxy.in_state(&tenant.enrol(name, &pointer).await, "invalid").await;
+        assert_contains(&status["message"], "it points at fleetgate, and not at the cluster");
+    }
+}
+
+#[tokio::test]
 async fn a_cluster_follows_its_object_and_its_secret() {
     let tenant = Tenant::new().await;
     let id = tenant.id("capi", "live");

@@ -1,9 +1,12 @@
 //! A management cluster with one manager's CRDs, a managed cluster, and the proxy between them.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
+use futures_util::{StreamExt, stream};
 use lab::fixtures::{merged, object};
 use lab::{
     Cluster, Folder, Kubectl, Management, Process, Proxy, ProxyBuilder, Publisher, Server,
@@ -22,6 +25,8 @@ pub struct Setting {
     pub managed: Cluster,
     pub proxy: Proxy,
     pub kubectl: Kubectl,
+    /// Where pointers lead.
+    pub address: SocketAddr,
 }
 
 pub struct Program {
@@ -32,7 +37,8 @@ pub struct Program {
 impl Setting {
     /// Installs the CRDs under `crds/{manager}`, and the chart's bindings for the managers.
     pub async fn new(manager: &str, namespaces: &[&str]) -> Self {
-        let (management, managed) = tokio::join!(Management::without_crds(), Cluster::start());
+        let (management, managed) = tokio::join!(Management::without_crds(), managed_cluster());
+        management.install_locks().await;
         let kubectl = Kubectl::new(&management.admin());
         if !manager.is_empty() {
             kubectl.install_crds(&given(&format!("crds/{manager}"))).await;
@@ -49,10 +55,11 @@ impl Setting {
 
         let settings = json!({
             "sources": {"capi": {}, "sveltos": {}, "argocd": {"namespaces": ["*"]}, "secret": [{"namespaces": ["*"]}]},
+            "locks": {"namespace": "fleetgate"},
             "hostRouting": {"domain": Proxy::DOMAIN},
         });
         let proxy = ProxyBuilder::new(BINARY).managed_by(&management).with(&settings).start().await;
-        Self { management, managed, proxy, kubectl }
+        Self { address: proxy.address, management, managed, proxy, kubectl }
     }
 
     /// Starts a publisher with one target, whose fields `target` adds to.
@@ -60,9 +67,61 @@ impl Setting {
         let usual = json!({"name": "t", "sources": ["*"], "namespaces": ["*"], "copyLabels": ["env"], "tokenFile": TOKEN_FILE});
         let mut publisher =
             Publisher::new(&self.proxy, Proxy::OPERATOR_TOKEN, &self.management.admin(), "default");
-        let settings = json!({"targets": [merged(usual, target)], "prune": {"after": "0s"}, "lease": {"duration": "60s"}});
+        let server = format!("https://localhost:{}", self.address.port());
+        let settings = json!({"proxy": {"server": server}, "targets": [merged(usual, target)], "prune": {"after": "0s"}, "lease": {"duration": "60s"}});
         let replica = publisher.set(&settings).start().await;
         (publisher, replica)
+    }
+
+    /// Runs fleetgate as an administrator of the management cluster. `line` is split at spaces.
+    pub fn fleetgate(&self, line: &str) -> Command {
+        let mut command = Command::new(BINARY);
+        command.args(line.split(' ')).env_clear().env("KUBECONFIG", &self.kubectl.kubeconfig);
+        command
+    }
+
+    /// Runs `fleetgate handover` until it succeeds, and kills it each time that it reaches a new step.
+    pub async fn hand_over_with_kills(&self, arguments: &str, clusters: usize) {
+        let mut steps = BTreeSet::new();
+        loop {
+            let log = self.kubectl.home.join(format!("handover-{}.log", fastrand::u64(..)));
+            let process =
+                Process::spawn(&mut self.fleetgate(&format!("handover {arguments}")), log);
+            let new = eventually("a new step", async || {
+                let log = process.log();
+                let new = log.lines().filter(|line| !steps.contains(*line)).map(String::from);
+                Some(Vec::from_iter(new)).filter(|new| !new.is_empty()).ok_or(log)
+            })
+            .await;
+            assert!(
+                !new.iter().any(|line| line.contains("error") || line.starts_with(' ')),
+                "{new:#?}"
+            );
+            if new.iter().any(|line| line.ends_with("the proxy")) {
+                assert!(process.exit().await.success());
+                return assert!(steps.len() >= 3 * clusters, "{steps:#?}");
+            }
+            process.kill();
+            steps.extend(new);
+        }
+    }
+
+    /// Runs the hand-over's checks, which must fail, and then each command that they print.
+    pub async fn mend(&self, arguments: &str) {
+        let output = lab::run(self.fleetgate(&format!("handover {arguments} --dry-run")), "").await;
+        let remedies = Vec::from_iter(
+            output.stdout.lines().filter_map(|line| line.strip_prefix("  kubectl ")),
+        );
+        assert!(output.code == Some(1) && !remedies.is_empty(), "{output:#?}");
+        for remedy in remedies {
+            self.kubectl.run(&remedy.replace('\'', "")).await.ok();
+        }
+        eventually("the move to be safe", async || {
+            let output =
+                lab::run(self.fleetgate(&format!("handover {arguments} --dry-run")), "").await;
+            (output.code == Some(0)).then_some(()).ok_or(output)
+        })
+        .await;
     }
 
     /// Runs `bin/{name}`. It is an administrator of the management cluster, and its token for the
@@ -79,16 +138,7 @@ impl Setting {
         home.write("token", self.management.token(namespace, account, &json!({})).await);
         let mut kubeconfig = self.management.admin().kubeconfig();
         kubeconfig["contexts"][0]["context"]["namespace"] = namespace.into();
-        let mut command = Command::new(given(&format!("bin/{name}")));
-        command.args(arguments.split_whitespace()).current_dir(home.path()).env_clear();
-        command.env("PATH", format!("{}:{}", given("bin").display(), env!("PATH")));
-        command.env("HOME", home.path()).env("TMPDIR", home.path());
-        command.env("KUBECONFIG", home.write("kubeconfig", kubeconfig.to_string()));
-        command.envs(environment.iter().copied());
-        Program {
-            process: Process::spawn(&mut command, home.join(format!("{name}.log"))),
-            _home: home,
-        }
+        Program::start(name, home, &kubeconfig, arguments, environment)
     }
 
     /// Waits until `wanted` accepts the management cluster's objects of a kind, and returns them.
@@ -122,9 +172,45 @@ impl Setting {
 }
 
 impl Program {
+    pub fn start(
+        name: &str,
+        home: Folder,
+        kubeconfig: &Value,
+        arguments: &str,
+        environment: &[(&str, &str)],
+    ) -> Self {
+        let mut command = Command::new(given(&format!("bin/{name}")));
+        command.args(arguments.split_whitespace()).current_dir(home.path()).env_clear();
+        let tools = [given("bin"), lab::tool("helm").with_file_name("")];
+        command
+            .env("PATH", format!("{}:{}:{}", tools[0].display(), tools[1].display(), env!("PATH")));
+        command.env("HOME", home.path()).env("TMPDIR", home.path());
+        command.env("KUBECONFIG", home.write("kubeconfig", kubeconfig.to_string()));
+        command.envs(environment.iter().copied());
+        Self {
+            process: Process::spawn(&mut command, home.join(format!("{name}.log"))),
+            _home: home,
+        }
+    }
+
     pub async fn says(&self, text: &str) {
         eventually(text, async || self.process.log().contains(text).then_some(()).ok_or(())).await;
     }
+}
+
+/// No garbage collector runs here, so an object that is deleted in the foreground would otherwise stay.
+async fn managed_cluster() -> Cluster {
+    Cluster::start_with(&["--enable-garbage-collector=false"]).await
+}
+
+/// Starts managed clusters two at a time, since each takes a core for some seconds.
+pub async fn clusters(count: usize) -> Vec<Cluster> {
+    stream::iter(0..count).map(|_| managed_cluster()).buffered(2).collect().await
+}
+
+/// Waits until every cluster has this version of each ConfigMap, and returns their UIDs.
+pub async fn all_have(clusters: &[Cluster], names: &[&str], version: usize) -> Vec<Vec<Value>> {
+    stream::iter(clusters).then(|cluster| has(cluster, names, version)).collect().await
 }
 
 /// A ConfigMap for a manager to deploy.

@@ -67,6 +67,8 @@ pub struct Resolution {
     pub wanted_key: Option<String>,
     /// The owner has stopped renewing the credential.
     pub renewal_paused: bool,
+    /// Sveltos should renew the credential, and cannot, since the Secret lacks `wanted_key`.
+    pub renewal_lacks_key: bool,
     pub notes: Vec<Warning>,
 }
 
@@ -136,6 +138,7 @@ impl Resolution {
             passed_over: Vec::new(),
             wanted_key: None,
             renewal_paused: false,
+            renewal_lacks_key: false,
             notes: Vec::new(),
         }
     }

@@ -1,11 +1,12 @@
 //! Turns a [`ClusterSpec`] into a status. `serve` and `check` both use this, so they agree.
 
 use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
 
 use super::{Candidate, ClusterSpec};
 use crate::cluster::credential::Mint;
 use crate::model::{CredentialStatus, KeyVerdict, Status, Warning, WarningReason};
-use crate::util::text::excerpt;
+use crate::util::text::{excerpt, relative};
 
 /// A token draws a warning with this much left. It must be under the five minutes at which an EKS
 /// token is normally replaced.
@@ -32,6 +33,7 @@ impl ClusterSpec {
         }
         if let Some(candidate) = self.candidates().get(active) {
             let warnings = [
+                self.stopped_renewal_warning(candidate, now),
                 self.fallback_warning(candidate, &status.keys, active),
                 self.expiry_warning(candidate, now),
                 candidate.insecure.then(|| {
@@ -120,6 +122,26 @@ impl ClusterSpec {
             candidate.secret,
             excerpt(wanted, 253),
             verdict.map_or("the Secret has no such key", |verdict| &verdict.reason),
+        )))
+    }
+
+    fn stopped_renewal_warning(&self, candidate: &Candidate, now: Timestamp) -> Option<Warning> {
+        let key = candidate.key.as_ref().filter(|_| self.resolution.renewal_lacks_key)?;
+        let (namespace, name) = (self.id.namespace(), self.id.name());
+        let patch = json!({"spec": {"kubeconfigKeyName": key}});
+        let remedy = format!(
+            "run kubectl -n {namespace} patch sveltoscluster {name} --type merge -p '{patch}'"
+        );
+        let outlook = match candidate.credential.expires_at {
+            Some(at) if at <= now => {
+                "it has expired, so register the cluster with Sveltos again".into()
+            }
+            Some(at) => format!("it expires {}; {remedy}", relative(at, now)),
+            None => remedy,
+        };
+        Some(WarningReason::RenewalStopped.because(format!(
+            "Sveltos has stopped renewing the token, since the key that the SveltosCluster names is \
+             missing; {outlook}"
         )))
     }
 

@@ -6,9 +6,9 @@ use jiff::Timestamp;
 
 use super::rules::Validator;
 use super::secret::{Overrides, Secret};
-use crate::cluster::kubeconfig::Profile;
+use crate::cluster::kubeconfig::{self, FileError, Profile};
 use crate::cluster::spec::{Candidate, Fault, Resolution};
-use crate::model::KeyVerdict;
+use crate::model::{ClusterId, KeyVerdict};
 use crate::net::upstream::Server;
 use crate::util::text::excerpt;
 
@@ -104,6 +104,13 @@ pub fn single(
     Resolution::new(Some(&secret.name), outcome.map_err(|fault| fault.within(&place)))
 }
 
+/// Whether a URL has a cluster's path at a proxy, or a host that starts with a cluster's label.
+fn is_at_a_proxy(url: &str) -> bool {
+    let hash = url.split('.').next().and_then(|label| label.rsplit('-').next()).unwrap_or_default();
+    ClusterId::split_url(url).is_some()
+        || (hash.len() == 32 && hash.bytes().all(|it| it.is_ascii_hexdigit()))
+}
+
 impl ClaimedServer {
     fn is_same(&self, other: &Self) -> bool {
         matches!((&self.0, &other.0), (Some(ours), Some(theirs)) if ours.is_same(theirs))
@@ -119,10 +126,21 @@ impl<'a> ParsedKey<'a> {
     ) -> Option<Self> {
         let kubeconfig = validator.parse(secret.get(key)?);
         let server = kubeconfig.as_ref().ok().and_then(|k| k.server(context));
+        // The usual advice for a token file, to inline it, would have a management token pasted here.
+        let explain = |error| match error {
+            kubeconfig::Error::File(_, FileError::Outside) if server.is_some_and(is_at_a_proxy) => {
+                Fault::unusable(
+                    "it points at fleetgate, and not at the cluster; point it at the cluster, or annotate its \
+                 object fleetgate.dev/ignore",
+                )
+            }
+            error => Fault::unusable(error),
+        };
+        let profile = kubeconfig.as_ref().map_err(Fault::clone);
         Some(Self {
             key,
             server: server.map(|url| ClaimedServer(Server::parse(url).ok())),
-            profile: kubeconfig.and_then(|k| k.profile(context, secret).map_err(Fault::unusable)),
+            profile: profile.and_then(|k| k.profile(context, secret).map_err(explain)),
         })
     }
 

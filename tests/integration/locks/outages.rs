@@ -11,7 +11,8 @@ async fn a_new_replica_is_not_ready_and_serves_nothing_until_it_knows_the_locks(
     setting.tenant.apply(&lock(&setting.own, "x", &json!({}))).await;
     let interceptor = Interceptor::before(&setting.tenant.fleet.management).await;
     let own = setting.own.clone();
-    interceptor.set(move |call| if call.path.contains(&own) { Action::Fail(403) } else { Action::Pass });
+    interceptor
+        .set(move |call| if call.path.contains(&own) { Action::Fail(403) } else { Action::Pass });
     let impatient = json!({"management": {"syncTimeout": "100ms", "discoveryInterval": "200ms"}});
     let proxy = setting.proxy().through(&interceptor).with(&impatient).spawn();
     proxy.answers("/livez").await;

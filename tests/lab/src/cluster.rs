@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::client::Client;
 use crate::etcd::Etcd;
-use crate::fixtures::{config_map, merged, object};
+use crate::fixtures::{config_map, merged, object, plural};
 use crate::pki::Authority;
 use crate::process::{Folder, Process, free_address};
 use crate::relay::Relay;
@@ -318,6 +318,6 @@ fn path_of(object: &Value) -> String {
     let root = if version.contains('/') { "apis" } else { "api" };
     let scope =
         metadata["namespace"].as_str().map(|ns| format!("/namespaces/{ns}")).unwrap_or_default();
-    let kind = text(&object["kind"]).to_lowercase();
-    format!("/{root}/{version}{scope}/{kind}s/{}", text(&metadata["name"]))
+    let plural = plural(&text(&object["kind"]));
+    format!("/{root}/{version}{scope}/{plural}/{}", text(&metadata["name"]))
 }

@@ -141,7 +141,7 @@ pub fn crd(name: &str, scope: &str) -> Value {
     let [group, version, kind] = name.split('/').collect::<Vec<_>>()[..] else {
         panic!("{name} is not group/version/Kind");
     };
-    let plural = format!("{}s", kind.to_lowercase());
+    let plural = plural(kind);
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let spec = json!({
         "group": group,
@@ -156,6 +156,11 @@ pub fn crd(name: &str, scope: &str) -> Value {
         &format!("{plural}.{group}"),
     );
     merged(crd, &json!({"spec": spec}))
+}
+
+pub fn plural(kind: &str) -> String {
+    let kind = kind.to_lowercase();
+    kind.strip_suffix('y').map_or(format!("{kind}s"), |stem| format!("{stem}ies"))
 }
 
 pub fn cluster_profile_crd() -> Value {

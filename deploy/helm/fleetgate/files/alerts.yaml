@@ -85,6 +85,22 @@ groups:
       summary: "The credential of {{ $labels.cluster }} ends at {{ $value | humanizeTimestamp }} and is not being renewed."
       description: Check the controller that writes its Secret, and whether the cluster is paused.
 
+  # The value is the seconds left, or -1 if the token has no known end.
+  - alert: FleetgateSveltosNotRenewing
+    expr: |
+      (
+        cluster:fleetgate_credential_expiry_timestamp_seconds:min{job="fleetgate"} - time()
+          or -max by (namespace, job, cluster) (fleetgate_cluster_warning{job="fleetgate"})
+      ) and on (namespace, job, cluster) fleetgate_cluster_warning{job="fleetgate", reason="RenewalStopped"}
+    for: 2m
+    labels: {severity: warning}
+    annotations:
+      summary: "Sveltos has stopped renewing the token of {{ $labels.cluster }}{{ if gt $value 0.0 }}, which ends in {{ $value | humanizeDuration }}{{ end }}."
+      description: >-
+        The key that its SveltosCluster names is missing. After a new registration, run kubectl
+        {{ reReplaceAll "sveltos/(.*)/(.*)" "-n $1 patch sveltoscluster $2" $labels.cluster }}
+        --type merge -p '{"spec":{"kubeconfigKeyName":"kubeconfig"}}'
+
   - alert: FleetgateFallbackKey
     expr: max by (namespace, job, cluster) (fleetgate_cluster_warning{job="fleetgate", reason="FallbackKey"})
     for: 15m
@@ -158,7 +174,7 @@ groups:
     expr: |
       sum by (namespace, job, reason) (rate(fleetgate_errors_total{
         job="fleetgate",
-        reason=~"AuthUnavailable|BadUpstream|CredentialRejected|Loop|NotReady|OutcomeUnknown|TooManyRequests|WrongCluster"
+        reason=~"AuthUnavailable|BadUpstream|BudgetUnavailable|CredentialRejected|Loop|NotReady|OutcomeUnknown|TooManyRequests|WrongCluster"
       }[5m])) > 0.1
     for: 10m
     labels: {severity: warning}

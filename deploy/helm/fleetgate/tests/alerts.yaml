@@ -231,3 +231,20 @@ tests:
   - eval_time: 6m
     expr: *firing
     exp_samples: [{labels: '{alertname="FleetgateLocksNotWatched"}', value: 1}]
+
+- name: a renewal that Sveltos has stopped comes with the time left and the command
+  interval: 1m
+  input_series:
+  - {series: 'fleetgate_cluster_warning{job="fleetgate", cluster="sveltos/team-a/edge", reason="RenewalStopped"}', values: 1x9}
+  - {series: 'fleetgate_cluster_warning{job="fleetgate", cluster="sveltos/team-a/other", reason="FallbackKey"}', values: 1x9}
+  - {series: 'fleetgate_credential_expiry_timestamp_seconds{job="fleetgate", cluster="sveltos/team-a/edge"}', values: 3000x9}
+  alert_rule_test:
+  - eval_time: 3m
+    alertname: FleetgateSveltosNotRenewing
+    exp_alerts:
+    - exp_labels: {severity: warning, job: fleetgate, cluster: sveltos/team-a/edge}
+      exp_annotations:
+        summary: Sveltos has stopped renewing the token of sveltos/team-a/edge, which ends in 47m 0s.
+        description: >-
+          The key that its SveltosCluster names is missing. After a new registration, run kubectl
+          -n team-a patch sveltoscluster edge --type merge -p '{"spec":{"kubeconfigKeyName":"kubeconfig"}}'

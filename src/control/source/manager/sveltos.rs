@@ -29,6 +29,7 @@ const RENEWED: &str = "re-kubeconfig";
 struct Sveltos {
     named_key: Option<String>,
     renewal_key: String,
+    renews: bool,
 }
 
 fn enrol(cluster: &UntypedObject, _: &Sources) -> Option<Enrolment> {
@@ -56,6 +57,7 @@ fn enrol(cluster: &UntypedObject, _: &Sources) -> Option<Enrolment> {
     let reader = Sveltos {
         named_key: cluster.text("/spec/kubeconfigKeyName").map(Into::into),
         renewal_key: renewal_key.unwrap_or(RENEWED).into(),
+        renews: spec["tokenRequestRenewalOption"].is_object(),
     };
     Some(enrolment.with_secrets(&cluster.namespace, &[secret], reader))
 }
@@ -78,7 +80,11 @@ impl SecretReader for Sveltos {
             template: Some(REGISTERED),
             ..KeyPlan::default()
         };
-        choose(secret, plan, validator)
+        let lacks_key = self.named_key.as_deref().is_some_and(|named| !secret.has(named));
+        Resolution {
+            renewal_lacks_key: self.renews && lacks_key,
+            ..choose(secret, plan, validator)
+        }
     }
 }
 

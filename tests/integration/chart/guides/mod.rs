@@ -15,7 +15,7 @@ use super::*;
 use crate::support::{BINARY, labelled};
 use page::{Block, Step};
 
-const GUIDES: [&str; 13] = [
+const GUIDES: [&str; 15] = [
     "install",
     "controller",
     "grants",
@@ -27,6 +27,8 @@ const GUIDES: [&str; 13] = [
     "multicluster-runtime",
     "clusterprofile",
     "sveltos",
+    "cluster-api",
+    "incident",
     "troubleshooting",
     "operate",
 ];
@@ -168,7 +170,11 @@ impl<'a> Reader<'a> {
             [program, ..] if BUILDERS.contains(&program) => format!("set -n\n{typed}"),
             // kubectl refuses an unknown flag even when it is asked for help.
             _ if words.contains(&"port-forward") || words.contains(&"logs") => {
-                format!("{} --help", typed.trim_end_matches('&'))
+                format!("{} --help", typed.split(['&', '|']).next().unwrap())
+            }
+            // No Sveltos runs here to find the pointer ready.
+            ["fleetgate", "handover", _, id] if !id.starts_with('-') => {
+                format!("{typed} --dry-run")
             }
             ["kubectl", .., "fleetgate", "check", "-"] => format!("{typed} --config loopback.yaml"),
             _ => typed
