@@ -13,7 +13,9 @@ image=$scratch/layout:$version
 "$(dirname "$0")/image-files.sh" "$1" "$scratch/files"
 umoci init --layout "$scratch/layout"
 umoci new --image "$image"
-umoci insert --rootless --image "$image" "$scratch/files" /
+# tar writes the layer, since `umoci insert` leaves out the end of the archive before umoci 0.5.
+tar -C "$scratch/files" --sort=name --owner=0 --group=0 --numeric-owner -cf "$scratch/layer.tar" .
+umoci raw add-layer --image "$image" "$scratch/layer.tar"
 umoci config --image "$image" \
   --config.entrypoint /usr/bin/fleetgate \
   --config.user 65532:65532 \
@@ -22,6 +24,10 @@ umoci config --image "$image" \
   --config.label "org.opencontainers.image.version=$version" \
   --config.label org.opencontainers.image.licenses=Apache-2.0
 umoci gc --layout "$scratch/layout"
+
+# A scanner reads the layer as GNU tar does. It is the largest blob.
+layer=$(find "$scratch/layout/blobs" -type f -printf '%s %p\n' | sort -n | tail -1 | cut -d' ' -f2-)
+tar -xzOf "$layer" ./usr/bin/fleetgate | cmp - "$1"
 
 mkdir -p "$(dirname "$2")"
 tar -C "$scratch/layout" -cf "$2" oci-layout index.json blobs

@@ -27,6 +27,8 @@ pub const HUGE: &str = "/api/v1/secrets";
 pub const JSON_LIST: &str = "/api/v1/services?limit=500";
 /// The reply to this path comes after 50 ms.
 pub const SLOW: &str = "/api/v1/namespaces/default/configmaps/slow";
+/// The list at this path has ten objects. It comes after 50 ms, as does its watch, which is silent.
+pub const SLOW_COLLECTION: &str = "/api/v1/namespaces/default/serviceaccounts";
 /// This watch sends one event and then stays silent.
 pub const QUIET_WATCH: &str = "/api/v1/nodes?watch=true";
 pub const BUSY_WATCH: &str = "/api/v1/events?watch=true&resourceVersion=1";
@@ -51,6 +53,13 @@ static EVENT: LazyLock<Bytes> = LazyLock::new(|| format!("\"{}\"\n", "x".repeat(
 
 static JSON: LazyLock<Bytes> = LazyLock::new(|| {
     serde_json::json!({"metadata": {}, "items": vec!["x".repeat(4093); 1024]}).to_string().into()
+});
+
+static TEN_OBJECTS: LazyLock<Bytes> = LazyLock::new(|| {
+    let item = serde_json::json!({"metadata": {"name": "a"}, "text": "x".repeat(2000)});
+    let (metadata, items) = (serde_json::json!({"resourceVersion": "1"}), vec![item; 10]);
+    let list = serde_json::json!({"kind": "ServiceAccountList", "apiVersion": "v1", "metadata": metadata, "items": items});
+    list.to_string().into()
 });
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
@@ -133,6 +142,13 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Body>, hyper::Err
         SLOW => {
             tokio::time::sleep(Duration::from_millis(50)).await;
             (200, Full::new(EVENT.clone()).boxed_unsync())
+        }
+        target if target.starts_with(SLOW_COLLECTION) => {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            match target.contains("watch=true") {
+                true => (200, flowing(stream::pending())),
+                false => (200, Full::new(TEN_OBJECTS.clone()).boxed_unsync()),
+            }
         }
         "/readyz" => (200, whole(2)),
         _ => (404, whole(0)),

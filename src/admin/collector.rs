@@ -1,5 +1,6 @@
 //! The series that are read from the registry and the budget at every scrape.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +12,7 @@ use tokio::runtime::Handle;
 use crate::cluster::locks::Brake;
 use crate::cluster::registry::Registry;
 use crate::metrics::{Gauge, Traffic};
-use crate::model::State;
+use crate::model::{Labels, State};
 use crate::net::budget::Budget;
 use crate::net::listener::Workers;
 use crate::net::reverse::TunnelRoutes;
@@ -20,6 +21,8 @@ pub struct FleetCollector {
     pub registry: Arc<Registry>,
     pub caller_connections: Gauge,
     pub traffic: Arc<Traffic>,
+    /// `metricLabels`.
+    pub shown_labels: Vec<String>,
     pub budget: Arc<Budget>,
     /// `None` if `agents` is off.
     pub routes: Option<Arc<TunnelRoutes>>,
@@ -185,6 +188,12 @@ impl FleetCollector {
             "fleetgate_agent_tunnels",
             "Tunnels from the cluster's agents to this replica.",
         );
+        let mut labels =
+            Family::new("fleetgate_cluster_labels", "1, with the labels that metricLabels lists.");
+        let mut round_trip = Family::new(
+            "fleetgate_cluster_round_trip_seconds",
+            "The round trip to the cluster's API server, once it has been measured.",
+        );
         for cluster in self.registry.all().into_iter().filter(|it| !it.is_left_out()) {
             let status = cluster.status();
             let counters = &cluster.counters;
@@ -206,10 +215,39 @@ impl FleetCollector {
             if let Some(agent) = status.agent {
                 tunnels.add(&[id], agent.tunnels as f64);
             }
+            if !self.shown_labels.is_empty() {
+                let shown = self.series_labels(&status.labels);
+                let pairs = shown.iter().map(|(name, value)| (&**name, *value));
+                labels.add(&Vec::from_iter([id].into_iter().chain(pairs)), 1.0);
+            }
+            if let Some(time) =
+                cluster.active_generation().and_then(|it| it.pool.link().round_trip())
+            {
+                round_trip.add(&[id], time.as_secs_f64());
+            }
             connections.add(&[id], counters.connections.get() as f64);
             streams.add(&[id], counters.streams() as f64);
         }
-        vec![requests, rotations, up, state, warnings, expiry, connections, streams, tunnels]
+        vec![
+            requests,
+            rotations,
+            up,
+            state,
+            warnings,
+            expiry,
+            connections,
+            streams,
+            tunnels,
+            labels,
+            round_trip,
+        ]
+    }
+
+    /// The listed labels that a cluster has, under the names that kube-state-metrics would give them.
+    fn series_labels<'a>(&self, labels: &'a Labels) -> BTreeMap<String, &'a str> {
+        let name =
+            |key: &str| format!("label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_"));
+        self.shown_labels.iter().filter_map(|key| Some((name(key), &**labels.get(key)?))).collect()
     }
 }
 

@@ -127,6 +127,11 @@ impl ConnectionFlags {
         self.chosen_context(true).ok()?.profile.token_file
     }
 
+    /// How the context signs in, if that can be written down without a credential.
+    pub fn sign_in(&self) -> Fallible<Option<Value>> {
+        Ok(self.read_kubeconfig()?.and_then(|all| all.sign_in(self.context.as_deref())))
+    }
+
     /// Whether the flags give a CA, and no server or kubeconfig that it would be for.
     pub fn has_only_an_authority(&self) -> bool {
         let names_a_server =

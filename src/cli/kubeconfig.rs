@@ -16,11 +16,13 @@ use crate::util::json::text;
 use crate::util::text::yaml;
 
 pub const EXAMPLES: &str = "\
-The output holds no credential: its reader sends a token of its own, from --token-file.
+The output holds no credential. A plain kubeconfig signs in as your context does, by its plugin or
+its files. With --address, or in another form, the reader sends a token of its own, from --token-file.
 A running proxy is asked only for what the flags do not say: --all, a cluster's host, its labels
 and restrictions, or whether --name is a cluster's own. `fleetgate publish` keeps such objects current.
 
 Examples:
+  fleetgate kubeconfig --all --context fleet > ~/.kube/fleet
   fleetgate kubeconfig capi/team-a/prod-1 --server https://fleetgate.fleetgate.svc:8443 --certificate-authority ca.crt
   fleetgate kubeconfig --all -l env=prod -o sveltos --address https://fleetgate.fleetgate.svc:8443 | kubectl apply -f -
   fleetgate kubeconfig capi/team-a/prod-1 -o flux --service-account deployer";
@@ -47,8 +49,8 @@ pub struct KubeconfigCommand {
     /// The proxy's hostRouting.domain, to save asking it. Implies --by-host.
     #[arg(long, value_name = "DOMAIN", value_parser = |text: &str| Domain::try_from(text.to_owned()))]
     host_domain: Option<Domain>,
-    /// Where the reader finds its token. The default is where a pod has its ServiceAccount's, or
-    /// the token of `serve --local` if that is the proxy.
+    /// Where the reader finds its token. Unless it signs in as you do, the default is where a pod has
+    /// its ServiceAccount's.
     #[arg(long, value_name = "PATH")]
     token_file: Option<String>,
     /// Where the reader finds the proxy's CA, in place of a copy in the kubeconfig.
@@ -112,7 +114,10 @@ impl KubeconfigCommand {
         let pointers = clusters.iter().map(|status| self.pointer(&reader, status));
         let pointers = pointers.collect::<Fallible<Vec<_>>>()?;
         let Some(form) = self.form() else {
-            let kubeconfig = reader.kubeconfig(&pointers);
+            let mut kubeconfig = reader.kubeconfig(&pointers);
+            if let Some(user) = self.own_sign_in()? {
+                kubeconfig["users"][0]["user"] = user;
+            }
             return match self.output {
                 KubeconfigFormat::Json => succeed_with(&format!("{kubeconfig:#}")),
                 _ => succeed_with(yaml::write(&kubeconfig)?.trim_end()),
@@ -158,6 +163,21 @@ impl KubeconfigCommand {
             token_file: token_file.unwrap_or(names::POD_TOKEN_FILE.into()),
             service_account: self.service_account.clone(),
         })
+    }
+
+    /// How the user signs in, unless the flags show that the kubeconfig is for another reader.
+    fn own_sign_in(&self) -> Fallible<Option<Value>> {
+        if self.token_file.is_some() || self.address.is_some() {
+            return Ok(None);
+        }
+        let sign_in = self.connection.sign_in()?;
+        if sign_in.is_none() && self.all {
+            complain(
+                "note",
+                "no credential is copied, so the output reads a pod's token; --token-file names another",
+            );
+        }
+        Ok(sign_in)
     }
 
     /// `serve --local` knows only its own token, and no pod can reach it.

@@ -104,6 +104,9 @@ pub struct Config {
     /// Series for each of the busiest callers. They show user names to whoever can scrape, so they
     /// are off unless this is set.
     pub caller_metrics: Option<CallerMetrics>,
+    /// The labels of a cluster that fleetgate_cluster_labels shows to whoever can scrape.
+    #[serde(default, deserialize_with = "section")]
+    pub metric_labels: Vec<String>,
     #[serde(default, deserialize_with = "section")]
     pub audit: Audit,
     #[serde(default, deserialize_with = "section")]

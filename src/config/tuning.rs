@@ -81,10 +81,10 @@ pub struct Limits {
     /// Lists and queries under /fleet that one user name has in flight.
     #[default(count::<16>())]
     pub max_fleet_requests_per_caller: NonZeroU32,
-    /// Watches of /fleet/v1/clusters that one user name has open.
+    /// Watches under /fleet that one user name has open.
     #[default(count::<64>())]
     pub max_fleet_watches_per_caller: NonZeroU32,
-    /// Clusters that one fleet query asks at once.
+    /// Clusters that one fleet query, or the lists of one fleet watch, ask at once.
     #[default(count::<64>())]
     pub max_query_concurrency: NonZeroU32,
     /// One page of one cluster's answer to a fleet query.

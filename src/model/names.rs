@@ -9,6 +9,8 @@ pub const CLUSTER_HEADER: HeaderName = HeaderName::from_static("fleetgate-cluste
 pub const AUDIT_ID: HeaderName = HeaderName::from_static("audit-id");
 pub const ERROR_HEADER: HeaderName = HeaderName::from_static("fleetgate-error");
 
+/// `clusterctl move` takes an object with this label to the new management cluster.
+pub const CLUSTERCTL_MOVE: &str = "clusterctl.cluster.x-k8s.io/move";
 /// With the value `true`, the `secret` source selects a Secret by default.
 pub const CLUSTER_LABEL: &str = "fleetgate.dev/cluster";
 

@@ -175,6 +175,7 @@ impl App {
             registry: registry.clone(),
             caller_connections: metrics.caller_connections.clone(),
             traffic: metrics.traffic.clone(),
+            shown_labels: config.metric_labels.clone(),
         }))?;
         let pipeline = &*Box::leak(Box::new(Pipeline {
             access,

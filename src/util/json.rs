@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// A string's text. Any other value has none.
 pub fn text(value: &Value) -> &str {
@@ -24,12 +25,52 @@ pub fn scalar(value: &Value) -> String {
     }
 }
 
+pub fn without_nulls(mut object: Value) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+    object
+}
+
 /// The string under these keys. Nothing after it is read.
 pub fn string_at(json: &[u8], keys: &[&str]) -> Option<String> {
     let mut found = None;
     let _ = MemberPath { keys, found: &mut found }
         .deserialize(&mut serde_json::Deserializer::from_slice(json));
     found
+}
+
+/// Calls `visit` with the text of each object in `array`, without holding a list of them. Anything
+/// but an array of objects gives `malformed`.
+pub fn for_each_object<E>(
+    array: Option<&RawValue>,
+    malformed: impl Fn() -> E,
+    mut visit: impl FnMut(&str) -> Result<(), E>,
+) -> Result<(), E> {
+    let Some(array) = array else { return Ok(()) };
+    let mut failure = None;
+    let items = ItemVisitor(|item: &str| {
+        failure = if item.starts_with('{') { visit(item).err() } else { Some(malformed()) };
+        failure.is_none()
+    });
+    let outcome = serde_json::Deserializer::from_str(array.get()).deserialize_seq(items);
+    failure.or_else(|| outcome.err().map(|_| malformed())).map_or(Ok(()), Err)
+}
+
+/// Visits an array's items for as long as the function returns true.
+struct ItemVisitor<F>(F);
+
+impl<'de, F: FnMut(&str) -> bool> Visitor<'de> for ItemVisitor<F> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element::<&RawValue>()?.is_some_and(|item| self.0(item.get())) {}
+        Ok(())
+    }
 }
 
 struct MemberPath<'a> {

@@ -52,6 +52,8 @@ type fleet struct {
 	service    *lab.Link
 	managers   map[string]*manager
 	clients    map[string]observedClient
+	// watches follow both clusters, each in one namespace.
+	watches map[string]*fleetWatch
 	changes    int
 }
 
@@ -92,6 +94,9 @@ func TestControllersThroughFaults(t *testing.T) {
 				assert.Empty(t, client.failed()[failures[name]:], "%s noticed %s", name, fault.name)
 			}
 			fleet.assertEachCreateAppliedOnce(name)
+		}
+		for _, watch := range fleet.watches {
+			assert.False(t, watch.takeResets() > 0 && !fault.forgetsVersions, "a fleet watch was reset by %s", fault.name)
 		}
 		t.Log("new lists:", lists)
 		fault.assertLists(t, lists)
@@ -143,6 +148,10 @@ authorization: {cacheAllowedFor: 1s, recheckInterval: 1s}`)
 		directManager: f.managers[directManager],
 		kubeRs:        startKubeRs(t, kubeconfigs[0], first.id, kubeRs),
 		python:        startPython(t, kubeconfigs[0], first.id, python),
+	}
+	f.watches = map[string]*fleetWatch{}
+	for _, name := range []string{watched, goManager} {
+		f.watches[name] = startFleetWatch(t, first.caller, name, "")
 	}
 	// A watch with no version can be resumed only once it has seen more than new objects.
 	for range 2 {
@@ -198,6 +207,17 @@ func (f *fleet) waitUntilSettled() {
 			}
 			return cachedConfigMaps(f.t, manager.second).differenceFrom(versionsOn(f.t, second, configMapResource, name))
 		})
+	}
+	// The manager keeps creating objects in its namespace of the first cluster, so that one never settles.
+	for _, member := range f.members {
+		for name, watch := range f.watches {
+			if member == f.members[0] && name == goManager {
+				continue
+			}
+			lab.Eventually(f.t, "the fleet watch to have "+name+" of "+member.name, func() error {
+				return watch.view(member.id).differenceFrom(versionsOn(f.t, member.Server, configMapResource, name))
+			})
+		}
 	}
 }
 

@@ -68,6 +68,8 @@ func TestManagersFollowAReplacedCluster(t *testing.T) {
 				views = append(views, startCache(t, replica.Config(id, token), name))
 			}
 			views = append(views, startCache(t, takingTurns(first.Config(id, token), replicas), name))
+			watch := startFleetWatch(t, first.Config(id, token), name, "&clusterId="+id)
+			views = append(views, func() versions { return watch.view(id) })
 			waitUntilEqual := func(cluster *lab.Cluster) {
 				for _, view := range views {
 					lab.Eventually(t, name+" to show in the cache", func() error {

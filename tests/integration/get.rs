@@ -85,7 +85,7 @@ async fn get_shows_the_servers_columns_behind_the_cluster_and_names_those_that_f
     );
     let refused = get("deploy -l !!").await.failed();
     assert!(refused.starts_with("error: "), "{refused}");
-    assert_contains(get("deploy -w").await.failed(), "cannot watch");
+    assert_contains(get("deploy,svc -w").await.failed(), "--watch takes one resource");
     assert_contains(run_beside(&user, "get ns --context lab").await.stderr, "--cluster picks");
 }
 
@@ -310,4 +310,55 @@ async fn resources_formats_and_sorting_are_kubectls() {
     let unsorted =
         run_beside(&user, &format!("get pods -n {ns} --cluster a --sort-by .absent")).await;
     assert_contains(unsorted.failed(), "no object has the field");
+}
+
+#[tokio::test]
+async fn a_cluster_that_lacks_the_resource_is_said_to() {
+    let (tenant, _proxy, user) = setting().await;
+    let group = format!("{}.example/v1", tenant.ns);
+    tenant.fleet.a.install(&crd(&format!("{group}/Backup"), "Namespaced")).await;
+    let arguments = format!("get backups.{}.example -A --cluster-selector up", tenant.ns);
+    let expected =
+        format!("{}: the cluster does not serve backups of {group}", tenant.id("secret", "b"));
+    let said = async || run_beside(&user, &arguments).await.failed().contains(&expected);
+    lab::until("discovery to have the resource", said).await;
+}
+
+#[tokio::test]
+async fn a_watch_shows_each_change_in_each_format_and_says_what_becomes_of_clusters() {
+    let (tenant, proxy, user) = setting().await;
+    let ns = &tenant.ns;
+    let [a, b, down] = ["a", "b", "down"].map(|name| tenant.id("secret", name));
+    let watch = |name: &str, flags: &str| {
+        let mut command = beside(&user, &format!("get cm -n {ns} -w{flags}"));
+        lab::Process::spawn(&mut command, user.home.join(name))
+    };
+    let table = watch("table", "");
+    let events = watch("events", " --output-watch-events -o name");
+    let named = watch("named", r#" later -o jsonpath={.kind}/{.metadata.name};"#);
+    let shows = async |process: &lab::Process, row: &str| {
+        let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
+        lab::until(row, async || process.log().lines().any(|line| words(line).contains(row))).await;
+    };
+    for row in ["CLUSTER NAME DATA AGE", &format!("{a} in-a"), &format!("{b} in-b")] {
+        shows(&table, row).await;
+    }
+    shows(&table, &format!("error: {down}: ")).await;
+    shows(&events, &format!("ADDED {b} configmap/in-b")).await;
+
+    let later = tenant.fleet.b.apply(&config_map(ns, "later")).await;
+    shows(&table, &format!("{b} later 0")).await;
+    shows(&named, "ConfigMap/later;").await;
+    assert!(!named.log().contains("in-a"), "{}", named.log());
+    tenant.fleet.b.delete(&later).await;
+    shows(&events, &format!("DELETED {b} configmap/later")).await;
+
+    tenant.enrol("down", &tenant.fleet.a.admin().kubeconfig()).await;
+    shows(&table, &format!("note: {down}: it is watched again")).await;
+    tenant.unenrol("a").await;
+    shows(&table, &format!("note: {a}: it has left the watch")).await;
+    proxy.process.terminate();
+    assert_eq!(table.exit().await.code(), Some(1));
+    assert_contains(table.log(), "the proxy ended the watch");
+    assert_eq!(table.log().matches("CLUSTER").count(), 1);
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use lab::fixtures::{annotated, jwt, kubeconfig, labelled_secret};
+use lab::fixtures::{annotated, deletion_budget, jwt, kubeconfig, labelled_secret, lock};
 use lab::{Agent, Folder, Scripted, repository, run, tool};
 use serde_json::{Value, json};
 
 use crate::chart::{find, rendered};
-use crate::support::{ONLY, Tenant, assert_contains};
+use crate::support::{ONLY, Tenant, assert_contains, far_proxy_for, labelled};
 
 async fn promtool(arguments: &[&str], input: &str) -> String {
     let mut command = Command::new(tool("promtool"));
@@ -26,7 +26,10 @@ async fn scrape() -> String {
     let tenant = Tenant::new().await;
     let edge = labelled_secret(&tenant.ns, "edge", &server.kubeconfig());
     tenant.apply(&annotated(edge, "fleetgate.dev/agent", &Agent::hash("token"))).await;
-    let builder = tenant.proxy().with_agents();
+    tenant.apply(&lock(&tenant.ns, "freeze", &json!({"level": "deletions"}))).await;
+    tenant.apply(&deletion_budget(&tenant.ns, "few", &json!({"maxClusters": 1}))).await;
+    let settings = json!({"metricLabels": ["team"], "locks": {"namespace": tenant.ns}});
+    let builder = tenant.proxy().with_agents().with(&settings);
     let proxy =
         builder.file("only", &server.kubeconfig()).file("expiring", &expiring).start().await;
     proxy.operator(ONLY).get("/api").await.ok();
@@ -146,4 +149,57 @@ async fn the_rules_select_what_the_service_monitor_scrapes() {
     let alerts = strings(rules, "alert");
     assert!(alerts.contains(&"FleetgateClusterDown") && !alerts.contains(&"FleetgateDown"));
     assert_eq!(strings(rules, "team").len(), alerts.len());
+}
+
+#[tokio::test]
+async fn a_series_has_the_listed_labels_of_a_cluster_and_no_others() {
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let secret = labelled_secret(&tenant.ns, "a", &server.kubeconfig());
+    tenant.apply(&labelled(secret, &json!({"example.com/team": "web", "env": "prod"}))).await;
+    let listed = json!({"metricLabels": ["example.com/team", "example.com.team", "absent"]});
+    let proxy = tenant.proxy().with(&listed).start().await;
+    let id = tenant.id("secret", "a");
+    proxy.healthy(&id).await;
+    let scrape = proxy.admin("/metrics").await.ok().text();
+    let series =
+        format!("fleetgate_cluster_labels{{cluster=\"{id}\",label_example_com_team=\"web\"}} 1\n");
+    assert_contains(scrape, &series);
+}
+
+#[tokio::test]
+async fn a_series_has_the_round_trip_to_a_cluster() {
+    let server = Scripted::plain().await;
+    let (proxy, ..) = far_proxy_for(&server.client().with_token("any")).await;
+    proxy.metric_when("fleetgate_cluster_round_trip_seconds", |time| time >= 0.02).await;
+}
+
+#[tokio::test]
+async fn an_alert_about_a_cluster_has_its_listed_labels() {
+    let assets = rendered(&json!({
+        "serviceMonitor": {"enabled": true},
+        "prometheusRule": {"enabled": true},
+        "config": {"metricLabels": ["example.com/team"]},
+    }))
+    .await;
+    let folder = Folder::new();
+    let rules = find(&assets, "PrometheusRule", "fleetgate")["spec"].to_string();
+    let series = |name, pod, more, values| {
+        let labels =
+            format!(r#"job="fleetgate", namespace="proxies", cluster="a", pod="{pod}"{more}"#);
+        json!({"series": format!("fleetgate_cluster_{name}{{{labels}}}"), "values": values})
+    };
+    let team = r#", label_example_com_team="web""#;
+    let test = json!({"rule_files": [folder.write("rules.json", rules)], "tests": [{
+        "interval": "1m",
+        "input_series": [
+            series("up", "x", "", "0x9"), series("labels", "x", team, "1x9"), series("labels", "y", team, "1x9"),
+        ],
+        "promql_expr_test": [{
+            "eval_time": "8m",
+            "expr": r#"count by (label_example_com_team) (ALERTS{alertname="FleetgateClusterDown", alertstate="firing"})"#,
+            "exp_samples": [{"labels": r#"{label_example_com_team="web"}"#, "value": 1}],
+        }],
+    }]});
+    promtool(&["test", "rules", &folder.write("test.json", test.to_string())], "").await;
 }

@@ -138,3 +138,30 @@ async fn a_file_that_a_flag_replaces_need_not_exist() {
     run_beside(&user, &format!("kubeconfig capi/a/b {flags}")).await.ok();
     assert_contains(run_beside(&user, &format!("clusters {flags}")).await.failed(), "tokenFile");
 }
+
+#[tokio::test]
+async fn a_printed_kubeconfig_signs_in_as_its_context_does_and_copies_no_credential() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("a", &tenant.fleet.a.admin().kubeconfig()).await;
+    let proxy = tenant.proxy().start().await;
+    let client = proxy.operator(&id);
+    let kubectl = Kubectl::new(&client);
+    let token = client.token.as_deref().unwrap();
+    let file = kubectl.home.write("token", token);
+    let answer = r#"{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","status":{"token":"%s"}}"#;
+    let by_plugin = plugin(&format!(r#"printf '{answer}' "$(cat "$0")""#), &file);
+    for user in [by_plugin, json!({"token": null, "tokenFile": file})] {
+        std::fs::write(&kubectl.kubeconfig, changed(&client, &json!({}), &user).to_string())
+            .unwrap();
+        let printed = run_beside(&kubectl, "kubeconfig --all").await.ok();
+        assert!(!printed.contains(token), "{printed}");
+        let all = kubectl.home.write("all", printed);
+        let listed =
+            kubectl.run(&format!("--kubeconfig {all} --context {id} get ns default")).await;
+        assert_contains(listed.ok(), "default");
+
+        let for_a_pod =
+            run_beside(&kubectl, "kubeconfig --all --address https://proxy.example").await;
+        assert_contains(for_a_pod.ok(), "tokenFile: /var/run/secrets/");
+    }
+}

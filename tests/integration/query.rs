@@ -128,7 +128,7 @@ async fn anything_but_one_read_is_refused() {
     let client = operator(&proxy);
     client.call("DELETE", "/fleet/v1/query/api/v1/pods").await.refused(400, "BadRequest");
     for target in [
-        "pods?watch=1",
+        "watch/pods",
         "pods?continue=x",
         "pods?clusterSelector=a:b",
         "namespaces/a/pods/p/exec",

@@ -103,3 +103,23 @@ async fn its_own_pages_look_like_its_own_in_origin_and_referer() {
         assert_eq!(server.last().values(name).pop(), expected.as_deref(), "{name}: {sent}");
     }
 }
+
+#[tokio::test]
+async fn a_grant_of_get_reads_its_pages_and_does_nothing_else() {
+    let tenant = Tenant::new().await;
+    let server = Scripted::plain().await;
+    let id = tenant.enrol("a", &server.kubeconfig()).await;
+    let proxy = tenant.proxy().start().await;
+    let rules = json!([rule(&["*"], &["use", "get"], &[])]);
+    let client = proxy.client(&tenant.caller("scraper", &rules).await, &id);
+    for (line, expected) in [
+        (format!("GET {APP}/metrics"), 200),
+        ("GET /api/v1/namespaces/default/services/web/proxy/".into(), 200),
+        (format!("POST {APP}/metrics"), 403),
+        ("GET /api/v1/nodes/n/proxy/metrics".into(), 403),
+    ] {
+        assert_eq!(code(&client, &line).await, expected, "{line}");
+    }
+    let upgrade = client.over_http1().get(APP).header("connection", "upgrade");
+    upgrade.header("upgrade", "websocket").await.refused(403, "Forbidden");
+}

@@ -63,7 +63,7 @@ impl Answers {
                     }
                     let is_absent = error.code == 404 && name.is_some() && error.name.is_some();
                     if !is_absent {
-                        let cause = error.cause_in(&cluster);
+                        let cause = error.cause_for(&cluster, &found.resource);
                         self.failures.insert((cluster, cause));
                     }
                 }

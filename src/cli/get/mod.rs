@@ -8,6 +8,7 @@ mod lines;
 mod render;
 mod resource;
 mod sort;
+mod watch;
 
 use std::process::ExitCode;
 
@@ -20,9 +21,11 @@ use super::output::{complain, print_exactly};
 use super::{CommandResult, Fallible};
 use crate::model::Selector;
 use answers::Answers;
+use discovery::Found;
 use lines::{Lines, ProgressLine};
 use render::Layout;
 pub use resource::Resource;
+use watch::WatchPrinter;
 
 pub const EXAMPLES: &str = "\
 A cluster that fails is named on standard error, and the exit code is then 1.
@@ -31,6 +34,7 @@ Examples:
   fleetgate get nodes -o wide
   fleetgate get pods,deploy -n web --cluster prod-1 --cluster prod-2
   fleetgate get deploy coredns -n kube-system --cluster-selector env=prod
+  fleetgate get pods -A -l app=web --watch
   fleetgate get pods -A -l app=web --sort-by .metadata.creationTimestamp
   fleetgate get nodes -o custom-columns=NAME:.metadata.name,KUBELET:.status.nodeInfo.kubeletVersion";
 
@@ -58,9 +62,12 @@ pub struct Get {
     /// Only the clusters with these labels.
     #[arg(long, value_name = "SELECTOR")]
     cluster_selector: Option<Selector>,
-    /// Taken only to say what to do instead.
-    #[arg(long, short, hide = true)]
+    /// After the objects, show each change in any cluster, until interrupted.
+    #[arg(long, short, conflicts_with = "sort_by")]
     watch: bool,
+    /// Show whether each object was added, modified or deleted.
+    #[arg(long, requires = "watch")]
+    output_watch_events: bool,
     #[command(flatten)]
     layout: Layout,
     #[command(flatten)]
@@ -75,9 +82,6 @@ struct WantedResource<'a> {
 
 impl Get {
     pub async fn run(self) -> CommandResult {
-        if self.watch {
-            return Err("get cannot watch; use kubectl on one cluster's URL at the proxy".into());
-        }
         let wanted = self.wanted()?;
         let client = self.connection.client().await?;
         let progress = ProgressLine;
@@ -88,6 +92,10 @@ impl Get {
         }
         let clusters = self.cluster_parameters(&client, &chosen);
         let query = self.query(&clusters);
+        if self.watch {
+            drop(progress);
+            return self.watch(&client, &wanted, &clusters, query).await;
+        }
         let mut answers = Answers::default();
         for WantedResource { typed, names } in &wanted {
             for found in discovery::find(&client, typed, &clusters).await? {
@@ -115,6 +123,29 @@ impl Get {
             complain("note", "--context only leads to the proxy; --cluster picks one cluster");
         }
         answers.report().map(|()| ExitCode::SUCCESS)
+    }
+
+    async fn watch(
+        &self,
+        client: &Client,
+        wanted: &[WantedResource<'_>],
+        clusters: &str,
+        mut query: String,
+    ) -> CommandResult {
+        const ONLY_ONE: &str = "--watch takes one resource, and at most one name";
+        let ([WantedResource { typed, names }], ..=1) = (wanted, wanted[0].names.len()) else {
+            return Err(ONLY_ONE.into());
+        };
+        let found = discovery::find(client, typed, clusters).await?;
+        let [Found { resource, .. }] = <[_; 1]>::try_from(found).map_err(|_| ONLY_ONE)?;
+        let by_name = |name| format!("&fieldSelector={}", encode(&format!("metadata.name={name}")));
+        query.extend(names.first().map(by_name));
+        let target = format!("{}{query}&watch=true", self.path(client, &resource, None));
+        let lines = Lines::ask(client, &target, self.layout.accept()).await?;
+        WatchPrinter::new(&self.layout, resource, self.all_namespaces, self.output_watch_events)
+            .run(lines)
+            .await?;
+        Ok(ExitCode::SUCCESS)
     }
 
     fn wanted(&self) -> Fallible<Vec<WantedResource<'_>>> {

@@ -43,6 +43,27 @@ struct Item<'a> {
     object: Value,
 }
 
+pub struct Grid {
+    pub heading: Option<Vec<String>>,
+    pub rows: Vec<Vec<String>>,
+}
+
+/// One event of a watch, as it is shown.
+pub enum ShownEvent {
+    Rows(Grid),
+    Text(String),
+}
+
+impl Grid {
+    fn text(self) -> String {
+        table(&Vec::from_iter(self.heading.into_iter().chain(self.rows)))
+    }
+
+    fn of_names(items: &[Item]) -> Self {
+        Self { heading: None, rows: items.iter().map(Item::names).collect() }
+    }
+}
+
 impl Layout {
     /// The form in which the clusters are asked to answer.
     pub fn accept(&self) -> &'static str {
@@ -68,18 +89,18 @@ impl Layout {
             None | Some(GetFormat::Wide) => {
                 let shows_kind = groups.len() > 1;
                 groups.retain(|group| !group.is_empty());
-                let tables = groups
-                    .iter_mut()
-                    .map(|group| self.servers_table(group, shows_kind, all_namespaces));
+                let tables = groups.iter_mut().map(|group| {
+                    let grid =
+                        self.servers_table(group, &mut Vec::new(), shows_kind, all_namespaces);
+                    grid.map(Grid::text)
+                });
                 tables.collect::<Fallible<Vec<_>>>()?.join("\n\n")
             }
             Some(GetFormat::Json) => format!("{:#}", list(self.items(&mut groups)?)),
             Some(GetFormat::Yaml) => yaml::write(&list(self.items(&mut groups)?))?,
-            Some(GetFormat::Name) => {
-                table(&Vec::from_iter(self.items(&mut groups)?.iter().map(Item::names)))
-            }
+            Some(GetFormat::Name) => Grid::of_names(&self.items(&mut groups)?).text(),
             Some(GetFormat::Columns(columns)) => {
-                self.custom_table(columns, &self.items(&mut groups)?)
+                self.custom_table(columns, &self.items(&mut groups)?).text()
             }
             Some(GetFormat::JsonPath(template)) => {
                 return Ok(fill(template, self.items(&mut groups)?, is_one_object));
@@ -88,16 +109,58 @@ impl Layout {
         Ok(if text.is_empty() { text } else { format!("{}\n", text.trim_end()) })
     }
 
-    /// Merges the pages' rows. Columns are matched by name, since clusters may differ in them.
+    /// Shows the one object of `group`, with the type of its event if that is given. `columns` are
+    /// those of the table so far.
+    pub fn render_event(
+        &self,
+        mut group: ResourcePages,
+        kind: Option<&str>,
+        columns: &mut Vec<String>,
+        all_namespaces: bool,
+    ) -> Fallible<ShownEvent> {
+        let groups = std::slice::from_mut(&mut group);
+        let document = |groups| -> Fallible<Value> {
+            let object = self.items(groups)?.pop().map(|item| item.object).unwrap_or_default();
+            Ok(if kind.is_some() { json!({"type": kind, "object": object}) } else { object })
+        };
+        let mut grid = match &self.output {
+            None | Some(GetFormat::Wide) => {
+                self.servers_table(&mut groups[0], columns, false, all_namespaces)?
+            }
+            Some(GetFormat::Name) => Grid::of_names(&self.items(groups)?),
+            Some(GetFormat::Columns(columns)) => self.custom_table(columns, &self.items(groups)?),
+            Some(GetFormat::Json) => {
+                return Ok(ShownEvent::Text(format!("{:#}\n", document(groups)?)));
+            }
+            Some(GetFormat::Yaml) => {
+                return Ok(ShownEvent::Text(format!("---\n{}", yaml::write(&document(groups)?)?)));
+            }
+            Some(GetFormat::JsonPath(template)) => {
+                return Ok(ShownEvent::Text(template.fill(&document(groups)?)));
+            }
+        };
+        if let Some(kind) = kind {
+            grid.heading.iter_mut().for_each(|heading| heading.insert(0, "EVENT".into()));
+            grid.rows.iter_mut().for_each(|row| row.insert(0, kind.into()));
+        }
+        Ok(ShownEvent::Rows(grid))
+    }
+
+    /// Merges the pages' rows. Columns are matched by name, since clusters may differ in them. If
+    /// `columns` is empty, it is filled from the pages.
     fn servers_table(
         &self,
         group: &mut ResourcePages,
+        columns: &mut Vec<String>,
         shows_kind: bool,
         all_namespaces: bool,
-    ) -> Fallible<String> {
+    ) -> Fallible<Grid> {
         group.pages.iter_mut().for_each(|page| tabulate(&mut page.content));
         let shows_namespace = all_namespaces && group.resource.is_namespaced;
-        let columns = self.columns(&group.pages);
+        if columns.is_empty() {
+            columns.extend(self.columns(&group.pages).into_iter().map(String::from));
+        }
+        let columns = Vec::from_iter(columns.iter().map(String::as_str));
         let mut rows = Vec::new();
         for Page { cluster, content } in &group.pages {
             let place = |name: &&str| {
@@ -127,7 +190,7 @@ impl Layout {
             .chain(self.label_columns.iter().filter_map(|key| key.rsplit('/').next()))
             .chain(self.show_labels.then_some("LABELS"));
         let heading = heading.map(str::to_uppercase).collect();
-        Ok(self.table(heading, rows.into_iter().map(|(cells, _)| cells)))
+        Ok(self.grid(heading, rows.into_iter().map(|(cells, _)| cells)))
     }
 
     fn columns<'a>(&self, pages: &'a [Page]) -> Vec<&'a str> {
@@ -142,7 +205,7 @@ impl Layout {
         columns
     }
 
-    fn custom_table(&self, columns: &[(String, JsonPath)], items: &[Item]) -> String {
+    fn custom_table(&self, columns: &[(String, JsonPath)], items: &[Item]) -> Grid {
         let row = |item: &Item| {
             let cells = columns.iter().map(|(_, path)| match path.find(&item.object).is_empty() {
                 true => NONE.into(),
@@ -152,12 +215,11 @@ impl Layout {
         };
         let heading =
             ["CLUSTER".into()].into_iter().chain(columns.iter().map(|(name, _)| name.clone()));
-        self.table(heading.collect(), items.iter().map(row))
+        self.grid(heading.collect(), items.iter().map(row))
     }
 
-    fn table(&self, heading: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-        let heading = (!self.no_headers).then_some(heading);
-        table(&Vec::from_iter(heading.into_iter().chain(rows)))
+    fn grid(&self, heading: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> Grid {
+        Grid { heading: (!self.no_headers).then_some(heading), rows: rows.collect() }
     }
 
     /// Takes the objects out of the pages. A list's items lack their kind, and get it here.

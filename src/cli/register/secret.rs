@@ -144,6 +144,7 @@ impl<'a> RegisteredCluster<'a> {
         set(annotations, names::REGISTERED_SERVER, self.choices.server.clone());
         let labels = secret.labels_mut();
         labels.insert(names::CLUSTER_LABEL.into(), "true".into());
+        labels.insert(names::CLUSTERCTL_MOVE.into(), String::new());
         for (key, value) in &self.choices.labels {
             set(labels, key, value.clone());
         }

@@ -5,9 +5,12 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{self, Path, PathBuf};
 
+use serde_json::{Value, json};
+
 use super::document::{KubeconfigDocument, NamedEntry};
 use super::{Error, FileError, FileReader, Kubeconfig, first_document, present};
 use crate::util::digest::{Digest, sha256};
+use crate::util::json::without_nulls;
 use crate::util::text::{self, BadFile, yaml};
 
 pub const MAX_OWN_SIZE: usize = 16 << 20;
@@ -77,6 +80,19 @@ impl Kubeconfig {
         let named = all.contexts.iter().filter_map(|entry| entry.value.as_ref()?.user.clone());
         add_new(&mut all.users, named.map(|name| NamedEntry { name: Some(name), value: None }));
         Ok(Self(all))
+    }
+
+    /// The context's `user`, if it signs in by a plugin or by files, and so holds no credential itself.
+    pub fn sign_in(&self, context: Option<&str>) -> Option<Value> {
+        let user = self.user(self.context(context).ok()?).ok()??;
+        let key = present(&user.client_key);
+        let sign_in = without_nulls(json!({
+            "exec": user.exec,
+            "tokenFile": present(&user.token_file),
+            "client-certificate": key.and(present(&user.client_certificate)),
+            "client-key": present(&user.client_certificate).and(key),
+        }));
+        Some(sign_in).filter(|user| *user != json!({}))
     }
 
     pub fn forget_credentials(&mut self) {

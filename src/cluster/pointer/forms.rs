@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::{Pointer, PointerReader};
 use crate::config::Form;
 use crate::model::names;
+use crate::util::json::without_nulls;
 use crate::util::text::yaml::{self, WriteError};
 
 /// A plugin that prints the token file, since Argo CD has no field for one. The short expiry makes
@@ -177,11 +178,4 @@ fn cluster_profile(reader: &PointerReader, pointer: &Pointer) -> Value {
         "spec": {"displayName": pointer.id.as_str(), "clusterManager": {"name": "fleetgate"}},
         "status": {"accessProviders": [{"name": "fleetgate", "cluster": reader.cluster(pointer)}]},
     })
-}
-
-fn without_nulls(mut object: Value) -> Value {
-    if let Some(fields) = object.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
-    }
-    object
 }

@@ -3,10 +3,11 @@
 mod access;
 mod confirm;
 mod limit;
+mod membership;
 mod output;
 mod query;
 mod selection;
-mod watch;
+mod status_watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,10 +32,11 @@ use crate::proxy::access::{Caller, GrantTarget};
 use crate::proxy::audit::AuditEntry;
 use crate::proxy::pipeline::Pipeline;
 use limit::FleetLimit;
+use membership::Membership;
 use output::ReplyWriter;
-use query::QuerySpec;
+use query::{Query, QuerySpec};
 use selection::{Selection, flag};
-use watch::FleetWatch;
+use status_watch::StatusWatch;
 
 const JSON: &str = "application/json";
 const JSON_LINES: &str = "application/x-ndjson";
@@ -43,12 +45,14 @@ const CONCURRENT_REVIEWS: usize = 16;
 
 pub enum FleetRoute {
     Clusters,
-    Watch,
+    StatusWatch,
     Cluster(ClusterId),
     /// Whether a grant covers a request to this cluster.
     Access(ClusterId),
     /// A query, with the API path and parameters to ask each cluster for.
     Query(PathAndQuery),
+    /// A query with `watch=true`.
+    ObjectWatch(PathAndQuery),
 }
 
 /// An authenticated caller, and the connection that it came over.
@@ -90,10 +94,11 @@ impl FleetRoute {
     pub fn describe_in(&self, entry: &mut AuditEntry) {
         match self {
             Self::Clusters => entry.set_fleet_request(Verb::List, "clusters"),
-            Self::Watch => entry.set_fleet_request(Verb::Watch, "clusters"),
+            Self::StatusWatch => entry.set_fleet_request(Verb::Watch, "clusters"),
             Self::Cluster(_) => entry.set_fleet_request(Verb::Get, "clusters"),
             Self::Access(_) => entry.set_fleet_request(Verb::Get, "access"),
             Self::Query(_) => entry.set_fleet_request(Verb::Get, "query"),
+            Self::ObjectWatch(_) => entry.set_fleet_request(Verb::Watch, "query"),
         }
         if let Self::Cluster(id) | Self::Access(id) = self {
             entry.set_cluster(id);
@@ -131,7 +136,7 @@ impl FleetApi {
             return Err(Failure::BadRequest.because("the fleet API takes only GET"));
         }
         if Impersonation::requested(request.headers()).is_some()
-            && !matches!(route, FleetRoute::Query(_))
+            && !matches!(route, FleetRoute::Query(_) | FleetRoute::ObjectWatch(_))
         {
             return Err(Failure::Forbidden.because("statuses cannot be read as another user"));
         }
@@ -166,19 +171,30 @@ impl FleetApi {
                     place.hold_during(list(clusters, management, output))
                 })
             }
-            FleetRoute::Watch => {
+            FleetRoute::StatusWatch => {
                 let place = self.watches.take(caller, budget)?;
-                let watch = FleetWatch::begin(self, caller.clone(), parameters).await?;
+                let watch = StatusWatch::begin(self, caller.clone(), parameters).await?;
                 Produced::reply(JSON, stall, |output| place.hold_during(watch.run(output)))
             }
             FleetRoute::Query(target) => {
                 let place = self.requests.take(caller, budget)?;
                 let spec = QuerySpec::new(&target, request.headers(), self.timeouts.query.get())?;
-                let selection =
-                    self.selection(parameters, Selection::OF_QUERY)?.with_ids_of(parameters)?;
-                let clusters = self.select(caller, &selection).await?.usable;
+                let clusters = self.select(caller, &self.of_query(parameters)?).await?.usable;
+                let (query, lines) = Query::new(self, requester, spec);
                 Produced::reply(JSON_LINES, stall, |output| {
-                    place.hold_during(query::run(self, requester, spec, clusters, output))
+                    place.hold_during(query.read_all(clusters, lines, output))
+                })
+            }
+            FleetRoute::ObjectWatch(target) => {
+                let place = self.watches.take(caller, budget)?;
+                let spec =
+                    QuerySpec::of_watch(&target, request.headers(), self.timeouts.query.get())?;
+                let selection = self.of_query(parameters)?;
+                let members =
+                    Membership::begin(self, caller.clone(), selection, parameters).await?;
+                let (query, lines) = Query::new(self, requester, spec);
+                Produced::reply(JSON_LINES, stall, |output| {
+                    place.hold_during(query.watch_all(members, lines, output))
                 })
             }
         })
@@ -200,6 +216,10 @@ impl FleetApi {
 
     fn selection(&self, query: &str, names: [&str; 3]) -> Result<Selection, Refusal> {
         Selection::parse(query, names, self.pipeline.access.settings())
+    }
+
+    fn of_query(&self, query: &str) -> Result<Selection, Refusal> {
+        self.selection(query, Selection::OF_QUERY)?.with_ids_of(query)
     }
 
     /// Fails if any access review fails, because a partial list looks as if clusters were deleted.

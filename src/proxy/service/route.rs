@@ -53,20 +53,22 @@ impl Route {
             let name = ClusterName::Id(last.insert(cluster_id(id)?).clone());
             return Self::to_cluster(name, whole.len() - rest.len(), request);
         }
+        let is_watch = || {
+            let flag = query::flag(uri.query().unwrap_or_default(), "watch");
+            flag.map_err(|why| Failure::BadRequest.because(why))
+        };
         if let Some(rest) =
             whole.strip_prefix("/fleet/v1/query").filter(|rest| rest.starts_with('/'))
         {
-            return Ok(Self::Fleet(FleetRoute::Query(rest.try_into().map_err(bad_path)?)));
+            let route = if is_watch()? { FleetRoute::ObjectWatch } else { FleetRoute::Query };
+            return Ok(Self::Fleet(route(rest.try_into().map_err(bad_path)?)));
         }
         if let Some(id) = uri.path().strip_prefix("/fleet/v1/access/") {
             return Ok(Self::Fleet(FleetRoute::Access(cluster_id(id)?)));
         }
         match uri.path().strip_prefix("/fleet/v1/clusters") {
-            Some("" | "/") => match query::flag(uri.query().unwrap_or_default(), "watch") {
-                Ok(true) => Ok(Self::Fleet(FleetRoute::Watch)),
-                Ok(false) => Ok(Self::Fleet(FleetRoute::Clusters)),
-                Err(why) => Err(Failure::BadRequest.because(why)),
-            },
+            Some("" | "/") if is_watch()? => Ok(Self::Fleet(FleetRoute::StatusWatch)),
+            Some("" | "/") => Ok(Self::Fleet(FleetRoute::Clusters)),
             Some(rest) if rest.starts_with('/') => {
                 Ok(Self::Fleet(FleetRoute::Cluster(cluster_id(&rest[1..])?)))
             }

@@ -64,7 +64,10 @@ impl ApiRequest {
             _ => need(on_resource(self.verb)),
         }
         // A session or a proxy also needs `create`, or `get` on everything would give a shell.
-        if matches!(self.class, Class::Session | Class::Proxy) && self.verb != Verb::Create {
+        if matches!(self.class, Class::Session | Class::Proxy)
+            && self.verb != Verb::Create
+            && !self.only_reads_a_workload()
+        {
             need(on_resource(Verb::Create));
         }
         if let Some(acts_as) = &self.acts_as {
@@ -77,6 +80,14 @@ impl ApiRequest {
         let mut needs = Vec::new();
         self.for_each_need(by_namespace, |right| needs.push(right));
         needs.into_iter()
+    }
+
+    /// Whether it is a plain GET or HEAD of a pod's or a Service's page. A node's proxy leads to the
+    /// kubelet, where a GET can run a command.
+    fn only_reads_a_workload(&self) -> bool {
+        self.verb == Verb::Get
+            && self.upgrade.is_none()
+            && matches!(&*self.resource, "pods/proxy" | "services/proxy")
     }
 
     /// The one namespace that the request stays inside, if it does.

@@ -71,6 +71,19 @@ fn a_reader_cannot_open_a_shell() {
 }
 
 #[test]
+fn only_a_plain_read_of_a_workloads_page_needs_no_create() {
+    let page = "/api/v1/namespaces/a/services/s:80/proxy/metrics";
+    assert_eq!(needs(&format!("GET {page}"), &[]), "get services/proxy");
+    assert_eq!(needs("HEAD /api/v1/namespaces/a/pods/p/proxy/", &[]), "get pods/proxy");
+    assert_eq!(needs(&format!("PUT {page}"), &[]), "update services/proxy, create services/proxy");
+    let upgrade = [("connection", "Upgrade"), ("upgrade", "websocket")];
+    assert_eq!(
+        needs(&format!("GET {page}"), &upgrade),
+        "get services/proxy, create services/proxy"
+    );
+}
+
+#[test]
 fn each_impersonation_header_needs_its_own_grant() {
     let headers = [("impersonate-user", "u"), ("impersonate-extra-scope", "s")];
     assert_eq!(needs("GET /api", &headers), "impersonate users/u, impersonate userextras");

@@ -1,4 +1,4 @@
-//! Turns a cluster's answer into one line. A cluster must not be able to forge another's line.
+//! Turns a cluster's answer to a read into one line. A cluster must not be able to forge another's line.
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
@@ -16,8 +16,8 @@ pub const SMALL: usize = 256 << 10;
 /// A line's `error`, with the fields of a Kubernetes `Status`.
 #[derive(Debug, Serialize)]
 pub struct PageError {
-    code: u16,
-    reason: String,
+    pub code: u16,
+    pub reason: String,
     message: String,
     /// Whether the error is the cluster's or the proxy's.
     from: &'static str,
@@ -51,14 +51,12 @@ pub fn finish(
     let mut next = None;
     let content_type = headers.get(CONTENT_TYPE);
     if content_type.is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
-        let invalid = || Failure::BadUpstream.because("the cluster's answer is not valid JSON");
         let text = str::from_utf8(body).map_err(|_| invalid())?;
         match serde_json::from_str::<List>(text) {
             Ok(list) => next = list.metadata.r#continue.filter(|token| !token.is_empty()),
             Err(_) => serde_json::from_str::<IgnoredAny>(text).map(drop).map_err(|_| invalid())?,
         }
-        // In valid JSON, a raw line break is only ever white space.
-        line.iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r')).for_each(|byte| *byte = b' ');
+        join_lines(line);
     } else {
         // Charge before escaping, since the body, its text and the JSON of that text all exist for
         // a moment.
@@ -73,6 +71,15 @@ pub fn finish(
     line.extend_from_slice(b"}\n");
     charge.shrink_to(line.len());
     Ok(next)
+}
+
+/// Puts valid JSON on one line. A raw line break in it is only ever white space.
+pub fn join_lines(json: &mut [u8]) {
+    json.iter_mut().filter(|byte| matches!(byte, b'\n' | b'\r')).for_each(|byte| *byte = b' ');
+}
+
+pub fn invalid() -> Refusal {
+    Failure::BadUpstream.because("the cluster's answer is not valid JSON")
 }
 
 /// The most that a byte can take in a JSON string.

@@ -6,7 +6,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::events::ENTRY_COST;
+use super::ENTRY_COST;
 use crate::model::ClusterId;
 use crate::net::budget::{Account, Charge, Need, OverBudget};
 

@@ -8,11 +8,10 @@ use serde_json::json;
 
 use crate::model::{ClusterId, Status};
 use crate::net::budget::{Account, Charge, Need, OverBudget};
+use crate::proxy::fleet::membership::ENTRY_COST;
 
 const API_VERSION: &str = "fleetgate.dev/v1";
 const KIND: &str = "ClusterStatus";
-/// The memory of one cluster's entries in a watch, beyond its status.
-pub const ENTRY_COST: usize = 128;
 
 pub struct Reported {
     /// Each cluster's last object. A DELETED event repeats it, and so says nothing new to a caller
@@ -34,10 +33,6 @@ struct StatusObject<'a> {
 impl Reported {
     pub fn new(account: &Arc<Account>) -> Self {
         Self { objects: HashMap::new(), charge: account.empty_charge() }
-    }
-
-    pub fn ids(&self) -> impl Iterator<Item = &ClusterId> {
-        self.objects.keys()
     }
 
     /// The event for a cluster's present status, unless the caller has had that already.
