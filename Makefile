@@ -72,7 +72,7 @@ test-k9s:
 	scripts/install-tools.sh etcd kube-apiserver kubectl helm k9s
 	cargo test --locked --test k9s
 
-# MANAGERS is a folder with the managers' programs and CRDs, as docs/testing.md describes.
+# MANAGERS is a folder with the managers' programs and CRDs, as tests/README.md describes.
 test-managers:
 	@test -d '$(MANAGERS)' || { echo 'usage: make test-managers MANAGERS=FOLDER [TESTS=NAME]' >&2; exit 2; }
 	scripts/install-packages.sh git iproute2 redis-server

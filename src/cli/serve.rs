@@ -8,7 +8,8 @@ use clap::{ArgGroup, Args};
 
 use super::CommandResult;
 use super::local::Local;
-use crate::config::{Config, ConfigFile, LogFormat, LogLevel};
+use crate::config::{Config, ConfigFile, LockSettings, LogFormat, LogLevel};
+use crate::model::is_namespace;
 use crate::serve;
 
 pub const EXAMPLES: &str = "\
@@ -38,6 +39,9 @@ pub struct Serve {
     /// Overrides installationId.
     #[arg(long, env = "FLEETGATE_INSTALLATION_ID", value_name = "NAME")]
     installation_id: Option<String>,
+    /// Overrides locks.namespace.
+    #[arg(long, env = "FLEETGATE_LOCKS_NAMESPACE", value_name = "NAMESPACE", value_parser = lock_settings)]
+    locks_namespace: Option<LockSettings>,
     /// Overrides log.level.
     #[arg(long, env = "FLEETGATE_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<LogLevel>,
@@ -64,8 +68,14 @@ impl Serve {
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin_listen = self.admin_listen.unwrap_or(config.admin_listen);
         config.installation_id = self.installation_id.clone().or(config.installation_id);
+        config.locks = self.locks_namespace.clone().or(config.locks);
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
         config
     }
+}
+
+fn lock_settings(namespace: &str) -> Result<LockSettings, &'static str> {
+    let settings = LockSettings { namespace: namespace.into() };
+    is_namespace(namespace).then_some(settings).ok_or("it is not the name of a namespace")
 }

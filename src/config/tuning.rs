@@ -220,3 +220,22 @@ impl Limits {
 fn count<const N: u32>() -> NonZeroU32 {
     const { NonZeroU32::new(N).unwrap() }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::config::{Config, ConfigFile};
+
+    #[test]
+    fn the_example_of_tuning_has_the_defaults() {
+        let path = lab::repository().join("config/tuning.yaml");
+        let text = std::fs::read_to_string(&path).unwrap();
+        let bare = text.split("# threads").next().unwrap();
+        let folder = lab::Folder::new();
+        let [bare, full] = [bare, &text].map(|text| {
+            let mut config = Config::load(folder.write("c.yaml", text).as_ref()).unwrap();
+            config.authentication.token_review.get_or_insert_default();
+            format!("{config:#?}")
+        });
+        assert_eq!(Vec::from_iter(full.lines()), Vec::from_iter(bare.lines()));
+    }
+}

@@ -214,9 +214,9 @@ func withoutNames(message string) string {
 
 // documentedRefusals returns the words in the second column of the manual's table.
 func documentedRefusals(t *testing.T) []string {
-	manual, err := os.ReadFile(lab.Repository("docs/reference/security.md"))
+	manual, err := os.ReadFile(lab.Repository("docs/reference/compatibility.md"))
 	require.NoError(t, err)
-	_, section, _ := strings.Cut(string(manual), "### Kubeconfigs and certificates")
+	_, section, _ := strings.Cut(string(manual), "## Kubeconfigs and certificates")
 	section, _, _ = strings.Cut(section, "\n#")
 	var phrases []string
 	for _, match := range regexp.MustCompile(`(?m)^\|[^|]*\| "(.*?)" \|`).FindAllStringSubmatch(section, -1) {

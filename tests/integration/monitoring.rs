@@ -170,7 +170,7 @@ async fn a_series_has_the_listed_labels_of_a_cluster_and_no_others() {
 #[tokio::test]
 async fn a_series_has_the_round_trip_to_a_cluster() {
     let server = Scripted::plain().await;
-    let (proxy, ..) = far_proxy_for(&server.client().with_token("any")).await;
+    let (proxy, ..) = far_proxy_for(&server.client().with_token(Scripted::TOKEN)).await;
     proxy.metric_when("fleetgate_cluster_round_trip_seconds", |time| time >= 0.02).await;
 }
 

@@ -250,7 +250,7 @@ fn given(path: &str) -> PathBuf {
     let path = PathBuf::from(folder).join(path);
     assert!(
         path.exists(),
-        "{} is missing; docs/testing.md lists what the folder needs",
+        "{} is missing; tests/README.md lists what the folder needs",
         path.display()
     );
     path

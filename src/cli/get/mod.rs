@@ -119,7 +119,8 @@ impl Get {
             text => print_exactly(&text)?,
         }
         let is_unnarrowed = self.clusters.is_empty() && self.cluster_selector.is_none();
-        if self.connection.context.is_some() && is_unnarrowed && answers.heard.len() > 1 {
+        let names_one = self.connection.context.is_some_and(|it| client.contexts.contains_key(&it));
+        if names_one && is_unnarrowed && answers.heard.len() > 1 {
             complain("note", "--context only leads to the proxy; --cluster picks one cluster");
         }
         answers.report().map(|()| ExitCode::SUCCESS)

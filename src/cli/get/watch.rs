@@ -35,7 +35,7 @@ pub struct WatchPrinter<'a> {
 }
 
 #[derive(Deserialize)]
-struct WatchLine<'a> {
+struct FleetLine<'a> {
     cluster: Option<String>,
     #[serde(default)]
     r#type: String,
@@ -86,7 +86,7 @@ impl<'a> WatchPrinter<'a> {
     }
 
     fn read(&mut self, line: &[u8]) -> Fallible<()> {
-        let line: WatchLine<'_> = serde_json::from_slice(line)
+        let line: FleetLine<'_> = serde_json::from_slice(line)
             .map_err(|_| "the proxy sent a line that cannot be read")?;
         let Some(cluster) = line.cluster else {
             return Err(line.error.map(|error| error.cause_in("")).unwrap_or_default().into());

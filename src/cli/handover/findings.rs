@@ -15,7 +15,7 @@ const NAMED: usize = 3;
 
 /// They are printed in the order in which they were first found, since some remedies must come before others.
 #[derive(Default)]
-pub struct Findings(Vec<(Finding, Vec<ClusterId>)>);
+pub struct HandoverFindings(Vec<(Finding, Vec<ClusterId>)>);
 
 #[derive(PartialEq)]
 struct Finding {
@@ -23,7 +23,7 @@ struct Finding {
     remedy: Option<String>,
 }
 
-impl Findings {
+impl HandoverFindings {
     /// `cause` is the rest of a sentence that begins with `subject`.
     pub fn add(
         &mut self,

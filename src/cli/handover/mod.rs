@@ -27,7 +27,7 @@ use crate::config::{ManagementSettings, Timeout};
 use crate::model::{ClusterId, InvalidValue, Labels, Selector, names};
 use crate::net::management::Management;
 use argocd::ArgocdRules;
-use findings::Findings;
+use findings::HandoverFindings;
 use inventory::{Inventory, Stored, WatchedKind};
 use moving::{ClusterMove, Side};
 use steps::Mover;
@@ -96,7 +96,7 @@ trait ManagerRules {
         true
     }
 
-    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut Findings);
+    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut HandoverFindings);
 
     /// The manager's record of each thing that it deploys through one side, and whether that is done.
     fn deployments(inventory: &Inventory, side: &Side) -> Vec<(Stored, bool)>;
@@ -123,7 +123,7 @@ impl Handover {
     async fn check_and_move<M: ManagerRules>(&self, inventory: &Inventory) -> CommandResult {
         let ids = self.selected::<M>(inventory)?;
         let mover = Mover { inventory, is_back: self.back, timeout: self.timeout };
-        let mut findings = Findings::default();
+        let mut findings = HandoverFindings::default();
         for id in &ids {
             mover.check::<M>(id, &mut findings).await;
         }

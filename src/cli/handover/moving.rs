@@ -1,7 +1,7 @@
 //! One cluster's two sides, its original and its pointer, and how far it has moved between them.
 
 use super::ManagerRules;
-use super::findings::{Findings, kubectl};
+use super::findings::{HandoverFindings, kubectl};
 use super::inventory::{Inventory, Stored};
 use crate::model::{ClusterId, Labels, names};
 
@@ -109,7 +109,7 @@ impl ClusterMove {
     }
 
     /// The checks of the two objects themselves.
-    pub fn check<M: ManagerRules>(&self, findings: &mut Findings) {
+    pub fn check<M: ManagerRules>(&self, findings: &mut HandoverFindings) {
         let (id, original) = (&self.id, &self.original.object);
         let Some(Side { object: pointer, .. }) = &self.pointer else {
             let cause = "has no pointer; publish it once nothing else is found";

@@ -5,7 +5,7 @@ use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::findings::{Findings, set};
+use super::findings::{HandoverFindings, set};
 use super::inventory::Stored;
 use super::moving::{ClusterMove, Side};
 use crate::model::{Labels, names};
@@ -71,7 +71,7 @@ impl Selecting<'_> {
         set(self.object, &format!("{}/matchExpressions/-", self.path), requirement)
     }
 
-    pub fn check(&self, cluster: &ClusterMove, findings: &mut Findings) {
+    pub fn check(&self, cluster: &ClusterMove, findings: &mut HandoverFindings) {
         let mut find = |cause: &str, remedy| {
             findings.add(
                 &cluster.id,

@@ -6,7 +6,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::ManagerRules;
-use super::findings::Findings;
+use super::findings::HandoverFindings;
 use super::inventory::Inventory;
 use super::moving::{ClusterMove, Side, Stand};
 use crate::cli::Fallible;
@@ -24,7 +24,7 @@ impl Mover<'_> {
     pub async fn check<M: ManagerRules>(
         &self,
         id: &ClusterId,
-        findings: &mut Findings,
+        findings: &mut HandoverFindings,
     ) -> Option<ClusterMove> {
         let cluster = ClusterMove::read::<M>(self.inventory, id, self.is_back);
         let cluster =
@@ -49,7 +49,7 @@ impl Mover<'_> {
         .await?;
 
         // The clusters before this one may have taken hours.
-        let mut findings = Findings::default();
+        let mut findings = HandoverFindings::default();
         let Some(cluster) =
             self.check::<M>(id, &mut findings).await.filter(|_| findings.is_empty())
         else {

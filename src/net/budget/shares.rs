@@ -1,4 +1,4 @@
-//! Every share of the budget. The sizing guide states the same figures.
+//! Every share of the budget.
 
 /// A fraction of a whole.
 #[derive(Clone, Copy)]

@@ -106,7 +106,9 @@ impl<'a> Release<'a> {
 
     async fn configured(&self) -> ProxyBuilder {
         let spec = self.pod().await["spec"].take();
-        let builder = proxy();
+        let variables = spec["containers"][0]["env"].as_array().into_iter().flatten();
+        let builder = variables
+            .fold(proxy(), |builder, it| builder.env(text(&it["name"]), text(&it["value"])));
         let mut config = Value::Null;
         for (path, content) in self.mounted().await {
             builder.folder.write(&format!(".{path}"), &content);
@@ -158,7 +160,8 @@ impl<'a> Release<'a> {
     /// Waits until the release's ServiceAccount has exactly `expected` and [`ALWAYS`] in
     /// `namespace`, not counting the rights that every ServiceAccount has.
     async fn has_rights(&self, namespace: &str, expected: &[&str]) {
-        let expected: BTreeSet<_> = expected.iter().chain(&ALWAYS).map(|&it| it.into()).collect();
+        let each = expected.iter().chain(&ALWAYS).flat_map(|rules| rules.split(", "));
+        let expected: BTreeSet<_> = each.map(String::from).collect();
         let everyone = self.rights("nobody", namespace).await;
         eventually(&format!("{expected:#?} in {namespace}"), async || {
             let own = &self.rights(&self.name, namespace).await - &everyone;
@@ -188,6 +191,8 @@ const ALWAYS: [&str; 3] = [
 ];
 const SECRETS: &str = "get list watch secrets";
 const EVENTS: &str = "create events";
+const LOCKS: &str = "list watch create locks fleetgate.dev, get list watch deletionbudgets fleetgate.dev, \
+                     patch deletionbudgets/status fleetgate.dev";
 const CAPI: &str = "list watch clusters cluster.x-k8s.io";
 const SVELTOS: &str = "list watch sveltosclusters lib.projectsveltos.io";
 const KUBERMATIC: &str = "list watch clusters kubermatic.k8c.io";

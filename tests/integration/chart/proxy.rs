@@ -106,9 +106,9 @@ async fn its_rights_are_those_of_the_enabled_sources() {
     let tenant = Tenant::new().await;
     let release = Release::new(&tenant).await;
     release.chart("install", &json!({})).await.ok();
-    release.has_rights(&tenant.ns, &[SECRETS, EVENTS, CAPI, SVELTOS]).await;
+    release.has_rights(&tenant.ns, &[SECRETS, EVENTS, LOCKS, CAPI, SVELTOS]).await;
 
-    let narrower = json!({"sources": {"capi": {"enabled": false}}, "events": {"enabled": false}});
+    let narrower = json!({"sources": {"capi": {"enabled": false}}, "events": {"enabled": false}, "locks": {"enabled": false}});
     release.chart("upgrade", &narrower).await.ok();
     release.has_rights(&tenant.ns, &[SECRETS, SVELTOS]).await;
 
@@ -126,16 +126,16 @@ async fn confined_to_namespaces_it_has_no_rights_elsewhere() {
     let seeds = Tenant::new().await;
     let values = json!({"namespaces": [a.ns, b.ns], "sources": {"capi": {"namespaces": [b.ns]}}});
     let release = Release::confined(&a, &values).await;
-    release.has_rights(&a.ns, &[SECRETS, EVENTS, SVELTOS]).await;
-    release.has_rights(&b.ns, &[SECRETS, EVENTS, SVELTOS, CAPI]).await;
-    release.has_rights(&release.name, &[]).await;
+    release.has_rights(&a.ns, &[SECRETS, EVENTS, LOCKS, SVELTOS]).await;
+    release.has_rights(&b.ns, &[SECRETS, EVENTS, LOCKS, SVELTOS, CAPI]).await;
+    release.has_rights(&release.name, &[EVENTS, LOCKS]).await;
     release.has_rights("default", &[]).await;
 
     let kubermatic =
         json!({"enabled": true, "namespaces": [a.ns], "seedSecretNamespaces": [seeds.ns]});
     let sources = json!({"capi": null, "sveltos": null, "argocd": null, "secret": null, "kubermatic": kubermatic});
     release.chart("upgrade", &json!({"sources": sources})).await.ok();
-    release.has_rights(&a.ns, &[KUBERMATIC, SECRETS, EVENTS, SEEDS]).await;
+    release.has_rights(&a.ns, &[KUBERMATIC, SECRETS, EVENTS, LOCKS, SEEDS]).await;
     release.has_rights(&b.ns, &[KUBERMATIC]).await;
     release.has_rights(&seeds.ns, &[KUBERMATIC, SECRETS]).await;
     release.has_rights("default", &[KUBERMATIC, EVENTS]).await;
@@ -276,8 +276,20 @@ async fn each_release_has_an_installation_id_unless_its_values_give_one() {
     for (config, expected) in
         [(json!({}), variable), (json!({"installationId": "eu"}), Value::Null)]
     {
-        let objects = rendered(&json!({"config": config})).await;
+        let objects = rendered(&json!({"config": config, "locks": {"enabled": false}})).await;
         let pod = &find(&objects, "Deployment", "fleetgate")["spec"]["template"]["spec"];
         assert_eq!(pod["containers"][0]["env"], expected);
     }
+}
+
+#[tokio::test]
+async fn with_no_value_set_a_lock_in_its_own_namespace_holds() {
+    let tenant = Tenant::new().await;
+    let id = tenant.enrol("a", &tenant.fleet.a.admin().kubeconfig()).await;
+    let release = Release::confined(&tenant, &json!({})).await;
+    tenant.apply(&lab::fixtures::lock(&release.name, "freeze", &json!({"level": "all"}))).await;
+    let proxy = release.serve().await;
+    let client = Client::new(proxy.address, &release.bundle(&tenant.ns).await).cluster(&id);
+    let client = client.with_token(&release.caller(&tenant, "admin").await);
+    client.get(&config_maps("default")).await.refused(403, "Locked");
 }

@@ -126,10 +126,12 @@ async fn labels_that_a_change_of_the_file_drops_stay_within_the_budget() {
         replica
             .metric_when("fleetgate_publish_held_back{change=\"labels\"", |held| held == 2.0)
             .await;
-        replica.metric_when("fleetgate_publish_writes_total", |writes| writes == 1.0).await;
-        let mut pointers = setting.pointers("sveltos").await;
-        pointers.retain(|pointer| copied(pointer) == json!({"env": "prod"}));
-        assert_eq!(pointers.len(), 2);
+        let pointers = eventually("one pointer to lose its label", async || {
+            let mut pointers = setting.pointers("sveltos").await;
+            pointers.retain(|pointer| copied(pointer) == json!({"env": "prod"}));
+            if pointers.len() == 2 { Ok(pointers) } else { Err(pointers.len()) }
+        })
+        .await;
 
         // A label that is held back still follows the cluster's own object.
         let id =

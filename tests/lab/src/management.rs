@@ -18,7 +18,11 @@ impl Management {
     pub const USER: &str = "system:serviceaccount:fleetgate:fleetgate";
 
     pub async fn start() -> Self {
-        let management = Self::without_crds().await;
+        Self::start_with(&[]).await
+    }
+
+    pub async fn start_with(flags: &[&str]) -> Self {
+        let management = Self::in_cluster(Cluster::start_with(flags).await).await;
         futures_util::future::join_all(fleet_crds().iter().map(|crd| management.install(crd)))
             .await;
         management.install_locks().await;

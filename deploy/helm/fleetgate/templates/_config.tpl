@@ -88,10 +88,6 @@ agents:
     keyFile: /etc/fleetgate/agents-tls/tls.key
   {{- end }}
 {{- end }}
-{{- if include "fleetgate.hasLocks" . }}
-locks:
-  namespace: {{ quote .Release.Namespace }}
-{{- end }}
 {{- if not .Values.events.enabled }}
 events:
   enabled: false

@@ -41,9 +41,15 @@ spec:
       - name: fleetgate
         {{- include "fleetgate.image" . | nindent 8 }}
         args: [serve, --config, /etc/fleetgate/config/fleetgate.yaml]
-        {{- /* The id is a variable and not a key, so that older images can still read the configuration. */}}
-        {{- $id := list (dict "name" "FLEETGATE_INSTALLATION_ID" "value" (print .Release.Namespace "/" (include "fleetgate.name" .))) }}
-        {{- with concat (hasKey .Values.config "installationId" | ternary list $id) (.Values.extraEnv | default list) }}
+        {{- /* These are variables and not keys, so that an old pod that restarts during a roll can still read the configuration. */}}
+        {{- $own := list }}
+        {{- if not (hasKey .Values.config "installationId") }}
+          {{- $own = append $own (dict "name" "FLEETGATE_INSTALLATION_ID" "value" (print .Release.Namespace "/" (include "fleetgate.name" .))) }}
+        {{- end }}
+        {{- if include "fleetgate.hasLocks" . }}
+          {{- $own = append $own (dict "name" "FLEETGATE_LOCKS_NAMESPACE" "value" .Release.Namespace) }}
+        {{- end }}
+        {{- with concat $own (.Values.extraEnv | default list) }}
         env:
           {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -12,7 +12,7 @@ pub fn check(
     cluster: &ClusterMove,
     application: &Stored,
     set: Option<&Stored>,
-    findings: &mut Findings,
+    findings: &mut HandoverFindings,
 ) {
     let (id, source) = (&cluster.id, cluster.source());
     let sides = cluster.sides();
@@ -91,7 +91,7 @@ fn check_project(
     cluster: &ClusterMove,
     application: &Stored,
     (source, destination): (&Side, &Side),
-    findings: &mut Findings,
+    findings: &mut HandoverFindings,
 ) {
     let Some(project) =
         inventory.get(&PROJECT, source.object.namespace(), text(application.at("/spec/project")))

@@ -6,7 +6,7 @@ mod sets;
 use serde_json::Value;
 
 use super::ManagerRules;
-use super::findings::Findings;
+use super::findings::HandoverFindings;
 use super::inventory::{Inventory, Stored, WatchedKind};
 use super::moving::{ClusterMove, Side};
 use crate::cluster::kubeconfig::decode_base64;
@@ -45,7 +45,7 @@ impl ManagerRules for ArgocdRules {
             .is_some_and(|it| it.starts_with(['1', 't', 'T']))
     }
 
-    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut Findings) {
+    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut HandoverFindings) {
         let home = cluster.original.object.namespace();
         if let Some(pointer) = cluster.pointer.as_ref().filter(|it| it.object.namespace() != home) {
             let cause =

@@ -16,7 +16,7 @@ const MAY_DIFFER: [&str; 5] = [
     "/template/spec/destination/server",
 ];
 
-pub fn check(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) {
+pub fn check(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverFindings) {
     let selectors = cluster_selectors(set);
     if selectors.iter().any(|selector| selector.selects_either(cluster)) {
         check_deletion(cluster, set, findings);
@@ -75,7 +75,7 @@ fn generators(set: &Stored, parent: &str) -> Vec<String> {
     paths
 }
 
-fn check_deletion(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) {
+fn check_deletion(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverFindings) {
     let mut find = |cause: &str, remedy| findings.add(&cluster.id, set, cause, remedy);
     let preserves = "/spec/syncPolicy/preserveResourcesOnDeletion";
     if set.at(preserves) != true {
@@ -98,7 +98,7 @@ fn check_deletion(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) 
     }
 }
 
-fn check_templates(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) {
+fn check_templates(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverFindings) {
     let Some((source, destination)) = cluster.sides() else { return };
     let differences = differences(source, destination);
     let mut uses = differences.used_in(&set["spec"], "/spec");

@@ -6,7 +6,7 @@ mod references;
 use serde_json::Value;
 
 use super::ManagerRules;
-use super::findings::Findings;
+use super::findings::HandoverFindings;
 use super::inventory::{Inventory, Stored, WatchedKind};
 use super::moving::{ClusterMove, Side};
 use crate::model::{ClusterId, Labels, SourceKind};
@@ -72,7 +72,7 @@ impl ManagerRules for SveltosRules {
             || (status["ready"] == true && status["connectionStatus"] != "Down")
     }
 
-    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut Findings) {
+    async fn check(inventory: &Inventory, cluster: &ClusterMove, findings: &mut HandoverFindings) {
         for (object, spec) in profiles::check(inventory, cluster, findings) {
             references::check(inventory, cluster, &object, spec, findings).await;
         }

@@ -20,7 +20,7 @@ const TENANT: &str = "projectsveltos.io/serviceaccount-name";
 pub fn check(
     inventory: &Inventory,
     cluster: &ClusterMove,
-    findings: &mut Findings,
+    findings: &mut HandoverFindings,
 ) -> Vec<(Stored, &'static str)> {
     let mut deploying = Vec::new();
     // What keeps add-ons in place is checked first, so that its remedies are printed first.
@@ -93,7 +93,7 @@ fn check_deploying(
     cluster: &ClusterMove,
     object: &Stored,
     spec: &str,
-    findings: &mut Findings,
+    findings: &mut HandoverFindings,
 ) {
     let id = &cluster.id;
     let behaviour = format!("{spec}/stopMatchingBehavior");
@@ -150,7 +150,7 @@ fn check_deploying(
     }
 }
 
-fn check_names(cluster: &ClusterMove, object: &Stored, findings: &mut Findings) {
+fn check_names(cluster: &ClusterMove, object: &Stored, findings: &mut HandoverFindings) {
     let Some((source, Side { object: to, .. })) = cluster.sides() else { return };
     let other = json!({"apiVersion": to["apiVersion"], "kind": to.kind.kind, "namespace": to.namespace(), "name": to.name()});
     let can_name_it = object.namespace().is_empty() || object.namespace() == to.namespace();
@@ -170,7 +170,7 @@ fn check_names(cluster: &ClusterMove, object: &Stored, findings: &mut Findings) 
 }
 
 /// A set that loses a cluster takes any other that matches, and its profiles then deploy there.
-fn check_failover(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) {
+fn check_failover(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverFindings) {
     let count = |field| each(&set["status"][field]).count();
     if has_chosen(set, cluster.source())
         && count("matchingClusterRefs") > count("selectedClusterRefs")
@@ -181,7 +181,7 @@ fn check_failover(cluster: &ClusterMove, set: &Stored, findings: &mut Findings) 
 }
 
 /// A RoleRequest has no LeavePolicies, and its tokens are not valid at the proxy. So it must stay with the original.
-fn check_role_request(cluster: &ClusterMove, request: &Stored, findings: &mut Findings) {
+fn check_role_request(cluster: &ClusterMove, request: &Stored, findings: &mut HandoverFindings) {
     for selector in selectors(request) {
         if selector.selects(&cluster.original) && selector.keeps_original(cluster).contains(&false)
         {

@@ -43,7 +43,7 @@ pub async fn check(
     cluster: &ClusterMove,
     profile: &Stored,
     spec: &str,
-    findings: &mut Findings,
+    findings: &mut HandoverFindings,
 ) {
     let Some((source, destination)) = cluster.sides() else { return };
     let (id, role) = (&cluster.id, destination.role);

@@ -5,20 +5,23 @@
 
 pub mod page;
 
+use std::fs::Permissions;
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use lab::fixtures::{capi_cluster, cluster_profile_crd, object, secret};
-use lab::{Client, Cluster, Process, Publisher, Server, free_address};
+use lab::{Client, Cluster, OidcIssuer, Process, Publisher, Server, free_address};
 
 use super::*;
 use crate::support::{BINARY, labelled};
 use page::{Block, Step};
 
-const GUIDES: [&str; 15] = [
+const GUIDES: [&str; 16] = [
     "install",
     "controller",
     "grants",
+    "people",
     "clusters",
     "agents",
     "publish",
@@ -49,9 +52,15 @@ struct Reader<'a> {
 
 #[tokio::test]
 async fn every_command_and_file_of_the_guides_works() {
+    let issuer = OidcIssuer::start().await;
+    let flags = issuer.flags();
+    let flags = flags.each_ref().map(String::as_str);
     let (management, prod, edge) =
-        tokio::join!(Management::start(), Cluster::start(), Cluster::start());
+        tokio::join!(Management::start_with(&flags), Cluster::start(), Cluster::start());
     let mut reader = Reader::new(&management, &prod, &edge).await;
+    let home = &reader.release.tools.home;
+    let plugin = home.write("bin/kubectl-oidc_login", issuer.plugin("ann", "developers"));
+    std::fs::set_permissions(plugin, Permissions::from_mode(0o755)).unwrap();
     let folder = repository().join("docs/guides");
     assert_eq!(folder.read_dir().unwrap().count(), GUIDES.len());
     let guides = GUIDES.map(|name| folder.join(format!("{name}.md")));
@@ -166,6 +175,8 @@ impl<'a> Reader<'a> {
                 let process = Process::spawn(&mut self.shell(&format!("exec {typed}")), log);
                 return self.local = Some(process);
             }
+            // A watch goes on until its reader has seen enough.
+            ["fleetgate", .., "--watch"] => format!("grep -m1 capi/team-a/prod-1 <({typed})"),
             ["make", target] => format!("make -n -C {} {target}", repository().display()),
             [program, ..] if BUILDERS.contains(&program) => format!("set -n\n{typed}"),
             // kubectl refuses an unknown flag even when it is asked for help.

@@ -24,8 +24,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 pub struct Follower {
     query: Arc<Query>,
     cluster: Arc<Cluster>,
-    position: Position,
-    /// When the cluster was last replaced, as of the list from which `position` comes.
+    progress: Progress,
+    /// When the cluster was last replaced, as of the list from which `progress` comes.
     replaced_at: Option<Instant>,
     /// Whether the caller has had a page, so that another list must begin with RESET.
     has_listed: bool,
@@ -34,7 +34,7 @@ pub struct Follower {
 }
 
 /// Where the caller's copy of the cluster stands.
-pub enum Position {
+pub enum Progress {
     Start,
     /// Within the list, before the page with this token.
     BeforePage(String),
@@ -43,8 +43,8 @@ pub enum Position {
 
 impl Follower {
     pub fn new(query: Arc<Query>, cluster: Arc<Cluster>) -> Self {
-        let position = Position::Start;
-        Self { query, cluster, position, replaced_at: None, has_listed: false, reported: None }
+        let progress = Progress::Start;
+        Self { query, cluster, progress, replaced_at: None, has_listed: false, reported: None }
     }
 
     pub async fn run(mut self) {
@@ -65,9 +65,9 @@ impl Follower {
         }
     }
 
-    /// Returns whether there was a position to give up.
+    /// Returns whether there was any progress to give up.
     fn start_over(&mut self) -> bool {
-        !matches!(std::mem::replace(&mut self.position, Position::Start), Position::Start)
+        !matches!(std::mem::replace(&mut self.progress, Progress::Start), Progress::Start)
     }
 
     /// Tells the caller of an error once, however many tries fail with it.
@@ -79,7 +79,7 @@ impl Follower {
         }
     }
 
-    /// Goes on from `position` until the cluster's watch ends.
+    /// Goes on from `progress` until the cluster's watch ends.
     async fn follow(&mut self) -> Result<(), PageError> {
         let replaced_at = self.cluster.replaced_at();
         if std::mem::replace(&mut self.replaced_at, replaced_at) != replaced_at {
@@ -89,10 +89,10 @@ impl Follower {
         let mut time = query.spec.time.clone();
         let mut turn = None;
         let version = loop {
-            let token = match &self.position {
-                Position::Start => None,
-                Position::BeforePage(token) => Some(token.clone()),
-                Position::AfterVersion(version) => break version.clone(),
+            let token = match &self.progress {
+                Progress::Start => None,
+                Progress::BeforePage(token) => Some(token.clone()),
+                Progress::AfterVersion(version) => break version.clone(),
             };
             if turn.is_none() {
                 turn = query.turns.acquire().await.ok();
@@ -113,13 +113,13 @@ impl Follower {
         let (_, body) = query.ask(&cluster.id, query.spec.page(token.as_deref())?, time).await?;
         let page = query.collect(Vec::new(), body, time).await?;
         let (id, resets) = (cluster.id.clone(), token.is_none() && self.has_listed);
-        let (lines, position) =
+        let (lines, progress) =
             parse_page(page, move |page| lines::of_page(&id, page, resets)).await?;
         query.send(lines).await;
-        if matches!(position, Position::AfterVersion(_)) {
+        if matches!(progress, Progress::AfterVersion(_)) {
             self.reported = None;
         }
-        (self.position, self.has_listed) = (position, true);
+        (self.progress, self.has_listed) = (progress, true);
         Ok(())
     }
 
@@ -153,7 +153,7 @@ impl Follower {
                 charge.shrink_to(0);
                 query.send(changes.lines).await;
                 if let Some(version) = changes.last_version {
-                    self.position = Position::AfterVersion(version);
+                    self.progress = Progress::AfterVersion(version);
                 }
                 changes.outcome?;
             }

@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use serde_json::value::RawValue;
 
-use super::follower::Position;
+use super::follower::Progress;
 use crate::model::{ClusterId, Failure, Refusal};
 use crate::net::budget::{Charge, Need};
 use crate::proxy::fleet::query::OutputLines;
@@ -98,12 +98,12 @@ pub fn of_page(
     cluster: &ClusterId,
     OutputLines { bytes, permit, mut charge }: OutputLines,
     resets: bool,
-) -> Result<(OutputLines, Position), Refusal> {
+) -> Result<(OutputLines, Progress), Refusal> {
     let page: ListPage<'_> = serde_json::from_slice(&bytes).map_err(|_| not_a_list())?;
-    let position = match page.metadata.checked()? {
-        Cursor { r#continue: token, .. } if !token.is_empty() => Position::BeforePage(token),
+    let progress = match page.metadata.checked()? {
+        Cursor { r#continue: token, .. } if !token.is_empty() => Progress::BeforePage(token),
         Cursor { resource_version: version, .. } if !version.is_empty() => {
-            Position::AfterVersion(version)
+            Progress::AfterVersion(version)
         }
         _ => {
             let why = "the resource cannot be watched, since its list has no resourceVersion";
@@ -139,10 +139,10 @@ pub fn of_page(
             false => writer.event("ADDED", &[item]),
         }
     })?;
-    if matches!(position, Position::AfterVersion(_)) {
+    if matches!(progress, Progress::AfterVersion(_)) {
         writer.append(&[&Mark::Synced.line(cluster)])?;
     }
-    Ok((writer.lines, position))
+    Ok((writer.lines, progress))
 }
 
 /// The lines for some whole events, up to the first that is an error or cannot be read.

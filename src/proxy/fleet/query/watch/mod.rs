@@ -26,7 +26,7 @@ use lines::Mark;
 /// The memory of one cluster's task and entries. The pipeline charges for its watch.
 const FOLLOWER_COST: usize = 4 << 10;
 
-struct Followed {
+struct FollowedCluster {
     cluster: Arc<Cluster>,
     task: AbortOnDropHandle<()>,
     _charge: Charge,
@@ -54,7 +54,7 @@ impl Query {
 
     /// Keeps a task for each cluster that is in the watch.
     async fn follow_members(self: &Arc<Self>, mut membership: Membership) -> Result<(), Refusal> {
-        let mut followed = HashMap::<ClusterId, Followed>::new();
+        let mut followed = HashMap::<ClusterId, FollowedCluster>::new();
         while let Some(sighting) = membership.next().await? {
             let (id, member) = match sighting {
                 Sighting::Member(cluster) => (cluster.id.clone(), Some(cluster)),
@@ -68,7 +68,7 @@ impl Query {
             {
                 continue;
             }
-            if let Some(Followed { task, .. }) = followed.remove(&id) {
+            if let Some(FollowedCluster { task, .. }) = followed.remove(&id) {
                 // Wait for the task to end, so that none of its lines comes after GONE.
                 task.abort();
                 let _ = task.await;
@@ -78,7 +78,7 @@ impl Query {
                 let charge = self.account.charge(FOLLOWER_COST, Need::NewWork)?;
                 let task = tokio::spawn(Follower::new(self.clone(), cluster.clone()).run());
                 let task = AbortOnDropHandle::new(task);
-                followed.insert(id, Followed { cluster, task, _charge: charge });
+                followed.insert(id, FollowedCluster { cluster, task, _charge: charge });
             }
         }
         Ok(())
