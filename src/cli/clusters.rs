@@ -110,7 +110,11 @@ impl ClustersCommand {
             (Some(ClustersFormat::Yaml), None) => yaml::write(list)?,
             (None, Some(one)) => describe::status(one, &one.state.to_string(), now),
             _ if items.is_empty() => {
-                complain("note", "no cluster that you may use matches");
+                let note = match self.admin {
+                    Some(_) => "no cluster was found",
+                    None => "no cluster that you may use matches",
+                };
+                complain("note", note);
                 return Ok(ExitCode::SUCCESS);
             }
             (Some(ClustersFormat::Name), _) => {

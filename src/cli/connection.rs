@@ -132,6 +132,16 @@ impl ConnectionFlags {
         Ok(self.read_kubeconfig()?.and_then(|all| all.sign_in(self.context.as_deref())))
     }
 
+    /// Signs in with the token in this file, if the flags give a server and no way to sign in.
+    pub fn fall_back_on_token(&mut self, file: &str) {
+        let has_user = self.kubeconfig.is_some()
+            || self.context.is_some()
+            || self.client_certificate.is_some();
+        if self.server.is_some() && !has_user && self.token.is_none() {
+            self.token = std::fs::read_to_string(file).ok();
+        }
+    }
+
     /// Whether the flags give a CA, and no server or kubeconfig that it would be for.
     pub fn has_only_an_authority(&self) -> bool {
         let names_a_server =
@@ -179,7 +189,9 @@ impl ConnectionFlags {
             all.forget_authorities();
         }
         let missing = "no proxy to talk to; give --server, or a --context that points at it";
-        named_or_current(&all, self.context.as_deref())?.ok_or_else(|| missing.into())
+        let name =
+            self.context.as_deref().or(all.current_context()).or_else(|| any_of_one_proxy(&all));
+        named_or_current(&all, name)?.ok_or_else(|| missing.into())
     }
 }
 
@@ -246,6 +258,15 @@ impl Client {
 pub fn load_kubeconfig(named: Option<PathBuf>) -> Fallible<Kubeconfig> {
     let files = named.map_or_else(|| default_kubeconfigs(|_| true), |file| vec![file]);
     Ok(Kubeconfig::merge(&files, &Disk::new(MAX_OWN_SIZE))?)
+}
+
+/// The first context, if all lead through one proxy, as those of `fleetgate kubeconfig --all` do.
+fn any_of_one_proxy(all: &Kubeconfig) -> Option<&str> {
+    let proxy_of = |name| Some(ClusterId::split_url(all.server(Some(name))?)?.0);
+    let first = all.contexts().next()?.0;
+    let proxy = proxy_of(first)?;
+    let is_one = all.contexts().all(|(name, _)| proxy_of(name) == Some(proxy));
+    (is_one && all.has_one_user()).then_some(first)
 }
 
 /// `None` if no context is named, and none is current.

@@ -101,6 +101,9 @@ impl KubeconfigCommand {
         if self.connection.has_only_an_authority() {
             self.connection.server.clone_from(&self.address);
         }
+        if let Some(file) = &self.token_file {
+            self.connection.fall_back_on_token(file);
+        }
         if self.ca_file.is_some()
             && matches!(self.output, KubeconfigFormat::Flux | KubeconfigFormat::Argocd)
         {

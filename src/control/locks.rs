@@ -125,7 +125,8 @@ impl LockWatcher {
                     report(WatchProgress::Failed(not_found)).await;
                     backoff.reset();
                 }
-                // Only discovery's word lifts the locks, since a 404 may come from a server that is starting.
+                // Only discovery's word lifts the locks, since a server that is starting may answer a
+                // list with 404, but answers discovery with 503.
                 Ok(None) => {
                     let missing =
                         CallError::unanswered("its CustomResourceDefinition is not installed");

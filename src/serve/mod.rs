@@ -218,7 +218,7 @@ impl App {
             connections: app.connections.clone(),
         };
         let admin = Admin {
-            registry: registry.clone(),
+            registry,
             metrics,
             details_for_all: config.admin_details,
             needs_own_uid: config.needs_own_uid(),

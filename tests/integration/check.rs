@@ -112,7 +112,7 @@ async fn the_text_says_which_key_and_why_not_the_others() {
   credential  token, expired 2020-01-02T03:19:05Z ({days}d ago)
   uses key    value: Cluster API keeps the kubeconfig there
   not key     relative: it is the same as key \"value\"
-  not key     token-file: it is not where this cluster's kubeconfig is kept
+  not key     token-file: it is not read as a kubeconfig
   warning     RenewalPaused: the credential expired at 2020-01-02T03:19:05Z; Cluster API does not renew it while the cluster is paused
 \n"
     );

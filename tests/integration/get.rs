@@ -326,7 +326,7 @@ async fn a_cluster_that_lacks_the_resource_is_said_to() {
 
 #[tokio::test]
 async fn a_watch_shows_each_change_in_each_format_and_says_what_becomes_of_clusters() {
-    let (tenant, proxy, user) = setting().await;
+    let (tenant, mut proxy, user) = setting().await;
     let ns = &tenant.ns;
     let [a, b, down] = ["a", "b", "down"].map(|name| tenant.id("secret", name));
     let watch = |name: &str, flags: &str| {
@@ -357,8 +357,9 @@ async fn a_watch_shows_each_change_in_each_format_and_says_what_becomes_of_clust
     shows(&table, &format!("note: {down}: it is watched again")).await;
     tenant.unenrol("a").await;
     shows(&table, &format!("note: {a}: it has left the watch")).await;
-    proxy.process.terminate();
-    assert_eq!(table.exit().await.code(), Some(1));
-    assert_contains(table.log(), "the proxy ended the watch");
+    proxy.restart().await;
+    tenant.fleet.b.apply(&config_map(ns, "after-restart")).await;
+    shows(&table, "note: the watch has ended").await;
+    shows(&table, &format!("{b} after-restart")).await;
     assert_eq!(table.log().matches("CLUSTER").count(), 1);
 }

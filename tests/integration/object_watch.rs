@@ -95,7 +95,7 @@ async fn a_cluster_that_is_down_gives_one_error_and_then_goes_on_where_it_was() 
     let failed = proxy.metric("fleetgate_errors_total").await;
     proxy.metric_when("fleetgate_errors_total", |now| now > failed).await;
     link.mend();
-    expect(&mut watch, &["a SYNCED", "a ADDED during"]).await;
+    expect(&mut watch, &["a ADDED during", "a SYNCED"]).await;
 }
 
 #[tokio::test]
@@ -164,7 +164,7 @@ async fn each_clusters_part_is_authorized_locked_and_audited() {
     }
 }
 
-fn json_reply(body: impl ToString) -> http::Response<lab::Body> {
+fn json_reply(body: impl std::fmt::Display) -> http::Response<lab::Body> {
     let mut answer = reply(200, body.to_string());
     answer.headers_mut().insert("content-type", "application/json".parse().unwrap());
     answer
@@ -210,6 +210,7 @@ async fn reset_comes_only_where_it_cannot_resume_and_only_with_the_new_objects()
         ("continue=next", json_reply(list_of("two", &json!({"resourceVersion": "v1"})))),
         ("resourceVersion=v1", json_reply(event("DELETED", "one", "v2") + r#"{"type":"ADD"#)),
         ("resourceVersion=v2", json_reply(event("BOOKMARK", "", "v3"))),
+        ("resourceVersion=v3", reply(429, "")),
         ("resourceVersion=v3", json_reply(format!("{expired}\n"))),
         ("limit=500", reply(503, "")),
         ("limit=500", json_reply(list_of("three", &json!({"resourceVersion": "v9"})))),
@@ -217,11 +218,23 @@ async fn reset_comes_only_where_it_cannot_resume_and_only_with_the_new_objects()
     .await;
     let (proxy, _) = proxy_for(&server, json!({})).await;
     let mut watch = operator(&proxy).get(&target("web", "")).open().await.ok();
-    let expected = "ADDED one,InternalServerError,ADDED two,SYNCED,DELETED one,ServiceUnavailable,\
-                    RESET,ADDED three,SYNCED";
+    let expected = "ADDED one,InternalServerError,ADDED two,SYNCED,DELETED one,TooManyRequests,\
+                    ServiceUnavailable,RESET,ADDED three,SYNCED";
     for line in expected.split(',') {
         expect(&mut watch, &[&format!("only {line}")]).await;
     }
+}
+
+#[tokio::test]
+async fn clusters_whose_lists_hang_hold_up_no_other() {
+    let hanging = scripted(Vec::new()).await;
+    let listed = list_of("one", &json!({"resourceVersion": "v1"}));
+    let working = scripted(vec![("limit", json_reply(listed))]).await;
+    let settings = json!({"limits": {"maxQueryConcurrency": 1}, "timeouts": {"query": "1h"}});
+    let proxy = proxy().with(&settings).file("a", &hanging.kubeconfig());
+    let proxy = proxy.file("b", &working.kubeconfig()).start().await;
+    let mut watch = operator(&proxy).get(&target("web", "")).open().await.ok();
+    expect(&mut watch, &["b ADDED one", "b SYNCED"]).await;
 }
 
 #[tokio::test]

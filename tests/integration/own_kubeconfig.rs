@@ -165,3 +165,19 @@ async fn a_printed_kubeconfig_signs_in_as_its_context_does_and_copies_no_credent
         assert_contains(for_a_pod.ok(), "tokenFile: /var/run/secrets/");
     }
 }
+
+#[tokio::test]
+async fn a_token_file_alone_gives_a_kubeconfig_of_the_fleet_which_the_commands_take() {
+    let server = Scripted::plain().await;
+    let proxy = crate::support::proxy().file("a", &server.kubeconfig());
+    let proxy = proxy.file("b", &server.kubeconfig()).start().await;
+    let kubectl = Kubectl::new(&proxy.anonymous());
+    let token = kubectl.home.write("token", lab::Proxy::OPERATOR_TOKEN);
+    let ca = kubectl.home.write("ca.crt", &proxy.ca().pem);
+    let flags = format!("--server {} --certificate-authority {ca}", proxy.anonymous().url());
+    let printed =
+        run_beside(&kubectl, &format!("kubeconfig --all {flags} --token-file {token}")).await;
+    let all = kubectl.home.write("all", printed.ok());
+    let listed = run_beside(&kubectl, &format!("clusters -o name --kubeconfig {all}")).await;
+    assert_eq!(listed.ok(), "file/default/a\nfile/default/b\n");
+}

@@ -142,9 +142,8 @@ impl Get {
         let by_name = |name| format!("&fieldSelector={}", encode(&format!("metadata.name={name}")));
         query.extend(names.first().map(by_name));
         let target = format!("{}{query}&watch=true", self.path(client, &resource, None));
-        let lines = Lines::ask(client, &target, self.layout.accept()).await?;
         WatchPrinter::new(&self.layout, resource, self.all_namespaces, self.output_watch_events)
-            .run(lines)
+            .run(&self.connection, &target)
             .await?;
         Ok(ExitCode::SUCCESS)
     }

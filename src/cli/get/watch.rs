@@ -13,10 +13,14 @@ use super::lines::{Lines, ReportedError};
 use super::render::{Layout, ShownEvent};
 use super::resource::Resource;
 use crate::cli::Fallible;
+use crate::cli::connection::ConnectionFlags;
 use crate::cli::output::{ColumnWidths, complain, print_while_read};
+use crate::util::backoff::Backoff;
 
 /// How long rows are gathered before the first are printed, so that the columns fit most clusters.
 const FIRST_ROWS_WITHIN: Duration = Duration::from_millis(400);
+/// How long the proxy may stay away once a watch has ended.
+const RECONNECTS_FOR: Duration = Duration::from_secs(60);
 
 pub struct WatchPrinter<'a> {
     layout: &'a Layout,
@@ -66,31 +70,53 @@ impl<'a> WatchPrinter<'a> {
         }
     }
 
+    /// Begins anew whenever the proxy ends the watch, with a new client, whose token is then fresh.
     /// Returns without an error only when the reader of a pipe has seen enough.
-    pub async fn run(mut self, mut lines: Lines<'_>) -> Fallible<()> {
+    pub async fn run(mut self, connection: &ConnectionFlags, target: &str) -> Fallible<()> {
+        let mut pauses = Backoff::new(Duration::from_millis(200), Duration::from_secs(3));
+        let mut gives_up_at = Instant::now();
+        loop {
+            let attempt = async {
+                let client = connection.client().await?;
+                self.follow(Lines::ask(&client, target, self.layout.accept()).await?).await
+            };
+            match attempt.await {
+                Ok(false) => return Ok(()),
+                Ok(true) => {
+                    complain(
+                        "note",
+                        "the watch has ended, so every cluster's objects follow again",
+                    );
+                    gives_up_at = Instant::now() + RECONNECTS_FOR;
+                }
+                Err(error) if Instant::now() >= gives_up_at => return Err(error),
+                Err(_) => {}
+            }
+            pauses.wait().await;
+        }
+    }
+
+    /// Shows one watch to its end. Returns whether the output still has a reader.
+    async fn follow(&mut self, mut lines: Lines<'_>) -> Fallible<bool> {
         let first_rows_at = Instant::now() + FIRST_ROWS_WITHIN;
-        let outcome = loop {
+        loop {
             let is_open = match Instant::now() < first_rows_at {
                 true => timeout_at(first_rows_at, lines.receive()).await.unwrap_or(true),
                 false if self.print()? => lines.receive().await,
-                false => return Ok(()),
+                false => return Ok(false),
             };
-            match std::iter::from_fn(|| lines.take()).try_for_each(|line| self.read(&line)) {
-                Ok(()) if is_open => {}
-                Ok(()) => break Err("the proxy ended the watch; run the command again".into()),
-                failure => break failure,
+            std::iter::from_fn(|| lines.take()).try_for_each(|line| self.read(&line))?;
+            if !is_open {
+                return self.print();
             }
-        };
-        self.print()?;
-        outcome
+        }
     }
 
     fn read(&mut self, line: &[u8]) -> Fallible<()> {
         let line: FleetLine<'_> = serde_json::from_slice(line)
             .map_err(|_| "the proxy sent a line that cannot be read")?;
-        let Some(cluster) = line.cluster else {
-            return Err(line.error.map(|error| error.cause_in("")).unwrap_or_default().into());
-        };
+        // A line with no cluster says why the watch ends. If that lasts, the next request says so too.
+        let Some(cluster) = line.cluster else { return Ok(()) };
         let note = |text| complain("note", &format!("{cluster}: {text}"));
         let fail = |error: ReportedError| {
             complain("error", &format!("{cluster}: {}", error.cause_for(&cluster, &self.resource)));

@@ -60,11 +60,11 @@ impl HandoverFindings {
 
 /// A command that sets the field at a JSON pointer, and makes the objects above it that are missing.
 /// A pointer that ends in `/-` appends to an array.
-pub fn set(object: &Stored, path: &str, value: Value) -> Option<String> {
+pub fn set(object: &Stored, path: &str, value: &Value) -> Option<String> {
     let (parent, key) = path.rsplit_once('/')?;
     match (object.at(parent), key) {
-        (Value::Null, "-") => set(object, parent, json!([value])),
-        (Value::Null, key) => set(object, parent, json!({key: value})),
+        (Value::Null, "-") => set(object, parent, &json!([value])),
+        (Value::Null, key) => set(object, parent, &json!({key: value})),
         _ => patch(object, &json!({"op": "add", "path": path, "value": value})),
     }
 }

@@ -154,6 +154,11 @@ impl Inventory {
         Ok(objects)
     }
 
+    /// Makes [`Self::list_once`] read anew.
+    pub fn forget_lists(&self) {
+        self.lists.borrow_mut().clear();
+    }
+
     /// `None` if the kind is not installed.
     pub async fn api(
         &self,
@@ -176,7 +181,8 @@ impl Inventory {
 
     async fn follow(&self, kind: &'static WatchedKind) {
         let report = |progress| {
-            ready(self.kinds.borrow_mut().entry(kind).or_default().apply(kind, progress))
+            self.kinds.borrow_mut().entry(kind).or_default().apply(kind, progress);
+            ready(())
         };
         let failure = match self.api(kind, "").await {
             Ok(Some(api)) => {

@@ -68,7 +68,7 @@ impl Selecting<'_> {
     /// A command that makes it pass over the clusters which have this label.
     pub fn excluding(&self, label: &str) -> Option<String> {
         let requirement = json!({"key": label, "operator": "DoesNotExist"});
-        set(self.object, &format!("{}/matchExpressions/-", self.path), requirement)
+        set(self.object, &format!("{}/matchExpressions/-", self.path), &requirement)
     }
 
     pub fn check(&self, cluster: &ClusterMove, findings: &mut HandoverFindings) {

@@ -30,7 +30,7 @@ impl Mover<'_> {
         let cluster =
             cluster.map_err(|cause| findings.add(id, &"The cluster", &cause, None)).ok()?;
         cluster.check::<M>(findings);
-        // A cluster that has its last label is not written to again, and its profiles may withdraw once more.
+        // A cluster that has already moved is not written to, so it no longer needs LeavePolicies.
         if cluster.stand != cluster.goal() {
             M::check(self.inventory, &cluster, findings).await;
         }
@@ -49,6 +49,7 @@ impl Mover<'_> {
         .await?;
 
         // The clusters before this one may have taken hours.
+        self.inventory.forget_lists();
         let mut findings = HandoverFindings::default();
         let Some(cluster) =
             self.check::<M>(id, &mut findings).await.filter(|_| findings.is_empty())

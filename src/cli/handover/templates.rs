@@ -32,6 +32,7 @@ impl Differences {
     pub fn includes(&self, path: &str) -> bool {
         let is_within = |inner: &str, outer: &str| {
             inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+                || outer.is_empty()
         };
         self.0.iter().any(|differing| is_within(differing, path) || is_within(path, differing))
     }
@@ -53,6 +54,11 @@ impl Differences {
         });
         uses
     }
+}
+
+/// The end of a finding's sentence, if the template at this JSON pointer names a Helm release.
+pub fn renaming_at(path: &str) -> &'static str {
+    if path.ends_with("/releaseName") { ", so its Helm release would be renamed" } else { "" }
 }
 
 fn visit<'a>(
@@ -103,7 +109,11 @@ fn paths_in(action: &str) -> Vec<String> {
             }
             _ => Vec::new(),
         };
-        paths.push(Vec::from_iter(fields.chain(keys)).join("."));
+        let path = Vec::from_iter(fields.chain(keys)).join(".");
+        // A bare dot is usually an item of a range, unless the action prints it whole.
+        if !path.is_empty() || words.iter().any(|it| it.ends_with("Json") || it.ends_with("Yaml")) {
+            paths.push(path);
+        }
     }
     paths
 }
@@ -125,6 +135,8 @@ mod tests {
             ("{{ if eq $.name \"a\" }}b{{ end }}", Some("name")),
             ("{{ $root := . }}{{ $root.name }}", Some("name")),
             ("{{ index .metadata.labels \"a.io/tier\" }}", Some("metadata.labels.a.io/tier")),
+            ("{{ toJson . }}", Some("")),
+            ("{{ $ | toYaml | indent 2 }}", Some("")),
             ("{{ (index . `name`) }}", Some("name")),
             (
                 "{{ dig \"metadata\" \"labels\" \"a.io/tier\" \"none\" . }}",

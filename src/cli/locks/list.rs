@@ -96,7 +96,7 @@ fn rows_of_budget(budget: &DeletionBudget, now: Timestamp) -> Vec<Vec<String>> {
     uses.into_iter().map(|used| terms.iter().cloned().chain(used).collect()).collect()
 }
 
-fn callers(scope: &CallerScope) -> String {
+pub fn callers(scope: &CallerScope) -> String {
     let names = |users: &[String], groups: &[String]| {
         joined(users.iter().cloned().chain(groups.iter().map(|group| format!("group:{group}"))))
     };
@@ -104,7 +104,7 @@ fn callers(scope: &CallerScope) -> String {
     names(&scope.users, &scope.groups).unwrap_or("everyone".into()) + &except.unwrap_or_default()
 }
 
-fn clusters(scope: &ClusterScope) -> String {
+pub fn clusters(scope: &ClusterScope) -> String {
     let selector = scope.selector.iter().map(ToString::to_string);
     let parts = Vec::from_iter(selector.chain(joined(scope.ids.iter().cloned())));
     if parts.is_empty() { "all".into() } else { parts.join(" and ") }

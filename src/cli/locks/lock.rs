@@ -1,14 +1,19 @@
 //! `fleetgate lock`.
 
+use std::process::ExitCode;
+
 use clap::Args;
+use futures_util::future::join_all;
 use jiff::Timestamp;
-use kube::api::{DynamicObject, PostParams};
+use kube::api::{Api, DynamicObject, PostParams};
 use serde_json::json;
 
+use super::list::{callers, clusters};
 use super::{BrakePlace, explain, from_now, object_name};
-use crate::cli::{CommandResult, succeed_with};
+use crate::cli::CommandResult;
+use crate::cli::output::{complain, print};
 use crate::cluster::locks::{BrakeKind, CallerScope, ClusterScope, Lock, LockSpec, spec_of};
-use crate::model::{ClusterId, LockLevel, Selector};
+use crate::model::{ClusterId, LockLevel, Selector, SourceKind};
 use crate::net::management::status_code;
 
 pub const LOCK_EXAMPLES: &str = "\
@@ -103,7 +108,34 @@ impl LockCommand {
             }
             Err(error) => return Err(explain(&error).into()),
         };
-        let summary = Lock::read(&object)?.status.summary();
-        succeed_with(&format!("lock {namespace}/{name} {verb}; it stops {summary}"))
+        let Lock { status, spec, .. } = Lock::read(&object)?;
+        let (who, places) = (callers(&spec.callers), clusters(&spec.clusters));
+        let stops =
+            status.explain(&format!("{} by {who} (clusters: {places})", spec.level.stops()));
+        print(&format!("lock {namespace}/{name} {verb}; it stops {stops}"))?;
+        let client = locks.into_client();
+        join_all(self.clusters.iter().map(|id| warn_if_absent(&client, id))).await;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// A mistyped id would leave the cluster that was meant open. A user who may not read the cluster's
+/// object gets no warning.
+async fn warn_if_absent(client: &kube::Client, id: &ClusterId) {
+    let (group, kind) = match id.source() {
+        SourceKind::Capi => ("cluster.x-k8s.io", "Cluster"),
+        SourceKind::Sveltos => ("lib.projectsveltos.io", "SveltosCluster"),
+        SourceKind::Secret | SourceKind::Argocd => ("", "Secret"),
+        SourceKind::Kubermatic | SourceKind::KubermaticSeed | SourceKind::File => return,
+    };
+    let Ok(group) = kube::discovery::group(client, group).await else { return };
+    let Some((resource, _)) = group.recommended_kind(kind) else { return };
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), id.namespace(), &resource);
+    if api.get_metadata_opt(id.name()).await.is_ok_and(|found| found.is_none()) {
+        let (namespace, name) = (id.namespace(), id.name());
+        complain(
+            "warning",
+            &format!("there is no {kind} {namespace}/{name}, so check the id {id}"),
+        );
     }
 }

@@ -95,6 +95,10 @@ impl Kubeconfig {
         Some(sign_in).filter(|user| *user != json!({}))
     }
 
+    pub fn has_one_user(&self) -> bool {
+        self.0.users.len() == 1
+    }
+
     pub fn forget_credentials(&mut self) {
         for user in &mut self.0.users {
             user.value = None;

@@ -14,7 +14,8 @@ use super::lock::Lock;
 use super::stored::{BrakeKind, ClusterScope};
 use crate::model::{ClusterId, Labels, LockLevel};
 
-/// The locks and budgets of one tenant's namespace, so that no tenant fills the proxy's memory.
+/// The locks and budgets that are kept whole for one tenant's namespace. Of any further one, only the
+/// name is kept.
 const MAX_PER_NAMESPACE: usize = 1000;
 
 #[derive(Default)]
@@ -186,7 +187,9 @@ impl Brake {
         };
         let cause = match read {
             Ok(brake) if has_room => return brake,
-            Ok(_) => format!("its namespace has over {MAX_PER_NAMESPACE} locks and budgets"),
+            Ok(_) => format!(
+                "its namespace had over {MAX_PER_NAMESPACE} locks and budgets, so write it again once there are fewer"
+            ),
             Err(error) => format!("its spec cannot be read: {error}"),
         };
         let lock = Lock::in_place_of(object, level, &cause);

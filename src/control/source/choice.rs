@@ -203,7 +203,7 @@ impl<'a> KeyRanking<'a> {
         let secret = self.secret;
         let unread = secret.keys().filter(|key| !plan.keys.contains(key));
         for key in unread.take(MAX_VERDICTS) {
-            self.pass_over(key, "it is not where this cluster's kubeconfig is kept".into());
+            self.pass_over(key, "it is not read as a kubeconfig".into());
         }
         // Put expired credentials last, but keep them: our clock may be wrong, and the cluster
         // decides.

@@ -27,7 +27,9 @@ impl Write<'_> {
             self.check_unsafe_option(options).await?;
         }
         let Some(counter) = self.deletions.filter(|_| !is_dry_run) else { return Ok(()) };
-        for budget in budgets {
+        // A tenant's budgets are last in the list. They go first, so that a deletion which they refuse
+        // does not count against the fleet's.
+        for budget in budgets.into_iter().rev() {
             let id = &open.cluster.id;
             let deletion = Deletion { user: caller.user.clone(), cluster: id.to_string() };
             match counter.count(&budget, deletion).await {

@@ -92,8 +92,14 @@ impl<'a> Release<'a> {
                 continue;
             }
             let held = self.get("/api/v1", "secrets", text(&volume["secret"]["secretName"])).await;
-            for item in list(&volume["secret"]["items"]) {
-                files.push((path(text(&item["path"])), decoded(&held["data"][text(&item["key"])])));
+            for (key, value) in held["data"].as_object().unwrap() {
+                let name = match volume["secret"]["items"].as_array() {
+                    Some(items) => {
+                        items.iter().find(|it| it["key"] == *key).map(|it| text(&it["path"]))
+                    }
+                    None => Some(key.as_str()),
+                };
+                files.extend(name.map(|name| (path(name), decoded(value))));
             }
         }
         files

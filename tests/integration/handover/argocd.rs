@@ -150,6 +150,16 @@ async fn whatever_would_delete_deploy_twice_or_be_left_behind_is_refused_by_name
         ),
         (
             set(&json!({})),
+            merged(
+                hooked.clone(),
+                &json!({"spec": {"destination": {"server": "https://kubernetes.default.svc"}}}),
+            ),
+            vec![],
+            "Application team/x has the finalizer post-delete",
+            false,
+        ),
+        (
+            set(&json!({})),
             hooked,
             vec![],
             "Application team/x has the finalizer post-delete",

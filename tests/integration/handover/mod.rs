@@ -141,8 +141,10 @@ fn summary(profile: &Value, cluster: &Value) -> Value {
     let [namespace, name] =
         ["namespace", "name"].map(|it| cluster["metadata"][it].as_str().unwrap());
     let kind = if cluster["kind"] == "Cluster" { "Capi" } else { "Sveltos" };
+    // No Sveltos runs here to copy a profile that has been mended.
+    let copy = merged(profile["spec"].clone(), &json!({"stopMatchingBehavior": "LeavePolicies"}));
     let fields = json!({
-        "spec": {"clusterNamespace": namespace, "clusterName": name, "clusterType": kind, "clusterProfileSpec": profile["spec"]},
+        "spec": {"clusterNamespace": namespace, "clusterName": name, "clusterType": kind, "clusterProfileSpec": copy},
         "status": {"featureSummaries": [{"status": "Provisioned"}]},
     });
     owned_by(merged(object(CONFIG, "ClusterSummary", namespace, name), &fields), profile)

@@ -165,8 +165,15 @@ async fn whatever_would_uninstall_deploy_twice_or_be_left_behind_is_refused_by_n
         setting.assert_refused("sveltos", &objects, cause, is_mended).await;
     }
 
-    // Sveltos never passes a change of a OneTime profile on to its ClusterSummaries.
+    // Sveltos never passes a change of a OneTime profile on to its ClusterSummaries, and may hold
+    // back any other's.
     for (mode, change, cause, is_mended) in [
+        (
+            "Continuous",
+            json!({"spec": {"clusterProfileSpec": {"stopMatchingBehavior": "WithdrawPolicies"}}}),
+            "ClusterSummary team/c would uninstall",
+            true,
+        ),
         (
             "OneTime",
             json!({"spec": {"clusterProfileSpec": {"stopMatchingBehavior": null}}}),

@@ -179,3 +179,17 @@ async fn a_budget_that_reports_counts_and_refuses_nothing() {
     until("one Event", async || setting.stored("events").await.len() == 1).await;
     assert_eq!(setting.stored("locks").await.len(), 0);
 }
+
+#[tokio::test]
+async fn a_deletion_that_a_tenants_budget_refuses_does_not_count_against_the_fleets() {
+    let (setting, server) = (Setting::new().await, Scripted::plain().await);
+    let ids = setting.enrol(&server, 1).await;
+    setting
+        .tenant
+        .apply(&deletion_budget(&setting.tenant.ns, "none", &json!({"maxClusters": 0})))
+        .await;
+    let proxy = setting.proxy().start().await;
+    let fleets = setting.budget(&proxy, json!({"maxClusters": 1})).await;
+    assert!(is_locked(&proxy.operator(&ids[0]), &format!("DELETE {MAP}")).await);
+    assert_eq!(setting.tenant.fleet.management.stored(&fleets).await["status"], Value::Null);
+}

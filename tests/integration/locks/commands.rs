@@ -21,7 +21,9 @@ async fn a_lock_is_written_listed_and_lifted_with_the_users_own_rights() {
     assert_contains(run("locks").await.stderr, "there is no lock");
     assert_eq!(
         run(command).await.ok(),
-        format!("lock {own}/inc created; it stops writes by some callers: INC-42\n")
+        format!(
+            "lock {own}/inc created; it stops writes by operator except group:oncall (clusters: env=prod): INC-42\n"
+        )
     );
     until("the lock", async || is_locked(&client, &write).await).await;
     assert_contains(run(command).await.ok(), "unchanged");
@@ -92,4 +94,17 @@ async fn an_approval_lifts_the_budgets_lock_and_lets_one_caller_delete_everywher
     let over = json!([{"user": "operator", "until": "2020-01-01T00:00:00Z", "reason": "CHG-7"}]);
     management.patch(&budget, &json!({"spec": {"approvals": over}})).await;
     until("the approval to end", async || is_locked(&proxy.operator(&ids[2]), delete).await).await;
+}
+
+#[tokio::test]
+async fn a_lock_on_an_id_that_has_no_object_draws_a_warning() {
+    let (setting, server) = (Setting::new().await, Scripted::plain().await);
+    let id = &setting.enrol(&server, 1).await[0];
+    let kubectl = Kubectl::new(&setting.tenant.fleet.management.admin());
+    let ns = &setting.tenant.ns;
+    let line = format!("lock x --reason why --cluster {id},{id}9,capi/{ns}/c0 -n {}", setting.own);
+    let warnings = run_beside(&kubectl, &line).await.stderr;
+    assert_contains(&warnings, &format!("there is no Secret {ns}/c09"));
+    assert_contains(&warnings, &format!("there is no Cluster {ns}/c0"));
+    assert_eq!(warnings.lines().count(), 2);
 }

@@ -19,9 +19,7 @@ pub fn check(
     if let Some((source, destination)) = sides {
         check_project(inventory, cluster, application, (source, destination), findings);
     }
-    let follows_labels =
-        |set: &&Stored| sets::cluster_selectors(set).iter().any(|it| it.selects(source));
-    let Some(set) = set.filter(follows_labels) else {
+    let Some(set) = set.filter(|set| sets::selects(set, source)) else {
         let Some((_, destination)) = sides else { return };
         let cause = format!("names the {}, and so would not let go of it", source.role);
         let field = if text(application.at("/spec/destination/server")).is_empty() {
@@ -45,23 +43,29 @@ pub fn check(
         };
     };
 
-    // A set that does not preserve resources has been named already.
-    let finalizer =
-        each(&application["metadata"]["finalizers"]).find(|it| is_deleting_finalizer(it));
-    if let Some(finalizer) =
-        finalizer.filter(|_| set.at("/spec/syncPolicy/preserveResourcesOnDeletion") == true)
-    {
-        let cause = format!(
-            "has the finalizer {}, so its deletion would reach the cluster",
-            text(finalizer)
-        );
-        findings.add(id, application, &cause, None);
-    }
     let Some((source, destination)) = sides else { return };
     let is_renamed = sets::differences(source, destination)
         .used_by(text(set.at("/spec/template/metadata/name")));
     if let Some(cause) = is_renamed.and_then(|_| renamed_release(application)) {
         findings.add(id, set, cause, None);
+    }
+}
+
+/// Checks any Application of a set that selects the cluster, since one that deploys elsewhere may be
+/// deleted too.
+pub fn check_finalizers(
+    cluster: &ClusterMove,
+    application: &Stored,
+    findings: &mut HandoverFindings,
+) {
+    for finalizer in
+        each(&application["metadata"]["finalizers"]).filter(|it| is_deleting_finalizer(it))
+    {
+        let cause = format!(
+            "has the finalizer {}, so its deletion would reach the cluster",
+            text(finalizer)
+        );
+        findings.add(&cluster.id, application, &cause, None);
     }
 }
 
@@ -106,7 +110,7 @@ fn check_project(
             &cluster.id,
             &project,
             &cause,
-            set_field(&project, "/spec/destinations/-", entry),
+            set_field(&project, "/spec/destinations/-", &entry),
         );
     }
 }

@@ -54,6 +54,13 @@ impl ManagerRules for ArgocdRules {
         }
         let sets = in_installation(inventory, &APPLICATION_SET, &cluster.original);
         sets.iter().for_each(|set| sets::check(cluster, set, findings));
+        // A set that does not preserve resources has just been reported, and its finalizers go with that.
+        let preserving = sets.iter().filter(|it| sets::preserves_resources(it));
+        for set in preserving.filter(|set| sets::selects(set, cluster.source())) {
+            for application in inventory.all(&APPLICATION).iter().filter(|it| it.is_owned_by(set)) {
+                applications::check_finalizers(cluster, application, findings);
+            }
+        }
         for application in applications_on(inventory, cluster.source()) {
             let set = sets.iter().find(|set| application.is_owned_by(set));
             applications::check(inventory, cluster, &application, set, findings);

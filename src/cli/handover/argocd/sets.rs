@@ -5,8 +5,9 @@ use serde_json::json;
 use super::*;
 use crate::cli::handover::findings::{replace, set as set_field};
 use crate::cli::handover::selection::{Selecting, field_name};
-use crate::cli::handover::templates::Differences;
+use crate::cli::handover::templates::{Differences, renaming_at};
 
+const PRESERVES: &str = "/spec/syncPolicy/preserveResourcesOnDeletion";
 /// The parts of a template that are meant to follow the cluster's name and server.
 const MAY_DIFFER: [&str; 5] = [
     "/template/metadata/name",
@@ -38,6 +39,14 @@ pub fn cluster_selectors(set: &Stored) -> Vec<Selecting<'_>> {
     of_clusters.map(selecting).collect()
 }
 
+pub fn selects(set: &Stored, side: &Side) -> bool {
+    cluster_selectors(set).iter().any(|selector| selector.selects(side))
+}
+
+pub fn preserves_resources(set: &Stored) -> bool {
+    set.at(PRESERVES) == true
+}
+
 /// A generator that is combined or filtered may give a cluster that it selects no Application.
 pub fn surely_deploys_to(set: &Stored, side: &Side) -> bool {
     let is_plain = |generator: &Value| {
@@ -48,7 +57,7 @@ pub fn surely_deploys_to(set: &Stored, side: &Side) -> bool {
     let destination = set.at("/spec/template/spec/destination");
     each(&set["spec"]["generators"]).all(is_plain)
         && ["server", "name"].iter().any(|field| text(&destination[field]).contains("{{"))
-        && cluster_selectors(set).iter().any(|selector| selector.selects(side))
+        && selects(set, side)
 }
 
 /// What differs between the parameters that a cluster generator gives for the two sides.
@@ -77,10 +86,9 @@ fn generators(set: &Stored, parent: &str) -> Vec<String> {
 
 fn check_deletion(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverFindings) {
     let mut find = |cause: &str, remedy| findings.add(&cluster.id, set, cause, remedy);
-    let preserves = "/spec/syncPolicy/preserveResourcesOnDeletion";
-    if set.at(preserves) != true {
+    if !preserves_resources(set) {
         let cause = "would delete what it has deployed, since it lacks preserveResourcesOnDeletion";
-        find(cause, set_field(set, preserves, true.into()));
+        find(cause, set_field(set, PRESERVES, &true.into()));
     }
     let path = "/spec/template/metadata/finalizers";
     if each(set.at(path)).any(is_deleting_finalizer) {
@@ -122,11 +130,7 @@ fn check_templates(cluster: &ClusterMove, set: &Stored, findings: &mut HandoverF
         );
     }
     for (path, used) in uses {
-        let renames = if path.ends_with("/releaseName") {
-            ", so its Helm release would be renamed"
-        } else {
-            ""
-        };
+        let renames = renaming_at(&path);
         let cause = format!(
             "uses {used}, which differs on the {}{renames} ({})",
             destination.role,

@@ -11,6 +11,7 @@ use crate::model::names;
 const LEAVE: &str = "LeavePolicies";
 const WITHDRAWS: &str =
     "would uninstall its add-ons, since its stopMatchingBehavior is not LeavePolicies";
+const COPIED_BEHAVIOUR: &str = "/spec/clusterProfileSpec/stopMatchingBehavior";
 /// The label of a profile that an EventTrigger has made for one cluster, and makes again for the other side.
 const MADE_BY_TRIGGER: &str = "eventtrigger.lib.projectsveltos.io/eventtriggername";
 /// The label of a tenant's profile, which is deployed with the credential of a RoleRequest.
@@ -45,7 +46,7 @@ pub fn check(
     {
         for object in inventory.all(kind).iter().filter(|it| it.label(MADE_BY_TRIGGER).is_none()) {
             selectors(object).iter().for_each(|selector| selector.check(cluster, findings));
-            check_names(cluster, object, findings);
+            check_names(inventory, cluster, object, findings);
             check_failover(cluster, object, findings);
         }
     }
@@ -98,7 +99,7 @@ fn check_deploying(
     let id = &cluster.id;
     let behaviour = format!("{spec}/stopMatchingBehavior");
     if object.at(&behaviour) != LEAVE {
-        findings.add(id, object, WITHDRAWS, set(object, &behaviour, LEAVE.into()));
+        findings.add(id, object, WITHDRAWS, set(object, &behaviour, &LEAVE.into()));
     }
     if object.label(TENANT).is_some() && !cluster.is_back {
         findings.add(
@@ -121,12 +122,12 @@ fn check_deploying(
     let is_profile = object.kind == &CLUSTER_PROFILE || object.kind == &PROFILE;
     let is_starting = !cluster.is_back && cluster.stand == Stand::OnOriginal;
     match summary {
-        // Sveltos does not pass a change of such a profile on to what it has deployed.
-        Some(summary) if mode == "OneTime" => {
-            let behaviour = "/spec/clusterProfileSpec/stopMatchingBehavior";
-            if summary.at(behaviour) != LEAVE {
-                findings.add(id, &summary, WITHDRAWS, set(&summary, behaviour, LEAVE.into()));
-            }
+        // Sveltos acts on the summary's copy, which a OneTime profile never updates, and which
+        // `maxUpdate` may hold back.
+        Some(summary)
+            if withdraws(&summary) && (mode == "OneTime" || object.at(&behaviour) == LEAVE) =>
+        {
+            findings.add(id, &summary, WITHDRAWS, set(&summary, COPIED_BEHAVIOUR, &LEAVE.into()));
         }
         Some(summary)
             if is_starting && feature_states(&summary).any(|it| it.starts_with("Failed")) =>
@@ -150,10 +151,22 @@ fn check_deploying(
     }
 }
 
-fn check_names(cluster: &ClusterMove, object: &Stored, findings: &mut HandoverFindings) {
+fn withdraws(summary: &Stored) -> bool {
+    summary.at(COPIED_BEHAVIOUR) != LEAVE
+}
+
+fn check_names(
+    inventory: &Inventory,
+    cluster: &ClusterMove,
+    object: &Stored,
+    findings: &mut HandoverFindings,
+) {
     let Some((source, Side { object: to, .. })) = cluster.sides() else { return };
     let other = json!({"apiVersion": to["apiVersion"], "kind": to.kind.kind, "namespace": to.namespace(), "name": to.name()});
     let can_name_it = object.namespace().is_empty() || object.namespace() == to.namespace();
+    // Changing the reference lets go of the cluster, so that patch waits until it would do no harm.
+    let would_withdraw =
+        summaries(inventory, source).any(|it| it.is_owned_by(object) && withdraws(&it));
     for path in references_to(object, source) {
         let cause = format!(
             "names the {}, and so would not let go of it ({})",
@@ -164,7 +177,7 @@ fn check_names(cluster: &ClusterMove, object: &Stored, findings: &mut HandoverFi
             &cluster.id,
             object,
             &cause,
-            replace(object, &path, &other).filter(|_| can_name_it),
+            replace(object, &path, &other).filter(|_| can_name_it && !would_withdraw),
         );
     }
 }

@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 use super::*;
 use crate::cli::handover::findings::set;
 use crate::cli::handover::selection::field_name;
-use crate::cli::handover::templates::Differences;
+use crate::cli::handover::templates::{Differences, renaming_at};
 use crate::cluster::kubeconfig::decode_base64;
 
 const FLUX: &str = "source.toolkit.fluxcd.io";
@@ -50,11 +50,7 @@ pub async fn check(
     let differences = Differences::between(&parameters(source), &parameters(destination));
     let differs = |used: &str| format!("uses .{used}, which differs on the {role}");
     for (path, used) in differences.used_in(profile.at(spec), spec) {
-        let renames = if path.contains("/releaseName") {
-            ", so its Helm release would be renamed"
-        } else {
-            ""
-        };
+        let renames = renaming_at(&path);
         findings.add(
             id,
             profile,
@@ -80,7 +76,7 @@ pub async fn check(
             let is_only_home =
                 each(&profile["status"]["matchingClusters"]).all(|it| it["namespace"] == home);
             let remedy =
-                set(profile, &format!("{path}/namespace"), home.into()).filter(|_| is_only_home);
+                set(profile, &format!("{path}/namespace"), &home.into()).filter(|_| is_only_home);
             findings.add(id, profile, &cause, remedy);
         }
     }

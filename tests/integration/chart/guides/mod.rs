@@ -175,8 +175,10 @@ impl<'a> Reader<'a> {
                 let process = Process::spawn(&mut self.shell(&format!("exec {typed}")), log);
                 return self.local = Some(process);
             }
-            // A watch goes on until its reader has seen enough.
-            ["fleetgate", .., "--watch"] => format!("grep -m1 capi/team-a/prod-1 <({typed})"),
+            // A watch goes on until it is interrupted.
+            ["fleetgate", .., "--watch"] => {
+                format!("exec 3< <(exec {typed}); trap 'kill $!' EXIT; grep -m1 team-a/prod-1 <&3")
+            }
             ["make", target] => format!("make -n -C {} {target}", repository().display()),
             [program, ..] if BUILDERS.contains(&program) => format!("set -n\n{typed}"),
             // kubectl refuses an unknown flag even when it is asked for help.

@@ -1,11 +1,13 @@
 //! One cluster's part of a fleet watch: a list, and then a watch that is resumed whenever it ends.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::time::Instant;
+use tokio::sync::SemaphorePermit;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::lines::{self, Mark};
 use crate::cluster::registry::Cluster;
@@ -15,11 +17,17 @@ use crate::proxy::fleet::query::ask::parse_page;
 use crate::proxy::fleet::query::page::PageError;
 use crate::proxy::fleet::query::time_budget::TimeBudget;
 use crate::proxy::fleet::query::{Query, error_line};
+use crate::proxy::forward::Relay;
 use crate::util::backoff::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// The longest pause between two tries. A try that lasts this long starts the pauses anew.
+/// The longest pause between two tries. A watch that lasts this long starts the pauses anew.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A cluster that has not begun to answer a list by then gives its turn to another.
+const TURN_WAITS: Duration = Duration::from_secs(1);
+/// How long a watch must work after an error before SYNCED is said. An API server accepts a watch
+/// from an expired version, and refuses it only in the first event.
+const WORKS_FOR: Duration = Duration::from_secs(1);
 
 pub struct Follower {
     query: Arc<Query>,
@@ -31,6 +39,7 @@ pub struct Follower {
     has_listed: bool,
     /// The code and reason of the error that the caller heard last, until the cluster works again.
     reported: Option<(u16, String)>,
+    pauses: Backoff,
 }
 
 /// Where the caller's copy of the cluster stands.
@@ -43,25 +52,32 @@ pub enum Progress {
 
 impl Follower {
     pub fn new(query: Arc<Query>, cluster: Arc<Cluster>) -> Self {
-        let progress = Progress::Start;
-        Self { query, cluster, progress, replaced_at: None, has_listed: false, reported: None }
+        Self {
+            query,
+            cluster,
+            progress: Progress::Start,
+            replaced_at: None,
+            has_listed: false,
+            reported: None,
+            pauses: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
+        }
     }
 
     pub async fn run(mut self) {
-        let mut pauses = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
         loop {
-            let began = Instant::now();
             match self.follow().await {
                 Ok(()) => {}
                 // A version or a token has expired. The caller hears of that only with the next
                 // list, so it keeps its objects for as long as that list fails.
-                Err(error) if error.code == StatusCode::GONE && self.start_over() => {}
+                Err(error) if error.code == StatusCode::GONE && self.start_over() => {
+                    // The outage in which the pauses grew is over.
+                    if self.reported.is_some() {
+                        self.pauses.reset();
+                    }
+                }
                 Err(error) => self.report(error).await,
             }
-            if began.elapsed() >= LONGEST_PAUSE {
-                pauses.reset();
-            }
-            pauses.wait().await;
+            self.pauses.wait().await;
         }
     }
 
@@ -98,19 +114,38 @@ impl Follower {
                 turn = query.turns.acquire().await.ok();
             }
             // Boxed, like the request for the watch, so that an idle task does not carry its size.
-            Box::pin(self.list_page(token, &mut time)).await?;
+            Box::pin(self.list_page(token, &mut time, &mut turn)).await?;
         };
         drop(turn);
-        self.watch(&version).await
+        let ask = async {
+            let request = query.spec.watch(&version)?;
+            query.ask(&self.cluster.id, request, &mut query.spec.time.clone()).await
+        };
+        let (body, opened) = (Box::pin(ask).await?.1, Instant::now());
+        let outcome = self.relay_events(body).await;
+        if opened.elapsed() >= LONGEST_PAUSE {
+            self.pauses.reset();
+        }
+        outcome
     }
 
     async fn list_page(
         &mut self,
         token: Option<String>,
         time: &mut TimeBudget,
+        turn: &mut Option<SemaphorePermit<'_>>,
     ) -> Result<(), PageError> {
         let Self { query, cluster, .. } = self;
-        let (_, body) = query.ask(&cluster.id, query.spec.page(token.as_deref())?, time).await?;
+        let (_, body) = {
+            let mut ask = pin!(query.ask(&cluster.id, query.spec.page(token.as_deref())?, time));
+            match timeout(TURN_WAITS, &mut ask).await {
+                Ok(reply) => reply?,
+                Err(_) => {
+                    *turn = None;
+                    ask.await?
+                }
+            }
+        };
         let page = query.collect(Vec::new(), body, time).await?;
         let (id, resets) = (cluster.id.clone(), token.is_none() && self.has_listed);
         let (lines, progress) =
@@ -124,18 +159,22 @@ impl Follower {
     }
 
     /// A watch that is cut is no error, since it goes on from the last whole event.
-    async fn watch(&mut self, version: &str) -> Result<(), PageError> {
+    async fn relay_events(&mut self, mut body: Relay) -> Result<(), PageError> {
         let Self { query, cluster, .. } = self;
-        let ask = async {
-            query.ask(&cluster.id, query.spec.watch(version)?, &mut query.spec.time.clone()).await
-        };
-        let mut body = Box::pin(ask).await?.1;
-        if self.reported.take().is_some() {
-            query.say(Mark::Synced.line(&cluster.id)).await;
-        }
         let limit = query.fleet.limits.max_query_page_size.get();
         let (mut unread, mut charge) = (Vec::new(), query.charge_for(&body));
-        while let Some(Ok(chunk)) = poll_fn(|cx| body.poll_chunk(cx)).await {
+        let works_at = Instant::now() + WORKS_FOR;
+        loop {
+            let chunk = tokio::select! {
+                biased;
+                () = sleep_until(works_at), if self.reported.is_some() => {
+                    self.reported = None;
+                    query.say(Mark::Synced.line(&cluster.id)).await;
+                    continue;
+                }
+                chunk = poll_fn(|cx| body.poll_chunk(cx)) => chunk,
+            };
+            let Some(Ok(chunk)) = chunk else { return Ok(()) };
             if unread.len() + chunk.len() > limit {
                 let why = format!("an event is over limits.maxQueryPageSize of {limit} bytes");
                 return Err(Failure::BodyTooLarge.because(why).into());
@@ -158,6 +197,5 @@ impl Follower {
                 changes.outcome?;
             }
         }
-        Ok(())
     }
 }
