@@ -27,7 +27,7 @@ umoci gc --layout "$scratch/layout"
 
 # A scanner reads the layer as GNU tar does. It is the largest blob.
 layer=$(find "$scratch/layout/blobs" -type f -printf '%s %p\n' | sort -n | tail -1 | cut -d' ' -f2-)
-tar -xzOf "$layer" ./usr/bin/fleetgate | cmp - "$1"
+tar -xzOf "$layer" ./usr/bin/fleetgate | cmp - "$scratch/files/usr/bin/fleetgate"
 
 mkdir -p "$(dirname "$2")"
 tar -C "$scratch/layout" -cf "$2" oci-layout index.json blobs
