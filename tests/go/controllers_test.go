@@ -54,7 +54,7 @@ type fleet struct {
 	clients    map[string]observedClient
 	// watches follow both clusters, each in one namespace.
 	watches map[string]*fleetWatch
-	changes    int
+	changes int
 }
 
 // member is a managed cluster.
