@@ -50,7 +50,7 @@ func TestDifferential(t *testing.T) {
 		}
 	}
 
-	for _, protocol := range []string{"HTTP/2.0", "HTTP/1.1"} {
+	for round, protocol := range []string{"HTTP/2.0", "HTTP/1.1"} {
 		core := newPairAt(management.Address, "core", management.Server, protocol)
 		newest := newPairAt(extensions.Address, "newest", extensions, protocol)
 		t.Run(strings.ReplaceAll(protocol, "/", ""), func(t *testing.T) {
@@ -61,7 +61,10 @@ func TestDifferential(t *testing.T) {
 			// A far cluster is asked for gzip whether or not the caller asks.
 			for name, server := range map[string]*lab.Server{"far-core": management.Server, "far-newest": extensions} {
 				link := lab.NewFarLink(t, server.Address, lab.Distance{RoundTrip: 12 * time.Millisecond, Megabits: 1000})
-				far := newPairAt(link.Address, name, server, protocol)
+				// Under a name that is in use, the proxy could still answer through the earlier link.
+				far := newPairAt(link.Address, fmt.Sprint(name, "-", round), server, protocol)
+				roundTrip := fmt.Sprintf("fleetgate_cluster_round_trip_seconds{cluster=%q}", far.id)
+				lab.Until(t, "the link to be measured", func() bool { return proxy.Metric(roundTrip) > 0 })
 				before := link.ReplyBytes()
 				list := far.compare(t, get("/apis/lab.test/v1/widgets", jsonType))
 				assert.Less(t, link.ReplyBytes()-before, int64(len(list.Body)), name)
