@@ -9,6 +9,7 @@ mod contender;
 mod crowd;
 mod direct;
 mod fleet;
+mod handover;
 mod instructions;
 mod latency;
 mod load;
@@ -59,6 +60,7 @@ async fn main() {
             "latency" => latency::run(&rig).await,
             "propagation" => propagation::run(&rig).await,
             "publish" => publish::run(&rig).await,
+            "handover" => handover::run(&rig).await,
             "query" => query::run(&rig).await,
             "soak" => soak::run(&rig).await,
             "churn" => churn::run(&rig).await,

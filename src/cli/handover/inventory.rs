@@ -2,7 +2,7 @@
 //! the API server nothing, however large the fleet.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::future::{pending, ready};
 use std::rc::Rc;
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::cli::Fallible;
-use crate::model::{ClusterId, Labels, SourceKind, names};
+use crate::model::{Labels, names};
 use crate::net::management::{CallError, Management, Watch, WatchProgress};
 use crate::util::json::{each, text};
 
@@ -27,6 +27,13 @@ pub struct WatchedKind {
     pub group: &'static str,
     /// A label selector, or nothing for every object.
     pub selector: &'static str,
+}
+
+/// Finds objects by a key, so that checking one cluster does not read the objects of all the others.
+pub struct ObjectIndex {
+    pub name: &'static str,
+    /// An object with no key is left out.
+    pub key_of: fn(&Stored) -> Option<String>,
 }
 
 #[derive(Clone, derive_more::Deref)]
@@ -46,6 +53,8 @@ pub struct Inventory {
 #[derive(Default)]
 struct KindState {
     objects: BTreeMap<(String, String), Stored>,
+    /// Each index that has been used since the last change, by its name.
+    indexes: HashMap<&'static str, HashMap<String, Vec<Stored>>>,
     is_listed: bool,
     fault: Option<String>,
 }
@@ -102,15 +111,19 @@ impl Inventory {
             .collect()
     }
 
-    /// The objects of a kind that stands for clusters, each with its id in this source.
-    pub fn clusters(
-        &self,
-        source: SourceKind,
-        kind: &'static WatchedKind,
-    ) -> Vec<(ClusterId, Stored)> {
-        let with_id =
-            |it: Stored| Some((ClusterId::new(source, it.namespace(), it.name()).ok()?, it));
-        self.all(kind).into_iter().filter_map(with_id).collect()
+    pub fn find(&self, kind: &'static WatchedKind, index: &ObjectIndex, key: &str) -> Vec<Stored> {
+        let mut kinds = self.kinds.borrow_mut();
+        let Some(KindState { objects, indexes, .. }) = kinds.get_mut(kind) else {
+            return Vec::new();
+        };
+        let by_key = indexes.entry(index.name).or_insert_with(|| {
+            let mut by_key = HashMap::<_, Vec<_>>::new();
+            for (key, object) in objects.values().filter_map(|it| Some(((index.key_of)(it)?, it))) {
+                by_key.entry(key).or_default().push(object.clone());
+            }
+            by_key
+        });
+        by_key.get(key).cloned().unwrap_or_default()
     }
 
     pub fn get(&self, kind: &'static WatchedKind, namespace: &str, name: &str) -> Option<Stored> {
@@ -199,6 +212,7 @@ impl Inventory {
 impl KindState {
     fn apply(&mut self, kind: &'static WatchedKind, progress: WatchProgress<DynamicObject>) {
         let key = |object: &Stored| (object.namespace().to_owned(), object.name().to_owned());
+        self.indexes.clear();
         match progress {
             WatchProgress::Listing => (self.objects, self.is_listed) = (BTreeMap::new(), false),
             WatchProgress::Listed => (self.is_listed, self.fault) = (true, None),
@@ -261,11 +275,6 @@ impl Stored {
 
     pub fn points_at(&self) -> Option<&str> {
         self.annotation(names::POINTS_AT)
-    }
-
-    /// Whether the publisher keeps it as a pointer at this cluster.
-    pub fn is_pointer_at(&self, id: &ClusterId) -> bool {
-        self.points_at() == Some(id.as_str()) && self.label(names::TARGET).is_some()
     }
 }
 

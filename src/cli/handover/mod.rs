@@ -24,12 +24,12 @@ use super::contexts::Contexts;
 use super::output::{complain, print};
 use super::{CommandResult, Fallible, succeed_with};
 use crate::config::{ManagementSettings, Timeout};
-use crate::model::{ClusterId, InvalidValue, Labels, Selector, names};
+use crate::model::{ClusterId, InvalidValue, Labels, Selector, SourceKind, names};
 use crate::net::management::Management;
 use argocd::ArgocdRules;
 use findings::HandoverFindings;
 use inventory::{Inventory, Stored, WatchedKind};
-use moving::{ClusterMove, Side};
+use moving::{ClusterMove, Side, pointers_at};
 use steps::Mover;
 use sveltos::SveltosRules;
 
@@ -78,11 +78,10 @@ enum ManagerName {
 trait ManagerRules {
     const NAME: &str;
     const KINDS: &[&WatchedKind];
+    /// Those of its kinds that stand for clusters, each with the source of its ids.
+    const CLUSTER_KINDS: &[(SourceKind, &WatchedKind)];
     /// The labels of every pointer, beside its target's.
     const POINTER_LABELS: &[(&str, &str)] = &[];
-
-    /// Every object by which the manager knows a cluster, each with the id that it has or would have.
-    fn clusters(inventory: &Inventory) -> Vec<(ClusterId, Stored)>;
 
     /// Those of a cluster's labels that the manager writes itself, and so will write on the other side.
     fn own_labels(_inventory: &Inventory, _labels: &Labels) -> Labels {
@@ -170,15 +169,18 @@ impl Handover {
     fn selected<M: ManagerRules>(&self, inventory: &Inventory) -> Fallible<Vec<ClusterId>> {
         let mut ids = self.ids.clone();
         if ids.is_empty() {
+            let clusters = M::CLUSTER_KINDS.iter().flat_map(|&(source, kind)| {
+                inventory.all(kind).into_iter().filter_map(move |it| {
+                    Some((ClusterId::new(source, it.namespace(), it.name()).ok()?, it))
+                })
+            });
             let (pointers, mut originals): (Vec<_>, Vec<_>) =
-                M::clusters(inventory).into_iter().partition(|(_, it)| it.points_at().is_some());
+                clusters.partition(|(_, it)| it.points_at().is_some());
             match &self.selector {
                 Some(selector) => originals.retain(|(_, it)| selector.matches(&it.labels())),
                 // Before anything is published, a dry run checks every cluster.
                 None if pointers.is_empty() => {}
-                None => {
-                    originals.retain(|(id, _)| pointers.iter().any(|(_, it)| it.is_pointer_at(id)))
-                }
+                None => originals.retain(|(id, _)| !pointers_at::<M>(inventory, id).is_empty()),
             }
             ids.extend(originals.into_iter().map(|(id, _)| id));
         }

@@ -2,8 +2,14 @@
 
 use super::ManagerRules;
 use super::findings::{HandoverFindings, kubectl};
-use super::inventory::{Inventory, Stored};
+use super::inventory::{Inventory, ObjectIndex, Stored};
 use crate::model::{ClusterId, Labels, names};
+
+/// The pointers that the publisher keeps, by the id of their cluster.
+static PUBLISHED: ObjectIndex = ObjectIndex {
+    name: "published",
+    key_of: |it| it.label(names::TARGET).and(it.points_at()).map(String::from),
+};
 
 /// The value of the original's label `fleetgate.dev/handed-over`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,17 +54,18 @@ impl ClusterMove {
         id: &ClusterId,
         is_back: bool,
     ) -> Result<Self, String> {
-        let clusters = M::clusters(inventory);
-        let original = clusters.iter().find(|(its, it)| its == id && it.points_at().is_none());
-        let (_, original) = original.ok_or_else(|| format!("is not one of {}'s own", M::NAME))?;
+        let kind = M::CLUSTER_KINDS.iter().find(|(source, _)| *source == id.source());
+        let original = kind.and_then(|(_, kind)| inventory.get(kind, id.namespace(), id.name()));
+        let original = original.filter(|it| it.points_at().is_none());
+        let original = original.ok_or_else(|| format!("is not one of {}'s own", M::NAME))?;
         let stands = [Stand::OnOriginal, Stand::Pending, Stand::OnPointer];
         let stand = stands.into_iter().find(|it| it.label() == original.label(names::HANDED_OVER));
         let stand = stand.ok_or_else(|| {
             format!("has a label {} that is neither pending nor true", names::HANDED_OVER)
         })?;
-        let mut pointers = clusters.iter().map(|(_, it)| it).filter(|it| it.is_pointer_at(id));
-        let pointer = pointers.next();
-        if pointers.next().is_some() {
+        let pointers = pointers_at::<M>(inventory, id);
+        let pointer = pointers.first();
+        if pointers.len() > 1 {
             return Err("has more than one pointer, so it would be deployed to twice".into());
         }
 
@@ -78,7 +85,7 @@ impl ClusterMove {
             id: id.clone(),
             is_back,
             stand,
-            original: Side { role: "original", object: original.clone(), labels },
+            original: Side { role: "original", object: original, labels },
             pointer: pointer.map(|it| Side {
                 role: "pointer",
                 object: it.clone(),
@@ -138,4 +145,9 @@ impl ClusterMove {
             }
         }
     }
+}
+
+pub fn pointers_at<M: ManagerRules>(inventory: &Inventory, id: &ClusterId) -> Vec<Stored> {
+    let kinds = M::CLUSTER_KINDS.iter();
+    kinds.flat_map(|(_, kind)| inventory.find(kind, &PUBLISHED, id.as_str())).collect()
 }

@@ -124,12 +124,6 @@ fn with_spec(version: &str, kind: &str, namespace: &str, spec: &Value) -> Value 
     merged(object(version, kind, namespace, "x"), &json!({"spec": spec}))
 }
 
-fn owned_by(object: Value, owner: &Value) -> Value {
-    let metadata = &owner["metadata"];
-    let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"]});
-    merged(object, &json!({"metadata": {"ownerReferences": [reference]}}))
-}
-
 /// A ClusterProfile that is safe to move, unless `change` makes it otherwise.
 fn profile(change: &Value) -> Value {
     let spec = json!({"clusterSelector": production(), "stopMatchingBehavior": "LeavePolicies"});

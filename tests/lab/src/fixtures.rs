@@ -132,6 +132,12 @@ pub fn object(api_version: &str, kind: &str, namespace: &str, name: &str) -> Val
     object
 }
 
+pub fn owned_by(object: Value, owner: &Value) -> Value {
+    let metadata = &owner["metadata"];
+    let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"]});
+    merged(object, &json!({"metadata": {"ownerReferences": [reference]}}))
+}
+
 pub fn annotated(object: Value, name: &str, value: &str) -> Value {
     merged(object, &json!({"metadata": {"annotations": {name: value}}}))
 }

@@ -1,6 +1,5 @@
 //! The checks of an Application that deploys through the side which is to be let go.
 
-use serde_json::json;
 use wildmatch::WildMatch;
 
 use super::*;

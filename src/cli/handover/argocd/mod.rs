@@ -3,14 +3,14 @@
 mod applications;
 mod sets;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::ManagerRules;
 use super::findings::HandoverFindings;
-use super::inventory::{Inventory, Stored, WatchedKind};
+use super::inventory::{Inventory, ObjectIndex, Stored, WatchedKind};
 use super::moving::{ClusterMove, Side};
 use crate::cluster::kubeconfig::decode_base64;
-use crate::model::{ClusterId, SourceKind, names};
+use crate::model::{SourceKind, names};
 use crate::util::json::{each, text};
 
 const GROUP: &str = "argoproj.io";
@@ -27,17 +27,24 @@ static APPLICATION: WatchedKind = WatchedKind::new("Application", GROUP);
 static APPLICATION_SET: WatchedKind = WatchedKind::new("ApplicationSet", GROUP);
 static PROJECT: WatchedKind = WatchedKind::new("AppProject", GROUP);
 
+static BY_DESTINATION: ObjectIndex = ObjectIndex {
+    name: "by destination",
+    key_of: |application| Some(destination_key(&application["spec"]["destination"])),
+};
+/// The Applications whose deletion would reach a cluster, all under one empty key.
+static FINALIZED: ObjectIndex = ObjectIndex {
+    name: "finalized",
+    key_of: |it| each(&it["metadata"]["finalizers"]).any(is_deleting_finalizer).then(String::new),
+};
+
 pub struct ArgocdRules;
 
 impl ManagerRules for ArgocdRules {
     const NAME: &str = "Argo CD";
     const KINDS: &[&WatchedKind] =
         &[&CLUSTER_SECRET, &SETTINGS, &APPLICATION, &APPLICATION_SET, &PROJECT];
+    const CLUSTER_KINDS: &[(SourceKind, &WatchedKind)] = &[(SourceKind::Argocd, &CLUSTER_SECRET)];
     const POINTER_LABELS: &[(&str, &str)] = &[("argocd.argoproj.io/secret-type", "cluster")];
-
-    fn clusters(inventory: &Inventory) -> Vec<(ClusterId, Stored)> {
-        inventory.clusters(SourceKind::Argocd, &CLUSTER_SECRET)
-    }
 
     fn is_paused(cluster: &Stored) -> bool {
         cluster
@@ -52,12 +59,14 @@ impl ManagerRules for ArgocdRules {
                 format!("is not in {home}, so the Argo CD that has the original would not see it");
             return findings.add(&cluster.id, &pointer.object, &cause, None);
         }
-        let sets = in_installation(inventory, &APPLICATION_SET, &cluster.original);
+        let sets = in_installation(inventory, inventory.all(&APPLICATION_SET), &cluster.original);
         sets.iter().for_each(|set| sets::check(cluster, set, findings));
         // A set that does not preserve resources has just been reported, and its finalizers go with that.
         let preserving = sets.iter().filter(|it| sets::preserves_resources(it));
         for set in preserving.filter(|set| sets::selects(set, cluster.source())) {
-            for application in inventory.all(&APPLICATION).iter().filter(|it| it.is_owned_by(set)) {
+            for application in
+                inventory.find(&APPLICATION, &FINALIZED, "").iter().filter(|it| it.is_owned_by(set))
+            {
                 applications::check_finalizers(cluster, application, findings);
             }
         }
@@ -83,7 +92,8 @@ impl ManagerRules for ArgocdRules {
 
     fn awaited(inventory: &Inventory, side: &Side) -> Option<Stored> {
         let applications = applications_on(inventory, side);
-        let mut sets = in_installation(inventory, &APPLICATION_SET, side).into_iter();
+        let mut sets =
+            in_installation(inventory, inventory.all(&APPLICATION_SET), side).into_iter();
         sets.find(|set| {
             sets::surely_deploys_to(set, side) && !applications.iter().any(|it| it.is_owned_by(set))
         })
@@ -92,8 +102,7 @@ impl ManagerRules for ArgocdRules {
 
 /// The objects that the Argo CD which has this cluster may act on. A namespace with settings of its
 /// own is another installation's.
-fn in_installation(inventory: &Inventory, kind: &'static WatchedKind, side: &Side) -> Vec<Stored> {
-    let mut objects = inventory.all(kind);
+fn in_installation(inventory: &Inventory, mut objects: Vec<Stored>, side: &Side) -> Vec<Stored> {
     objects.retain(|it| {
         it.namespace() == side.object.namespace()
             || inventory.get(&SETTINGS, it.namespace(), "argocd-cm").is_none()
@@ -102,21 +111,26 @@ fn in_installation(inventory: &Inventory, kind: &'static WatchedKind, side: &Sid
 }
 
 fn applications_on(inventory: &Inventory, side: &Side) -> Vec<Stored> {
-    let mut applications = in_installation(inventory, &APPLICATION, side);
-    let (name, server) = (key(side, "name"), key(side, "server"));
-    applications.retain(|it| leads_to(&it["spec"]["destination"], &name, &server));
-    applications
+    let found =
+        destination_keys(side).map(|key| inventory.find(&APPLICATION, &BY_DESTINATION, &key));
+    in_installation(inventory, found.concat(), side)
 }
 
 fn is_destination(destination: &Value, side: &Side) -> bool {
-    leads_to(destination, &key(side, "name"), &key(side, "server"))
+    destination_keys(side).contains(&destination_key(destination))
 }
 
-fn leads_to(destination: &Value, name: &str, server: &str) -> bool {
+/// A destination's server counts if it has one, and otherwise its name.
+fn destination_key(destination: &Value) -> String {
     match text(&destination["server"]).trim_end_matches('/') {
-        "" => destination["name"] == name,
-        given => given == server.trim_end_matches('/'),
+        "" => format!("name {}", text(&destination["name"])),
+        server => format!("server {server}"),
     }
+}
+
+/// The keys of the two destinations that lead to a side.
+fn destination_keys(side: &Side) -> [String; 2] {
+    ["server", "name"].map(|field| destination_key(&json!({field: key(side, field)})))
 }
 
 /// The text under one key of a cluster's Secret.

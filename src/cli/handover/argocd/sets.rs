@@ -1,7 +1,5 @@
 //! The checks of an ApplicationSet.
 
-use serde_json::json;
-
 use super::*;
 use crate::cli::handover::findings::{replace, set as set_field};
 use crate::cli::handover::selection::{Selecting, field_name};

@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::ManagerRules;
 use super::findings::HandoverFindings;
-use super::inventory::{Inventory, Stored, WatchedKind};
+use super::inventory::{Inventory, ObjectIndex, Stored, WatchedKind};
 use super::moving::{ClusterMove, Side};
-use crate::model::{ClusterId, Labels, SourceKind};
+use crate::model::{Labels, SourceKind};
 use crate::util::json::{each, text};
 
 const LIB: &str = "lib.projectsveltos.io";
@@ -27,6 +27,14 @@ static SET: WatchedKind = WatchedKind::new("Set", LIB);
 static HEALTH_CHECK: WatchedKind = WatchedKind::new("ClusterHealthCheck", LIB);
 static ROLE_REQUEST: WatchedKind = WatchedKind::new("RoleRequest", LIB);
 static CLASSIFIER: WatchedKind = WatchedKind::new("Classifier", LIB);
+
+static BY_CLUSTER: ObjectIndex = ObjectIndex {
+    name: "by cluster",
+    key_of: |summary| {
+        let fields = ["clusterType", "clusterNamespace", "clusterName"];
+        Some(fields.map(|field| text(&summary["spec"][field])).join("/"))
+    },
+};
 
 /// sveltoscluster-manager writes this on every SveltosCluster.
 const VERSION_LABEL: &str = "projectsveltos.io/k8s-version";
@@ -49,11 +57,8 @@ impl ManagerRules for SveltosRules {
         &ROLE_REQUEST,
         &CLASSIFIER,
     ];
-
-    fn clusters(inventory: &Inventory) -> Vec<(ClusterId, Stored)> {
-        let kinds = [(SourceKind::Capi, &CAPI_CLUSTER), (SourceKind::Sveltos, &SVELTOS_CLUSTER)];
-        kinds.into_iter().flat_map(|(source, kind)| inventory.clusters(source, kind)).collect()
-    }
+    const CLUSTER_KINDS: &[(SourceKind, &WatchedKind)] =
+        &[(SourceKind::Capi, &CAPI_CLUSTER), (SourceKind::Sveltos, &SVELTOS_CLUSTER)];
 
     fn own_labels(inventory: &Inventory, labels: &Labels) -> Labels {
         let classifiers = inventory.all(&CLASSIFIER);
@@ -105,12 +110,8 @@ impl ManagerRules for SveltosRules {
 fn summaries(inventory: &Inventory, side: &Side) -> impl Iterator<Item = Stored> {
     let cluster = &side.object;
     let kind = if cluster.kind == &CAPI_CLUSTER { "Capi" } else { "Sveltos" };
-    inventory.all(&SUMMARY).into_iter().filter(move |summary| {
-        let spec = &summary["spec"];
-        spec["clusterName"] == cluster.name()
-            && spec["clusterNamespace"] == cluster.namespace()
-            && spec["clusterType"] == kind
-    })
+    let key = [kind, cluster.namespace(), cluster.name()].join("/");
+    inventory.find(&SUMMARY, &BY_CLUSTER, &key).into_iter()
 }
 
 fn feature_states(summary: &Stored) -> impl Iterator<Item = &str> {
