@@ -154,10 +154,8 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         loop {
             if self.unwritten.is_empty() {
-                match self.session.lock().take_output() {
-                    Some(output) => self.unwritten = output.into(),
-                    None => break,
-                }
+                let Poll::Ready(output) = self.session.lock().poll_output(cx) else { break };
+                self.unwritten = output.into();
             }
             self.is_flushed = false;
             match ready!(Pin::new(&mut self.io).poll_write(cx, &self.unwritten))? {
@@ -188,5 +186,51 @@ impl DriverEnd {
             Self::Io(error) => (Reason::NO_ERROR, SendError::Lost(tls::explain(&error))),
             Self::Violation(Violation(code, why)) => (code, SendError::Malformed(why.into())),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use parking_lot::Mutex;
+    use tokio::io::{BufReader, duplex, join};
+
+    use super::*;
+    use crate::net::budget::Account;
+    use crate::net::http2::session::Session;
+
+    /// Queues one frame while the driver flushes, as another thread may.
+    struct QueuesAtFlush(Option<SharedSession>);
+
+    impl AsyncWrite for QueuesAtFlush {
+        fn poll_write(
+            self: Pin<&mut Self>,
+            _: &mut Context<'_>,
+            bytes: &[u8],
+        ) -> Poll<io::Result<usize>> {
+            Poll::Ready(Ok(bytes.len()))
+        }
+
+        fn poll_flush(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+            self.0.take().inspect(|session| session.lock().ping());
+            Poll::Ready(Ok(()))
+        }
+
+        fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Poll::Ready(Ok(()))
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_frame_that_is_queued_during_a_flush_is_written_though_the_server_is_silent() {
+        let session = Arc::new(Mutex::new(Session::new(1 << 10)));
+        let (_silent_server, input) = duplex(1);
+        let io = join(BufReader::new(input), QueuesAtFlush(Some(session.clone())));
+        let mut driver = Driver::new(io, session.clone(), Account::unlimited().empty_charge());
+        let task = tokio::spawn(poll_fn(move |cx| driver.poll(cx).map(drop)));
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert!(!task.is_finished());
+        assert_eq!(session.lock().take_output(), None);
     }
 }

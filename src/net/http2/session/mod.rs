@@ -358,6 +358,12 @@ impl Session {
         Some(std::mem::take(&mut self.output))
     }
 
+    /// Finding no output and waiting for some are one step, since in a tunnel another thread may queue a frame
+    /// between any two.
+    pub fn poll_output(&mut self, cx: &Context<'_>) -> Poll<Vec<u8>> {
+        self.take_output().map_or_else(|| self.poll_change(cx), Poll::Ready)
+    }
+
     /// Wakes `cx` when there is new output, or the session is finished.
     pub fn poll_change<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
         wait(&mut self.driver, cx)
