@@ -57,7 +57,7 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
         }
     }
 
-    /// Runs until the server has sent its settings.
+    /// Runs until the session takes requests.
     pub async fn established(&mut self) -> io::Result<()> {
         poll_fn(|cx| match self.poll(cx) {
             Poll::Pending if self.session.lock().max_streams() > 0 => Poll::Ready(Ok(())),

@@ -60,8 +60,8 @@ pub fn connection<S: AsyncBufRead + AsyncWrite + Unpin>(
     (Http2Connection(SessionHandle(session.clone())), Driver::new(stream, session, buffers))
 }
 
-/// Returns once the server has sent its settings. By then it has accepted our certificate, and no
-/// request can be lost to a connection that never came up.
+/// Unless the session starts early, this returns once the server has sent its settings. By then it has accepted
+/// our certificate, and no request can be lost to a connection that never came up.
 pub async fn handshake<S: AsyncBufRead + AsyncWrite + Unpin>(
     stream: S,
     session: Session,
@@ -140,6 +140,10 @@ impl SessionHandle {
 
     pub fn max_streams(&self) -> usize {
         self.0.lock().max_streams()
+    }
+
+    pub fn has_settings(&self) -> bool {
+        self.0.lock().has_settings()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -7,8 +7,8 @@ import (
 	"crypto/sha256"
 	_ "embed"
 	"fmt"
-	"math"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -110,16 +110,19 @@ func compare(b *testing.B, link link, ways [3]way, newClient func(*testing.B, wa
 			continue
 		}
 		b.Run(work.name, func(b *testing.B) {
-			least := [3]float64{math.MaxInt, math.MaxInt, math.MaxInt}
+			var times [3][]float64
 			for round, began := 0, time.Now(); round < fewestRounds || time.Since(began) < timeForRounds; round++ {
 				for index, client := range clients {
-					least[index] = min(least[index], client(b, work.name).Seconds()*1e3)
+					times[index] = append(times[index], client(b, work.name).Seconds()*1e3)
 				}
 			}
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(least[0], "direct-ms")
-			b.ReportMetric(least[1]/least[0], "proxy/direct")
-			b.ReportMetric(least[2]/least[0], "with-agent/direct")
+			direct := slices.Min(times[0])
+			b.ReportMetric(direct, "direct-ms")
+			b.ReportMetric(slices.Min(times[1])/direct, "proxy/direct")
+			b.ReportMetric(slices.Min(times[2])/direct, "with-agent/direct")
+			// The least time hides a dial, a window that has yet to grow, and a stall.
+			b.Logf("each round in ms: directly %.0f, proxy %.0f, with an agent %.0f", times[0], times[1], times[2])
 		})
 	}
 }

@@ -63,6 +63,8 @@ pub struct Session {
     permits: usize,
     /// `None` until the server's first settings.
     max_streams: Option<usize>,
+    /// How many requests it takes until then.
+    early_streams: usize,
     /// The most streams, whatever the server allows.
     stream_limit: usize,
     /// A retired session gives no more `StreamPermit`s, but stays up for those it gave, so watches
@@ -124,6 +126,7 @@ impl Session {
             first_unwritten: 1,
             permits: 0,
             max_streams: None,
+            early_streams: 0,
             is_retired: false,
             refusal: None,
             was_used: true,
@@ -159,13 +162,23 @@ impl Session {
         session
     }
 
+    /// Lets this many requests go before the server's settings have come.
+    pub fn start_early(&mut self, streams: usize) {
+        self.early_streams = streams;
+    }
+
+    pub fn has_settings(&self) -> bool {
+        self.max_streams.is_some()
+    }
+
     /// How many requests it takes at once.
     pub fn max_streams(&self) -> usize {
-        self.max_streams.map_or(0, |most| most - usize::from(most >= STREAMS_WITH_A_SPARE))
+        let without_spare = |most| most - usize::from(most >= STREAMS_WITH_A_SPARE);
+        self.max_streams.map_or(self.early_streams, without_spare)
     }
 
     pub fn has_room_for_check(&self) -> bool {
-        self.refusal.is_none() && Some(self.permits) < self.max_streams
+        self.refusal.is_none() && self.permits < self.max_streams.unwrap_or(self.early_streams)
     }
 
     pub fn is_retired(&self) -> bool {

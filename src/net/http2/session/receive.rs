@@ -23,7 +23,7 @@ impl Session {
     pub fn receive(&mut self, header: Header, payload: &[u8]) -> Result<(), Violation> {
         let id = header.stream;
         let was_opened = id % 2 == 1 && id < self.next_id;
-        if self.max_streams.is_none() && header.kind != frame::SETTINGS {
+        if !self.has_settings() && header.kind != frame::SETTINGS {
             return Err(Violation(Reason::PROTOCOL_ERROR, "it did not begin with its settings"));
         }
         if self.output.len() > 2 * MAX_BACKLOG {

@@ -56,6 +56,8 @@ pub struct Pool {
     expected_streams: AtomicUsize,
     /// Whether the server chose HTTP/1.1 the last time that it was offered HTTP/2.
     is_http1: AtomicBool,
+    /// Whether a connection has ended before its server sent settings, and none has had them since.
+    missed_settings: Arc<AtomicBool>,
     /// The last dial's failure, until one succeeds on any thread.
     outage: Mutex<Option<(Instant, DialError)>>,
     upload_failed_at: Mutex<Option<Instant>>,
@@ -104,6 +106,7 @@ impl Pool {
             shards: ThreadLocal::new(),
             expected_streams: AtomicUsize::new(USUAL_STREAMS),
             is_http1: AtomicBool::new(false),
+            missed_settings: Arc::default(),
             outage: Mutex::new(None),
             upload_failed_at: Mutex::new(None),
             recovery: Recovery::default(),

@@ -62,6 +62,15 @@ impl Pool {
         }
     }
 
+    /// Waiting for a server's settings costs a round trip that a direct client does not pay. It is worth that only
+    /// while the server is in doubt, since a failure is then known to have sent nothing.
+    fn may_start_early(&self, lane: Lane) -> bool {
+        lane != Lane::Probe
+            && self.link.is_far()
+            && !self.missed_settings.load(Relaxed)
+            && self.outage.lock().is_none()
+    }
+
     /// The connection is not yet in `shard`.
     pub(super) async fn open(
         self: &Arc<Self>,
@@ -100,10 +109,13 @@ impl Pool {
         if is_http2 {
             let tunnel =
                 dial::in_tunnel(&stream).map(|it| (it.tunnel.clone(), it.draining.clone()));
-            let session = match &tunnel {
+            let mut session = match &tunnel {
                 Some((tunnel, _)) => tunnel.inner_session(max_head, self.link.clone()),
                 None => Session::dialled(max_head, self.link.clone()),
             };
+            if self.may_start_early(lane) {
+                session.start_early(self.expected_streams.load(Relaxed));
+            }
             let handshake = http2::handshake(stream, session, self.account.empty_charge());
             let (connection, permit, mut driver) =
                 dial.step(Stage::Tls, "start HTTP/2 with", server, handshake).await?;
@@ -122,12 +134,17 @@ impl Pool {
                 upkeep.doubt_every = (lane == Lane::Watch).then_some(WATCH_CHECKS);
                 upkeep.on_doubt = Some(Box::new(move || suspect.start_check()));
             }
+            if connection.has_settings() {
+                self.missed_settings.store(false, Relaxed);
+                self.expected_streams.store(connection.max_streams(), Relaxed);
+            }
+            let (session, missed_settings) = (connection.clone(), self.missed_settings.clone());
             tokio::spawn(async move {
                 driver.run(upkeep).await;
+                missed_settings.fetch_or(!session.has_settings(), Relaxed);
                 prune();
                 drop(counted);
             });
-            self.expected_streams.store(connection.max_streams(), Relaxed);
             return Ok((NewConnection::Http2(connection, permit), address));
         }
 

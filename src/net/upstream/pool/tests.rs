@@ -6,8 +6,10 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method};
-use lab::{Feed, Relay, Scripted};
+use lab::{Authority, Client, Feed, Relay, Scripted};
 use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::yield_now;
 use tokio::time::advance;
@@ -115,6 +117,34 @@ async fn at_the_limit_a_request_waits_a_second_and_an_idle_connection_makes_way(
     rig.until(|rig| rig.pool.account.cluster_sockets() == 0).await;
     advance(LIMIT_RETRY).await;
     served.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_far_request_goes_before_the_servers_settings_until_a_connection_ends_without_them() {
+    let (listener, ca) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Authority::new());
+    let client = Client::new(listener.local_addr().unwrap(), &ca.pem).with_token("unused");
+    let spec = fixtures::spec(&[client.kubeconfig().to_string()]);
+    let pool = fixtures::cluster(&fixtures::config(&json!({})), spec).generations()[0].pool.clone();
+    pool.link.note_round_trip(Duration::from_millis(50));
+
+    // The server says nothing, and closes once it has read `wanted`.
+    let outcome_when_closed_after = async |wanted: &[u8]| {
+        let serve = async {
+            let socket = listener.accept().await.unwrap().0;
+            let mut stream = ca.server().acceptor(&["h2"]).accept(socket).await.unwrap();
+            let mut read = Vec::new();
+            while memchr::memmem::find(&read, wanted).is_none() {
+                assert!(stream.read_buf(&mut read).await.unwrap() > 0);
+            }
+        };
+        let headers = HeaderMap::new();
+        let head = Head::new(&Method::DELETE, "/the-request", &headers);
+        let send = async { pool.send(Lane::Short, &head, &pool.account).await?.await.map(drop) };
+        tokio::join!(send, serve).0.unwrap_err()
+    };
+    assert!(outcome_when_closed_after(b"/the-request").await.may_have_been_applied());
+    lab::until("the connection to end", async || pool.open_connections.get() == 0).await;
+    assert!(matches!(outcome_when_closed_after(b"PRI").await, SendError::Dial(_)));
 }
 
 #[test]
