@@ -62,8 +62,8 @@ impl Pool {
         }
     }
 
-    /// Waiting for a server's settings costs a round trip that a direct client does not pay. It is worth that only
-    /// while the server is in doubt, since a failure is then known to have sent nothing.
+    /// Waiting for a server's settings costs a round trip that a direct client does not pay. In return, a failure
+    /// is known to have sent nothing. That is worth it only if the server is near or in doubt.
     fn may_start_early(&self, lane: Lane) -> bool {
         lane != Lane::Probe
             && self.link.is_far()
