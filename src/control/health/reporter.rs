@@ -68,10 +68,11 @@ impl Reporter {
         let mut history = ReportHistory::default();
         loop {
             let changed = cluster.changed();
-            let status = cluster.status();
-            history.was_ever_well |= Condition::of(&status).is_well();
-            let is_due = !cluster.is_left_out() && history.due(&status, Timestamp::now()).is_some();
-            drop(status);
+            let is_due = {
+                let status = cluster.status();
+                history.was_ever_well |= Condition::of(&status).is_well();
+                !cluster.is_left_out() && history.due(&status, Timestamp::now()).is_some()
+            };
             if is_due {
                 sleep(SETTLE).await;
                 Box::pin(self.report(cluster, &mut history)).await;

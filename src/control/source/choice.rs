@@ -213,6 +213,8 @@ impl<'a> KeyRanking<'a> {
             let is_best = wanted.unwrap_or(rank == 0);
             candidate.why = if is_best { plan.why } else { "it is the best key that can be used" };
         }
+        // The list lasts as long as the cluster, and usually has one entry.
+        self.candidates.shrink_to_fit();
         let fault = || self.first_fault.unwrap_or_else(|| no_key(secret, plan));
         let candidates =
             if self.candidates.is_empty() { Err(fault()) } else { Ok(self.candidates) };

@@ -69,7 +69,7 @@ impl<S: AsyncBufRead + AsyncWrite + Unpin> Driver<S> {
     }
 
     /// Runs until the connection ends, and returns why it did.
-    pub async fn run(&mut self, mut upkeep: Upkeep) -> SendError {
+    pub async fn run(&mut self, upkeep: &mut Upkeep) -> SendError {
         let mut timer = pin!(sleep_until(Instant::now()));
         let end = poll_fn(|cx| {
             loop {

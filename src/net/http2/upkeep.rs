@@ -81,6 +81,7 @@ impl Upkeep {
     ) -> Result<Instant, Silent> {
         let now = Instant::now();
         session.renew_allowance();
+        session.free_unused_room();
         if session.take_use() {
             self.idle_since = now;
         }

@@ -4,6 +4,7 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
@@ -60,9 +61,7 @@ impl Workers {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         let worker = self.0.iter().min_by_key(|worker| worker.load.get()).unwrap_or(&self.0[0]);
         let counted = worker.load.count();
-        worker.runtime.spawn(async move {
-            task.await;
-            drop(counted);
-        })
+        // An async block would have room for `task` twice, before and after its start.
+        worker.runtime.spawn(task.map(|()| drop(counted)))
     }
 }

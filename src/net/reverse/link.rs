@@ -57,7 +57,7 @@ impl Link {
             if let Err(error) = started.unwrap_or_else(|late| Err(late.into())) {
                 return format!("it did not start HTTP/2: {error}");
             }
-            match driver.run(Upkeep::for_tunnel()).await {
+            match driver.run(&mut Upkeep::for_tunnel()).await {
                 SendError::Lost(cause) | SendError::Malformed(cause) => cause,
                 other => other.to_string(),
             }

@@ -218,6 +218,13 @@ impl Session {
         std::mem::replace(&mut self.was_used, self.permits > 0)
     }
 
+    /// Most connections are idle, and one that has had a hundred streams would keep room for them all.
+    pub fn free_unused_room(&mut self) {
+        if self.streams.is_empty() {
+            self.streams.shrink_to_fit();
+        }
+    }
+
     pub fn renew_allowance(&mut self) {
         self.earn(usize::MAX);
     }

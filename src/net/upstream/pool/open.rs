@@ -140,7 +140,7 @@ impl Pool {
             }
             let (session, missed_settings) = (connection.clone(), self.missed_settings.clone());
             tokio::spawn(async move {
-                driver.run(upkeep).await;
+                driver.run(&mut upkeep).await;
                 missed_settings.fetch_or(!session.has_settings(), Relaxed);
                 prune();
                 drop(counted);
