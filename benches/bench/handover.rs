@@ -9,7 +9,7 @@ use lab::fixtures::*;
 use serde_json::{Value, json};
 
 use crate::fleet::create;
-use crate::rig::{Rig, binary};
+use crate::rig::{ON_THE_PROXYS_CORE, Rig, binary};
 
 const CLUSTERS: usize = 2000;
 const ADD_ONS: usize = 5;
@@ -24,8 +24,8 @@ pub async fn run(rig: &Rig) {
     println!("| Manager | A dry run of {CLUSTERS} clusters with {ADD_ONS} add-ons each, s |");
     println!("|---|---|");
     for manager in ["sveltos", "argocd"] {
-        let mut command = Command::new("taskset");
-        command.args(["-c", "0", &binary(), "handover", manager, "--dry-run"]);
+        let mut command = Command::new(ON_THE_PROXYS_CORE[0]);
+        command.args(&ON_THE_PROXYS_CORE[1..]).args([&binary(), "handover", manager, "--dry-run"]);
         command.env("KUBECONFIG", &kubectl.kubeconfig);
         let began = Instant::now();
         let report = lab::run(command, "").await.ok();
@@ -46,7 +46,7 @@ async fn sveltos_fleet(rig: &Rig, ns: &str) {
         both_sides(capi_cluster(ns, &name), pointer, &format!("capi/{ns}/{name}"))
     });
     create(rig, sides).await;
-    let spec = json!({"clusterSelector": selector(), "stopMatchingBehavior": "LeavePolicies"});
+    let spec = json!({"clusterSelector": production(), "stopMatchingBehavior": "LeavePolicies"});
     let profile = merged(object(SVELTOS, "ClusterProfile", "", ""), &json!({"spec": spec}));
     deploy(rig, &profile, |name| {
         let spec = json!({"clusterType": "Capi", "clusterNamespace": ns, "clusterName": name, "clusterProfileSpec": spec});
@@ -66,7 +66,7 @@ async fn argocd_fleet(rig: &Rig, ns: &str) {
     });
     create(rig, sides).await;
     let spec = json!({
-        "generators": [{"clusters": {"selector": selector()}}],
+        "generators": [{"clusters": {"selector": production()}}],
         "syncPolicy": {"preserveResourcesOnDeletion": true},
         "template": {"spec": {"destination": {"server": "{{server}}"}}},
     });
@@ -104,8 +104,4 @@ fn both_sides(original: Value, pointer: Value, id: &str) -> [Value; 2] {
         merged(original, &json!({"metadata": {"labels": {"env": "prod"}}})),
         merged(pointer, &published),
     ]
-}
-
-fn selector() -> Value {
-    json!({"matchLabels": {"env": "prod"}, "matchExpressions": [{"key": "fleetgate.dev/handed-over", "operator": "DoesNotExist"}]})
 }

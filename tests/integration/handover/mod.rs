@@ -115,11 +115,6 @@ impl Setting {
     }
 }
 
-/// A selector as the guides have it.
-fn production() -> Value {
-    json!({"matchLabels": {"env": "prod"}, "matchExpressions": [{"key": HANDED_OVER, "operator": "DoesNotExist"}]})
-}
-
 fn with_spec(version: &str, kind: &str, namespace: &str, spec: &Value) -> Value {
     merged(object(version, kind, namespace, "x"), &json!({"spec": spec}))
 }

@@ -132,6 +132,11 @@ pub fn object(api_version: &str, kind: &str, namespace: &str, name: &str) -> Val
     object
 }
 
+/// A selector as the guides to a hand-over have it.
+pub fn production() -> Value {
+    json!({"matchLabels": {"env": "prod"}, "matchExpressions": [{"key": "fleetgate.dev/handed-over", "operator": "DoesNotExist"}]})
+}
+
 pub fn owned_by(object: Value, owner: &Value) -> Value {
     let metadata = &owner["metadata"];
     let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"]});

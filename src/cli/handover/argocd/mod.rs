@@ -63,10 +63,9 @@ impl ManagerRules for ArgocdRules {
         sets.iter().for_each(|set| sets::check(cluster, set, findings));
         // A set that does not preserve resources has just been reported, and its finalizers go with that.
         let preserving = sets.iter().filter(|it| sets::preserves_resources(it));
+        let finalized = inventory.find(&APPLICATION, &FINALIZED, "");
         for set in preserving.filter(|set| sets::selects(set, cluster.source())) {
-            for application in
-                inventory.find(&APPLICATION, &FINALIZED, "").iter().filter(|it| it.is_owned_by(set))
-            {
+            for application in finalized.iter().filter(|it| it.is_owned_by(set)) {
                 applications::check_finalizers(cluster, application, findings);
             }
         }
