@@ -85,10 +85,7 @@ impl Sveltos {
         let policy = json!({"data": {"map.yaml": deployed("add-on", version).to_string()}});
         management.apply(&merged(config_map("default", "policy"), &policy)).await;
         let spec = json!({
-            "clusterSelector": {
-                "matchLabels": {"env": "prod"},
-                "matchExpressions": [{"key": "fleetgate.dev/handed-over", "operator": "DoesNotExist"}],
-            },
+            "clusterSelector": production(),
             "stopMatchingBehavior": "LeavePolicies",
             "policyRefs": [{"kind": "ConfigMap", "namespace": "default", "name": "policy"}],
             "helmCharts": [{
